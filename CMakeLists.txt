@@ -1,0 +1,90 @@
+cmake_minimum_required(VERSION 3.18)
+project(writehead VERSION 0.1.0 LANGUAGES C
+        DESCRIPTION "Attention with shared keys and values for LLM inference")
+
+option(WRITEHEAD_ENGINE "Build libwritehead-engine and the writehead program" ON)
+option(WRITEHEAD_TESTS "Build the C tests and the examples" OFF)
+option(WRITEHEAD_WERROR "Treat warnings as errors" OFF)
+set(WRITEHEAD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(GNUInstallDirs)
+find_package(OpenMP REQUIRED)
+find_package(Threads REQUIRED)
+find_package(PkgConfig)
+
+# Identical bits need every multiply-add to be fused, or not, exactly where the source says so.
+add_compile_options(-Wall -Wextra -Wshadow -Wvla -Wmissing-prototypes -ffp-contract=off
+                    -fno-math-errno $<$<BOOL:${WRITEHEAD_WERROR}>:-Werror>)
+add_compile_definitions(_GNU_SOURCE)
+include_directories(include src)
+if(WRITEHEAD_SANITIZE)
+  add_compile_options(-fsanitize=${WRITEHEAD_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${WRITEHEAD_SANITIZE})
+endif()
+
+# An object library of every C file in the named folders of src/.
+function(add_objects name)
+  list(TRANSFORM ARGN REPLACE ".+" "src/\\0/*.c")
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  add_library(${name} OBJECT ${sources})
+endfunction()
+
+function(add_public_library name)
+  add_library(${name} SHARED)
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  target_include_directories(${name} INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION} INSTALL_RPATH "$ORIGIN"
+                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  configure_file(cmake/${name}.pc.in ${name}.pc @ONLY)
+  install(TARGETS ${name} EXPORT writehead)
+  install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endfunction()
+
+# The .pc files find the prefix from their own place, so an installed tree can be moved.
+file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
+     ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+
+add_objects(core base cache attention layer)
+target_compile_definitions(core PRIVATE WH_VERSION="${PROJECT_VERSION}")
+target_link_libraries(core PRIVATE OpenMP::OpenMP_C PUBLIC Threads::Threads m)
+include(cmake/kernels.cmake)
+add_public_library(writehead core)
+
+if(WRITEHEAD_ENGINE)
+  pkg_check_modules(ENGINE REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl)
+  pkg_check_modules(POPT REQUIRED IMPORTED_TARGET popt)
+  add_objects(engine checkpoint text model engine)
+  target_link_libraries(engine PUBLIC PkgConfig::ENGINE m)
+  add_public_library(writehead-engine engine)
+  target_link_libraries(writehead-engine PUBLIC writehead)
+
+  file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/cli/main.c)
+  add_executable(program ${cli_sources})
+  target_link_libraries(program PRIVATE engine core PkgConfig::POPT)
+  set_target_properties(program PROPERTIES OUTPUT_NAME writehead)
+  install(TARGETS program)
+  endif()
+endif()
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(writehead-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(DIRECTORY include/writehead TYPE INCLUDE)
+install(EXPORT writehead NAMESPACE writehead:: FILE writehead-config.cmake
+        DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/writehead)
+install(FILES ${PROJECT_BINARY_DIR}/writehead-config-version.cmake
+        DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/writehead)
+
+if(WRITEHEAD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

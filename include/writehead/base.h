@@ -1,0 +1,81 @@
+/* Statuses, element types and borrowed tensors, shared by every writehead header.
+ *
+ * Conventions of the whole library:
+ * - A call that can fail returns a wh_status. A failed call changes nothing.
+ * - The library never prints, exits or aborts.
+ * - In a descriptor struct, zero means the default. Write them with designated initialisers.
+ * - Pointers are borrowed for the length of the call, unless a comment says otherwise.
+ * - Every wh_*_destroy and wh_*_release accepts NULL. */
+#ifndef WRITEHEAD_BASE_H
+#define WRITEHEAD_BASE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+#define WH_API extern "C" __attribute__((visibility("default")))
+#else
+#define WH_API __attribute__((visibility("default")))
+#endif
+
+#define WH_MAX_DIM 1024         /* width of one head's key or value */
+#define WH_MAX_HEADS 4096       /* query heads */
+#define WH_MAX_BATCH (1 << 20)  /* sequences in one call */
+#define WH_MAX_TOKENS (1 << 30) /* queries or keys in one sequence */
+#define WH_MAX_THREADS 1024
+
+typedef enum wh_status {
+    WH_OK = 0,
+    WH_INVALID,     /* an argument breaks a rule */
+    WH_UNSUPPORTED, /* valid, but not implemented */
+    WH_NO_MEMORY,
+    WH_FULL,      /* the cache has too few free pages */
+    WH_NOT_FOUND, /* a file or a model does not exist */
+    WH_IO,        /* reading or writing a file failed */
+    WH_CORRUPT,   /* a file's content is broken */
+    WH_NETWORK,   /* a server could not be reached, or a transfer broke */
+} wh_status;
+
+/* The cause of this thread's latest failure. Valid until its next one. */
+WH_API const char *wh_last_error(void);
+
+typedef enum wh_type {
+    WH_TYPE_DEFAULT = 0, /* f32, unless the field's comment names another */
+    WH_F32,
+    WH_F16,
+    WH_BF16,
+} wh_type;
+
+/* "f32", "f16" or "bf16"; NULL for any other value. */
+WH_API const char *wh_type_name(wh_type type);
+
+/* A stride that really is zero: every index along that axis reads the same elements. */
+#define WH_BROADCAST INT64_MIN
+
+/* A borrowed [batch][tokens][heads][dim] array. The call that takes it supplies the sizes.
+ * Strides count elements, in any order and of either sign; dim is always contiguous.
+ * data needs no alignment. */
+typedef struct wh_tensor {
+    void *data;
+    wh_type type;
+    int64_t batch_stride; /* 0: each sequence's tokens follow those of the one before */
+    int64_t token_stride; /* 0: heads * dim */
+    int64_t head_stride;  /* 0: dim */
+} wh_tensor;
+
+/* Converts count contiguous elements, rounding to nearest even. The arrays must not overlap. */
+WH_API wh_status wh_convert(void *to, wh_type to_type, const void *from, wh_type from_type,
+                            size_t count);
+
+/* The instruction set in use: "portable", "avx2", "avx512" or "avx512bf16". It is the best that
+ * the CPU has, capped by the environment variable WRITEHEAD_ISA, and is chosen once a process. */
+WH_API wh_status wh_isa(const char **name);
+
+/* What threads = 0 stands for: the least of the CPUs that this process may run on, its cgroup's
+ * CPU quota and OMP_NUM_THREADS. */
+WH_API int wh_default_threads(void);
+
+WH_API const char *wh_version(void);
+
+#endif

@@ -1,0 +1,59 @@
+/* Heap blocks, scratch buffers and huge-page mappings. */
+#include "base/memory.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/sizes.h"
+
+#define HUGE_PAGE ((size_t)2 << 20)
+#define MAX_BYTES ((size_t)1 << 46) /* half of a process's address space */
+
+static void *refuse(size_t bytes, const char *what) {
+    if (bytes == SIZE_MAX) wh_set_error("the size of %s overflows", what);
+    else wh_set_error("out of memory: %zu bytes for %s", bytes, what);
+    return NULL;
+}
+
+void *wh_calloc(size_t count, size_t size, const char *what) {
+    size_t bytes = wh_size_mul(count, size);
+    void *data = bytes <= MAX_BYTES ? calloc(1, bytes ? bytes : 1) : NULL;
+    return data ? data : refuse(bytes, what);
+}
+
+wh_status wh_buffer_reserve(wh_buffer *buffer, size_t bytes, const char *what) {
+    if (buffer->data && bytes <= buffer->bytes) return WH_OK;
+    size_t lines = bytes / WH_LINE + 1;
+    void *data = bytes <= MAX_BYTES ? aligned_alloc(WH_LINE, lines * WH_LINE) : NULL;
+    if (!data) {
+        refuse(bytes, what);
+        return WH_NO_MEMORY;
+    }
+    free(buffer->data);
+    *buffer = (wh_buffer){data, bytes};
+    return WH_OK;
+}
+
+void wh_buffer_free(wh_buffer *buffer) {
+    free(buffer->data);
+    *buffer = (wh_buffer){0};
+}
+
+void *wh_map(size_t bytes, const char *what) {
+    if (bytes > MAX_BYTES) return refuse(bytes, what);
+    /* Only an aligned range can be a huge page, so map one more and trim both ends. */
+    size_t kept = wh_round_up((int64_t)bytes, sysconf(_SC_PAGESIZE));
+    char *mapped = mmap(NULL, kept + HUGE_PAGE, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapped == MAP_FAILED) return refuse(bytes, what);
+    size_t before = -(uintptr_t)mapped % HUGE_PAGE;
+    if (before) munmap(mapped, before);
+    munmap(mapped + before + kept, HUGE_PAGE - before);
+    madvise(mapped + before, kept, MADV_HUGEPAGE); /* only a hint: failure changes no result */
+    return mapped + before;
+}
+
+void wh_unmap(void *data, size_t bytes) {
+    if (data) munmap(data, bytes);
+}

@@ -1,0 +1,25 @@
+/* Allocation that reports its failures. `what` names the thing in the message. */
+#ifndef WH_BASE_MEMORY_H
+#define WH_BASE_MEMORY_H
+
+#include "base/error.h"
+
+/* Zeroed memory for free(). NULL, with the message set, on failure; never NULL for count 0. */
+WH_PRIVATE_API void *wh_calloc(size_t count, size_t size, const char *what);
+
+/* Scratch memory, aligned to WH_LINE, that only grows. A zeroed struct is an empty buffer. */
+typedef struct wh_buffer {
+    void *data;
+    size_t bytes;
+} wh_buffer;
+
+/* Growing drops the content. A failure leaves the buffer as it was. */
+WH_PRIVATE_API wh_status wh_buffer_reserve(wh_buffer *buffer, size_t bytes, const char *what);
+WH_PRIVATE_API void wh_buffer_free(wh_buffer *buffer);
+
+/* Zeroed memory that is streamed through: on huge pages where the system has them, and resident
+ * only once it is written. NULL, with the message set, on failure. */
+void *wh_map(size_t bytes, const char *what);
+void wh_unmap(void *data, size_t bytes);
+
+#endif

@@ -1,0 +1,30 @@
+/* Integer helpers, and size arithmetic that cannot wrap. */
+#ifndef WH_BASE_SIZES_H
+#define WH_BASE_SIZES_H
+
+#include "writehead/base.h"
+
+#define WH_COUNT(array) (sizeof(array) / sizeof *(array))
+
+enum { WH_LINE = 64 }; /* bytes in a CPU cache line, and in the widest vector */
+
+static inline int64_t wh_min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t wh_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t wh_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t wh_round_up(int64_t a, int64_t b) { return wh_ceil_div(a, b) * b; }
+
+/* These stick at SIZE_MAX, which every allocator then refuses. */
+static inline size_t wh_size_mul(size_t a, size_t b) {
+    size_t product;
+    return __builtin_mul_overflow(a, b, &product) ? SIZE_MAX : product;
+}
+
+static inline size_t wh_size_add(size_t a, size_t b) {
+    size_t sum;
+    return __builtin_add_overflow(a, b, &sum) ? SIZE_MAX : sum;
+}
+
+/* The bytes of one element. */
+static inline int wh_type_bytes(wh_type type) { return type == WH_F16 || type == WH_BF16 ? 2 : 4; }
+
+#endif

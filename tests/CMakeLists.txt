@@ -1,0 +1,27 @@
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+# Each test_*.c is a program. The other C files of its folder are linked into it.
+function(add_test_folder folder)
+  cmake_parse_arguments(arg "" "" "LINK;ISAS" ${ARGN})
+  file(GLOB tests CONFIGURE_DEPENDS ${folder}/test_*.c)
+  file(GLOB support CONFIGURE_DEPENDS ${folder}/*.c)
+  list(FILTER support EXCLUDE REGEX "/test_[^/]*$")
+  foreach(source ${tests})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source} ${support})
+    target_link_libraries(${name} PRIVATE ${arg_LINK} PkgConfig::CMOCKA)
+    if(NOT arg_ISAS)
+      add_test(NAME ${name} COMMAND ${name})
+    endif()
+    foreach(isa ${arg_ISAS})
+      add_test(NAME ${name}.${isa} COMMAND ${name})
+      set_tests_properties(${name}.${isa} PROPERTIES ENVIRONMENT WRITEHEAD_ISA=${isa}
+                           SKIP_RETURN_CODE 77)
+    endforeach()
+  endforeach()
+endfunction()
+
+add_test_folder(core LINK core ISAS ${isas})
+if(WRITEHEAD_ENGINE)
+  add_test_folder(engine LINK engine core)
+endif()
