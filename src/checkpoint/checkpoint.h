@@ -1,0 +1,32 @@
+/* The files of one model, in a local folder or on the Hugging Face hub. */
+#ifndef WH_CHECKPOINT_CHECKPOINT_H
+#define WH_CHECKPOINT_CHECKPOINT_H
+
+#include "base/error.h"
+
+/* One thread at a time may use a checkpoint. */
+typedef struct wh_checkpoint wh_checkpoint;
+
+/* Called on the caller's thread while a file downloads, with done and total in bytes. total is 0
+ * until it is known. A download that succeeds ends with exactly one call where done == total. */
+typedef void wh_download_progress(void *context, const char *file, int64_t done, int64_t total);
+
+/* model is a folder, or else a name on the hub: "gpt2", "owner/name" or "owner/name@revision".
+ * Nothing is fetched yet, so a name that the hub lacks fails at the first file.
+ * progress may be NULL; context must outlive the checkpoint. */
+WH_PRIVATE_API wh_status wh_checkpoint_open(const char *model, wh_download_progress *progress,
+                                            void *context, wh_checkpoint **checkpoint);
+WH_PRIVATE_API void wh_checkpoint_destroy(wh_checkpoint *checkpoint);
+
+/* model, as it was given. */
+const char *wh_checkpoint_name(const wh_checkpoint *checkpoint);
+
+/* The local path of a file such as "config.json", which is downloaded if it is not cached. The
+ * path is valid until the checkpoint is destroyed. All files come from one commit.
+ *
+ * WH_NOT_FOUND if the model has no such file, or does not exist: ask for a file that every model
+ * has before an optional one. */
+WH_PRIVATE_API wh_status wh_checkpoint_file(wh_checkpoint *checkpoint, const char *file,
+                                            const char **path);
+
+#endif
