@@ -1,0 +1,189 @@
+/* Command-line plumbing over popt and jansson. The program never leaves the "C" locale. */
+#include "cli/cli.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <popt.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+
+cli_option cli_threads_option(int *threads) {
+    return (cli_option){
+        "threads",          "N",      "threads to use (default: the CPUs available)",
+        .integer = threads, .low = 1, .high = WH_MAX_THREADS};
+}
+
+cli_option cli_json_option(bool *json) {
+    return (cli_option){"json", NULL, "print the result as one JSON object", .flag = json};
+}
+
+/* ---- Values ---- */
+
+static wh_status store_type(const cli_option *option, const char *text) {
+    char names[64] = "";
+    for (wh_type type = WH_F32; wh_type_name(type); type++) {
+        if (strcmp(text, wh_type_name(type)) == 0) {
+            *option->type = type;
+            return WH_OK;
+        }
+        size_t used = strlen(names);
+        snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "", wh_type_name(type));
+    }
+    return WH_FAIL(WH_INVALID, "--%s is '%s'; it must be one of %s", option->name, text, names);
+}
+
+static wh_status store_number(const cli_option *option, const char *text) {
+    char *end;
+    bool in_range;
+    if (option->real) {
+        *option->real = strtod(text, &end);
+        in_range = *option->real >= (double)option->low && *option->real <= (double)option->high;
+    } else {
+        errno = 0;
+        int64_t value = strtoll(text, &end, 10);
+        in_range = errno == 0 && value >= option->low && value <= option->high;
+        if (option->integer) *option->integer = (int)value;
+        else *option->long_integer = value;
+    }
+    if (end != text && *end == '\0' && in_range) return WH_OK;
+    return WH_FAIL(WH_INVALID, "--%s is '%s'; it must be a %s from %" PRId64 " to %" PRId64,
+                   option->name, text, option->real ? "number" : "whole number", option->low,
+                   option->high);
+}
+
+/* word is the last word that the option took: "--name", "--name=value" or the value alone. */
+static wh_status store(const cli_option *option, const char *word) {
+    size_t length = strlen(option->name);
+    bool joined = strncmp(word, "--", 2) == 0 && strncmp(word + 2, option->name, length) == 0 &&
+                  word[2 + length] == '=';
+    const char *text = joined ? word + 3 + length : word;
+
+    if (option->flag) *option->flag = true;
+    else if (option->text) *option->text = text;
+    else return option->type ? store_type(option, text) : store_number(option, text);
+    return WH_OK;
+}
+
+/* ---- Parsing ---- */
+
+/* What popt returns: 0 for an operand, i + 1 for option i, and this. */
+enum { HELP = CLI_MAX_OPTIONS + 1 };
+
+static int count_operands(const cli_syntax *syntax) {
+    int count = 0;
+    while (count < CLI_MAX_OPERANDS && syntax->operands[count].name) count++;
+    return count;
+}
+
+static wh_status read_words(const cli_syntax *syntax, poptContext popt, bool *help) {
+    int operands = 0;
+    for (int found; (found = poptGetNextOpt(popt)) != -1;) {
+        /* The word as it stands in argv: popt's own copy has "!#:+" expanded, even in a prompt. */
+        const char *word = poptBadOption(popt, POPT_BADOPTION_NOALIAS);
+        free(poptGetOptArg(popt));
+        if (found < 0) return WH_FAIL(WH_INVALID, "%s: %s", word, poptStrerror(found));
+        *help = found == HELP;
+        if (*help) return WH_OK;
+
+        if (found > 0) WH_TRY(store(&syntax->options[found - 1], word));
+        else if (operands < count_operands(syntax)) *syntax->operands[operands++].text = word;
+        else return WH_FAIL(WH_INVALID, "unexpected argument '%s'", word);
+    }
+    if (operands < count_operands(syntax))
+        return WH_FAIL(WH_INVALID, "%s is missing", syntax->operands[operands].name);
+    return WH_OK;
+}
+
+static void print_help(const cli_syntax *syntax, const char *command, poptContext popt) {
+    char *usage = NULL;
+    size_t length;
+    FILE *stream = open_memstream(&usage, &length);
+    if (stream) {
+        fprintf(stream, "writehead %s", command);
+        for (int i = 0; i < count_operands(syntax); i++)
+            fprintf(stream, " %s", syntax->operands[i].name);
+        fprintf(stream, " [OPTION...]\n\n%s\n", syntax->about);
+        if (fclose(stream) == 0) poptSetOtherOptionHelp(popt, usage);
+        free(usage);
+    }
+    poptPrintHelp(popt, stdout, 0);
+    printf("\nExample:\n  %s\n", syntax->example);
+}
+
+bool cli_parse(const cli_syntax *syntax, int argc, const char **argv, int *code) {
+    struct poptOption table[CLI_MAX_OPTIONS + 2] = {0};
+    int count = 0;
+    for (; count < CLI_MAX_OPTIONS && syntax->options[count].name; count++) {
+        const cli_option *option = &syntax->options[count];
+        table[count] = (struct poptOption){
+            .longName = option->name,
+            .argInfo = option->flag ? POPT_ARG_NONE : POPT_ARG_STRING,
+            .val = count + 1,
+            .descrip = option->help,
+            .argDescrip = option->value,
+        };
+    }
+    table[count] = (struct poptOption){"help", 'h', .val = HELP, .descrip = "show this help"};
+
+    poptContext popt =
+        poptGetContext(NULL, argc - 1, argv + 1, table,
+                       POPT_CONTEXT_KEEP_FIRST | POPT_CONTEXT_ARG_OPTS | POPT_CONTEXT_NO_EXEC);
+    bool help = false;
+    wh_status status = read_words(syntax, popt, &help);
+    if (help) print_help(syntax, argv[0], popt);
+    poptFreeContext(popt);
+    *code = status == WH_OK ? cli_finish(WH_OK) : cli_usage_error(argv[0], "%s", wh_last_error());
+    return status == WH_OK && !help;
+}
+
+/* ---- Output ---- */
+
+int cli_usage_error(const char *command, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("writehead: ", stderr);
+    vfprintf(stderr, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "\nTry 'writehead %s%s--help'.\n", command ? command : "", command ? " " : "");
+    return CLI_USAGE;
+}
+
+int cli_finish(wh_status status) {
+    if (status == WH_OK) status = cli_flush();
+    if (status == WH_OK) return CLI_OK;
+    fprintf(stderr, "writehead: %s\n", wh_last_error());
+    return CLI_FAILED;
+}
+
+wh_status cli_flush(void) {
+    if (fflush(stdout) == 0 && !ferror(stdout)) return WH_OK;
+    return WH_FAIL(WH_IO, "cannot write to standard output: %s", strerror(errno));
+}
+
+wh_status cli_print_json(json_t *value) {
+    if (!value) return WH_FAIL(WH_INVALID, "the result cannot be written as JSON");
+    json_dumpf(value, stdout, 0);
+    json_decref(value);
+    putchar('\n');
+    return cli_flush();
+}
+
+double cli_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+cli_size cli_format_size(double bytes) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    size_t unit = 0;
+    for (; bytes >= 1024 && unit + 1 < WH_COUNT(units); unit++) bytes /= 1024;
+    cli_size size;
+    snprintf(size.text, sizeof size.text, "%.*f %s", unit ? 1 : 0, bytes, units[unit]);
+    return size;
+}

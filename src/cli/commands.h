@@ -1,0 +1,7 @@
+/* The program's commands. argv[0] is the command's whole name; each returns its exit code. */
+#ifndef WH_CLI_COMMANDS_H
+#define WH_CLI_COMMANDS_H
+
+typedef int cli_command(int argc, const char **argv);
+
+#endif

@@ -1,0 +1,69 @@
+/* The writehead program: finds the command and runs it. */
+#include <string.h>
+
+#include "cli/cli.h"
+#include "cli/commands.h"
+
+typedef struct command {
+    const char *name; /* one word, or two with a space between */
+    cli_command *run;
+    const char *summary;
+} command;
+
+static const command commands[] = {
+    {0},
+};
+
+/* Lists the commands whose names start with prefix. */
+static void list_commands(FILE *stream, const char *prefix) {
+    for (const command *c = commands; c->name; c++)
+        if (strncmp(c->name, prefix, strlen(prefix)) == 0)
+            fprintf(stream, "  %-18s%s\n", c->name, c->summary);
+}
+
+static void print_help(FILE *stream, const char *prefix) {
+    fputs("Usage: writehead COMMAND [OPTION...]\n\n"
+          "Runs language models on attention with shared keys and values.\n\n"
+          "Commands:\n",
+          stream);
+    list_commands(stream, prefix);
+    fputs("\n'writehead COMMAND --help' explains a command; 'writehead --version' gives the "
+          "version.\n\n"
+          "Example:\n"
+          "  writehead generate HuggingFaceTB/SmolLM2-135M-Instruct --prompt 'Once upon a time'\n",
+          stream);
+}
+
+static bool is_help(const char *word) {
+    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+}
+
+int main(int argc, const char **argv) {
+    if (argc < 2) {
+        print_help(stderr, "");
+        return CLI_USAGE;
+    }
+    if (is_help(argv[1])) {
+        print_help(stdout, "");
+        return cli_finish(WH_OK);
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        printf("writehead %s\n", wh_version());
+        return cli_finish(WH_OK);
+    }
+
+    bool is_group = false; /* argv[1] is the first of a command's two words */
+    for (const command *c = commands; c->name; c++) {
+        size_t first = strcspn(c->name, " ");
+        if (strlen(argv[1]) != first || strncmp(argv[1], c->name, first) != 0) continue;
+        is_group = c->name[first] == ' ';
+        if (is_group && (argc < 3 || strcmp(argv[2], c->name + first + 1) != 0)) continue;
+        int words = is_group ? 2 : 1;
+        argv[words] = c->name;
+        return c->run(argc - words, argv + words);
+    }
+    if (!is_group) return cli_usage_error(NULL, "unknown command '%s'", argv[1]);
+    bool help = argc > 2 && is_help(argv[2]);
+    print_help(help ? stdout : stderr, argv[1]);
+    return help ? cli_finish(WH_OK) : CLI_USAGE;
+}
