@@ -7,8 +7,8 @@
 /* One thread at a time may use a checkpoint. */
 typedef struct wh_checkpoint wh_checkpoint;
 
-/* Called on the caller's thread while a file downloads, with done and total in bytes. total is 0
- * until it is known. A download that succeeds ends with exactly one call where done == total. */
+/* Called on the caller's thread while a file downloads, with done and total in bytes. A download
+ * that succeeds ends with exactly one call where done == total. */
 typedef void wh_download_progress(void *context, const char *file, int64_t done, int64_t total);
 
 /* model is a folder, or else a name on the hub: "gpt2", "owner/name" or "owner/name@revision".
@@ -25,8 +25,11 @@ const char *wh_checkpoint_name(const wh_checkpoint *checkpoint);
  * path is valid until the checkpoint is destroyed. All files come from one commit.
  *
  * WH_NOT_FOUND if the model has no such file, or does not exist: ask for a file that every model
- * has before an optional one. */
+ * has before an optional one. Under HF_HUB_OFFLINE, the model has only what is cached. */
 WH_PRIVATE_API wh_status wh_checkpoint_file(wh_checkpoint *checkpoint, const char *file,
                                             const char **path);
+
+/* Whether a file is in the folder, or in the cache already. Never uses the network. */
+bool wh_checkpoint_has_locally(const wh_checkpoint *checkpoint, const char *file);
 
 #endif

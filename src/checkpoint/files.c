@@ -1,0 +1,76 @@
+/* Paths, and whole files mapped for reading. */
+#include "checkpoint/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+wh_status wh_text_copy(const char *text, char **copy) {
+    *copy = strdup(text);
+    return *copy ? WH_OK : WH_FAIL(WH_NO_MEMORY, "out of memory for a copy of %s", text);
+}
+
+wh_status wh_path_format(char path[PATH_MAX], const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(path, PATH_MAX, format, arguments);
+    va_end(arguments);
+    if (length >= 0 && length < PATH_MAX) return WH_OK;
+    return WH_FAIL(WH_INVALID, "the path %.80s... is longer than %d bytes", path, PATH_MAX - 1);
+}
+
+wh_status wh_path_fail(const char *action, const char *path) {
+    return WH_FAIL(WH_IO, "cannot %s %s: %s", action, path, strerror(errno));
+}
+
+wh_status wh_path_make_parents(const char *path) {
+    char folder[PATH_MAX];
+    WH_TRY(wh_path_format(folder, "%s", path));
+    for (char *end = strchr(folder + 1, '/'); end; end = strchr(end + 1, '/')) {
+        *end = '\0';
+        if (mkdir(folder, 0777) != 0 && errno != EEXIST) return wh_path_fail("create", folder);
+        *end = '/';
+    }
+    return WH_OK;
+}
+
+static wh_status map_descriptor(int descriptor, const char *path, wh_mapped_file *file) {
+    struct stat info;
+    if (fstat(descriptor, &info) != 0) return wh_path_fail("read", path);
+    if (!S_ISREG(info.st_mode)) return WH_FAIL(WH_IO, "%s is not a regular file", path);
+    if (info.st_size == 0)
+        return WH_FAIL(WH_CORRUPT, "%s is empty; delete it and download it again", path);
+    void *data = mmap(NULL, info.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0);
+    if (data == MAP_FAILED) return wh_path_fail("map", path);
+    *file = (wh_mapped_file){data, info.st_size};
+    return WH_OK;
+}
+
+wh_status wh_file_map(const char *path, wh_mapped_file *file) {
+    /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0 && errno == ENOENT) return WH_FAIL(WH_NOT_FOUND, "%s does not exist", path);
+    if (descriptor < 0) return wh_path_fail("open", path);
+    wh_status status = map_descriptor(descriptor, path, file);
+    close(descriptor);
+    if (status != WH_OK || !wh_file_starts_with(file, "version https://git-lfs")) return status;
+    wh_file_unmap(file);
+    return WH_FAIL(WH_CORRUPT,
+                   "%s is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder",
+                   path);
+}
+
+void wh_file_unmap(wh_mapped_file *file) {
+    if (file->data) munmap((void *)file->data, file->bytes);
+    *file = (wh_mapped_file){0};
+}
+
+bool wh_file_starts_with(const wh_mapped_file *file, const char *prefix) {
+    size_t length = strlen(prefix);
+    return file->bytes >= length && memcmp(file->data, prefix, length) == 0;
+}

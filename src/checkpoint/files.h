@@ -1,0 +1,34 @@
+/* Paths, and whole files mapped for reading. */
+#ifndef WH_CHECKPOINT_FILES_H
+#define WH_CHECKPOINT_FILES_H
+
+#include <limits.h>
+
+#include "base/error.h"
+
+/* strdup that reports its failure. */
+wh_status wh_text_copy(const char *text, char **copy);
+
+/* Refuses a path that does not fit. path must not be among the arguments. */
+wh_status wh_path_format(char path[PATH_MAX], const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+/* Makes the folders above path. */
+wh_status wh_path_make_parents(const char *path);
+
+/* Fails with errno's cause: "cannot ACTION PATH: cause". */
+wh_status wh_path_fail(const char *action, const char *path);
+
+/* A zeroed struct is no file. */
+typedef struct wh_mapped_file {
+    const char *data;
+    size_t bytes;
+} wh_mapped_file;
+
+/* Refuses what a broken download leaves in a file's place: nothing, or a Git LFS pointer. */
+wh_status wh_file_map(const char *path, wh_mapped_file *file);
+void wh_file_unmap(wh_mapped_file *file);
+
+bool wh_file_starts_with(const wh_mapped_file *file, const char *prefix);
+
+#endif

@@ -1,0 +1,55 @@
+/* The hub's HTTP interface: what a file is, and its bytes. */
+#ifndef WH_CHECKPOINT_HUB_CLIENT_H
+#define WH_CHECKPOINT_HUB_CLIENT_H
+
+#include "base/error.h"
+
+#define WH_WORD_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+
+enum { WH_COMMIT_DIGITS = 40, WH_MAX_ETAG = 128 };
+
+typedef struct wh_hub_client wh_hub_client;
+
+typedef struct wh_hub_address {
+    const char *repo, *revision, *file;
+} wh_hub_address;
+
+/* What a 404 said about a file. */
+typedef enum wh_absence {
+    WH_ABSENCE_NONE,
+    WH_ABSENCE_STATED,     /* the commit exists, and lacks the file */
+    WH_ABSENCE_UNEXPLAINED /* a mirror's bare 404, which may mean the whole model */
+} wh_absence;
+
+/* commit and etag are safe as file names. */
+typedef struct wh_remote_file {
+    char commit[WH_COMMIT_DIGITS + 1];
+    char etag[WH_MAX_ETAG + 1];
+    int64_t bytes;
+    wh_absence absence;
+} wh_remote_file;
+
+/* The start of a file, open for appending. */
+typedef struct wh_partial_file {
+    int descriptor;
+    const char *path;
+    int64_t bytes, total;
+    void (*grew)(void *context, int64_t bytes);
+    void *context;
+} wh_partial_file;
+
+bool wh_is_commit(const char *text);
+
+wh_status wh_hub_client_create(wh_hub_client **client);
+void wh_hub_client_destroy(wh_hub_client *client);
+
+/* On WH_NOT_FOUND, absence is set, and commit is too if the hub named one. */
+wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address,
+                                 wh_remote_file *remote);
+
+/* Appends the rest of the file, reconnecting while that gains ground. What arrived before a
+ * failure stays. */
+wh_status wh_hub_client_complete(wh_hub_client *client, wh_hub_address address,
+                                 wh_partial_file *partial);
+
+#endif

@@ -1,0 +1,22 @@
+/* The environment variables of the Hugging Face hub. One that is empty counts as unset. */
+#ifndef WH_CHECKPOINT_HUB_SETTINGS_H
+#define WH_CHECKPOINT_HUB_SETTINGS_H
+
+#include "checkpoint/files.h"
+
+enum { WH_TOKEN_BYTES = 8192 };
+
+wh_status wh_hub_cache_folder(char folder[PATH_MAX]);
+bool wh_hub_is_offline(void);
+const char *wh_hub_endpoint(void);
+
+/* NULL for the system's certificates. */
+const char *wh_hub_certificates(void);
+
+/* How long a connection may be silent. */
+wh_status wh_hub_timeout(long *seconds);
+
+/* Visible ASCII, or "" without a token. */
+wh_status wh_hub_token(char token[WH_TOKEN_BYTES]);
+
+#endif

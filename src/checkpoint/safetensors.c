@@ -1,0 +1,290 @@
+/* Maps safetensors files and checks their headers.
+ *
+ * A file is a little-endian 64-bit length, a JSON header of that length, and the tensors' bytes.
+ * The header gives each tensor a dtype, a shape and data_offsets, counted from the header's end. */
+#include "checkpoint/safetensors.h"
+
+#include <endian.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/memory.h"
+#include "base/sizes.h"
+#include "checkpoint/files.h"
+#include "checkpoint/json_file.h"
+
+#define SINGLE_FILE "model.safetensors"
+#define INDEX_FILE "model.safetensors.index.json"
+#define REMEDY "; delete it and download it again"
+
+enum { LENGTH_BYTES = 8, MAX_HEADER_MIB = 32, MAX_SHARDS = 4096 };
+
+typedef struct shard {
+    char *path;
+    wh_mapped_file file;
+    json_t *header; /* without __metadata__ */
+    const char *data;
+    size_t data_bytes;
+} shard;
+
+struct wh_safetensors {
+    char *model;
+    json_t *shard_of_tensor; /* name -> index into shards */
+    int shard_count;
+    shard shards[MAX_SHARDS];
+};
+
+/* One tensor's part of a header. */
+typedef struct entry {
+    const char *name;
+    const char *dtype;
+    json_t *shape;
+    json_int_t begin, end;
+} entry;
+
+static wh_type type_of(const char *dtype) {
+    if (strcmp(dtype, "F32") == 0) return WH_F32;
+    if (strcmp(dtype, "F16") == 0) return WH_F16;
+    return strcmp(dtype, "BF16") == 0 ? WH_BF16 : WH_TYPE_DEFAULT;
+}
+
+/* SIZE_MAX if shape is not a list of sizes, or their product overflows. */
+static size_t count_elements(const json_t *shape) {
+    if (!json_is_array(shape)) return SIZE_MAX;
+    size_t count = 1;
+    for (size_t axis = 0; axis < json_array_size(shape) && count != SIZE_MAX; axis++) {
+        const json_t *size = json_array_get(shape, axis);
+        if (!json_is_integer(size) || json_integer_value(size) < 0) return SIZE_MAX;
+        count = wh_size_mul(count, json_integer_value(size));
+    }
+    return count;
+}
+
+static wh_status read_entry(const shard *from, const char *name, entry *tensor) {
+    *tensor = (entry){.name = name};
+    if (json_unpack(json_object_get(from->header, name), "{s:s, s:o, s:[II!]}", "dtype",
+                    &tensor->dtype, "shape", &tensor->shape, "data_offsets", &tensor->begin,
+                    &tensor->end) != 0 ||
+        tensor->begin < 0 || tensor->end < tensor->begin)
+        return WH_FAIL(WH_CORRUPT,
+                       "%s: tensor %s needs a dtype, a shape and two rising data_offsets" REMEDY,
+                       from->path, name);
+    size_t count = count_elements(tensor->shape);
+    if (count == SIZE_MAX)
+        return WH_FAIL(WH_CORRUPT, "%s: tensor %s has an impossible shape" REMEDY, from->path,
+                       name);
+    wh_type type = type_of(tensor->dtype);
+    size_t bytes = tensor->end - tensor->begin;
+    if (type != WH_TYPE_DEFAULT && wh_size_mul(count, wh_type_bytes(type)) != bytes)
+        return WH_FAIL(WH_CORRUPT, "%s: tensor %s has %zu bytes for %zu elements of %s" REMEDY,
+                       from->path, name, bytes, count, tensor->dtype);
+    return WH_OK;
+}
+
+static int compare_offsets(const void *left, const void *right) {
+    const entry *a = left, *b = right;
+    if (a->begin != b->begin) return a->begin < b->begin ? -1 : 1;
+    return (a->end > b->end) - (a->end < b->end);
+}
+
+/* The format has the tensors cover the data exactly. entries has room for each of them. */
+static wh_status check_layout(const shard *from, entry *entries) {
+    size_t count = 0;
+    const char *name;
+    json_t *value;
+    json_object_foreach(from->header, name, value) {
+        WH_TRY(read_entry(from, name, &entries[count++]));
+    }
+    qsort(entries, count, sizeof *entries, compare_offsets);
+    size_t end = 0;
+    for (size_t i = 0; i < count; i++) {
+        if ((size_t)entries[i].begin != end)
+            return WH_FAIL(WH_CORRUPT,
+                           "%s: tensor %s starts at offset %lld, where %zu is due" REMEDY,
+                           from->path, entries[i].name, entries[i].begin, end);
+        end = entries[i].end;
+    }
+    if (end == from->data_bytes) return WH_OK;
+    return WH_FAIL(WH_CORRUPT, "%s is %s: it has %zu bytes, and its header describes %zu" REMEDY,
+                   from->path, end > from->data_bytes ? "cut short" : "too long", from->file.bytes,
+                   from->file.bytes - from->data_bytes + end);
+}
+
+static wh_status read_header(shard *to) {
+    const wh_mapped_file *file = &to->file;
+    if (file->bytes <= LENGTH_BYTES)
+        return WH_FAIL(WH_CORRUPT, "%s is cut short at %zu bytes" REMEDY, to->path, file->bytes);
+    const char *text = file->data + LENGTH_BYTES;
+    if (text[0] != '{') return WH_FAIL(WH_CORRUPT, "%s is not a safetensors file" REMEDY, to->path);
+    uint64_t length;
+    memcpy(&length, file->data, sizeof length);
+    length = le64toh(length);
+    if (length > (uint64_t)MAX_HEADER_MIB << 20)
+        return WH_FAIL(WH_CORRUPT, "%s claims a header of %llu bytes; the limit is %d MiB" REMEDY,
+                       to->path, (unsigned long long)length, MAX_HEADER_MIB);
+    if (length > file->bytes - LENGTH_BYTES)
+        return WH_FAIL(WH_CORRUPT, "%s is cut short inside its header" REMEDY, to->path);
+    json_error_t error;
+    to->header = wh_json_parse(text, length, JSON_REJECT_DUPLICATES, &error);
+    if (!to->header)
+        return WH_FAIL(WH_CORRUPT, "%s has a broken header (%s)" REMEDY, to->path, error.text);
+    json_object_del(to->header, "__metadata__");
+    to->data = text + length;
+    to->data_bytes = file->bytes - LENGTH_BYTES - length;
+    return WH_OK;
+}
+
+static wh_status set_index(json_t *table, const char *key, json_int_t index) {
+    if (json_object_set_new(table, key, json_integer(index)) == 0) return WH_OK;
+    return WH_FAIL(WH_NO_MEMORY, "out of memory for the table of tensors");
+}
+
+static wh_status add_shard(wh_safetensors *store, const char *path) {
+    if (store->shard_count == MAX_SHARDS)
+        return WH_FAIL(WH_UNSUPPORTED, "%s has more than %d shards", store->model, MAX_SHARDS);
+    int index = store->shard_count++;
+    shard *added = &store->shards[index];
+    WH_TRY(wh_text_copy(path, &added->path));
+    WH_TRY(wh_file_map(path, &added->file));
+    WH_TRY(read_header(added));
+    entry *entries = wh_calloc(json_object_size(added->header), sizeof *entries, "a header");
+    if (!entries) return WH_NO_MEMORY;
+    wh_status status = check_layout(added, entries);
+    free(entries);
+    WH_TRY(status);
+    const char *name;
+    json_t *value;
+    json_object_foreach(added->header, name, value) {
+        if (!wh_safetensors_has(store, name))
+            WH_TRY(set_index(store->shard_of_tensor, name, index));
+    }
+    return WH_OK;
+}
+
+/* The index decides between shards that hold the same name. shard_of_file starts empty. */
+static wh_status add_listed_shards(wh_safetensors *store, wh_checkpoint *checkpoint,
+                                   json_t *weight_map, json_t *shard_of_file) {
+    if (json_object_size(weight_map) == 0)
+        return WH_FAIL(WH_CORRUPT, "its weight_map is missing or empty" REMEDY);
+    const char *name, *path;
+    json_t *value;
+    json_object_foreach(weight_map, name, value) {
+        const char *file = json_string_value(value);
+        if (!file || strlen(file) != json_string_length(value))
+            return WH_FAIL(WH_CORRUPT, "tensor %s has no file name" REMEDY, name);
+        if (!json_object_get(shard_of_file, file)) {
+            wh_status status = wh_checkpoint_file(checkpoint, file, &path);
+            if (status == WH_NOT_FOUND)
+                return WH_FAIL(status, "a shard is missing: %s; download the whole model",
+                               wh_last_error());
+            WH_TRY(status);
+            WH_TRY(set_index(shard_of_file, file, store->shard_count));
+            WH_TRY(add_shard(store, path));
+        }
+        json_int_t index = json_integer_value(json_object_get(shard_of_file, file));
+        if (!json_object_get(store->shards[index].header, name))
+            return WH_FAIL(WH_CORRUPT, "tensor %s is not in %s; download the whole model again",
+                           name, file);
+        WH_TRY(set_index(store->shard_of_tensor, name, index));
+    }
+    return WH_OK;
+}
+
+static wh_status add_index(wh_safetensors *store, wh_checkpoint *checkpoint, const char *path) {
+    json_t *index;
+    WH_TRY(wh_json_read_file(path, &index));
+    json_t *shard_of_file = json_object();
+    wh_status status =
+        add_listed_shards(store, checkpoint, json_object_get(index, "weight_map"), shard_of_file);
+    json_decref(shard_of_file);
+    json_decref(index);
+    if (status == WH_OK) return WH_OK;
+    return WH_FAIL(status, "%s of %s: %s", INDEX_FILE, store->model, wh_last_error());
+}
+
+static wh_status refuse_missing_weights(const wh_checkpoint *checkpoint) {
+    if (wh_checkpoint_has_locally(checkpoint, "pytorch_model.bin") ||
+        wh_checkpoint_has_locally(checkpoint, "pytorch_model.bin.index.json"))
+        return WH_FAIL(WH_UNSUPPORTED,
+                       "%s has its weights only as pytorch_model.bin, a Python pickle; load it in "
+                       "transformers and call save_pretrained, which writes " SINGLE_FILE,
+                       wh_checkpoint_name(checkpoint));
+    return WH_FAIL(WH_NOT_FOUND,
+                   "%s. Weights are read from " SINGLE_FILE ", or from shards listed in " INDEX_FILE
+                   ", and not from pytorch_model.bin or GGUF",
+                   wh_last_error());
+}
+
+static wh_status add_weights(wh_safetensors *store, wh_checkpoint *checkpoint) {
+    const char *path;
+    /* An index that is at hand saves asking the hub about the single file. */
+    if (wh_checkpoint_has_locally(checkpoint, SINGLE_FILE) ||
+        !wh_checkpoint_has_locally(checkpoint, INDEX_FILE)) {
+        wh_status status = wh_checkpoint_file(checkpoint, SINGLE_FILE, &path);
+        if (status != WH_NOT_FOUND) return status == WH_OK ? add_shard(store, path) : status;
+    }
+    wh_status status = wh_checkpoint_file(checkpoint, INDEX_FILE, &path);
+    if (status == WH_NOT_FOUND) return refuse_missing_weights(checkpoint);
+    return status == WH_OK ? add_index(store, checkpoint, path) : status;
+}
+
+wh_status wh_safetensors_open(wh_checkpoint *checkpoint, wh_safetensors **store) {
+    WH_REQUIRE(checkpoint);
+    WH_REQUIRE(store);
+    wh_safetensors *opened = wh_calloc(1, sizeof *opened, "a tensor store");
+    if (!opened) return WH_NO_MEMORY;
+    opened->shard_of_tensor = json_object(); /* if NULL, set_index reports it */
+    wh_status status = wh_text_copy(wh_checkpoint_name(checkpoint), &opened->model);
+    if (status == WH_OK) status = add_weights(opened, checkpoint);
+    if (status == WH_OK) *store = opened;
+    else wh_safetensors_destroy(opened);
+    return status;
+}
+
+void wh_safetensors_destroy(wh_safetensors *store) {
+    if (!store) return;
+    for (int i = 0; i < store->shard_count; i++) {
+        json_decref(store->shards[i].header);
+        wh_file_unmap(&store->shards[i].file);
+        free(store->shards[i].path);
+    }
+    json_decref(store->shard_of_tensor);
+    free(store->model);
+    free(store);
+}
+
+bool wh_safetensors_has(const wh_safetensors *store, const char *name) {
+    return json_object_get(store->shard_of_tensor, name) != NULL;
+}
+
+wh_status wh_safetensors_find(const wh_safetensors *store, const char *name,
+                              wh_stored_tensor *tensor) {
+    const json_t *index = json_object_get(store->shard_of_tensor, name);
+    if (!index) return WH_FAIL(WH_NOT_FOUND, "%s has no tensor %s", store->model, name);
+    const shard *from = &store->shards[json_integer_value(index)];
+    entry found;
+    WH_TRY(read_entry(from, name, &found));
+    wh_type type = type_of(found.dtype);
+    if (type == WH_TYPE_DEFAULT)
+        return WH_FAIL(WH_UNSUPPORTED,
+                       "%s: tensor %s is %s; use a checkpoint whose weights are F32, F16 or BF16",
+                       from->path, name, found.dtype);
+    size_t rank = json_array_size(found.shape);
+    if (rank > WH_MAX_RANK)
+        return WH_FAIL(WH_UNSUPPORTED, "%s: tensor %s has %zu axes; the limit is %d", from->path,
+                       name, rank, WH_MAX_RANK);
+    *tensor = (wh_stored_tensor){.data = from->data + found.begin,
+                                 .bytes = found.end - found.begin,
+                                 .type = type,
+                                 .rank = (int)rank};
+    for (size_t axis = 0; axis < rank; axis++)
+        tensor->shape[axis] = json_integer_value(json_array_get(found.shape, axis));
+    return WH_OK;
+}
+
+void wh_safetensors_evict(const void *data, size_t bytes) {
+    size_t lead = (uintptr_t)data % sysconf(_SC_PAGESIZE);
+    if (bytes > 0) madvise((char *)data - lead, lead + bytes, MADV_DONTNEED);
+}
