@@ -1,0 +1,26 @@
+/* Tokens that are found in the text before it is cut into words, such as <|endoftext|>. */
+#ifndef WH_TEXT_ADDED_TOKENS_H
+#define WH_TEXT_ADDED_TOKENS_H
+
+#include "text/normalizer.h"
+#include "text/vocabulary.h"
+
+typedef struct wh_token_set {
+    wh_list nodes;       /* a trie */
+    uint32_t roots[256]; /* the node of each first byte; 0 for none */
+} wh_token_set;
+
+typedef struct wh_added_tokens {
+    wh_token_set raw, normalized; /* sought before and after the normaliser */
+} wh_added_tokens;
+
+/* Fills a zeroed struct, which is to be freed after a failure too, and defines the tokens' ids. */
+wh_status wh_added_tokens_load(wh_added_tokens *added, json_t *file,
+                               const wh_normalizer *normalizer, wh_vocabulary *vocabulary);
+void wh_added_tokens_free(wh_added_tokens *added);
+
+/* In the text's order, appends each token found to ids and gives the rest to the sink. The leftmost
+ * token wins, and then the longest. */
+wh_status wh_token_set_split(const wh_token_set *set, wh_span text, wh_list *ids, wh_sink rest);
+
+#endif

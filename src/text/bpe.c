@@ -1,0 +1,150 @@
+/* Joins a word's neighbouring symbols, lowest rank first and then leftmost, in n log n time. */
+#include "text/bpe.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "text/utf8.h"
+
+#define NONE UINT32_MAX
+
+static wh_status check_settings(json_t *model) {
+    static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
+    const char *type = json_object_get(model, "merges") ? "BPE" : "without merges";
+    int byte_fallback = false;
+    WH_TRY(wh_fields_read(model, "model", "{s?s, s?b}", "type", &type, "byte_fallback",
+                          &byte_fallback));
+    if (strcmp(type, "BPE") != 0)
+        return WH_FAIL(WH_UNSUPPORTED, "the model %s is not supported; only BPE is", type);
+    const char *setting = byte_fallback ? "byte_fallback" : NULL;
+    if (json_number_value(json_object_get(model, "dropout")) != 0) setting = "dropout";
+    for (int i = 0; i < 2; i++)
+        if (json_string_length(json_object_get(model, affixes[i]))) setting = affixes[i];
+    return setting ? WH_FAIL(WH_UNSUPPORTED, "BPE with %s is not supported", setting) : WH_OK;
+}
+
+wh_status wh_bpe_load(wh_bpe *bpe, json_t *file) {
+    json_t *model = json_object_get(file, "model"), *unknown = NULL;
+    WH_TRY(check_settings(model));
+    int fuse_unknown = false, ignore_merges = false;
+    WH_TRY(wh_fields_read(model, "model", "{s?o, s?b, s?b}", "unk_token", &unknown, "fuse_unk",
+                          &fuse_unknown, "ignore_merges", &ignore_merges));
+    bpe->fuse_unknown = fuse_unknown;
+    bpe->ignore_merges = ignore_merges;
+    WH_TRY(wh_vocabulary_load(&bpe->vocabulary, model));
+    bpe->unknown_id = WH_NO_ID;
+    if (json_is_string(unknown)) {
+        bpe->unknown_id = wh_vocabulary_find(&bpe->vocabulary, wh_field_span(unknown));
+        bpe->unknown_missing = bpe->unknown_id == WH_NO_ID;
+    }
+    for (int32_t code = 0; code < WH_ALPHABET_END; code++) {
+        char text[WH_UTF8_MAX];
+        size_t length = utf8proc_encode_char(code, (uint8_t *)text);
+        bpe->character_ids[code] = wh_vocabulary_find(&bpe->vocabulary, (wh_span){text, length});
+    }
+    return wh_merges_load(&bpe->merges, model, &bpe->vocabulary);
+}
+
+void wh_bpe_free(wh_bpe *bpe) {
+    wh_vocabulary_free(&bpe->vocabulary);
+    free(bpe->merges.slots);
+}
+
+/* A word is a linked list over its characters' places. */
+typedef struct symbol {
+    int32_t id;
+    uint32_t previous, next;
+} symbol;
+
+/* A tournament over the places. Leaf `count + i` holds the rank of the merge of symbol i with its
+ * next above i itself, and each node the least of its two children, so node 1 is the next merge. */
+typedef struct word {
+    const wh_merges *merges;
+    symbol *symbols; /* [count] */
+    uint64_t *tree;  /* [2 * count] */
+    size_t count;
+} word;
+
+#define NO_MERGE UINT64_MAX
+
+static const wh_merge *merge_at(const word *w, uint32_t place) {
+    const symbol *left = &w->symbols[place];
+    return wh_merges_find(w->merges, left->id, w->symbols[left->next].id);
+}
+
+static uint64_t leaf_of(const word *w, uint32_t place) {
+    uint64_t rank = w->symbols[place].next == NONE ? 0 : merge_at(w, place)->rank;
+    return rank ? rank << 32 | place : NO_MERGE;
+}
+
+static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
+
+static void set_leaf(word *w, uint32_t place, uint64_t value) {
+    for (size_t node = w->count + place; node > 1; node /= 2) {
+        w->tree[node] = value;
+        value = least(value, w->tree[node ^ 1]);
+    }
+    w->tree[1] = value;
+}
+
+static void merge_all(word *w) {
+    for (size_t place = 0; place < w->count; place++) w->tree[w->count + place] = leaf_of(w, place);
+    for (size_t node = w->count - 1; node > 0; node--)
+        w->tree[node] = least(w->tree[2 * node], w->tree[2 * node + 1]);
+    while (w->tree[1] != NO_MERGE) {
+        uint32_t place = (uint32_t)w->tree[1];
+        symbol *left = &w->symbols[place];
+        left->id = merge_at(w, place)->joined;
+        set_leaf(w, left->next, NO_MERGE);
+        left->next = w->symbols[left->next].next;
+        if (left->next != NONE) w->symbols[left->next].previous = place;
+        set_leaf(w, place, leaf_of(w, place));
+        if (left->previous != NONE) set_leaf(w, left->previous, leaf_of(w, left->previous));
+    }
+}
+
+/* One symbol a character. The text's limit keeps their count below NONE. */
+static wh_status spell(const wh_bpe *bpe, wh_span text, word *w) {
+    bool after_unknown = false;
+    for (size_t start = 0, end = 0; start < text.length; start = end) {
+        int32_t code = wh_utf8_next(text, &end);
+        int32_t id = code < WH_ALPHABET_END
+                         ? bpe->character_ids[code]
+                         : wh_vocabulary_find(&bpe->vocabulary, wh_span_slice(text, start, end));
+        bool unknown = id == WH_NO_ID;
+        if (unknown && bpe->unknown_missing)
+            return WH_FAIL(WH_CORRUPT,
+                           "the text needs the tokenizer's unk_token, which is not in its vocab");
+        if (unknown && !(after_unknown && bpe->fuse_unknown)) id = bpe->unknown_id;
+        after_unknown = unknown;
+        if (id == WH_NO_ID) continue;
+        w->symbols[w->count] = (symbol){id, w->count ? w->count - 1 : NONE, w->count + 1};
+        w->count++;
+    }
+    if (w->count) w->symbols[w->count - 1].next = NONE;
+    return WH_OK;
+}
+
+static wh_status encode_word(void *state, wh_span text) {
+    wh_bpe_run *run = state;
+    const wh_bpe *bpe = run->bpe;
+    int32_t whole = bpe->ignore_merges ? wh_vocabulary_find(&bpe->vocabulary, text) : WH_NO_ID;
+    if (whole != WH_NO_ID) return wh_list_append(run->ids, &whole, sizeof whole);
+    WH_TRY(wh_list_reserve(&run->symbols, text.length * sizeof(symbol)));
+    word w = {.merges = &bpe->merges, .symbols = run->symbols.data};
+    WH_TRY(spell(bpe, text, &w));
+    if (!w.count) return WH_OK;
+    WH_TRY(wh_list_reserve(&run->tree, 2 * w.count * sizeof *w.tree));
+    w.tree = run->tree.data;
+    merge_all(&w);
+    for (uint32_t place = 0; place != NONE; place = w.symbols[place].next)
+        WH_TRY(wh_list_append(run->ids, &w.symbols[place].id, sizeof(int32_t)));
+    return WH_OK;
+}
+
+wh_sink wh_bpe_sink(wh_bpe_run *run) { return (wh_sink){encode_word, run}; }
+
+void wh_bpe_run_free(wh_bpe_run *run) {
+    free(run->symbols.data);
+    free(run->tree.data);
+}

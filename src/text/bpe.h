@@ -1,0 +1,33 @@
+/* The model: byte-pair encoding of one word. */
+#ifndef WH_TEXT_BPE_H
+#define WH_TEXT_BPE_H
+
+#include "text/alphabet.h"
+#include "text/merges.h"
+
+typedef struct wh_bpe {
+    wh_vocabulary vocabulary;
+    wh_merges merges;
+    int32_t character_ids[WH_ALPHABET_END]; /* spares most characters a hash lookup */
+    int32_t unknown_id;   /* for a character with no token; WH_NO_ID drops the character */
+    bool unknown_missing; /* the file names an unk_token that it lacks */
+    bool fuse_unknown;
+    bool ignore_merges; /* a word that is a token is taken whole */
+} wh_bpe;
+
+/* Fills a zeroed struct, which is to be freed after a failure too. */
+wh_status wh_bpe_load(wh_bpe *bpe, json_t *file);
+void wh_bpe_free(wh_bpe *bpe);
+
+/* One encode call's scratch, and where its ids go. */
+typedef struct wh_bpe_run {
+    const wh_bpe *bpe;
+    wh_list *ids;
+    wh_list symbols, tree;
+} wh_bpe_run;
+
+/* The sink that takes words and appends their ids. */
+wh_sink wh_bpe_sink(wh_bpe_run *run);
+void wh_bpe_run_free(wh_bpe_run *run);
+
+#endif

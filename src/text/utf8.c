@@ -1,0 +1,44 @@
+/* Well-formed UTF-8. utf8proc cannot tell a cut character from a broken one, nor its length. */
+#include "text/utf8.h"
+
+static bool is_continuation(uint8_t byte) { return (byte & 0xC0) == 0x80; }
+
+/* Some lead bytes narrow the next one, to rule out overlong forms, surrogates and codes past
+ * U+10FFFF. */
+static bool may_follow(uint8_t lead, uint8_t second) {
+    switch (lead) {
+    case 0xE0: return second >= 0xA0;
+    case 0xED: return second < 0xA0;
+    case 0xF0: return second >= 0x90;
+    case 0xF4: return second < 0x90;
+    default: return true;
+    }
+}
+
+wh_utf8_form wh_utf8_scan(wh_span bytes, size_t *length) {
+    const uint8_t *data = (const uint8_t *)bytes.data;
+    uint8_t lead = data[0];
+    *length = 1;
+    if (lead < 0x80) return WH_UTF8_WHOLE;
+    if (lead < 0xC2 || lead > 0xF4) return WH_UTF8_BROKEN;
+    for (size_t whole = 2 + (lead >= 0xE0) + (lead >= 0xF0); *length < whole; ++*length) {
+        if (*length == bytes.length) return WH_UTF8_CUT;
+        if (!is_continuation(data[*length]) || !may_follow(lead, data[1])) return WH_UTF8_BROKEN;
+    }
+    return WH_UTF8_WHOLE;
+}
+
+size_t wh_utf8_valid_length(wh_span bytes) {
+    size_t offset = 0, length;
+    while (offset < bytes.length &&
+           wh_utf8_scan(wh_span_slice(bytes, offset, bytes.length), &length) == WH_UTF8_WHOLE)
+        offset += length;
+    return offset;
+}
+
+int32_t wh_utf8_previous(wh_span text, size_t *offset) {
+    do --*offset;
+    while (is_continuation(text.data[*offset]));
+    size_t start = *offset;
+    return wh_utf8_next(text, &start);
+}
