@@ -254,11 +254,14 @@ static void mark_absent(const wh_hub *hub, const char *file) {
 /* Once part of a model is cached, a refusal leaves open whether this file exists. Were it
  * WH_NOT_FOUND, the model would run without an optional file that it may have. */
 static wh_status leave_open(const wh_hub *hub, const char *file, wh_status status) {
+    if (hub->commit[0] && status == WH_NOT_FOUND && !wh_is_commit(hub->revision))
+        wh_set_error("%s. To leave the cached commit for the newest, delete %s", wh_last_error(),
+                     hub->ref);
     if (!wh_hub_is_cached(hub, "config.json")) return status;
     return WH_FAIL(status == WH_NOT_FOUND ? WH_NETWORK : status,
                    "%s. Part of the model is cached, but not %s: set HF_HUB_OFFLINE=1 to use only "
-                   "that part, or delete %s to start from the newest commit",
-                   wh_last_error(), file, hub->ref);
+                   "that part",
+                   wh_last_error(), file);
 }
 
 static wh_status fetch(wh_hub *hub, const char *file) {

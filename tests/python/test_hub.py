@@ -1,0 +1,606 @@
+"""Downloads from a mock of the Hugging Face hub, with huggingface_hub as the cache's oracle."""
+
+import contextlib
+import ctypes
+import hashlib
+import json
+import os
+import random
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import quote, unquote
+
+import filelock
+import numpy as np
+import pytest
+import safetensors.numpy
+
+INVALID, NOT_FOUND, IO, CORRUPT, NETWORK = 1, 5, 6, 7, 8
+REPO, TOKEN = "owner/name", "hf_notARealToken"
+FIRST, SECOND = "1" * 40, "2" * 40
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONTENT = {CONFIG: b'{"a": 1}', WEIGHTS: random.Random(0).randbytes(200_000)}
+WEIGHTS_ETAG = hashlib.sha256(CONTENT[WEIGHTS]).hexdigest()
+Progress = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+
+
+class Handler(BaseHTTPRequestHandler):
+    """The hub's routes. A large file redirects to a CDN, and a small one within the hub."""
+
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def reply(self, status, headers=None, body=b"", sent=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            if value is not None:
+                self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body[:sent])
+
+    def do_GET(self):
+        hub = self.server.hub
+        hub.requests.append(
+            SimpleNamespace(method=self.command, path=self.path, headers=self.headers)
+        )
+        if hub.intercept and hub.intercept(self):
+            return
+        match [unquote(part) for part in self.path.split("/")[1:]]:
+            case ["bytes", commit, file]:
+                self.send_content(hub.commits[commit][file], hub.file_headers(commit, file))
+            case [*repo, "resolve", revision, file]:
+                self.resolve("/".join(repo), revision, file)
+            case _:
+                self.reply(404)
+
+    do_HEAD = do_GET
+
+    def resolve(self, repo, revision, file):
+        hub = self.server.hub
+        commit = hub.refs.get(revision, revision)
+        if repo == "renamed":
+            return self.reply(307, {"Location": self.path.replace("renamed", REPO)}, b"Moved")
+        if repo != REPO:
+            return self.refuse(401, {"X-Error-Code": "RepoNotFound"})
+        if hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.refuse(401, {"X-Error-Code": "GatedRepo"})
+        if commit not in hub.commits:
+            return self.refuse(404, {"X-Error-Code": "RevisionNotFound"})
+        if file not in hub.commits[commit]:
+            return self.refuse(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        content, headers = hub.commits[commit][file], hub.file_headers(commit, file)
+        if hub.mirror:
+            return self.send_content(content, headers)
+        headers |= {"X-Linked-Etag": headers["ETag"], "ETag": '"of-the-redirect"'}
+        location = f"/bytes/{commit}/{quote(file)}"
+        if not file.endswith(".safetensors"):
+            return self.reply(307, headers | {"Location": location}, b"Moved")
+        headers |= {"Location": hub.cdn + location, "X-Linked-Size": len(content)}
+        return self.reply(302, headers, b"Found")
+
+    def refuse(self, status, headers):
+        if self.server.hub.mirror:
+            return self.reply(404)
+        return self.reply(status, headers, b"No")
+
+    def send_content(self, content, headers):
+        hub, status = self.server.hub, 200
+        if self.headers["Range"] and hub.ranges:
+            start = int(self.headers["Range"].removeprefix("bytes=").rstrip("-"))
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+            content, status = content[start:], 206
+        cut = hub.cuts.pop(0) if hub.cuts and self.command == "GET" else None
+        self.reply(status, headers, content, cut)
+        self.close_connection = cut is not None
+
+
+class Hub:
+    def __init__(self, cache, servers):
+        self.cache, self.servers = cache, servers
+        self.folder = cache / "models--owner--name"
+        self.commits, self.refs = {FIRST: dict(CONTENT)}, {"main": FIRST}
+        self.gated = False
+        self.mirror = False  # no redirects, and a bare 404 for every refusal
+        self.ranges = True
+        self.cuts = []  # bytes after which each of the next bodies breaks off
+        self.overrides = {}  # of a file's headers
+        self.intercept = None  # returns true if it answered the request
+        self.requests = []
+        self.url, self.cdn = self.serve(), self.serve()
+
+    def serve(self, tls=None):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.hub = self
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=(0.005,)).start()
+        self.servers.callback(server.server_close)
+        self.servers.callback(server.shutdown)
+        return f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
+
+    def file_headers(self, commit, file):
+        content = self.commits[commit][file]
+        git_object = b"blob %d\0" % len(content) + content
+        large = file.endswith(".safetensors")
+        etag = (hashlib.sha256(content) if large else hashlib.sha1(git_object)).hexdigest()
+        return {"X-Repo-Commit": commit, "ETag": f'"{etag}"'} | self.overrides
+
+    def downloads(self):
+        return [r for r in self.requests if r.method == "GET" and r.path.startswith("/bytes")]
+
+    def on_download(self, answer):
+        def intercept(request):
+            if request.command == "GET" and request.path.startswith("/bytes"):
+                answer(request)
+                return True
+
+        self.intercept = intercept
+
+    def leave_partial(self, content):
+        (self.folder / "blobs").mkdir(parents=True)
+        (self.folder / "blobs" / f"{WEIGHTS_ETAG}.incomplete").write_bytes(content)
+
+    def published(self):
+        paths = [*self.folder.glob("blobs/*"), *self.folder.glob("snapshots/*/*")]
+        return [path for path in paths if path.suffix != ".incomplete"]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_", "XDG_")) or "proxy" in name.lower():
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)
+    with contextlib.ExitStack() as servers:
+        hub = Hub(tmp_path / "home/.cache/huggingface/hub", servers)
+        monkeypatch.setenv("HOME", str(tmp_path / "home"))
+        monkeypatch.setenv("HF_ENDPOINT", hub.url + "/")
+        yield hub
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    """Points the endpoint at a port that is held and refuses connections."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        yield lambda user="": monkeypatch.setenv("HF_ENDPOINT", f"http://{user}{address}")
+
+
+class Refused(Exception):
+    pass
+
+
+class StoredTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", ctypes.c_void_p),
+        ("bytes", ctypes.c_size_t),
+        ("type", ctypes.c_int),
+        ("rank", ctypes.c_int),
+        ("shape", ctypes.c_int64 * 8),
+    ]
+
+
+class Client:
+    """Each call opens the checkpoint afresh, as a new run of the program would."""
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def check(self, status):
+        if status:
+            raise Refused(status, self.engine.wh_last_error().decode())
+
+    @contextlib.contextmanager
+    def open(self, model=REPO, progress=lambda *_: None):
+        callback = Progress(lambda _, file, done, total: progress(file.decode(), done, total))
+        handle = ctypes.c_void_p()
+        self.check(
+            self.engine.wh_checkpoint_open(model.encode(), callback, None, ctypes.byref(handle))
+        )
+        try:
+            yield handle
+        finally:
+            self.engine.wh_checkpoint_destroy(handle)
+
+    def path_in(self, checkpoint, file):
+        path = ctypes.c_char_p()
+        self.check(self.engine.wh_checkpoint_file(checkpoint, file.encode(), ctypes.byref(path)))
+        return Path(path.value.decode())
+
+    def path(self, file, **options):
+        with self.open(**options) as checkpoint:
+            return self.path_in(checkpoint, file)
+
+    def read(self, file, **options):
+        return self.path(file, **options).read_bytes()
+
+    def refusal(self, file, status, **options):
+        with pytest.raises(Refused) as refused:
+            self.path(file, **options)
+        assert refused.value.args[0] == status
+        return refused.value.args[1]
+
+    def tensor(self, name):
+        store, tensor = ctypes.c_void_p(), StoredTensor()
+        with self.open() as checkpoint:
+            self.check(self.engine.wh_safetensors_open(checkpoint, ctypes.byref(store)))
+        try:
+            self.check(self.engine.wh_safetensors_find(store, name.encode(), ctypes.byref(tensor)))
+            values = np.frombuffer(ctypes.string_at(tensor.data, tensor.bytes), np.float32)
+            return values.reshape(tensor.shape[: tensor.rank])
+        finally:
+            self.engine.wh_safetensors_destroy(store)
+
+
+@pytest.fixture
+def client(engine, hub):
+    return Client(engine)
+
+
+def run_huggingface_hub(code):
+    """In its own process, because it reads the environment on import."""
+    script = f"import contextlib, huggingface_hub as hf\nREPO = {REPO!r}\n{code}"
+    environment = os.environ | {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True, timeout=60)
+
+
+def fetch_with_huggingface_hub():
+    run_huggingface_hub(f"""
+from huggingface_hub.errors import EntryNotFoundError
+for file in {[*CONTENT, "absent.json"]}:
+    with contextlib.suppress(EntryNotFoundError):
+        hf.hf_hub_download(REPO, file)""")
+
+
+def fetch_everything(client, **options):
+    assert {file: client.read(file, **options) for file in CONTENT} == CONTENT
+    assert "has no absent.json" in client.refusal("absent.json", NOT_FOUND, **options)
+
+
+def tree(folder):
+    return {
+        path.relative_to(folder): path.readlink() if path.is_symlink() else path.read_bytes()
+        for path in folder.rglob("*")
+        if not path.is_dir()
+    }
+
+
+def test_the_cache_equals_that_of_huggingface_hub(hub, client, tmp_path, monkeypatch):
+    fetch_everything(client)
+    run_huggingface_hub(f"""
+assert open(hf.hf_hub_download(REPO, {CONFIG!r}, local_files_only=True)).read() == '{{"a": 1}}'
+assert hf.try_to_load_from_cache(REPO, "absent.json") is hf._CACHED_NO_EXIST
+scan = hf.scan_cache_dir()
+assert not scan.warnings and [repo.nb_files for repo in scan.repos] == [2]""")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "theirs"))
+    fetch_with_huggingface_hub()
+    assert tree(hub.folder) == tree(tmp_path / "theirs" / hub.folder.name)
+
+
+def test_a_model_cached_by_huggingface_hub_needs_no_request(hub, client):
+    fetch_with_huggingface_hub()
+    hub.requests.clear()
+    fetch_everything(client)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_cached_model_needs_no_request(hub, client, mirror):
+    hub.mirror = mirror
+    fetch_everything(client)
+    hub.requests.clear()
+    fetch_everything(client)
+    assert not hub.requests
+
+
+def test_only_the_file_asked_for_is_fetched(hub, client):
+    client.path(CONFIG)
+    assert all(request.path.endswith(CONFIG) for request in hub.requests)
+
+
+def test_shards_are_fetched_once(hub, client):
+    tensors = {"a": np.arange(6, dtype=np.float32).reshape(2, 3), "b": np.ones(5, np.float32)}
+    shards = {name: f"part {name}#.safetensors" for name in tensors}
+    hub.commits[FIRST] = {shards[n]: safetensors.numpy.save({n: tensors[n]}) for n in tensors}
+    hub.commits[FIRST][f"{WEIGHTS}.index.json"] = json.dumps({"weight_map": shards}).encode()
+    np.testing.assert_array_equal(client.tensor("a"), tensors["a"])
+    # snapshot_download leaves no markers.
+    (hub.folder / ".no_exist" / FIRST / WEIGHTS).unlink()
+    hub.requests.clear()
+    np.testing.assert_array_equal(client.tensor("b"), tensors["b"])
+    assert not hub.requests
+
+
+def test_a_model_with_only_a_pickle_is_refused_without_fetching_it(hub, client):
+    hub.commits[FIRST] = {"pytorch_model.bin": b"PK"}
+    with pytest.raises(Refused, match="not from pytorch_model.bin"):
+        client.tensor("a")
+    assert not hub.downloads()
+
+
+@pytest.mark.parametrize(
+    ("settings", "cache"),
+    [
+        ({"HF_HOME": ""}, "home/.cache/huggingface/hub"),
+        ({"XDG_CACHE_HOME": "x"}, "x/huggingface/hub"),
+        ({"XDG_CACHE_HOME": "x", "HF_HOME": "~/h"}, "home/h/hub"),
+        ({"HF_HOME": "h", "HF_HUB_CACHE": "my cache"}, "my cache"),
+    ],
+)
+def test_the_environment_places_the_cache(hub, client, tmp_path, monkeypatch, settings, cache):
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    expected = tmp_path / cache / hub.folder.name / "snapshots" / FIRST / CONFIG
+    assert client.path(CONFIG).absolute() == expected
+
+
+def test_a_cache_that_cannot_be_written_is_named(client, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("HF_HUB_CACHE", "file")
+    assert "cannot create file/models--" in client.refusal(CONFIG, IO)
+
+
+def test_files_come_from_one_commit_while_the_branch_moves(hub, client):
+    hub.commits[SECOND] = {CONFIG: b"{}", WEIGHTS: b"newer"}
+    with client.open() as checkpoint:
+        client.path_in(checkpoint, CONFIG)
+        hub.refs["main"] = SECOND
+        assert client.path_in(checkpoint, WEIGHTS).read_bytes() == CONTENT[WEIGHTS]
+    assert client.read(CONFIG) == CONTENT[CONFIG]
+    (hub.folder / "refs/main").unlink()
+    assert client.read(WEIGHTS) == b"newer"
+
+
+def test_a_file_from_another_commit_is_refused(hub, client):
+    client.path(CONFIG)
+    hub.overrides = {"X-Repo-Commit": SECOND}
+    assert SECOND in client.refusal(WEIGHTS, NETWORK)
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/1", SECOND])
+def test_a_revision_is_fetched_and_shares_equal_files(hub, client, revision):
+    hub.commits[SECOND] = CONTENT | {CONFIG: b"{}"}
+    hub.refs["refs/pr/1"] = SECOND
+    client.path(WEIGHTS)
+    assert client.read(WEIGHTS, model=f"{REPO}@{revision}") == CONTENT[WEIGHTS]
+    assert len(hub.downloads()) == 1
+    assert client.read(CONFIG, model=f"{REPO}@{revision}") == b"{}"
+    assert client.read(CONFIG) == CONTENT[CONFIG]
+
+
+def test_a_renamed_model_is_followed_with_the_token(hub, client, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.gated = True
+    fetch_everything(client, model="renamed")
+
+
+def test_progress_rises_and_ends_once(hub, client):
+    calls, total = [], len(CONTENT[WEIGHTS])
+    for _ in range(2):
+        client.path(WEIGHTS, progress=lambda *call: calls.append(call))
+    assert calls == sorted(calls) and len(calls) > 2
+    assert calls[0] == (WEIGHTS, 0, total) and calls[-1] == (WEIGHTS, total, total) != calls[-2]
+
+
+def test_an_empty_file_is_fetched(hub, client):
+    hub.commits[FIRST]["empty"] = b""
+    assert client.read("empty") == b""
+
+
+def test_a_cut_download_continues_where_it_broke(hub, client):
+    hub.cuts = [1000, 50_000]
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+    assert [r.headers["Range"] for r in hub.downloads()] == [None, "bytes=1000-", "bytes=51000-"]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_failed_download_is_not_published_and_the_next_run_ends_it(hub, client, ranges):
+    hub.cuts, hub.ranges = [1000, 0], ranges
+    assert "stopped at 1000 of 200000 bytes" in client.refusal(WEIGHTS, NETWORK)
+    assert not hub.published()
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+    assert hub.downloads()[-1].headers["Range"] == "bytes=1000-"
+    assert not list(hub.folder.rglob("*.incomplete"))
+
+
+@pytest.mark.parametrize("extra", [b"", b"too long"])
+def test_a_leftover_with_every_byte_or_more_is_recovered(hub, client, extra):
+    hub.leave_partial(CONTENT[WEIGHTS] + extra)
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+    assert len(hub.downloads()) == bool(extra)
+
+
+def test_a_refused_range_starts_the_download_again(hub, client):
+    hub.leave_partial(CONTENT[WEIGHTS][:1000])
+    hub.on_download(lambda r: r.reply(416 if r.headers["Range"] else 200, {}, CONTENT[WEIGHTS]))
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((200, {}, CONTENT[WEIGHTS][:-1]), "stopped at 199999"),
+        ((200, {}, CONTENT[WEIGHTS] + b"!"), "more than the 200000 bytes"),
+        ((206, {"Content-Range": "bytes 1-199000/200000"}, bytes(199_000)), "another part"),
+        ((503, {}, bytes(199_000)), "HTTP 503"),
+    ],
+    ids=["short", "long", "misplaced", "error page"],
+)
+def test_a_wrong_answer_is_not_published(hub, client, answer, cause):
+    hub.leave_partial(CONTENT[WEIGHTS][:1000])
+    hub.on_download(lambda request: request.reply(*answer))
+    assert cause in client.refusal(WEIGHTS, NETWORK)
+    assert not hub.published()
+    hub.intercept = None
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+
+
+def test_a_deleted_or_cut_blob_is_fetched_again(hub, client):
+    link = client.path(WEIGHTS)
+    link.resolve().unlink()
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+    link.write_bytes(b"cut")
+    link.unlink()
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+
+
+def test_two_downloads_at_once_fetch_the_file_once(hub, client):
+    """flock binds to an open file, so threads contend for it as processes do."""
+    seen, both_started = set(), threading.Event()
+
+    def progress(*_):
+        seen.add(threading.get_ident())
+        if len(seen) == 2:
+            both_started.set()
+
+    hub.on_download(lambda r: both_started.wait(20) and r.reply(200, {}, CONTENT[WEIGHTS]))
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(client.read, WEIGHTS, progress=progress) for _ in range(2)]
+    assert [run.result() for run in runs] == [CONTENT[WEIGHTS]] * 2
+    assert len(hub.downloads()) == 1
+
+
+def test_the_lock_of_huggingface_hub_is_respected(hub, client):
+    lock = hub.cache / ".locks" / hub.folder.name / f"{WEIGHTS_ETAG}.lock"
+    lock.parent.mkdir(parents=True)
+    polls = threading.Semaphore(0)
+    with ThreadPoolExecutor() as pool, filelock.FileLock(lock):
+        run = pool.submit(client.read, WEIGHTS, progress=lambda *_: polls.release())
+        assert all(polls.acquire(timeout=20) for _ in range(3))
+        assert not hub.downloads()
+    assert run.result() == CONTENT[WEIGHTS]
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_silent_server_times_out(hub, client, monkeypatch, method):
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+    # The read returns when the client hangs up.
+    hub.intercept = lambda request: request.command == method and not request.rfile.read()
+    assert "Timeout" in client.refusal(WEIGHTS, NETWORK)
+
+
+def test_an_unreachable_hub_is_named_without_its_password(hub, client, no_network):
+    no_network("me:secret@")
+    message = client.refusal(CONFIG, NETWORK)
+    assert "cannot reach 127.0.0.1" in message and "secret" not in message
+    assert not hub.cache.exists()
+
+
+def test_offline_mode_uses_only_the_cache(hub, client, monkeypatch):
+    client.path(CONFIG)
+    hub.requests.clear()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "True")
+    assert client.read(CONFIG) == CONTENT[CONFIG]
+    assert "HF_HUB_OFFLINE" in client.refusal(WEIGHTS, NOT_FOUND)
+    assert not hub.requests
+    monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_file_that_cannot_be_checked_is_not_called_absent(hub, client, no_network, mirror):
+    hub.mirror = mirror
+    client.path(CONFIG)
+    hub.commits.clear()
+    assert "refs/main" in client.refusal(WEIGHTS, NETWORK)
+    no_network()
+    assert "HF_HUB_OFFLINE=1" in client.refusal(WEIGHTS, NETWORK)
+    assert not (hub.folder / ".no_exist").exists()
+
+
+def test_refusals_name_their_cause_and_leave_nothing(hub, client):
+    assert "check the name" in client.refusal(CONFIG, NOT_FOUND, model="owner/other")
+    assert "no revision v9" in client.refusal(CONFIG, NOT_FOUND, model=f"{REPO}@v9")
+    hub.gated = True
+    assert "is gated" in client.refusal(CONFIG, INVALID)
+    hub.intercept = lambda request: not request.reply(429)
+    assert "HTTP 429" in client.refusal(CONFIG, NETWORK)
+    hub.intercept = lambda request: not request.reply(307, {"Location": request.path})
+    assert "redirects" in client.refusal(CONFIG, NETWORK)
+    assert not hub.cache.exists()
+
+
+def test_a_missing_folder_makes_no_request(hub, client):
+    assert "does not exist" in client.refusal(CONFIG, NOT_FOUND, model=f"./{REPO}")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("header", ["ETag", "X-Repo-Commit"])
+@pytest.mark.parametrize("value", [None, "..", '"../../../x"', "a/b", "../" * 13 + "a", "a" * 300])
+def test_a_server_cannot_choose_a_path(hub, client, tmp_path, header, value):
+    hub.mirror, hub.overrides = value is None, {header: value}
+    assert f"no valid {header}" in client.refusal(WEIGHTS, NETWORK)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_redirect_to_a_local_file_is_not_followed(hub, client, tmp_path):
+    (tmp_path / "local").write_bytes(CONTENT[WEIGHTS])
+    hub.on_download(lambda r: r.reply(302, {"Location": (tmp_path / "local").as_uri()}))
+    assert "protocol" in client.refusal(WEIGHTS, NETWORK)
+
+
+@pytest.mark.parametrize("other", ["port", "host"])
+def test_the_token_stays_with_the_hub(hub, client, monkeypatch, other):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.gated, hub.cuts = True, [1000]
+    if other == "host":
+        hub.cdn = hub.url.replace("127.0.0.1", "localhost")
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+    assert [r.headers["Authorization"] for r in hub.downloads()] == [None, None]
+
+
+def test_https_is_verified_and_never_left_for_http(hub, client, monkeypatch):
+    command = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out certificate -subj /CN=hub"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command.split() + names, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain("certificate", "key")
+    monkeypatch.setenv("HF_ENDPOINT", hub.serve(tls))
+    assert "certificate" in client.refusal(CONFIG, NETWORK)
+    monkeypatch.setenv("SSL_CERT_FILE", "certificate")
+    assert client.read(CONFIG) == CONTENT[CONFIG]
+    hub.requests.clear()
+    assert "protocol" in client.refusal(WEIGHTS, NETWORK)
+    assert not hub.downloads()
+
+
+def test_the_token_file_is_used_unless_the_variable_is_set(hub, client, monkeypatch):
+    hub.gated = True
+    hub.cache.mkdir(parents=True)
+    (hub.cache.parent / "token").write_bytes(f"\ufeff{TOKEN}\r\n".encode())
+    monkeypatch.setenv("HF_TOKEN", "hf_another")
+    message = client.refusal(CONFIG, INVALID)
+    assert "token is valid" in message and "hf_another" not in message
+    monkeypatch.delenv("HF_TOKEN")
+    assert client.read(CONFIG) == CONTENT[CONFIG]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("HF_TOKEN", f"{TOKEN}\r\nX-Other: 1"),
+        ("HF_ENDPOINT", "file:///"),
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "soon"),
+    ],
+)
+def test_a_bad_setting_is_named(hub, client, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    message = client.refusal(CONFIG, INVALID)
+    assert name in message and TOKEN not in message
+    assert not hub.requests
