@@ -4,23 +4,30 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/sizes.h"
 #include "text/utf8.h"
 
 #define NONE UINT32_MAX
 
+/* Files switch a setting off as null, false, 0 or "". */
+static bool is_off(const json_t *value) {
+    return !wh_field_is_set(value) || json_is_false(value) ||
+           (json_is_number(value) && json_number_value(value) == 0) ||
+           (json_is_string(value) && json_string_length(value) == 0);
+}
+
 static wh_status check_settings(json_t *model) {
-    static const char *const affixes[] = {"continuing_subword_prefix", "end_of_word_suffix"};
+    static const char *const refused[] = {"byte_fallback", "dropout", "continuing_subword_prefix",
+                                          "end_of_word_suffix"};
+    /* Older files, GPT-2's among them, do not name the type. */
     const char *type = json_object_get(model, "merges") ? "BPE" : "without merges";
-    int byte_fallback = false;
-    WH_TRY(wh_fields_read(model, "model", "{s?s, s?b}", "type", &type, "byte_fallback",
-                          &byte_fallback));
+    WH_TRY(wh_fields_read(model, "model", "{s?s}", "type", &type));
     if (strcmp(type, "BPE") != 0)
         return WH_FAIL(WH_UNSUPPORTED, "the model %s is not supported; only BPE is", type);
-    const char *setting = byte_fallback ? "byte_fallback" : NULL;
-    if (json_number_value(json_object_get(model, "dropout")) != 0) setting = "dropout";
-    for (int i = 0; i < 2; i++)
-        if (json_string_length(json_object_get(model, affixes[i]))) setting = affixes[i];
-    return setting ? WH_FAIL(WH_UNSUPPORTED, "BPE with %s is not supported", setting) : WH_OK;
+    for (size_t i = 0; i < WH_COUNT(refused); i++)
+        if (!is_off(json_object_get(model, refused[i])))
+            return WH_FAIL(WH_UNSUPPORTED, "BPE with %s is not supported", refused[i]);
+    return WH_OK;
 }
 
 wh_status wh_bpe_load(wh_bpe *bpe, json_t *file) {
@@ -33,7 +40,8 @@ wh_status wh_bpe_load(wh_bpe *bpe, json_t *file) {
     bpe->ignore_merges = ignore_merges;
     WH_TRY(wh_vocabulary_load(&bpe->vocabulary, model));
     bpe->unknown_id = WH_NO_ID;
-    if (json_is_string(unknown)) {
+    if (wh_field_is_set(unknown)) {
+        if (!json_is_string(unknown)) return WH_FAIL(WH_CORRUPT, "unk_token must be a string");
         bpe->unknown_id = wh_vocabulary_find(&bpe->vocabulary, wh_field_span(unknown));
         bpe->unknown_missing = bpe->unknown_id == WH_NO_ID;
     }

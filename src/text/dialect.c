@@ -6,6 +6,7 @@
 
 #include "base/sizes.h"
 #include "text/unicode.h"
+#include "text/utf8.h"
 
 #define DIGITS "0123456789"
 #define HEX_DIGITS DIGITS "abcdefABCDEF"
@@ -29,6 +30,7 @@ static bool starts_with(const char *text, const char *prefix) {
 }
 
 static wh_status refuse(const translator *t, size_t length) {
+    length = wh_utf8_valid_length((wh_span){t->rest, strnlen(t->rest, length)});
     return WH_FAIL(WH_UNSUPPORTED, "the regex syntax %.*s is not supported", (int)length, t->rest);
 }
 

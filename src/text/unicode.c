@@ -1,4 +1,4 @@
-/* The differences between versions of Unicode. test_tokenizer_unicode.py checks every code point
+/* The differences between versions of Unicode. test_tokenizer_unicode.py sweeps the code points
  * against `tokenizers`, and prints those that differ. */
 #include "text/unicode.h"
 

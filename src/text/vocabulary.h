@@ -4,7 +4,7 @@
 
 #include "text/fields.h"
 
-enum { WH_NO_ID = -1, WH_MAX_ID = (1 << 24) - 1 };
+enum { WH_NO_ID = -1, WH_MAX_ID = (1 << 21) - 1 };
 
 /* WH_NO_ID unless the value is an integer from 0 to WH_MAX_ID. */
 int32_t wh_id_from_json(const json_t *value);
