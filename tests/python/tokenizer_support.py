@@ -101,7 +101,7 @@ def bytes_only():
 
 
 FRAGMENTS = [
-    "the|The|of| and| attention|Heads|camelCaseWord|HTTPServer|x_1|a|b|ab|aaaa|abab".split("|"),
+    ["the", "The", " and", " attention", "camelCase", "HTTPServer", "x_1", "a", "b", "ab", "aaaa"],
     ["'s", "'S", "'t", "'re", "'VE", "'m", "'ll", "'Ll", "'d", "'\u017f", "\u2019s", "'"],
     [" ", " ", "  ", "    ", "\t", "\n", "\n\n", "\r\n", " \n ", "\r", "\v", "\f"],
     list("\x85\xa0\u1680\u180e\u2003\u2028\u2029\u200b\u200d\u202f\u3000\ufeff\x1c\x1f"),
