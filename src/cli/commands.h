@@ -4,4 +4,6 @@
 
 typedef int cli_command(int argc, const char **argv);
 
+cli_command cli_bench_attention;
+
 #endif

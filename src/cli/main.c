@@ -11,6 +11,7 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
+    {"bench attention", cli_bench_attention, "time attention against this machine's limits"},
     {0},
 };
 

@@ -1,0 +1,61 @@
+/* The table of standard benchmark cases, and their arithmetic. */
+#include "cli/bench_case.h"
+
+#include "base/error.h"
+#include "base/sizes.h"
+
+/* Between two reads of one layer's cache, a model reads all the others. Rotating through this much
+ * makes the keys come from memory, as they do there, and not from the CPU's caches. */
+#define ROTATION_BYTES ((size_t)256 << 20)
+
+/* From this many queries on, the time is arithmetic wherever the keys come from. */
+enum { PREFILL_QUERIES = 16 };
+
+// clang-format off
+const bench_case bench_cases[BENCH_CASES] = {
+    /* name      batch heads  kv  dim value queries tokens layers */
+    {"mqa-8k",       1,   32,  1, 128,  128,      1,  8192,     0, 0},
+    {"falcon-b8",    8,   71,  1,  64,   64,      1,  2048,     0, 0},
+    {"gqa-8k",       1,   32,  8, 128,  128,      1,  8192,     0, 0},
+    {"gqa-b16",     16,   32,  8, 128,  128,      1,  2048,     0, 0},
+    {"qwen-32k",     1,   14,  2,  64,   64,      1, 32768,     0, 0},
+    {"mha-4k",       1,   32, 32, 128,  128,      1,  4096,     0, 0},
+    {"mla-8k",       1,   16,  1, 576,  512,      1,  8192,     0, 0},
+    {"small-256",    1,    9,  3,  64,   64,      1,   256,    30, 0},
+    {"mqa-prefill",  1,   32,  1, 128,  128,   2048,  2048,     0, 0},
+    {"gqa-prefill",  1,   32,  8, 128,  128,   2048,  2048,     0, 0},
+};
+// clang-format on
+
+static int rotation_layers(const bench_case *shape) {
+    if (shape->queries >= PREFILL_QUERIES) return 1;
+    size_t bytes = bench_case_bytes(shape);
+    return (int)wh_min(BENCH_MAX_LAYERS, wh_max(1, (ROTATION_BYTES + bytes / 2) / bytes));
+}
+
+wh_status bench_case_complete(bench_case *shape) {
+    WH_TRY(wh_check_range("--batch", shape->batch, 1, WH_MAX_BATCH));
+    WH_TRY(wh_check_range("--heads", shape->heads, 1, WH_MAX_HEADS));
+    WH_TRY(wh_check_range("--kv-heads", shape->kv_heads, 1, shape->heads));
+    WH_TRY(wh_check_range("--head-dim", shape->head_dim, 1, WH_MAX_DIM));
+    WH_TRY(wh_check_range("--value-dim", shape->value_dim, 1, WH_MAX_DIM));
+    WH_TRY(wh_check_range("--tokens", shape->tokens, 1, WH_MAX_TOKENS));
+    WH_TRY(wh_check_range("--queries", shape->queries, 1, shape->tokens));
+    if (shape->heads % shape->kv_heads)
+        return WH_FAIL(WH_INVALID, "--kv-heads is %d; it must divide --heads, which is %d",
+                       shape->kv_heads, shape->heads);
+    if (!shape->layers) shape->layers = rotation_layers(shape);
+    return wh_check_range("--layers", shape->layers, 1, BENCH_MAX_LAYERS);
+}
+
+size_t bench_case_bytes(const bench_case *shape) {
+    size_t token_bytes =
+        (size_t)shape->kv_heads * (shape->head_dim + shape->value_dim) * wh_type_bytes(shape->type);
+    return wh_size_mul((size_t)shape->batch * shape->tokens, token_bytes);
+}
+
+double bench_case_operations(const bench_case *shape) {
+    double mean_keys = shape->tokens - (shape->queries - 1) / 2.0;
+    return 2.0 * shape->batch * shape->heads * shape->queries * mean_keys *
+           (shape->head_dim + shape->value_dim);
+}

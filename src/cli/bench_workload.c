@@ -1,0 +1,215 @@
+/* Fills a benchmark case's tensors and cache, runs attention over them and checks a row. */
+#include "cli/bench_workload.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/sizes.h"
+#include "writehead/attention.h"
+
+/* Tensors repeat a random pattern, which is far quicker than drawing every value. Its length is
+ * prime, so that rows of any width differ from their neighbours. */
+enum { PATTERN = 8191 };
+
+#define GIB (1024.0 * 1024 * 1024)
+
+/* Row-major [blocks][heads][tokens][dim]. */
+typedef struct array {
+    char *data;
+    size_t bytes;
+    int heads, tokens, dim;
+    wh_type type;
+} array;
+
+struct bench_workload {
+    bench_case shape;
+    wh_attention_desc desc;
+    array q, out; /* a block for each sequence */
+    array k, v;   /* plain: a block for each layer and sequence; paged: one, which all pages copy */
+
+    /* NULL if plain */
+    wh_cache *cache;
+    wh_sequence **sequences; /* [batch] */
+    wh_plan *plan;
+};
+
+/* ---- Arrays ---- */
+
+static array array_shaped(size_t blocks, int heads, int tokens, int dim, wh_type type) {
+    size_t block_bytes = (size_t)heads * tokens * dim * wh_type_bytes(type);
+    return (array){NULL, wh_size_mul(blocks, block_bytes), heads, tokens, dim, type};
+}
+
+/* Allocates the array and fills it uniformly from [-1, 1). */
+static wh_status array_fill(array *a, unsigned short seed) {
+    a->data = wh_map(a->bytes, "the benchmark's tensors");
+    if (!a->data) return WH_NO_MEMORY;
+    unsigned short state[3] = {seed, seed, seed};
+    float values[PATTERN], pattern[PATTERN];
+    for (int i = 0; i < PATTERN; i++) values[i] = (float)(2 * erand48(state) - 1);
+    WH_TRY(wh_convert(pattern, a->type, values, WH_F32, PATTERN));
+    size_t step = (size_t)PATTERN * wh_type_bytes(a->type);
+    for (size_t at = 0; at < a->bytes; at += step)
+        memcpy(a->data + at, pattern, wh_min(step, a->bytes - at));
+    return WH_OK;
+}
+
+static wh_tensor array_tensor(const array *a, int64_t first_block) {
+    int64_t head = (int64_t)a->tokens * a->dim, block = a->heads * head;
+    return (wh_tensor){a->data + first_block * block * wh_type_bytes(a->type), a->type,
+                       .batch_stride = block, .token_stride = a->dim, .head_stride = head};
+}
+
+/* Reads the row that is `back` rows before the array's last. */
+static void array_row(const array *a, int back, float *row) {
+    size_t row_bytes = (size_t)a->dim * wh_type_bytes(a->type);
+    wh_convert(row, WH_F32, a->data + a->bytes - (back + 1) * row_bytes, a->type, a->dim);
+}
+
+/* ---- Memory ---- */
+
+/* The number after `label` in a file, times unit. Infinite if there is none, as for "max". */
+static double read_limit(const char *path, const char *label, double unit) {
+    FILE *file = fopen(path, "re");
+    if (!file) return INFINITY;
+    long long number = 0;
+    for (char line[256]; !number && fgets(line, sizeof line, file);)
+        if (strncmp(line, label, strlen(label)) == 0)
+            number = strtoll(line + strlen(label), NULL, 10);
+    fclose(file);
+    return number ? (double)number * unit : INFINITY;
+}
+
+/* Mappings succeed beyond this, and the process is killed once it writes them. */
+static double available_memory(void) {
+    double container = fmin(read_limit("/sys/fs/cgroup/memory.max", "", 1),
+                            read_limit("/sys/fs/cgroup/memory/memory.limit_in_bytes", "", 1));
+    return fmin(container, read_limit("/proc/meminfo", "MemAvailable:", 1024));
+}
+
+static wh_cache_desc cache_desc(const bench_case *shape) {
+    return (wh_cache_desc){
+        .layers = shape->layers,
+        .shape = {shape->kv_heads, shape->head_dim, shape->value_dim, shape->type},
+        .max_tokens = shape->batch * wh_round_up(shape->tokens, WH_PAGE_TOKENS),
+    };
+}
+
+static wh_status check_memory(const bench_workload *w, bool plain) {
+    double needed = (double)w->q.bytes + (double)w->out.bytes + (double)w->k.bytes + w->v.bytes;
+    if (!plain) {
+        wh_cache_desc desc = cache_desc(&w->shape);
+        size_t page_bytes;
+        WH_TRY(wh_page_bytes(&desc.shape, &page_bytes));
+        needed += (double)desc.max_tokens / WH_PAGE_TOKENS * desc.layers * page_bytes;
+    }
+    double available = available_memory();
+    if (needed <= 0.9 * available) return WH_OK;
+    return WH_FAIL(WH_NO_MEMORY,
+                   "this shape needs %.1f GiB of memory, over 90%% of the %.1f GiB available; "
+                   "lower --batch, --tokens or --queries",
+                   needed / GIB, available / GIB);
+}
+
+/* ---- The workload ---- */
+
+static wh_status fill_cache(bench_workload *w) {
+    const bench_case *shape = &w->shape;
+    wh_cache_desc desc = cache_desc(shape);
+    WH_TRY(wh_cache_create(&desc, &w->cache));
+    w->sequences = wh_calloc(shape->batch, sizeof(wh_sequence *), "the benchmark's sequences");
+    if (!w->sequences) return WH_NO_MEMORY;
+    wh_new_tokens tokens = {.tokens = shape->tokens,
+                            .k = array_tensor(&w->k, 0),
+                            .v = array_tensor(&w->v, 0),
+                            .threads = w->desc.threads};
+    for (int b = 0; b < shape->batch; b++) {
+        WH_TRY(wh_sequence_create(w->cache, &w->sequences[b]));
+        for (int layer = 0; layer < shape->layers; layer++)
+            WH_TRY(wh_cache_append(&w->sequences[b], layer, &tokens));
+    }
+    return WH_OK;
+}
+
+static wh_status fill(bench_workload *w, bool plain) {
+    WH_TRY(check_memory(w, plain));
+    array *arrays[] = {&w->q, &w->k, &w->v, &w->out};
+    for (size_t i = 0; i < WH_COUNT(arrays); i++) WH_TRY(array_fill(arrays[i], i + 1));
+    if (plain) return WH_OK;
+    WH_TRY(fill_cache(w));
+    WH_TRY(wh_plan_create(&w->plan));
+    return wh_plan_prepare(w->plan, &w->desc);
+}
+
+wh_status bench_workload_create(const bench_case *shape, bool plain, int threads,
+                                bench_workload **workload) {
+    bench_workload *w = wh_calloc(1, sizeof *w, "the benchmark");
+    if (!w) return WH_NO_MEMORY;
+    size_t kv_blocks = plain ? (size_t)shape->layers * shape->batch : 1;
+    *w = (bench_workload){
+        .shape = *shape,
+        .desc = {shape->batch, shape->heads, shape->kv_heads, shape->head_dim, shape->value_dim,
+                 .queries = shape->queries, .keys = shape->tokens, .causal = true,
+                 .threads = threads},
+        .q = array_shaped(shape->batch, shape->heads, shape->queries, shape->head_dim, shape->type),
+        .out =
+            array_shaped(shape->batch, shape->heads, shape->queries, shape->value_dim, shape->type),
+        .k = array_shaped(kv_blocks, shape->kv_heads, shape->tokens, shape->head_dim, shape->type),
+        .v = array_shaped(kv_blocks, shape->kv_heads, shape->tokens, shape->value_dim, shape->type),
+    };
+    wh_status status = fill(w, plain);
+    if (status == WH_OK) *workload = w;
+    else bench_workload_destroy(w);
+    return status;
+}
+
+void bench_workload_destroy(bench_workload *w) {
+    if (!w) return;
+    wh_plan_destroy(w->plan);
+    wh_cache_destroy(w->cache);
+    free(w->sequences);
+    array *arrays[] = {&w->q, &w->k, &w->v, &w->out};
+    for (size_t i = 0; i < WH_COUNT(arrays); i++) wh_unmap(arrays[i]->data, arrays[i]->bytes);
+    free(w);
+}
+
+wh_status bench_workload_run(bench_workload *w) {
+    wh_tensor q = array_tensor(&w->q, 0), out = array_tensor(&w->out, 0);
+    for (int layer = 0; layer < w->shape.layers; layer++) {
+        if (w->plan) {
+            wh_kv kv = {.sequences = w->sequences, .layer = layer};
+            WH_TRY(wh_plan_run(w->plan, &q, &kv, &out));
+        } else {
+            int64_t block = (int64_t)layer * w->shape.batch;
+            wh_kv kv = {.k = array_tensor(&w->k, block), .v = array_tensor(&w->v, block)};
+            WH_TRY(wh_attention(&w->desc, &q, &kv, &out));
+        }
+    }
+    return WH_OK;
+}
+
+/* The last query sees the last `tokens` rows of k and v. Its scores are too small to overflow. */
+double bench_workload_error(const bench_workload *w) {
+    float query[WH_MAX_DIM], row[WH_MAX_DIM];
+    double weighted[WH_MAX_DIM] = {0}, total = 0;
+    array_row(&w->q, 0, query);
+    for (int t = 0; t < w->shape.tokens; t++) {
+        double score = 0;
+        array_row(&w->k, t, row);
+        for (int d = 0; d < w->k.dim; d++) score += (double)query[d] * row[d];
+        double weight = exp(score / sqrt(w->k.dim));
+        total += weight;
+        array_row(&w->v, t, row);
+        for (int d = 0; d < w->v.dim; d++) weighted[d] += weight * row[d];
+    }
+    double error = 0, norm = 0;
+    array_row(&w->out, 0, row);
+    for (int d = 0; d < w->v.dim; d++) {
+        error += pow(row[d] - weighted[d] / total, 2);
+        norm += pow(weighted[d] / total, 2);
+    }
+    return sqrt(error / norm);
+}
