@@ -1,0 +1,1 @@
+"""Times writehead's attention against other implementations; see README.md."""

@@ -1,0 +1,67 @@
+"""What is timed: the program's standard cases, and the types of each precision class."""
+
+import json
+import subprocess
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+
+class BenchError(Exception):
+    """A failure whose message names the cause."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The cache types that compete with each other. A peer gets the best of its own."""
+
+    ours: str
+    pytorch: tuple[str, ...]
+    onnxruntime: tuple[str, ...]
+    ggml: tuple[str, ...]
+    tolerance: float  # relative L2 error: loose for rounding, far below that of a wrong result
+
+
+PRECISIONS = {
+    "16": Precision("bf16", ("bfloat16", "float32"), ("float32",), ("f16", "bf16"), 0.05),
+    "32": Precision("f32", ("float32",), ("float32",), ("f32",), 0.001),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    """Causal attention, in which queries is either 1 or tokens."""
+
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    queries: int
+    tokens: int
+    layers: int
+
+    @property
+    def latent(self) -> bool:
+        """MLA, whose values are the front of its keys."""
+        return self.value_dim < self.head_dim
+
+
+def output_of(*command: str | Path) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BenchError(f"cannot run {command[0]}: {error.strerror}") from error
+    if done.returncode:
+        raise BenchError(f"{command[0]} ended with {done.returncode}: {done.stderr.strip()}")
+    return done.stdout.strip()
+
+
+def bench_attention(program: Path, *options: str) -> Any:
+    return json.loads(output_of(program, "bench", "attention", "--json", *options))
+
+
+def list_cases(program: Path, precision: Precision) -> list[Case]:
+    rows = bench_attention(program, "--list", "--kv", precision.ours)["cases"]
+    return [Case(**{field.name: row[field.name] for field in fields(Case)}) for row in rows]
