@@ -53,14 +53,15 @@ endfunction()
 file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
      ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 
-add_objects(core base cache attention layer)
+add_objects(core base kernels cache attention layer)
 target_compile_definitions(core PRIVATE WH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(core PRIVATE OpenMP::OpenMP_C PUBLIC Threads::Threads m)
 include(cmake/kernels.cmake)
 add_public_library(writehead core)
 
 if(WRITEHEAD_ENGINE)
-  pkg_check_modules(ENGINE REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl)
+  pkg_check_modules(ENGINE REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl
+                    libcrypto)
   pkg_check_modules(POPT REQUIRED IMPORTED_TARGET popt)
   add_objects(engine checkpoint text model engine)
   target_link_libraries(engine PUBLIC PkgConfig::ENGINE m)

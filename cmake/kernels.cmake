@@ -1,0 +1,17 @@
+# Compiles src/kernels/isa/ once for each instruction set of src/base/cpu.h. Nothing else gets
+# these flags, so the library loads on any CPU of the architecture.
+set(isas portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2 avx512 avx512bf16)
+endif()
+set(flags_avx2 -mavx2 -mfma -mf16c -mbmi2)
+set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(flags_avx512bf16 ${flags_avx512} -mavx512bf16 -mavx512vnni)
+
+foreach(isa ${isas})
+  add_objects(kernels_${isa} kernels/isa)
+  target_compile_definitions(kernels_${isa} PRIVATE WH_ISA=${isa} WH_ISA_${isa})
+  target_compile_options(kernels_${isa} PRIVATE ${flags_${isa}})
+  target_sources(core INTERFACE $<TARGET_OBJECTS:kernels_${isa}>)
+  add_dependencies(core kernels_${isa})
+endforeach()

@@ -31,7 +31,7 @@ typedef struct wh_attention_desc {
 
 /* Where the keys and values are. Set one of the three. */
 typedef struct wh_kv {
-    /* Tensors of one type: [batch][keys][kv_heads][head_dim] and [...][value_dim]. */
+    /* Tensors: [batch][keys][kv_heads][head_dim] and [...][value_dim]. */
     wh_tensor k, v;
 
     /* A layer of a cache's sequences[batch]. Each must hold exactly the described keys. */

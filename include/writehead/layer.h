@@ -66,7 +66,8 @@ typedef struct wh_step_desc {
     int tokens;                  /* new tokens of each sequence, unless token_counts is given */
     const int32_t *token_counts; /* [batch] */
     /* [batch]: the tokens continue these sequences, and join them. With a bf16 cache the queries
-     * are rounded to bf16 too. NULL: no cache; the tokens start at position 0 and see each other. */
+     * are rounded to bf16 too. NULL: no cache; the tokens start at position 0 and see each other.
+     */
     wh_sequence *const *sequences;
     bool causal;
     int threads;
@@ -76,7 +77,7 @@ WH_API wh_status wh_step_create(wh_step **step);
 WH_API void wh_step_destroy(wh_step *step);
 
 /* Readies the step for layers with the sizes, RoPE and scale of `like`. The sequences must stay
- * alive while the step is in use. */
+ * alive while the step is in use. After a failure the step must be prepared again. */
 WH_API wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_desc *desc);
 
 /* x and y are [all tokens of the batch][hidden], and may be the same array. With a cache, the new

@@ -24,6 +24,14 @@ static inline size_t wh_size_add(size_t a, size_t b) {
     return __builtin_add_overflow(a, b, &sum) ? SIZE_MAX : sum;
 }
 
+/* For laying arrays out in one buffer: the offset of the next, which starts on a line of its own.
+ */
+static inline size_t wh_carve(size_t *total, size_t count, size_t size) {
+    size_t offset = *total;
+    *total = wh_size_add(offset, wh_size_mul(wh_size_mul(count, size) / WH_LINE + 1, WH_LINE));
+    return offset;
+}
+
 /* The bytes of one element. */
 static inline int wh_type_bytes(wh_type type) { return type == WH_F16 || type == WH_BF16 ? 2 : 4; }
 

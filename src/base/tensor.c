@@ -1,0 +1,57 @@
+/* Checks of element types, token counts and strides. */
+#include "base/tensor.h"
+
+#include "base/sizes.h"
+
+#define MAX_STRIDE ((int64_t)1 << 44)
+
+const char *wh_type_name(wh_type type) {
+    static const char *const names[] = {[WH_F32] = "f32", [WH_F16] = "f16", [WH_BF16] = "bf16"};
+    return (size_t)type < WH_COUNT(names) ? names[type] : NULL;
+}
+
+wh_status wh_resolve_type(const char *name, wh_type given, wh_type fallback, wh_type *type) {
+    *type = given ? given : fallback;
+    if (wh_type_name(*type)) return WH_OK;
+    return WH_FAIL(WH_INVALID, "%s has type %d, which is not a wh_type", name, (int)given);
+}
+
+wh_status wh_resolve_batch(int given, int *batch) {
+    *batch = given ? given : 1;
+    return wh_check_range("batch", *batch, 1, WH_MAX_BATCH);
+}
+
+wh_status wh_check_counts(const char *name, wh_counts counts, int batch, int64_t *total) {
+    *total = 0;
+    for (int b = 0; b < batch; b++) {
+        int count = wh_count(counts, b);
+        if (count < 0 || count > WH_MAX_TOKENS)
+            return WH_FAIL(WH_INVALID, "sequence %d has %d %s; it may have from 0 to %d", b, count,
+                           name, WH_MAX_TOKENS);
+        *total += count;
+    }
+    return WH_OK;
+}
+
+static wh_status stride_bytes(const char *name, int64_t stride, int64_t fallback, wh_type type,
+                              int64_t *bytes) {
+    if (stride == WH_BROADCAST) stride = 0;
+    else if (stride == 0) stride = fallback;
+    if (stride < -MAX_STRIDE || stride > MAX_STRIDE)
+        return WH_FAIL(WH_INVALID, "%s has a stride of %lld elements; the limit is 2^44", name,
+                       (long long)stride);
+    *bytes = stride * wh_type_bytes(type);
+    return WH_OK;
+}
+
+wh_status wh_view_of(const char *name, const wh_tensor *tensor, int64_t tokens, int heads, int dim,
+                     wh_view *view) {
+    if (!tensor || (!tensor->data && tokens)) return WH_FAIL(WH_INVALID, "%s has no data", name);
+    if (tensor->head_stride && tensor->head_stride != dim && !tensor->token_stride)
+        return WH_FAIL(WH_INVALID, "%s has a head_stride, so it needs a token_stride too", name);
+    *view = (wh_view){.data = tensor->data, .packed = tensor->batch_stride == 0};
+    WH_TRY(wh_resolve_type(name, tensor->type, WH_F32, &view->type));
+    WH_TRY(stride_bytes(name, tensor->batch_stride, 0, view->type, &view->batch_stride));
+    WH_TRY(stride_bytes(name, tensor->token_stride, heads * dim, view->type, &view->token_stride));
+    return stride_bytes(name, tensor->head_stride, dim, view->type, &view->head_stride);
+}

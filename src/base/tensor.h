@@ -1,0 +1,44 @@
+/* Checking a caller's tensor, and finding rows in it. */
+#ifndef WH_BASE_TENSOR_H
+#define WH_BASE_TENSOR_H
+
+#include "base/error.h"
+
+/* Checks a type, and replaces 0 by fallback. */
+wh_status wh_resolve_type(const char *name, wh_type given, wh_type fallback, wh_type *type);
+
+/* Each sequence's token count: the same for all, or from an array. */
+typedef struct wh_counts {
+    int uniform;
+    const int32_t *each;
+} wh_counts;
+
+static inline int wh_count(wh_counts counts, int sequence) {
+    return counts.each ? counts.each[sequence] : counts.uniform;
+}
+
+/* Checks a descriptor's batch, and replaces 0 by 1. */
+wh_status wh_resolve_batch(int given, int *batch);
+
+wh_status wh_check_counts(const char *name, wh_counts counts, int batch, int64_t *total);
+
+/* A tensor with its defaults filled in and its strides in bytes. */
+typedef struct wh_view {
+    char *data;
+    wh_type type;
+    int64_t batch_stride, token_stride, head_stride;
+    bool packed; /* sequences follow one another */
+} wh_view;
+
+/* tokens is the whole batch's count: an empty tensor needs no data. */
+wh_status wh_view_of(const char *name, const wh_tensor *tensor, int64_t tokens, int heads, int dim,
+                     wh_view *view);
+
+/* `earlier` counts the tokens of all sequences before this one. */
+static inline char *wh_view_row(const wh_view *view, int sequence, int64_t earlier, int64_t token,
+                                int head) {
+    int64_t start = view->packed ? earlier * view->token_stride : sequence * view->batch_stride;
+    return view->data + start + token * view->token_stride + head * view->head_stride;
+}
+
+#endif

@@ -1,0 +1,146 @@
+/* The size of a page, and writing tokens into pages. */
+#include "cache/pages.h"
+
+#include "base/parallel.h"
+
+wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout) {
+    WH_REQUIRE(shape);
+    wh_kv_shape s = *shape;
+    if (!s.value_dim) s.value_dim = s.head_dim;
+    WH_TRY(wh_check_range("kv_heads", s.kv_heads, 1, WH_MAX_HEADS));
+    WH_TRY(wh_check_range("head_dim", s.head_dim, 1, WH_MAX_DIM));
+    WH_TRY(wh_check_range("value_dim", s.value_dim, 1, WH_MAX_DIM));
+    WH_TRY(wh_resolve_type("the KV shape", s.type, WH_F32, &s.type));
+    *layout = (wh_page_layout){.shape = s,
+                               .keys = wh_key_panel(s.type, s.head_dim),
+                               .values = wh_value_panel(s.type, s.value_dim)};
+    layout->head_bytes = layout->keys.bytes + layout->values.bytes;
+    layout->bytes = s.kv_heads * layout->head_bytes;
+    return WH_OK;
+}
+
+wh_status wh_page_bytes(const wh_kv_shape *shape, size_t *bytes) {
+    WH_REQUIRE(bytes);
+    wh_page_layout layout;
+    WH_TRY(wh_page_layout_of(shape, &layout));
+    *bytes = layout.bytes;
+    return WH_OK;
+}
+
+wh_status wh_check_page_table(const wh_pages *pages, int sequence, int64_t begin, int64_t end) {
+    const wh_page_table *table = &pages->tables[sequence];
+    if (begin == end) return WH_OK;
+    int64_t covered = table->pages ? (int64_t)table->count * WH_PAGE_TOKENS : 0;
+    if (end > covered)
+        return WH_FAIL(WH_INVALID,
+                       "sequence %d reaches %lld tokens, but its page table covers %lld", sequence,
+                       (long long)end, (long long)covered);
+    for (int64_t i = begin / WH_PAGE_TOKENS; i * WH_PAGE_TOKENS < end; i++)
+        if (table->pages[i] < 0 || table->pages[i] >= pages->page_count)
+            return WH_FAIL(WH_INVALID, "sequence %d's table has page %d, but page_count is %d",
+                           sequence, table->pages[i], pages->page_count);
+    return WH_OK;
+}
+
+static const int32_t *callers_table(const void *tables, int sequence) {
+    return ((const wh_page_table *)tables)[sequence].pages;
+}
+
+wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged) {
+    WH_REQUIRE(pages->data);
+    WH_REQUIRE(pages->tables);
+    *paged = (wh_paged){.data = pages->data, .owner = pages->tables, .table = callers_table};
+    WH_TRY(wh_page_layout_of(&pages->shape, &paged->layout));
+    paged->page_stride = pages->page_stride ? (int64_t)pages->page_stride : paged->layout.bytes;
+    return wh_check_range("page_stride", paged->page_stride, paged->layout.bytes,
+                          INT64_MAX / wh_max(pages->page_count, 1));
+}
+
+wh_status wh_write_of(const wh_new_tokens *tokens, const wh_kv_shape *shape, wh_write *write) {
+    WH_REQUIRE(tokens);
+    write->counts = (wh_counts){tokens->tokens, tokens->token_counts};
+    WH_TRY(wh_get_kernels(&write->kernels));
+    WH_TRY(wh_resolve_batch(tokens->batch, &write->batch));
+    WH_TRY(wh_resolve_threads(tokens->threads, &write->threads));
+    WH_TRY(wh_check_counts("new tokens", write->counts, write->batch, &write->total));
+    WH_TRY(wh_view_of("k", &tokens->k, write->total, shape->kv_heads, shape->head_dim, &write->k));
+    return wh_view_of("v", &tokens->v, write->total, shape->kv_heads, shape->value_dim, &write->v);
+}
+
+typedef struct writing {
+    const wh_write *write;
+    const wh_paged *paged;
+    const int32_t *positions;
+    int shares;
+} writing;
+
+/* One head of the tokens that go into one page. */
+static void write_tile(const writing *w, int sequence, int64_t earlier, int token, int count,
+                       int head) {
+    const wh_page_layout *layout = &w->paged->layout;
+    int position = w->positions[sequence] + token;
+    int32_t page = w->paged->table(w->paged->owner, sequence)[position / WH_PAGE_TOKENS];
+    wh_packing keys = {
+        .from = wh_view_row(&w->write->k, sequence, earlier, token, head),
+        .from_type = w->write->k.type,
+        .from_stride = w->write->k.token_stride,
+        .count = count,
+        .width = layout->shape.head_dim,
+        .to = w->paged->data + page * w->paged->page_stride + head * layout->head_bytes,
+        .panel = &layout->keys,
+        .first = position % WH_PAGE_TOKENS,
+        .preserve = true,
+    };
+    wh_packing values = keys;
+    values.from = wh_view_row(&w->write->v, sequence, earlier, token, head);
+    values.from_type = w->write->v.type;
+    values.from_stride = w->write->v.token_stride;
+    values.width = layout->shape.value_dim;
+    values.to += layout->keys.bytes;
+    values.panel = &layout->values;
+    w->write->kernels->pack_columns(&keys);
+    w->write->kernels->pack_depths(&values);
+}
+
+/* Every share walks the whole batch and takes its turn of the tiles. */
+static void write_share(void *context, int64_t share, int worker) {
+    (void)worker;
+    const writing *w = context;
+    int64_t earlier = 0, turn = 0;
+    for (int b = 0; b < w->write->batch; b++) {
+        int tokens = wh_count(w->write->counts, b);
+        for (int token = 0, count; token < tokens; token += count) {
+            int room = WH_PAGE_TOKENS - (w->positions[b] + token) % WH_PAGE_TOKENS;
+            count = (int)wh_min(room, tokens - token);
+            for (int head = 0; head < w->paged->layout.shape.kv_heads; head++)
+                if (turn++ % w->shares == share) write_tile(w, b, earlier, token, count, head);
+        }
+        earlier += tokens;
+    }
+}
+
+void wh_write_pages(const wh_write *write, const wh_paged *paged, const int32_t *positions) {
+    /* A lone token touches as much memory as a vector of them. */
+    enum { PARALLEL_BYTES = 64 << 10 };
+    int64_t tokens = write->total + (int64_t)write->batch * WH_COLUMN_MULTIPLE / 2;
+    bool large = tokens > PARALLEL_BYTES * WH_PAGE_TOKENS / paged->layout.bytes;
+    writing w = {write, paged, positions, large ? write->threads : 1};
+    wh_parallel_for(w.shares, w.shares, write_share, &w);
+}
+
+wh_status wh_pages_write(const wh_pages *pages, const int32_t *positions,
+                         const wh_new_tokens *tokens) {
+    WH_REQUIRE(pages);
+    WH_REQUIRE(positions);
+    wh_paged paged;
+    wh_write write;
+    WH_TRY(wh_paged_of_pages(pages, &paged));
+    WH_TRY(wh_write_of(tokens, &paged.layout.shape, &write));
+    for (int b = 0; b < write.batch; b++) {
+        int count = wh_count(write.counts, b);
+        WH_TRY(wh_check_range("a position", positions[b], 0, WH_MAX_TOKENS - count));
+        WH_TRY(wh_check_page_table(pages, b, positions[b], positions[b] + count));
+    }
+    wh_write_pages(&write, &paged, positions);
+    return WH_OK;
+}

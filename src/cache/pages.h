@@ -1,0 +1,48 @@
+/* What a page holds, and one layer's pages as the kernels reach them. */
+#ifndef WH_CACHE_PAGES_H
+#define WH_CACHE_PAGES_H
+
+#include "base/tensor.h"
+#include "kernels/kernels.h"
+#include "writehead/cache.h"
+
+_Static_assert(WH_PAGE_TOKENS == WH_TILE, "a page holds one tile of each head");
+
+/* One layer's page is [kv_heads][a tile of keys, a tile of values]. */
+typedef struct wh_page_layout {
+    wh_kv_shape shape; /* with its defaults filled in */
+    wh_panel keys, values;
+    int64_t head_bytes, bytes;
+} wh_page_layout;
+
+wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout);
+
+/* The pages of a batch, whether a cache or the caller owns them. */
+typedef struct wh_paged {
+    char *data;
+    int64_t page_stride;
+    wh_page_layout layout;
+    const void *owner;
+    const int32_t *(*table)(const void *owner, int sequence);
+} wh_paged;
+
+wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged);
+
+/* Checks that a sequence's table covers tokens begin to end - 1, with pages that exist. */
+wh_status wh_check_page_table(const wh_pages *pages, int sequence, int64_t begin, int64_t end);
+
+/* New tokens that have passed their checks. */
+typedef struct wh_write {
+    const wh_kernels *kernels;
+    int batch, threads;
+    wh_counts counts;
+    int64_t total;
+    wh_view k, v;
+} wh_write;
+
+wh_status wh_write_of(const wh_new_tokens *tokens, const wh_kv_shape *shape, wh_write *write);
+
+/* Stores sequence b's tokens from positions[b] on. */
+void wh_write_pages(const wh_write *write, const wh_paged *paged, const int32_t *positions);
+
+#endif

@@ -1,0 +1,13 @@
+/* What attention and the layer need to know of a cache's sequences. */
+#ifndef WH_CACHE_SEQUENCE_H
+#define WH_CACHE_SEQUENCE_H
+
+#include "cache/pages.h"
+
+/* Checks that sequences[batch] are of one cache, which has this layer. */
+wh_status wh_paged_of_sequences(wh_sequence *const *sequences, int batch, int layer,
+                                wh_paged *paged);
+
+int wh_sequence_layer_length(const wh_sequence *sequence, int layer);
+
+#endif

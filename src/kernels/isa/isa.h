@@ -1,0 +1,38 @@
+/* The kernels' entry points, named for the instruction set being compiled. kernels.h has their
+ * contracts. */
+#ifndef WH_KERNELS_ISA_H
+#define WH_KERNELS_ISA_H
+
+#include "kernels/kernels.h"
+#include "simd/vec.h"
+
+#define KERNEL_NAME(name, isa) wh_##name##_##isa
+#define KERNEL_OF(name, isa) KERNEL_NAME(name, isa)
+#define KERNEL(name) KERNEL_OF(name, WH_ISA)
+
+extern const wh_kernels KERNEL(kernels);
+
+void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
+void KERNEL(pack_columns)(const wh_packing *packing);
+void KERNEL(pack_depths)(const wh_packing *packing);
+void KERNEL(multiply)(const wh_product *product);
+
+void KERNEL(attend)(const wh_job *job);
+void KERNEL(fold)(const wh_head *head, float *left, const float *right);
+void KERNEL(finish)(const wh_head *head, const float *state, void *out, wh_type out_type);
+
+/* Turns one segment's scores begin to end - 1 into weights of the operand type, in place, and sets
+ * the state's maximum and sum. The segment's other weights below `extent` become 0. */
+void KERNEL(softmax)(const wh_head *head, float *scores, int begin, int end, int extent,
+                     float *state);
+
+void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
+void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
+double KERNEL(log_sum_exp)(const float *x, int count);
+void KERNEL(rotate)(float *x, const float *cosines, const float *sines, int pairs,
+                    bool interleaved);
+
+double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink);
+void KERNEL(only_read)(wh_span span, float *sink);
+
+#endif

@@ -1,0 +1,81 @@
+/* What a model does to one row between its matrices: norms, activations and RoPE. */
+#include <math.h>
+
+#include "kernels/isa/elements.h"
+#include "kernels/isa/exp2.h"
+
+VEC_INLINE vec load(const float *row, int i, int width) {
+    return load_elements(WH_F32, row + i, width - i);
+}
+
+VEC_INLINE void store(float *row, int i, int width, vec x) {
+    store_elements(WH_F32, row + i, x, width - i);
+}
+
+void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y) {
+    int width = norm->width;
+    vec sums = {0}, squares = {0};
+    for (int i = 0; i < width; i += VEC_LANES) {
+        if (addend) store(x, i, width, load(x, i, width) + load(addend, i, width));
+        sums += load(x, i, width);
+    }
+    float mean = norm->centered ? vec_sum_of(sums) / (float)width : 0;
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec centered = vec_select(vec_lanes(0, width - i), load(x, i, width) - mean, vec_splat(0));
+        squares = vec_fma(centered, centered, squares);
+    }
+    float factor = 1 / sqrtf(vec_sum_of(squares) / (float)width + norm->epsilon);
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec scaled = (load(x, i, width) - mean) * factor * load(norm->weight, i, width);
+        store(y, i, width, norm->bias ? scaled + load(norm->bias, i, width) : scaled);
+    }
+}
+
+/* 1 / (1 + e^-x), from e^-|x| so that nothing overflows. */
+VEC_INLINE vec sigmoid(vec x) {
+    vec small = exp2_for_f32((vec)((uvec)x | 0x80000000) * LOG2_E);
+    return vec_select(x < 0, small, vec_splat(1)) / (1 + small);
+}
+
+void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int width, float *y) {
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec value = load(x, i, width);
+        /* GELU's (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3). */
+        vec gate = f == WH_SILU ? value : value * (1.59576912f + 0.0713548163f * value * value);
+        value *= sigmoid(gate);
+        store(y, i, width, factor ? value * load(factor, i, width) : value);
+    }
+}
+
+double KERNEL(log_sum_exp)(const float *x, int count) {
+    enum { RUN = 256 }; /* terms summed in f32 before they join the total */
+    vec lowest = vec_splat(-INFINITY), most = lowest;
+    for (int i = 0; i < count; i += VEC_LANES)
+        most = vec_max(vec_select(vec_lanes(0, count - i), load(x, i, count), lowest), most);
+    float largest = vec_max_of(most), shift = largest == -INFINITY ? 0 : largest;
+    double total = 0;
+    for (int run = 0; run < count; run += RUN) {
+        vec sums = {0};
+        for (int i = run; i < count && i < run + RUN; i += VEC_LANES) {
+            vec exponent = (load(x, i, count) - shift) * LOG2_E;
+            sums += exp2_for_f32(vec_select(vec_lanes(0, count - i), exponent, lowest));
+        }
+        total += vec_sum_of(sums);
+    }
+    return shift + log(total);
+}
+
+VEC_INLINE void rotate(float *restrict x, const float *cosines, const float *sines, int pairs,
+                       int64_t stride, int64_t partner) {
+    for (int64_t i = 0; i < pairs; i++) {
+        float first = x[i * stride], second = x[i * stride + partner];
+        x[i * stride] = first * cosines[i] - second * sines[i];
+        x[i * stride + partner] = second * cosines[i] + first * sines[i];
+    }
+}
+
+void KERNEL(rotate)(float *x, const float *cosines, const float *sines, int pairs,
+                    bool interleaved) {
+    if (interleaved) rotate(x, cosines, sines, pairs, 2, 1);
+    else rotate(x, cosines, sines, pairs, 1, pairs);
+}

@@ -1,0 +1,21 @@
+/* One instruction set's table of kernels. */
+#include "kernels/isa/isa.h"
+
+const wh_kernels KERNEL(kernels) = {
+#ifdef VEC_BF16_DOT
+    .bf16_dot = true,
+#endif
+    .convert = KERNEL(convert),
+    .pack_columns = KERNEL(pack_columns),
+    .pack_depths = KERNEL(pack_depths),
+    .multiply = KERNEL(multiply),
+    .attend = KERNEL(attend),
+    .fold = KERNEL(fold),
+    .finish = KERNEL(finish),
+    .normalize = KERNEL(normalize),
+    .activate = KERNEL(activate),
+    .log_sum_exp = KERNEL(log_sum_exp),
+    .rotate = KERNEL(rotate),
+    .only_multiply = KERNEL(only_multiply),
+    .only_read = KERNEL(only_read),
+};

@@ -1,0 +1,78 @@
+/* The kernels of one instruction set. A kernel has no state, allocates nothing and starts no
+ * thread. Everything in kernels/isa/ is compiled once for each instruction set. */
+#ifndef WH_KERNELS_KERNELS_H
+#define WH_KERNELS_KERNELS_H
+
+#include "kernels/job.h"
+#include "kernels/rows.h"
+
+/* `count` row-major rows of `width` elements, on their way into a panel. */
+typedef struct wh_packing {
+    const char *from;
+    wh_type from_type;
+    int64_t from_stride; /* bytes */
+    int count, width;
+    char *to;
+    const wh_panel *panel;
+    int first;     /* the column, or the depth, that the first row becomes */
+    bool preserve; /* the slots that share a vector with the new ones; otherwise they become 0 */
+    int64_t ahead; /* prefetch this many bytes past each row; 0: none */
+} wh_packing;
+
+/* Memory that will be read next. */
+typedef struct wh_span {
+    const char *start;
+    int64_t bytes;
+} wh_span;
+
+/* C = A B, or C += A B. Each element of C is summed in the order of the depth, so its bits depend
+ * on nothing but its own row of A and column of B. */
+typedef struct wh_product {
+    int rows, columns, depth;
+    const char *a;    /* [rows][depth], zero-padded to whole steps */
+    wh_type a_type;   /* f32, or bf16 where the kernels have bf16_dot and B is bf16 */
+    int64_t a_stride; /* bytes */
+    const char *b;
+    const wh_panel *panel;
+    float *c; /* [rows][columns], written in whole vectors */
+    int64_t c_stride;
+    bool accumulate;
+    wh_span prefetch; /* spread over the arithmetic */
+} wh_product;
+
+typedef struct wh_kernels {
+    bool bf16_dot;
+
+    void (*convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
+    void (*pack_columns)(const wh_packing *packing); /* each row becomes a column, as keys do */
+    void (*pack_depths)(const wh_packing *packing);  /* each row becomes a depth, as values do */
+    void (*multiply)(const wh_product *product);
+
+    /* Leaves the state of each of the job's rows in job->states. */
+    void (*attend)(const wh_job *job);
+    /* Makes the state `left` cover the keys of `right` too. */
+    void (*fold)(const wh_head *head, float *left, const float *right);
+    void (*finish)(const wh_head *head, const float *state, void *out, wh_type out_type);
+
+    void (*normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
+    void (*activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
+    double (*log_sum_exp)(const float *x, int count);
+    void (*rotate)(float *x, const float *cosines, const float *sines, int pairs, bool interleaved);
+
+    /* The machine's limits: a loop that only multiplies, and one that only reads. */
+    double (*only_multiply)(wh_type a_type, int64_t rounds, float *sink); /* counts operations */
+    void (*only_read)(wh_span span, float *sink);
+} wh_kernels;
+
+/* Fails only if WRITEHEAD_ISA names no instruction set. */
+wh_status wh_get_kernels(const wh_kernels **kernels);
+
+/* For code that runs only after wh_get_kernels has succeeded. */
+const wh_kernels *wh_chosen_kernels(void);
+
+/* The type that A takes in a product with a panel of this type, where rounding is allowed. */
+static inline wh_type wh_operand_type(const wh_kernels *kernels, wh_type panel_type) {
+    return kernels->bf16_dot && panel_type == WH_BF16 ? WH_BF16 : WH_F32;
+}
+
+#endif

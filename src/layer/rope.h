@@ -1,0 +1,20 @@
+/* Rotary position embedding: a layer's frequencies, and each token's angles. */
+#ifndef WH_LAYER_ROPE_H
+#define WH_LAYER_ROPE_H
+
+#include "writehead/layer.h"
+
+typedef struct wh_rotation {
+    wh_rope_style style;
+    int pairs; /* 0 without RoPE */
+    float frequencies[WH_MAX_DIM / 2];
+} wh_rotation;
+
+wh_status wh_rotation_of(const wh_rope *rope, int head_dim, wh_rotation *rotation);
+
+bool wh_rotation_equal(const wh_rotation *a, const wh_rotation *b);
+
+/* angles is [cosines, sines][pairs]. */
+void wh_rotation_angles(const wh_rotation *rotation, int position, float *angles);
+
+#endif

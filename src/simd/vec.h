@@ -1,0 +1,79 @@
+/* The vector that the kernels are written in, for the instruction set being compiled.
+ *
+ * +, -, *, / and the integer operators are the compiler's vector extensions. An instruction set's
+ * header adds what those cannot say:
+ *
+ *   vec_fma(a, b, c)               a * b + c
+ *   vec_max(a, b)                  b where either is NaN
+ *   vec_max_of(x), vec_sum_of(x)   over the lanes, in a fixed order
+ *   vec_fraction(x)                x - floor(x), for x from VEC_LOWEST_EXPONENT to 0
+ *   vec_scale2(p, x)               p * 2^floor(x) in that range and 0 below it, for p from 1 to 2
+ *   vec_load_f16, vec_store_f16    VEC_LANES halves, converted
+ *   vec_load_u16, vec_store_u16    VEC_LANES 16-bit integers, one in each lane
+ *   vec_load_bytes(p, n)           n bytes, then zeros; n is at most VEC_BYTES
+ *   vec_transpose(v)               VEC_LANES x VEC_LANES lanes, in place
+ *
+ * and, if it defines VEC_BF16_DOT:
+ *
+ *   vec_dot_bf16(sum, a, b)        sum + the dot product of each lane's two bf16 values
+ *   vec_round_bf16(low, high)      2 * VEC_LANES values, in order, as bf16 */
+#ifndef WH_SIMD_VEC_H
+#define WH_SIMD_VEC_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(WH_ISA_avx512) || defined(WH_ISA_avx512bf16)
+enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
+#define VEC_PRIMITIVES "simd/avx512.h"
+#elif defined(WH_ISA_avx2)
+enum { VEC_LANES = 8, VEC_REGISTERS = 16 };
+#define VEC_PRIMITIVES "simd/avx2.h"
+#else
+enum { VEC_LANES = 4, VEC_REGISTERS = 16 };
+#define VEC_PRIMITIVES "simd/portable.h"
+#endif
+
+enum { VEC_BYTES = VEC_LANES * 4 };
+#define VEC_LOWEST_EXPONENT (-125.0f) /* keeps subnormals, which are slow, out of the weights */
+
+typedef float vec __attribute__((vector_size(VEC_BYTES)));
+typedef int32_t ivec __attribute__((vector_size(VEC_BYTES))); /* also a comparison's result */
+typedef uint32_t uvec __attribute__((vector_size(VEC_BYTES)));
+
+/* For functions whose constant arguments must be folded away, and loops over registers. */
+#define VEC_INLINE static inline __attribute__((always_inline))
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
+
+VEC_INLINE vec vec_splat(float x) { return x - (vec){0}; }
+
+VEC_INLINE vec vec_load(const void *from) {
+    vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+VEC_INLINE void vec_store(void *to, vec x) { memcpy(to, &x, sizeof x); }
+
+/* Four bytes, in every lane. */
+VEC_INLINE vec vec_broadcast(const void *from) {
+    float word;
+    memcpy(&word, from, sizeof word);
+    return vec_splat(word);
+}
+
+VEC_INLINE vec vec_select(ivec mask, vec yes, vec no) {
+    return (vec)(((ivec)yes & mask) | ((ivec)no & ~mask));
+}
+
+/* The mask of lanes begin to end - 1. Either may lie outside the vector. */
+VEC_INLINE ivec vec_lanes(int begin, int end) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    ivec lane = (ivec)vec_load(numbers);
+    return (lane >= begin) & (lane < end);
+}
+
+#include VEC_PRIMITIVES
+
+#endif

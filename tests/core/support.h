@@ -1,0 +1,81 @@
+/* What the library's tests share: seeded numbers, typed arrays and a float64 attention. */
+#ifndef TESTS_CORE_SUPPORT_H
+#define TESTS_CORE_SUPPORT_H
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+#include "writehead/layer.h"
+
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+#define assert_ok(call)                                                                            \
+    do {                                                                                           \
+        if ((call) != WH_OK) fail_msg("%s: %s", #call, wh_last_error());                           \
+    } while (0)
+
+/* The call fails with this status, and its message holds these words. */
+#define assert_fails(call, status, words)                                                          \
+    do {                                                                                           \
+        assert_int_equal(call, status);                                                            \
+        if (!strstr(wh_last_error(), words)) fail_msg("'%s' lacks '%s'", wh_last_error(), words);  \
+    } while (0)
+
+/* Runs the tests, or reports a skip if this CPU lacks the instruction set in WRITEHEAD_ISA. */
+#define RUN_TESTS(tests) (isa_is_present() ? cmocka_run_group_tests(tests, NULL, NULL) : 77)
+bool isa_is_present(void);
+
+/* Zeroed memory that lives until free_all. */
+void *allocate(size_t count, size_t size);
+void free_all(void);
+
+void seed_random(uint64_t seed);
+int random_int(int low, int high); /* inclusive */
+double random_normal(void);
+#define RANDOM_OF(array) ((array)[random_int(0, COUNT(array) - 1)])
+
+/* Conversions written from the formats' definitions; they share nothing with the kernels. */
+int bytes_of(wh_type type);
+double round_to(wh_type type, double x);
+double element(const void *data, wh_type type, int64_t index);
+void set_element(void *data, wh_type type, int64_t index, double x);
+
+/* A dense array of normal values with this deviation. */
+wh_tensor random_tensor(wh_type type, int64_t count, double deviation);
+wh_tensor filled_tensor(wh_type type, int64_t count, double value);
+/* The same array from its index-th element on. */
+wh_tensor tensor_from(wh_tensor tensor, int64_t index);
+double *doubles_of(wh_tensor tensor, int64_t count);
+
+double relative_error(const double *got, const double *want, int64_t count);
+
+/* Attention on dense arrays, in float64. With a 16-bit `rounding`, each intermediate tensor is
+ * rounded to that type, as it is in PyTorch's plain softmax(q @ k.T * scale) @ v. */
+double *reference_attention(const wh_attention_desc *desc, const double *q, const double *k,
+                            const double *v, wh_type rounding);
+
+/* An attention call on dense random tensors, with every field of desc filled in. */
+typedef struct problem {
+    wh_attention_desc desc;
+    wh_tensor q, k, v;
+    int64_t queries, keys; /* of the whole batch */
+    int64_t outputs;       /* elements */
+} problem;
+
+problem make_problem(wh_attention_desc desc, wh_type type);
+
+/* The problem's keys and values in pages that are out of order and NaN wherever they are unused. */
+wh_pages poisoned_pages(const problem *p);
+
+/* The output, in f32. */
+float *attend(const problem *p, const wh_kv *kv);
+float *attend_tensors(const problem *p);
+
+#endif
