@@ -1,4 +1,4 @@
-/* Paths, and whole files mapped for reading. */
+/* Paths, and whole files: mapped for reading, or hashed. */
 #ifndef WH_CHECKPOINT_FILES_H
 #define WH_CHECKPOINT_FILES_H
 
@@ -30,5 +30,10 @@ wh_status wh_file_map(const char *path, wh_mapped_file *file);
 void wh_file_unmap(wh_mapped_file *file);
 
 bool wh_file_starts_with(const wh_mapped_file *file, const char *prefix);
+
+enum { WH_SHA256_DIGITS = 64 };
+
+/* In lower-case hexadecimal. The file is streamed, so it never joins the resident set. */
+wh_status wh_file_sha256(const char *path, char digits[WH_SHA256_DIGITS + 1]);
 
 #endif

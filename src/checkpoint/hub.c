@@ -190,6 +190,20 @@ static wh_status lock_blob(download *job, int *lock) {
     }
 }
 
+/* The etag of a large file is its SHA-256. Wrong bytes are deleted, so as not to be resumed. */
+static wh_status check_content(const download *job, const char *path) {
+    const char *etag = job->remote->etag;
+    if (!wh_is_hex(etag, WH_SHA256_DIGITS)) return WH_OK;
+    char digits[WH_SHA256_DIGITS + 1];
+    WH_TRY(wh_file_sha256(path, digits));
+    if (strcmp(digits, etag) == 0) return WH_OK;
+    unlink(path);
+    return WH_FAIL(
+        WH_CORRUPT,
+        "%s of %s arrived damaged: its SHA-256 is %s, not %s; run again to fetch it afresh",
+        job->file, job->hub->repo, digits, etag);
+}
+
 static wh_status fetch_blob(download *job) {
     wh_partial_file partial = {
         .path = job->incomplete, .total = job->remote->bytes, .grew = report_part, .context = job};
@@ -203,6 +217,7 @@ static wh_status fetch_blob(download *job) {
         status = wh_path_fail("write", job->incomplete);
     close(partial.descriptor);
     WH_TRY(status);
+    WH_TRY(check_content(job, job->incomplete));
     return rename(job->incomplete, job->blob) == 0 ? WH_OK : wh_path_fail("write", job->blob);
 }
 
@@ -222,7 +237,8 @@ static wh_status download_file(const wh_hub *hub, const char *file, const wh_rem
     WH_TRY(wh_path_format(job.incomplete, "%s.incomplete", job.blob));
     int lock;
     WH_TRY(lock_blob(&job, &lock));
-    wh_status status = size_of(job.blob) == remote->bytes ? WH_OK : fetch_blob(&job);
+    bool whole = size_of(job.blob) == remote->bytes && check_content(&job, job.blob) == WH_OK;
+    wh_status status = whole ? WH_OK : fetch_blob(&job);
     if (status == WH_OK) status = link_blob(&job);
     close(lock);
     if (status == WH_OK && job.reported && hub->progress)

@@ -28,8 +28,8 @@ struct wh_hub_client {
     long timeout;
 };
 
-bool wh_is_commit(const char *text) {
-    return strspn(text, "0123456789abcdef") == WH_COMMIT_DIGITS && !text[WH_COMMIT_DIGITS];
+bool wh_is_hex(const char *text, size_t digits) {
+    return strspn(text, "0123456789abcdef") == digits && !text[digits];
 }
 
 static wh_status configure(wh_hub_client *client) {

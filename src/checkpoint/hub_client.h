@@ -38,7 +38,8 @@ typedef struct wh_partial_file {
     void *context;
 } wh_partial_file;
 
-bool wh_is_commit(const char *text);
+bool wh_is_hex(const char *text, size_t digits);
+static inline bool wh_is_commit(const char *text) { return wh_is_hex(text, WH_COMMIT_DIGITS); }
 
 wh_status wh_hub_client_create(wh_hub_client **client);
 void wh_hub_client_destroy(wh_hub_client *client);

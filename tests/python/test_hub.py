@@ -451,13 +451,21 @@ def test_a_wrong_answer_is_not_published(hub, client, answer, cause):
     assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
 
 
-def test_a_deleted_or_cut_blob_is_fetched_again(hub, client):
+def test_wrong_bytes_of_the_right_size_are_dropped(hub, client):
+    hub.leave_partial(bytes(1000))
+    assert "SHA-256" in client.refusal(WEIGHTS, CORRUPT)
+    assert not hub.published()
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+
+
+def test_a_deleted_or_damaged_blob_is_fetched_again(hub, client):
     link = client.path(WEIGHTS)
     link.resolve().unlink()
     assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
-    link.write_bytes(b"cut")
-    link.unlink()
-    assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
+    for damaged in (b"cut", CONTENT[WEIGHTS][::-1]):
+        link.write_bytes(damaged)
+        link.unlink()
+        assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
 
 
 def test_two_downloads_at_once_fetch_the_file_once(hub, client):
