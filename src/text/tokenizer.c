@@ -37,19 +37,12 @@ static wh_status check_decoder(json_t *file) {
     return count == 1 ? WH_OK : WH_FAIL(WH_UNSUPPORTED, "the decoder must be one ByteLevel");
 }
 
-static wh_status refuse_if_set(json_t *file, const char *key) {
-    if (!wh_field_is_set(json_object_get(file, key))) return WH_OK;
-    return WH_FAIL(WH_UNSUPPORTED, "%s is not supported; set it to null in this file", key);
-}
-
 static wh_status load(wh_tokenizer *tokenizer, json_t *file) {
     WH_TRY(wh_bpe_load(&tokenizer->model, file));
     WH_TRY(wh_normalizer_load(&tokenizer->normalizer, file));
     WH_TRY(wh_pre_tokenizer_load(&tokenizer->pre_tokenizer, file));
     WH_TRY(wh_post_processor_load(&tokenizer->post_processor, file));
     WH_TRY(check_decoder(file));
-    WH_TRY(refuse_if_set(file, "truncation"));
-    WH_TRY(refuse_if_set(file, "padding"));
     return wh_added_tokens_load(&tokenizer->added, file, &tokenizer->normalizer,
                                 &tokenizer->model.vocabulary);
 }

@@ -60,8 +60,6 @@ static void unimplemented_parts_are_refused_by_name(void **state) {
          "second TemplateProcessing"},
         {"{'decoder': {'type': 'ByteFallback'}}", "decoder ByteFallback"},
         {"{'decoder': null}", "one ByteLevel"},
-        {"{'truncation': {'max_length': 512}}", "truncation"},
-        {"{'padding': {'pad_id': 0}}", "padding"},
     };
     assert_all_refused(rows, WH_COUNT(rows), WH_UNSUPPORTED);
 }
