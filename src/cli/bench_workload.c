@@ -136,8 +136,10 @@ static wh_status fill_cache(bench_workload *w) {
 
 static wh_status fill(bench_workload *w, bool plain) {
     WH_TRY(check_memory(w, plain));
-    array *arrays[] = {&w->q, &w->k, &w->v, &w->out};
-    for (size_t i = 0; i < WH_COUNT(arrays); i++) WH_TRY(array_fill(arrays[i], i + 1));
+    WH_TRY(array_fill(&w->q, 1));
+    WH_TRY(array_fill(&w->k, 2));
+    WH_TRY(array_fill(&w->v, 3));
+    WH_TRY(array_fill(&w->out, 4));
     if (plain) return WH_OK;
     WH_TRY(fill_cache(w));
     WH_TRY(wh_plan_create(&w->plan));
@@ -171,8 +173,10 @@ void bench_workload_destroy(bench_workload *w) {
     wh_plan_destroy(w->plan);
     wh_cache_destroy(w->cache);
     free(w->sequences);
-    array *arrays[] = {&w->q, &w->k, &w->v, &w->out};
-    for (size_t i = 0; i < WH_COUNT(arrays); i++) wh_unmap(arrays[i]->data, arrays[i]->bytes);
+    wh_unmap(w->q.data, w->q.bytes);
+    wh_unmap(w->k.data, w->k.bytes);
+    wh_unmap(w->v.data, w->v.bytes);
+    wh_unmap(w->out.data, w->out.bytes);
     free(w);
 }
 
