@@ -1,6 +1,6 @@
 """Draws writehead's speed against each case's fastest peer, as SVG."""
 
-import math
+import statistics
 from html import escape
 from typing import Any
 
@@ -31,7 +31,7 @@ def draw(results: dict[str, Any]) -> str:
     if not rows:
         raise BenchError("there is nothing to chart: no case has both writehead and a peer")
     unit = SPAN / max(1, *(ratio for _, _, ratio in rows))
-    mean = math.prod(ratio for _, _, ratio in rows) ** (1 / len(rows))
+    mean = statistics.geometric_mean(ratio for _, _, ratio in rows)
     title = f"Attention speed against the fastest peer: {mean:.1f}× by geometric mean"
     height = TOP + ROW * len(rows)
     parts = [

@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import math
 import multiprocessing
+import os
 import statistics
 import time
 from abc import ABC, abstractmethod
@@ -99,6 +100,7 @@ class Peer(Contender):
     def time_here(
         self, case: Case, variant: Variant, threads: int, seconds: float
     ) -> tuple[float, Array]:
+        os.dup2(2, 1)  # what a peer prints must not land in the table
         try:
             workload = self.prepare(case, variant, threads)
             time_passes(workload.run, WARM_UP_SHARE * seconds)

@@ -40,8 +40,12 @@ def read_rows(results: dict[str, Any]) -> list[Row]:
     return [read_row(case) for case in results["cases"]]
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def conditions(results: dict[str, Any]) -> str:
-    threads = f"{results['threads']} thread{'s' * (results['threads'] != 1)}"
+    threads = counted(results["threads"], "thread")
     return f"{results['precision']}-bit cache, {threads}, {results['cpu']}"
 
 
@@ -82,8 +86,9 @@ def markdown(results: dict[str, Any]) -> str:
         *(cells(row, contenders) for row in rows),
     ]
     versions = ", ".join(f"{name} {v}" for name, v in results["versions"].items() if name != PLAIN)
+    rounds = counted(results["rounds"], "round")
     lines = [
-        f"Microseconds a layer, the median of {results['rounds']}: {conditions(results)}.",
+        f"Microseconds a layer, the median of {rounds}: {conditions(results)}.",
         "",
         *(f"| {' | '.join(line)} |" for line in table),
         "",

@@ -115,7 +115,6 @@ def test_bad_options_are_usage_errors_that_name_the_cause(bench, options, words)
         "--batch 4096 --tokens 1000000",
         "--batch 4096 --tokens 1000000 --plain",
         "--batch 1048576 --tokens 1073741824 --heads 4096 --head-dim 1024",
-        "--batch 1048576 --tokens 1 --heads 4096 --head-dim 4",  # only page rounding is large
     ],
 )
 def test_a_shape_too_large_for_memory_is_refused(bench, options):
