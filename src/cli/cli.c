@@ -80,11 +80,22 @@ static int count_operands(const cli_syntax *syntax) {
     return count;
 }
 
-static wh_status read_words(const cli_syntax *syntax, poptContext popt, bool *help) {
-    int operands = 0;
+/* popt reads "!#:+" in a value as an alias's placeholder, and may loop for ever on it. So it parses
+ * a copy of the words that has no "!", and the values come from the originals. */
+static const char **disarm(int count, const char **words) {
+    const char **copy = NULL;
+    if (poptDupArgv(count, words, NULL, &copy) != 0) return NULL;
+    for (int i = 0; i < count; i++)
+        for (char *mark = strchr(copy[i], '!'); mark; mark = strchr(mark, '!')) *mark = '_';
+    return copy;
+}
+
+static wh_status read_words(const cli_syntax *syntax, poptContext popt, const char **argv,
+                            const char **copy, bool *help) {
+    int operands = 0, at = 0;
     for (int found; (found = poptGetNextOpt(popt)) != -1;) {
-        /* The word as it stands in argv: popt's own copy has "!#:+" expanded, even in a prompt. */
-        const char *word = poptBadOption(popt, POPT_BADOPTION_NOALIAS);
+        while (copy[at + 1] && copy[at] != poptBadOption(popt, POPT_BADOPTION_NOALIAS)) at++;
+        const char *word = argv[at]; /* the last one that popt took */
         free(poptGetOptArg(popt));
         if (found < 0) return WH_FAIL(WH_INVALID, "%s: %s", word, poptStrerror(found));
         *help = found == HELP;
@@ -130,13 +141,19 @@ bool cli_parse(const cli_syntax *syntax, int argc, const char **argv, int *code)
     }
     table[count] = (struct poptOption){"help", 'h', .val = HELP, .descrip = "show this help"};
 
+    const char **copy = disarm(argc, argv);
+    if (!copy) {
+        *code = cli_finish(WH_FAIL(WH_NO_MEMORY, "out of memory for the command line"));
+        return false;
+    }
     poptContext popt =
-        poptGetContext(NULL, argc - 1, argv + 1, table,
+        poptGetContext(NULL, argc - 1, copy + 1, table,
                        POPT_CONTEXT_KEEP_FIRST | POPT_CONTEXT_ARG_OPTS | POPT_CONTEXT_NO_EXEC);
     bool help = false;
-    wh_status status = read_words(syntax, popt, &help);
+    wh_status status = read_words(syntax, popt, argv, copy, &help);
     if (help) print_help(syntax, argv[0], popt);
     poptFreeContext(popt);
+    free(copy);
     *code = status == WH_OK ? cli_finish(WH_OK) : cli_usage_error(argv[0], "%s", wh_last_error());
     return status == WH_OK && !help;
 }
