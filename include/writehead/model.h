@@ -1,0 +1,81 @@
+/* A language model from a Hugging Face checkpoint, and its forward pass. Part of
+ * libwritehead-engine.
+ *
+ * A model never changes once it is loaded, so threads may then share it. A pass is used by one
+ * thread at a time. */
+#ifndef WRITEHEAD_MODEL_H
+#define WRITEHEAD_MODEL_H
+
+#include "writehead/cache.h"
+#include "writehead/tokenizer.h"
+
+typedef struct wh_model wh_model;
+
+typedef struct wh_model_desc {
+    /* A folder, or else a name on the hub: "gpt2", "owner/name" or "owner/name@revision". */
+    const char *name;
+    /* Optional. Called while a file downloads, with its bytes; total is 0 until it is known.
+     * progress_context must stay alive until the model is loaded. */
+    void (*progress)(void *context, const char *file, int64_t done, int64_t total);
+    void *progress_context;
+} wh_model_desc;
+
+typedef struct wh_model_info {
+    const char *family; /* config.json's model_type */
+    int layers, hidden, heads, kv_heads, head_dim;
+    int vocabulary; /* logits in a row; the tokenizer may have fewer tokens */
+    int context;    /* the most tokens in a sequence */
+
+    int32_t start_id;        /* the token that begins a text; negative if there is none */
+    const int32_t *stop_ids; /* [stop_count]: the tokens that end one */
+    int stop_count;
+
+    /* Zero until the model is loaded. */
+    wh_type checkpoint_type, weight_type;
+    size_t weight_bytes;
+} wh_model_info;
+
+/* Reads the configuration alone, so that a model or a request can be refused before the weights
+ * are fetched. A setting that would change the output and is not implemented is refused by name. */
+WH_API wh_status wh_model_open(const wh_model_desc *desc, wh_model **model);
+WH_API void wh_model_destroy(wh_model *model);
+
+/* Valid until the model is destroyed. */
+WH_API const wh_model_info *wh_model_get_info(const wh_model *model);
+
+/* The checkpoint's tokenizer, which the caller destroys. */
+WH_API wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokenizer);
+
+/* Fetches the weights and packs them as weight_type (0: the checkpoint's type). */
+WH_API wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads);
+
+/* A cache for a loaded model, of this type (0: the checkpoint's), with max_tokens as in
+ * wh_cache_desc. */
+WH_API wh_status wh_model_create_cache(const wh_model *model, wh_type type, int64_t max_tokens,
+                                       wh_cache **cache);
+
+/* The working memory of forward passes. It grows to fit the largest batch that it has seen. */
+typedef struct wh_pass wh_pass;
+
+WH_API wh_status wh_pass_create(wh_pass **pass);
+WH_API void wh_pass_destroy(wh_pass *pass);
+
+/* New tokens for some sequences. Each token is a row, counted through the whole batch. */
+typedef struct wh_batch {
+    int count;
+    wh_sequence *const *sequences; /* [count], distinct, from a cache made for this model */
+    const int32_t *token_counts;   /* [count] */
+    const int32_t *ids;            /* [rows]: the first sequence's tokens, then the second's... */
+
+    int outputs;                /* the rows whose logits are wanted; it may be 0 */
+    const int32_t *output_rows; /* [outputs], increasing */
+    float *logits;              /* [outputs][vocabulary], for the token after each of those rows */
+
+    int threads;
+} wh_batch;
+
+/* Appends the tokens to their sequences and writes the logits. On one build and instruction set, a
+ * row's logits have the same bits whatever the batch, the chunking and the thread count. */
+WH_API wh_status wh_model_forward(const wh_model *model, wh_pass *pass, const wh_batch *batch);
+
+#endif

@@ -1,0 +1,100 @@
+/* Reads typed values from a checkpoint's JSON settings. */
+#include "checkpoint/config.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "checkpoint/json_file.h"
+
+wh_status wh_config_read(wh_checkpoint *checkpoint, const char *file, wh_config *config) {
+    *config = (wh_config){0};
+    WH_TRY(wh_checkpoint_file(checkpoint, file, &config->path));
+    return wh_json_read_file(config->path, &config->object);
+}
+
+void wh_config_close(wh_config *config) { json_decref(config->object); }
+
+const json_t *wh_config_get(const wh_config *config, const char *key) {
+    const json_t *value = key ? json_object_get(config->object, key) : NULL;
+    return json_is_null(value) ? NULL : value;
+}
+
+wh_status wh_config_refuse(const wh_config *config, wh_status status, const char *key,
+                           const char *rule) {
+    const json_t *value = wh_config_get(config, key);
+    char *text =
+        value
+            ? json_dumps(value, JSON_ENCODE_ANY | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(DBL_DIG))
+            : NULL;
+    wh_set_error("%s: %s is %.200s; %s", config->path, key, text ? text : "missing", rule);
+    free(text);
+    return status;
+}
+
+/* The key's number, fallback if it is absent, and NaN if it holds something else. */
+static double number_or(const wh_config *config, const char *key, double fallback) {
+    const json_t *value = wh_config_get(config, key);
+    if (!value) return fallback;
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+wh_status wh_config_int(const wh_config *config, const char *key, int low, int high, int *value) {
+    double number = number_or(config, key, *value);
+    if (number >= low && number <= high && number == floor(number)) {
+        *value = (int)number;
+        return WH_OK;
+    }
+    char rule[80];
+    snprintf(rule, sizeof rule, "it must be a whole number from %d to %d", low, high);
+    return wh_config_refuse(config, WH_CORRUPT, key, rule);
+}
+
+wh_status wh_config_positive(const wh_config *config, const char *key, double *value) {
+    double number = number_or(config, key, *value);
+    if (!(number >= FLT_MIN && number <= FLT_MAX))
+        return wh_config_refuse(config, WH_CORRUPT, key, "it must be a positive 32-bit number");
+    *value = number;
+    return WH_OK;
+}
+
+wh_status wh_config_bool(const wh_config *config, const char *key, bool *value) {
+    const json_t *found = wh_config_get(config, key);
+    if (found && !json_is_boolean(found))
+        return wh_config_refuse(config, WH_CORRUPT, key, "it must be true or false");
+    if (found) *value = json_is_true(found);
+    return WH_OK;
+}
+
+wh_status wh_config_string(const wh_config *config, const char *key, const char **value) {
+    const json_t *found = wh_config_get(config, key);
+    const char *text = found ? json_string_value(found) : *value;
+    if (!text) return wh_config_refuse(config, WH_CORRUPT, key, "it must be a string");
+    *value = text;
+    return WH_OK;
+}
+
+wh_status wh_config_section(const wh_config *config, const char *key, wh_config *section) {
+    const json_t *found = wh_config_get(config, key);
+    *section = (wh_config){config->path, (json_t *)found};
+    if (!found || json_is_object(found)) return WH_OK;
+    return wh_config_refuse(config, WH_CORRUPT, key, "it must be an object");
+}
+
+wh_status wh_config_ids(const wh_config *config, const char *key, int32_t **ids, int *count) {
+    const json_t *found = wh_config_get(config, key);
+    bool is_list = json_is_array(found);
+    *count = is_list ? (int)json_array_size(found) : found != NULL;
+    *ids = wh_calloc(*count, sizeof **ids, key);
+    if (!*ids) return WH_NO_MEMORY;
+    for (int i = 0; i < *count; i++) {
+        const json_t *id = is_list ? json_array_get(found, i) : found;
+        if (!json_is_integer(id) || json_integer_value(id) < INT32_MIN ||
+            json_integer_value(id) > INT32_MAX)
+            return wh_config_refuse(config, WH_CORRUPT, key,
+                                    "it must be a token id or a list of them");
+        (*ids)[i] = (int32_t)json_integer_value(id);
+    }
+    return WH_OK;
+}

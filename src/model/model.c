@@ -1,0 +1,125 @@
+/* Opens, loads and destroys a model. */
+#include "model/model.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/parallel.h"
+
+/* generation_config.json has the last word on each id, but need not exist. */
+static wh_status read_special_ids(wh_model *model, const wh_config *config) {
+    static const char start[] = "bos_token_id", stop[] = "eos_token_id";
+    wh_config generation;
+    wh_status status = wh_config_read(model->checkpoint, "generation_config.json", &generation);
+    if (status != WH_OK && status != WH_NOT_FOUND) return status;
+
+    model->info.start_id = -1;
+    status = wh_config_int(wh_config_get(&generation, start) ? &generation : config, start,
+                           INT32_MIN, INT32_MAX, &model->info.start_id);
+    if (status == WH_OK)
+        status = wh_config_ids(wh_config_get(&generation, stop) ? &generation : config, stop,
+                               &model->stop_ids, &model->info.stop_count);
+    model->info.stop_ids = model->stop_ids;
+    wh_config_close(&generation);
+    return status;
+}
+
+static wh_status read_settings(wh_model *model, const wh_config *config) {
+    const wh_architecture *a = &model->architecture;
+    WH_TRY(wh_architecture_read(config, &model->architecture));
+    model->info = (wh_model_info){
+        .family = a->family->model_type,
+        .layers = a->layers,
+        .hidden = a->hidden,
+        .heads = a->heads,
+        .kv_heads = a->kv_heads,
+        .head_dim = a->head_dim,
+        .vocabulary = a->vocabulary,
+        .context = a->context,
+    };
+    return read_special_ids(model, config);
+}
+
+static wh_status open_checkpoint(wh_model *model, const wh_model_desc *desc) {
+    WH_TRY(
+        wh_checkpoint_open(desc->name, desc->progress, desc->progress_context, &model->checkpoint));
+    wh_config config;
+    WH_TRY(wh_config_read(model->checkpoint, "config.json", &config));
+    wh_status status = read_settings(model, &config);
+    wh_config_close(&config);
+    return status;
+}
+
+wh_status wh_model_open(const wh_model_desc *desc, wh_model **model) {
+    WH_REQUIRE(desc);
+    WH_REQUIRE(desc->name);
+    WH_REQUIRE(model);
+    wh_model *made = wh_calloc(1, sizeof *made, "a model");
+    if (!made) return WH_NO_MEMORY;
+    wh_status status = open_checkpoint(made, desc);
+    if (status == WH_OK) *model = made;
+    else wh_model_destroy(made);
+    return status;
+}
+
+void wh_model_destroy(wh_model *model) {
+    if (!model) return;
+    wh_weights_destroy(model->weights);
+    wh_checkpoint_destroy(model->checkpoint);
+    free(model->stop_ids);
+    free(model);
+}
+
+const wh_model_info *wh_model_get_info(const wh_model *model) { return &model->info; }
+
+wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokenizer) {
+    WH_REQUIRE(model);
+    const char *path;
+    WH_TRY(wh_checkpoint_file(model->checkpoint, "tokenizer.json", &path));
+    return wh_tokenizer_open(path, tokenizer);
+}
+
+static wh_status pack(wh_model *model, const wh_tensors *tensors, wh_type type, int threads) {
+    wh_type checkpoint_type = model->architecture.declares_f32 ? WH_F32 : tensors->type;
+    if (!type) type = checkpoint_type;
+    wh_weights *weights;
+    WH_TRY(wh_weights_create(&model->architecture, tensors, type, threads, &weights));
+    model->weights = weights;
+    model->info.checkpoint_type = checkpoint_type;
+    model->info.weight_type = type;
+    model->info.weight_bytes = weights->bytes;
+    return WH_OK;
+}
+
+wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
+    WH_REQUIRE(model);
+    if (model->weights) return WH_FAIL(WH_INVALID, "the model is loaded already");
+    if (weight_type && !wh_type_name(weight_type))
+        return WH_FAIL(WH_INVALID, "weight_type is %d; it must be a wh_type", (int)weight_type);
+    WH_TRY(wh_resolve_threads(threads, &threads));
+
+    wh_safetensors *store;
+    WH_TRY(wh_safetensors_open(model->checkpoint, &store));
+    wh_tensors tensors;
+    wh_status status = wh_tensors_find(&model->architecture, store, &tensors);
+    if (status == WH_OK) status = pack(model, &tensors, weight_type, threads);
+    if (status == WH_CORRUPT)
+        wh_set_error("%s: %s", wh_checkpoint_name(model->checkpoint), wh_last_error());
+    free(tensors.blocks);
+    wh_safetensors_destroy(store);
+    return status;
+}
+
+wh_status wh_model_create_cache(const wh_model *model, wh_type type, int64_t max_tokens,
+                                wh_cache **cache) {
+    WH_TRY(wh_model_check_loaded(model));
+    const wh_model_info *info = &model->info;
+    wh_cache_desc desc = {
+        .layers = info->layers,
+        .shape = {.kv_heads = info->kv_heads,
+                  .head_dim = info->head_dim,
+                  .type = type ? type : info->checkpoint_type},
+        .max_tokens = max_tokens,
+    };
+    return wh_cache_create(&desc, cache);
+}

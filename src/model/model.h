@@ -1,0 +1,22 @@
+/* What a wh_model holds. */
+#ifndef WH_MODEL_MODEL_H
+#define WH_MODEL_MODEL_H
+
+#include "model/weights.h"
+#include "writehead/model.h"
+
+struct wh_model {
+    wh_checkpoint *checkpoint;
+    wh_architecture architecture;
+    int32_t *stop_ids;
+    wh_weights *weights; /* NULL until the model is loaded */
+    wh_model_info info;
+};
+
+static inline wh_status wh_model_check_loaded(const wh_model *model) {
+    WH_REQUIRE(model);
+    if (model->weights) return WH_OK;
+    return WH_FAIL(WH_INVALID, "the model has no weights yet; call wh_model_load first");
+}
+
+#endif
