@@ -11,6 +11,8 @@ typedef struct command {
 } command;
 
 static const command commands[] = {
+    {"generate", cli_generate, "continue a prompt"},
+    {"perplexity", cli_perplexity, "measure how well a model predicts a text"},
     {"bench attention", cli_bench_attention, "time attention against this machine's limits"},
     {0},
 };

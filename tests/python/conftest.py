@@ -1,10 +1,12 @@
-"""Where the tests find the build."""
+"""The build under test, and a small model to run on it."""
 
 import ctypes
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+from program import Program
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -20,3 +22,21 @@ def engine(build):
     library = ctypes.CDLL(str(build / "libwritehead-engine.so"))
     library.wh_last_error.restype = ctypes.c_char_p
     return library
+
+
+@pytest.fixture(scope="session")
+def program(build):
+    return Program(build / "writehead")
+
+
+@pytest.fixture(scope="session")
+def saved_llama(tmp_path_factory):
+    from tiny_models import save_model  # PyTorch is slow to import, and not every test needs it.
+
+    return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def llama(saved_llama, tmp_path):
+    """The folder of a small random model, which the test may change."""
+    return shutil.copytree(saved_llama, tmp_path / "llama")
