@@ -177,17 +177,19 @@ static wh_status print_json(const generation *g, const request *q) {
     /* clang-format on */
 }
 
+static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
+
 static void print_summary(const generation *g, const request *q) {
     const wh_model_info *info = g->runner.info;
     if (strcmp(g->finish_reason, "context") == 0)
         fprintf(stderr, "stopped at the end of the model's context of %d tokens\n", info->context);
-    fprintf(stderr, "prefill %d tokens at %.1f/s, ", g->prompt_count,
+    fprintf(stderr, "prefill %d token%s at %.1f/s, ", g->prompt_count, plural(g->prompt_count),
             g->prompt_count / g->prefill_seconds);
     size_t made = json_array_size(g->tokens);
-    fprintf(stderr, "decode %zu tokens", made);
+    fprintf(stderr, "decode %zu token%s", made, plural(made));
     /* The first token comes from the prefill's logits, and takes no pass of its own. */
     if (made > 1) fprintf(stderr, " at %.1f/s", (double)(made - 1) / g->decode_seconds);
-    fprintf(stderr, ", cache %s (%s, %d heads on %d KV heads)",
+    fprintf(stderr, ", cache %s (%s, %d query and %d KV heads)",
             cli_format_size((double)cache_bytes(g)).text, wh_type_name(g->runner.options.kv),
             info->heads, info->kv_heads);
     if (q->temperature > 0) fprintf(stderr, ", seed %" PRId64, q->seed);

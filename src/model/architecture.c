@@ -52,8 +52,9 @@ static wh_status read_activation(const wh_config *config, wh_architecture *a) {
         a->activation = known[i].function;
         if (strcmp(name, known[i].name) == 0) return WH_OK;
     }
-    return wh_config_refuse(config, WH_UNSUPPORTED, key,
-                            "only SiLU and the tanh form of GELU are supported");
+    return wh_config_refuse(
+        config, WH_UNSUPPORTED, key,
+        "only \"silu\" and tanh forms of GELU, such as \"gelu_new\", are supported");
 }
 
 static wh_status read_options(const wh_config *config, wh_architecture *a) {
