@@ -8,10 +8,12 @@ set(flags_avx2 -mavx2 -mfma -mf16c -mbmi2)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(flags_avx512bf16 ${flags_avx512} -mavx512bf16 -mavx512vnni)
 
+# Vectorised copies of struct fields cannot be forwarded from the stores that wrote them, and each
+# such stall drains the prefetches in flight.
 foreach(isa ${isas})
   add_objects(kernels_${isa} kernels/isa)
   target_compile_definitions(kernels_${isa} PRIVATE WH_ISA=${isa} WH_ISA_${isa})
-  target_compile_options(kernels_${isa} PRIVATE ${flags_${isa}})
+  target_compile_options(kernels_${isa} PRIVATE ${flags_${isa}} -fno-tree-slp-vectorize)
   target_sources(core INTERFACE $<TARGET_OBJECTS:kernels_${isa}>)
   add_dependencies(core kernels_${isa})
 endforeach()

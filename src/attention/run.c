@@ -87,11 +87,7 @@ static char *row_in(const run *r, const wh_view *view, const wh_task *task, int 
 
 static void find_tiles(const run *r, const wh_task *task, wh_job *job) {
     if (r->is_paged) {
-        const wh_paged *paged = &r->paged;
-        job->keys = (wh_tiles){paged->data + task->kv_head * paged->layout.head_bytes,
-                               paged->page_stride, paged->table(paged->owner, task->sequence)};
-        job->values = job->keys;
-        job->values.data += paged->layout.keys.bytes;
+        wh_paged_tiles(&r->paged, task->sequence, task->kv_head, &job->keys, &job->values);
     } else if (task->begin < task->end) {
         int64_t earlier = r->plan->sequences[task->sequence].earlier_keys;
         job->keys.data = wh_view_row(&r->k, task->sequence, earlier, 0, task->kv_head);

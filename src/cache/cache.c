@@ -5,13 +5,14 @@
 #include "base/memory.h"
 #include "cache/sequence.h"
 
-enum { MAX_LAYERS = 4096 };
+enum { MAX_LAYERS = 4096, MAX_SLAB_SHIFT = 3 };
 
 struct wh_cache {
     int layers;
     wh_page_layout layout;
-    char *pool; /* [total_pages][layers][layout.bytes] */
-    size_t page_bytes;
+    char *pool; /* [slabs][layers], each a slab as wh_paged describes it */
+    size_t pool_bytes, page_bytes;
+    int slab_shift;
     int32_t total_pages;
     int32_t touched_pages; /* those from here on have never been used, and take no memory */
     int32_t *returned;     /* [returned_count]: used before, and free again */
@@ -39,11 +40,15 @@ wh_status wh_cache_create(const wh_cache_desc *desc, wh_cache **cache) {
     WH_TRY(wh_check_range("max_tokens", desc->max_tokens, 1, (int64_t)INT32_MAX * WH_PAGE_TOKENS));
     made.total_pages = (int32_t)wh_ceil_div(desc->max_tokens, WH_PAGE_TOKENS);
     made.page_bytes = made.layers * made.layout.bytes;
+    while (made.slab_shift < MAX_SLAB_SHIFT && 2 << made.slab_shift <= made.total_pages)
+        made.slab_shift++;
+    made.pool_bytes =
+        wh_size_mul(wh_round_up(made.total_pages, 1 << made.slab_shift), made.page_bytes);
 
     wh_cache *c = wh_calloc(1, sizeof *c, "a cache");
     if (!c) return WH_NO_MEMORY;
     *c = made;
-    c->pool = wh_map(wh_size_mul(c->total_pages, c->page_bytes), "the cache's pages");
+    c->pool = wh_map(c->pool_bytes, "the cache's pages");
     if (c->pool) c->returned = wh_calloc(c->total_pages, sizeof *c->returned, "a list of pages");
     if (!c->returned) {
         wh_cache_destroy(c);
@@ -59,7 +64,7 @@ void wh_cache_destroy(wh_cache *cache) {
         next = sequence->next;
         wh_sequence_release(sequence);
     }
-    wh_unmap(cache->pool, cache->total_pages * cache->page_bytes);
+    wh_unmap(cache->pool, cache->pool_bytes);
     wh_buffer_free(&cache->positions);
     free(cache->returned);
     free(cache);
@@ -128,8 +133,9 @@ wh_status wh_paged_of_sequences(wh_sequence *const *sequences, int batch, int la
     }
     const wh_cache *cache = sequences[0]->cache;
     WH_TRY(wh_check_range("layer", layer, 0, cache->layers - 1));
-    *paged = (wh_paged){.data = cache->pool + layer * cache->layout.bytes,
-                        .page_stride = (int64_t)cache->page_bytes,
+    *paged = (wh_paged){.data = cache->pool + (layer * cache->layout.bytes << cache->slab_shift),
+                        .slab_shift = cache->slab_shift,
+                        .slab_stride = (int64_t)cache->page_bytes << cache->slab_shift,
                         .layout = cache->layout,
                         .owner = sequences,
                         .table = sequence_table};

@@ -27,6 +27,19 @@ wh_status wh_page_bytes(const wh_kv_shape *shape, size_t *bytes) {
     return WH_OK;
 }
 
+void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
+                    wh_tiles *values) {
+    const wh_page_layout *layout = &paged->layout;
+    *keys = (wh_tiles){.data = paged->data + (kv_head * layout->head_bytes << paged->slab_shift),
+                       .pages = paged->table(paged->owner, sequence),
+                       .stride = layout->keys.bytes,
+                       .slab_shift = paged->slab_shift,
+                       .slab_stride = paged->slab_stride};
+    *values = *keys;
+    values->data += layout->keys.bytes << paged->slab_shift;
+    values->stride = layout->values.bytes;
+}
+
 wh_status wh_check_page_table(const wh_pages *pages, int sequence, int64_t begin, int64_t end) {
     const wh_page_table *table = &pages->tables[sequence];
     if (begin == end) return WH_OK;
@@ -51,8 +64,8 @@ wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged) {
     WH_REQUIRE(pages->tables);
     *paged = (wh_paged){.data = pages->data, .owner = pages->tables, .table = callers_table};
     WH_TRY(wh_page_layout_of(&pages->shape, &paged->layout));
-    paged->page_stride = pages->page_stride ? (int64_t)pages->page_stride : paged->layout.bytes;
-    return wh_check_range("page_stride", paged->page_stride, paged->layout.bytes,
+    paged->slab_stride = pages->page_stride ? (int64_t)pages->page_stride : paged->layout.bytes;
+    return wh_check_range("page_stride", paged->slab_stride, paged->layout.bytes,
                           INT64_MAX / wh_max(pages->page_count, 1));
 }
 
@@ -79,14 +92,15 @@ static void write_tile(const writing *w, int sequence, int64_t earlier, int toke
                        int head) {
     const wh_page_layout *layout = &w->paged->layout;
     int position = w->positions[sequence] + token;
-    int32_t page = w->paged->table(w->paged->owner, sequence)[position / WH_PAGE_TOKENS];
+    wh_tiles key_tiles, value_tiles;
+    wh_paged_tiles(w->paged, sequence, head, &key_tiles, &value_tiles);
     wh_packing keys = {
         .from = wh_view_row(&w->write->k, sequence, earlier, token, head),
         .from_type = w->write->k.type,
         .from_stride = w->write->k.token_stride,
         .count = count,
         .width = layout->shape.head_dim,
-        .to = w->paged->data + page * w->paged->page_stride + head * layout->head_bytes,
+        .to = wh_tile_address(&key_tiles, position),
         .panel = &layout->keys,
         .first = position % WH_PAGE_TOKENS,
         .preserve = true,
@@ -96,7 +110,7 @@ static void write_tile(const writing *w, int sequence, int64_t earlier, int toke
     values.from_type = w->write->v.type;
     values.from_stride = w->write->v.token_stride;
     values.width = layout->shape.value_dim;
-    values.to += layout->keys.bytes;
+    values.to = wh_tile_address(&value_tiles, position);
     values.panel = &layout->values;
     w->write->kernels->pack_columns(&keys);
     w->write->kernels->pack_depths(&values);

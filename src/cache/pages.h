@@ -8,7 +8,7 @@
 
 _Static_assert(WH_PAGE_TOKENS == WH_TILE, "a page holds one tile of each head");
 
-/* One layer's page is [kv_heads][a tile of keys, a tile of values]. */
+/* One layer's page holds a tile of keys and a tile of values for each KV head. */
 typedef struct wh_page_layout {
     wh_kv_shape shape; /* with its defaults filled in */
     wh_panel keys, values;
@@ -17,14 +17,20 @@ typedef struct wh_page_layout {
 
 wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout);
 
-/* The pages of a batch, whether a cache or the caller owns them. */
+/* The pages of a batch, whether a cache or the caller owns them. They lie in slabs of
+ * [kv_heads][keys, values][2 ^ slab_shift pages], so that a head's tiles in consecutive pages are
+ * one stream of memory. The caller's pages are slabs of one. */
 typedef struct wh_paged {
     char *data;
-    int64_t page_stride;
+    int slab_shift;
+    int64_t slab_stride;
     wh_page_layout layout;
     const void *owner;
     const int32_t *(*table)(const void *owner, int sequence);
 } wh_paged;
+
+void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
+                    wh_tiles *values);
 
 wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged);
 

@@ -3,10 +3,10 @@
 
 #include <math.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/memory.h"
 #include "base/parallel.h"
+#include "cli/cli.h"
 #include "kernels/kernels.h"
 
 typedef struct probe {
@@ -17,19 +17,13 @@ typedef struct probe {
     double amounts[WH_MAX_THREADS];
 } probe;
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 static double best_rate(probe *p, int threads, wh_loop_body *body) {
     enum { ROUNDS = 8 };
     double best = 0;
     for (int round = 0; round < ROUNDS; round++) {
-        double start = now();
+        double start = cli_seconds();
         wh_parallel_for(threads, threads, body, p);
-        best = fmax(best, p->amounts[0] * threads / (now() - start));
+        best = fmax(best, p->amounts[0] * threads / (cli_seconds() - start));
     }
     return best;
 }
@@ -45,7 +39,8 @@ static void read_share(void *context, int64_t share, int worker) {
     probe *p = context;
     float sink;
     for (int64_t pass = 0; pass < p->passes; pass++)
-        p->kernels->only_read((wh_span){p->data + share * p->share_bytes, p->share_bytes}, &sink);
+        p->kernels->only_read((wh_span){p->data + share * p->share_bytes, p->share_bytes, false},
+                              &sink);
     p->amounts[share] = (double)(p->passes * p->share_bytes);
 }
 

@@ -51,10 +51,20 @@ typedef struct wh_row {
 
 /* One KV head's keys, or its values: tiles in pages, or else one row a token. */
 typedef struct wh_tiles {
-    const char *data;
-    int64_t stride;       /* bytes from one page, or one token, to the next */
+    char *data;
     const int32_t *pages; /* NULL for rows */
+    int64_t stride;       /* bytes from one token, or one page of a slab, to the next */
+    int slab_shift;       /* a slab is 2 ^ slab_shift pages */
+    int64_t slab_stride;
 } wh_tiles;
+
+/* The row of this token, or the tile that holds it. */
+static inline char *wh_tile_address(const wh_tiles *tiles, int token) {
+    if (!tiles->pages) return tiles->data + token * tiles->stride;
+    int32_t page = tiles->pages[token / WH_TILE], slab = page >> tiles->slab_shift;
+    return tiles->data + slab * tiles->slab_stride +
+           (page - (slab << tiles->slab_shift)) * tiles->stride;
+}
 
 typedef struct wh_job {
     const wh_head *head;

@@ -23,6 +23,7 @@ typedef struct wh_packing {
 typedef struct wh_span {
     const char *start;
     int64_t bytes;
+    bool continues; /* what lies just past it will be read too */
 } wh_span;
 
 /* C = A B, or C += A B. Each element of C is summed in the order of the depth, so its bits depend

@@ -166,7 +166,8 @@ static void apply_tile(const application *a, int64_t first_row, int rows, int in
         product.accumulate = depth > 0;
         int64_t bytes = wh_ceil_div(product.depth, panel->pack) * panel->step_bytes;
         int64_t ahead = wh_min(CHUNK_BYTES, limit - product.b);
-        product.prefetch = (wh_span){product.b + ahead, wh_min(bytes, limit - product.b - ahead)};
+        product.prefetch =
+            (wh_span){product.b + ahead, wh_min(bytes, limit - product.b - ahead), true};
         linear->kernels->multiply(&product);
         product.b += bytes;
     }

@@ -3,19 +3,13 @@
 
 #include "kernels/isa/elements.h"
 
-/* The job's keys within one segment. */
-typedef struct segment {
-    int start;      /* the segment's fixed position */
-    int begin, end; /* begin is a tile's first key */
-} segment;
-
 /* One tile of a segment, and the run of rows that holds all those that see any of it. */
 typedef struct tile {
     int start, count; /* keys */
     int first_row, rows;
 } tile;
 
-static tile tile_at(const wh_job *job, int start, bool every_row) {
+VEC_INLINE tile tile_at(const wh_job *job, int start, bool every_row) {
     int end = (int)wh_min(start + WH_TILE, job->end), first = 0, last = job->row_count - 1;
     const wh_row *rows = job->rows;
     while (!every_row && first < last && (rows[first].end <= start || rows[first].begin >= end))
@@ -25,34 +19,49 @@ static tile tile_at(const wh_job *job, int start, bool every_row) {
     return (tile){start, end - start, first, last + 1 - first};
 }
 
-static const char *address_of(const wh_tiles *tiles, int key) {
-    return tiles->data + (tiles->pages ? tiles->pages[key / WH_TILE] : key) * tiles->stride;
+static wh_segment segment_at(const wh_job *job, int key) {
+    int start = key & -WH_SEGMENT;
+    return (wh_segment){start, (int)wh_max(start, job->begin & -WH_TILE),
+                        (int)wh_min(start + WH_SEGMENT, job->end)};
 }
 
-/* The memory of the tile at `start`, if it is in one piece. */
-static wh_span span_of(const wh_job *job, bool values, int start) {
-    if (start >= job->end) return (wh_span){0};
-    const wh_tiles *tiles = values ? &job->values : &job->keys;
-    const wh_panel *panel = values ? &job->head->values : &job->head->keys;
-    if (tiles->pages) return (wh_span){address_of(tiles, start), panel->bytes};
-    int width = values ? job->head->value_dim : job->head->head_dim;
-    if (tiles->stride != width * wh_type_bytes(panel->type)) return (wh_span){0};
-    return (wh_span){address_of(tiles, start), wh_min(WH_TILE, job->end - start) * tiles->stride};
-}
+enum { LOOKAHEAD_BYTES = 16384 };
 
-/* What is read after the tile at `start`: a segment's keys, then its values, then the next's. */
-static wh_span span_after(const wh_job *job, segment s, bool values, int start) {
-    if (start + WH_TILE < s.end) return span_of(job, values, start + WH_TILE);
-    return span_of(job, !values, values ? s.end : s.begin);
+/* The prefetcher's place in the order of reading: a segment's keys, its values, the next one's
+ * keys. */
+typedef struct lookahead {
+    bool values;
+    int start;
+} lookahead;
+
+/* The memory of the next tile not yet prefetched. */
+VEC_INLINE wh_span look_ahead(const wh_job *job, lookahead *next) {
+    if (next->start >= job->end) return (wh_span){0};
+    const wh_tiles *tiles = next->values ? &job->values : &job->keys;
+    const wh_panel *panel = next->values ? &job->head->values : &job->head->keys;
+    wh_span span = {wh_tile_address(tiles, next->start), panel->bytes,
+                    next->start + WH_TILE < job->end};
+    if (tiles->pages) {
+        const int32_t *page = tiles->pages + next->start / WH_TILE;
+        span.continues = span.continues && tiles->slab_shift && page[1] == page[0] + 1;
+    } else {
+        int width = next->values ? job->head->value_dim : job->head->head_dim;
+        bool in_one_piece = tiles->stride == width * wh_type_bytes(panel->type);
+        span.bytes = in_one_piece ? wh_min(WH_TILE, job->end - next->start) * tiles->stride : 0;
+    }
+    wh_segment s = segment_at(job, next->start);
+    next->start += WH_TILE;
+    if (next->start >= s.end) *next = (lookahead){!next->values, next->values ? s.end : s.begin};
+    return span;
 }
 
 /* A tile's panel: in its page, or packed from the caller's rows into the job's scratch memory. */
-static const char *panel_of(const wh_job *job, bool values, tile t, wh_span *prefetch) {
+VEC_INLINE const char *panel_of(const wh_job *job, bool values, tile t, wh_span *prefetch) {
     const wh_tiles *tiles = values ? &job->values : &job->keys;
     const wh_panel *panel = values ? &job->head->values : &job->head->keys;
-    if (tiles->pages) return address_of(tiles, t.start);
+    if (tiles->pages) return wh_tile_address(tiles, t.start);
     wh_packing packing = {
-        .from = address_of(tiles, t.start),
+        .from = wh_tile_address(tiles, t.start),
         .from_type = panel->type,
         .from_stride = tiles->stride,
         .count = t.count,
@@ -61,10 +70,8 @@ static const char *panel_of(const wh_job *job, bool values, tile t, wh_span *pre
         .panel = panel,
     };
     /* With few rows most of the time is spent packing, so that is where to prefetch. */
-    if (!prefetch->bytes) {
-        packing.ahead = WH_TILE * tiles->stride;
-    } else if (t.rows <= 6) {
-        packing.ahead = (intptr_t)prefetch->start - (intptr_t)packing.from;
+    if (t.rows <= 6 || !prefetch->bytes) {
+        packing.ahead = prefetch->start ? (intptr_t)prefetch->start - (intptr_t)packing.from : 0;
         prefetch->bytes = 0;
     }
     if (values) KERNEL(pack_depths)(&packing);
@@ -73,46 +80,43 @@ static const char *panel_of(const wh_job *job, bool values, tile t, wh_span *pre
 }
 
 /* scores = Q K^T */
-static void score_tile(const wh_job *job, segment s, tile t) {
+static void score(const wh_job *job, wh_segment s, lookahead *next) {
     const wh_head *head = job->head;
-    int query_bytes = wh_operand_bytes(head->head_dim, head->operand_type);
-    wh_product product = {
-        .rows = t.rows,
-        .columns = t.count,
-        .depth = head->head_dim,
-        .a = job->queries + t.first_row * query_bytes,
-        .a_type = head->operand_type,
-        .a_stride = query_bytes,
-        .panel = &head->keys,
-        .c = job->scores + t.first_row * WH_SCORE_STRIDE + (t.start - s.start),
-        .c_stride = WH_SCORE_STRIDE,
-        .prefetch = span_after(job, s, false, t.start),
-    };
-    product.b = panel_of(job, false, t, &product.prefetch);
-    KERNEL(multiply)(&product);
+    wh_product product = {.depth = head->head_dim,
+                          .a_type = head->operand_type,
+                          .a_stride = wh_operand_bytes(head->head_dim, head->operand_type),
+                          .panel = &head->keys,
+                          .c_stride = WH_SCORE_STRIDE};
+    for (int start = s.begin; start < s.end; start += WH_TILE) {
+        tile t = tile_at(job, start, false);
+        product.rows = t.rows;
+        product.columns = t.count;
+        product.prefetch = look_ahead(job, next);
+        product.a = job->queries + t.first_row * product.a_stride;
+        product.b = panel_of(job, false, t, &product.prefetch);
+        product.c = job->scores + t.first_row * WH_SCORE_STRIDE + (start - s.start);
+        KERNEL(multiply)(&product);
+    }
 }
 
-/* states += weights V */
-static void add_values(const wh_job *job, segment s, tile t, const char *values, wh_span prefetch,
-                       float *states) {
-    const wh_head *head = job->head;
-    int state_floats = wh_state_floats(head->value_dim);
-    const char *weights = (const char *)(job->scores + t.first_row * WH_SCORE_STRIDE);
-    KERNEL(multiply)
-    (&(wh_product){
-        .rows = t.rows,
-        .columns = head->value_dim,
-        .depth = t.count,
-        .a = weights + (t.start - s.start) * wh_type_bytes(head->operand_type),
-        .a_type = head->operand_type,
-        .a_stride = WH_SCORE_STRIDE * sizeof(float),
-        .b = values,
-        .panel = &head->values,
-        .c = states + t.first_row * state_floats + WH_STATE_VALUES,
-        .c_stride = state_floats,
-        .accumulate = t.start > s.begin,
-        .prefetch = prefetch,
-    });
+static wh_product value_product(const wh_head *head) {
+    return (wh_product){.columns = head->value_dim,
+                        .a_type = head->operand_type,
+                        .a_stride = WH_SCORE_STRIDE * sizeof(float),
+                        .panel = &head->values,
+                        .c_stride = wh_state_floats(head->value_dim)};
+}
+
+/* states += weights V, for the tile in product->b. */
+VEC_INLINE void add_values(const wh_job *job, wh_segment s, tile t, wh_product *product,
+                           float *states) {
+    product->rows = t.rows;
+    product->depth = t.count;
+    product->a = (const char *)(job->scores + t.first_row * WH_SCORE_STRIDE) +
+                 (t.start - s.start) * wh_type_bytes(product->a_type);
+    product->c = states + t.first_row * product->c_stride + WH_STATE_VALUES;
+    product->accumulate = t.start > s.begin;
+    KERNEL(multiply)(product);
 }
 
 static bool has_nan(const float *x, int count) {
@@ -124,7 +128,7 @@ static bool has_nan(const float *x, int count) {
 
 /* A key that a row does not see has weight 0, but 0 times NaN or infinity is NaN. This redoes one
  * row's sum on copies of the tiles from which such values are erased. */
-static void redo_values(const wh_job *job, segment s, int row, float *states) {
+static void redo_values(const wh_job *job, wh_segment s, int row, float *states) {
     static const float zeros[WH_MAX_DIM];
     const wh_panel *panel = &job->head->values;
     wh_packing eraser = {.from = (const char *)zeros,
@@ -134,6 +138,8 @@ static void redo_values(const wh_job *job, segment s, int row, float *states) {
                          .to = job->tile,
                          .panel = panel,
                          .preserve = true};
+    wh_product product = value_product(job->head);
+    product.b = job->tile;
     for (int start = s.begin; start < s.end; start += WH_TILE) {
         tile t = {start, (int)wh_min(WH_TILE, s.end - start), row, 1};
         memmove(job->tile, panel_of(job, true, t, &(wh_span){0}), panel->bytes);
@@ -142,34 +148,25 @@ static void redo_values(const wh_job *job, segment s, int row, float *states) {
             if (key < job->rows[row].begin || key >= job->rows[row].end)
                 KERNEL(pack_depths)(&eraser);
         }
-        add_values(job, s, t, job->tile, (wh_span){0}, states);
+        add_values(job, s, t, &product, states);
     }
 }
 
-static void attend_segment(const wh_job *job, int index, float *states) {
+static void attend_segment(const wh_job *job, wh_segment s, lookahead *next, float *states) {
     const wh_head *head = job->head;
     int state_floats = wh_state_floats(head->value_dim);
-    segment s = {.start = index * WH_SEGMENT};
-    s.begin = (int)wh_max(s.start, job->begin / WH_TILE * WH_TILE);
-    s.end = (int)wh_min(s.start + WH_SEGMENT, job->end);
     int read_end = (int)wh_round_up(s.end, head->values.pack);
 
-    for (int start = s.begin; start < s.end; start += WH_TILE)
-        score_tile(job, s, tile_at(job, start, false));
+    score(job, s, next);
 
-    for (int r = 0; r < job->row_count; r++) {
-        int begin = (int)wh_max(job->rows[r].begin, s.begin) - s.start;
-        int end = (int)wh_min(job->rows[r].end, s.end) - s.start;
-        KERNEL(softmax)
-        (head, job->scores + r * WH_SCORE_STRIDE, begin, end, read_end - s.start,
-         states + r * state_floats);
-    }
+    KERNEL(softmax)(job, s, states);
+    wh_product product = value_product(head);
 
     for (int start = s.begin; start < s.end; start += WH_TILE) {
         tile t = tile_at(job, start, start == s.begin); /* the first tile starts every row's sum */
-        wh_span prefetch = span_after(job, s, true, start);
-        const char *values = panel_of(job, true, t, &prefetch);
-        add_values(job, s, t, values, prefetch, states);
+        product.prefetch = look_ahead(job, next);
+        product.b = panel_of(job, true, t, &product.prefetch);
+        add_values(job, s, t, &product, states);
     }
 
     for (int r = 0; r < job->row_count; r++) {
@@ -181,14 +178,15 @@ static void attend_segment(const wh_job *job, int index, float *states) {
     }
 }
 
-static void attend_node(const wh_job *job, int begin, int end, float *states, float *spare) {
+static void attend_node(const wh_job *job, int begin, int end, lookahead *next, float *states,
+                        float *spare) {
     if (end - begin == 1) {
-        attend_segment(job, begin, states);
+        attend_segment(job, segment_at(job, begin * WH_SEGMENT), next, states);
         return;
     }
     int split = wh_tree_split(begin, end), state_floats = wh_state_floats(job->head->value_dim);
-    attend_node(job, begin, split, states, spare);
-    attend_node(job, split, end, spare, spare + job->row_count * state_floats);
+    attend_node(job, begin, split, next, states, spare);
+    attend_node(job, split, end, next, spare, spare + job->row_count * state_floats);
     for (int r = 0; r < job->row_count; r++)
         KERNEL(fold)(job->head, states + r * state_floats, spare + r * state_floats);
 }
@@ -200,6 +198,9 @@ void KERNEL(attend)(const wh_job *job) {
             job->states[r * wh_state_floats(head->value_dim) + WH_STATE_SUM] = 0;
         return;
     }
+    lookahead next = {false, job->begin & -WH_TILE};
+    for (int64_t bytes = 0; bytes < LOOKAHEAD_BYTES; bytes += head->keys.bytes)
+        look_ahead(job, &next);
     int query_bytes = wh_operand_bytes(head->head_dim, head->operand_type);
     for (int r = 0; r < job->row_count; r++) {
         char *query = job->queries + r * query_bytes;
@@ -207,6 +208,6 @@ void KERNEL(attend)(const wh_job *job) {
         (query, head->operand_type, job->rows[r].query, head->query_type, head->head_dim);
         memset(query + head->head_dim * wh_type_bytes(head->operand_type), 0, sizeof(float));
     }
-    attend_node(job, job->begin / WH_SEGMENT, (job->end - 1) / WH_SEGMENT + 1, job->states,
+    attend_node(job, job->begin / WH_SEGMENT, (job->end - 1) / WH_SEGMENT + 1, &next, job->states,
                 job->spare);
 }

@@ -21,10 +21,15 @@ void KERNEL(attend)(const wh_job *job);
 void KERNEL(fold)(const wh_head *head, float *left, const float *right);
 void KERNEL(finish)(const wh_head *head, const float *state, void *out, wh_type out_type);
 
-/* Turns one segment's scores begin to end - 1 into weights of the operand type, in place, and sets
- * the state's maximum and sum. The segment's other weights below `extent` become 0. */
-void KERNEL(softmax)(const wh_head *head, float *scores, int begin, int end, int extent,
-                     float *state);
+/* A job's keys within one segment. */
+typedef struct wh_segment {
+    int start;      /* the segment's fixed position */
+    int begin, end; /* begin is a tile's first key */
+} wh_segment;
+
+/* Turns each row's scores into weights of the operand type, in place, and sets its state's maximum
+ * and sum. A key that the row does not see gets weight 0. */
+void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states);
 
 void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
 void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int width, float *y);

@@ -31,99 +31,113 @@ VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
     return vec_fma(a, b, sum);
 }
 
-/* The prefetch cursor moves by `stride` bytes for each line of B that a block reads. */
-typedef struct cursor {
-    const char *at;
-    int64_t stride;
-} cursor;
+/* Where a block works. It prefetches two addresses, a gap apart, for each two lines of B. */
+typedef struct block {
+    const char *a, *b, *prefetch;
+    float *c;
+    int64_t a_stride, b_stride, c_stride, prefetch_stride, prefetch_gap;
+    int steps;
+    bool accumulate;
+} block;
 
-/* `rows` x `vectors` of C, from (row, column) on. */
-VEC_INLINE void multiply_block(format f, int rows, int vectors, const wh_product *p, int steps,
-                               int row, int column, cursor *prefetch) {
-    const char *a = p->a + row * p->a_stride, *b = p->b + column / VEC_LANES * vector_bytes(f);
-    float *c = p->c + row * p->c_stride + column;
-    int64_t a_stride = p->a_stride, b_stride = p->panel->step_bytes, c_stride = p->c_stride;
-    cursor next = *prefetch;
-
+/* The micro-kernel: `rows` x `vectors` of C. */
+VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
     vec sums[MAX_ROWS][MAX_VECTORS];
-    UNROLLED_FOR (int r = 0; r < rows; r++) {
+    UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_splat(0);
-    }
-    if (p->accumulate) {
-        UNROLLED_FOR (int r = 0; r < rows; r++) {
+    if (k->accumulate)
+        UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[r][v] = vec_load(c + r * c_stride + v * VEC_LANES);
-        }
-    }
+                sums[r][v] = vec_load(k->c + r * k->c_stride + v * VEC_LANES);
+
+    const char *a = k->a, *b = k->b, *prefetch = k->prefetch;
+    int steps = k->steps;
     do {
-        UNROLLED_FOR (int byte = 0; byte < vectors * vector_bytes(f); byte += WH_LINE) {
-            __builtin_prefetch(next.at, 0, 2);
-            next.at += next.stride;
+        UNROLLED_FOR (int byte = 0; byte < vectors * vector_bytes(f); byte += 2 * WH_LINE) {
+            __builtin_prefetch(prefetch);
+            __builtin_prefetch(prefetch + k->prefetch_gap);
+            prefetch += k->prefetch_stride;
         }
         UNROLLED_FOR (int part = 0; part < parts_of(f); part++, a += 4) {
             vec columns[MAX_VECTORS];
             UNROLLED_FOR (int v = 0; v < vectors; v++)
                 columns[v] = load_part(f, b + v * vector_bytes(f), part);
             UNROLLED_FOR (int r = 0; r < rows; r++) {
-                vec element = vec_broadcast(a + r * a_stride);
+                vec element = vec_broadcast(a + r * k->a_stride);
                 UNROLLED_FOR (int v = 0; v < vectors; v++)
                     sums[r][v] = multiply_add(f, sums[r][v], element, columns[v]);
             }
         }
-        b += b_stride;
+        b += k->b_stride;
     } while (--steps);
-    UNROLLED_FOR (int r = 0; r < rows; r++) {
+    k->prefetch = prefetch;
+
+    float *c = k->c;
+    int64_t c_stride = k->c_stride;
+    UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++)
             vec_store(c + r * c_stride + v * VEC_LANES, sums[r][v]);
-    }
-    *prefetch = next;
 }
 
-VEC_INLINE void multiply_rows(format f, int rows, const wh_product *p, int steps, int row,
-                              cursor *prefetch) {
-    int column = 0;
-    UNROLLED_FOR (int halvings = 0; halvings < 3; halvings++) {
-        int vectors = vectors_for(rows) >> halvings;
-        for (; vectors && column + (vectors - 1) * VEC_LANES < p->columns;
-             column += vectors * VEC_LANES)
-            multiply_block(f, rows, vectors, p, steps, row, column, prefetch);
+/* Each size is a function of its own, so that its loop has all the registers to itself. */
+#define EACH_ROWS(X, f, v) X(f, 1, v) X(f, 2, v) X(f, 3, v) X(f, 4, v) X(f, 5, v) X(f, 6, v)
+#define EACH_SIZE(X, f) EACH_ROWS(X, f, 1) EACH_ROWS(X, f, 2) EACH_ROWS(X, f, 4)
+#ifdef VEC_BF16_DOT
+#define EACH_BLOCK(X)                                                                              \
+    EACH_SIZE(X, F32) EACH_SIZE(X, F16) EACH_SIZE(X, BF16_WIDENED) EACH_SIZE(X, BF16_DOT)
+#else
+#define EACH_BLOCK(X) EACH_SIZE(X, F32) EACH_SIZE(X, F16) EACH_SIZE(X, BF16_WIDENED)
+#endif
+#define DEFINE(f, rows, vectors)                                                                   \
+    static void f##_##rows##x##vectors(block *k) {                                                 \
+        if ((vectors) <= vectors_for(rows)) multiply_block(f, rows, vectors, k);                   \
     }
+#define ENTRY(f, rows, vectors) [f][(rows)-1][(vectors) / 2] = f##_##rows##x##vectors,
+EACH_BLOCK(DEFINE)
+static void (*const blocks[][MAX_ROWS][3])(block *) = {EACH_BLOCK(ENTRY)};
+
+static format format_of(const wh_product *p) {
+    if (p->panel->type == WH_BF16) return p->a_type == WH_BF16 ? BF16_DOT : BF16_WIDENED;
+    return p->panel->type == WH_F16 ? F16 : F32;
 }
 
-VEC_INLINE void multiply(format f, const wh_product *p) {
-    int steps = f == F32 || f == F16 ? p->depth : (p->depth + 1) / 2;
-    int blocks = (p->rows + MAX_ROWS - 1) / MAX_ROWS;
+/* Spreads the prefetches evenly over the product. The CPU may drop one when it is busy, so where
+ * there are enough of them each line is asked for twice, a system page apart. */
+VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int vectors,
+                              block *k) {
+    enum { RETRY_GAP = 4096 };
+    unsigned per_pair = wh_min(vectors_for(p->rows), 2 * WH_LINE / vector_bytes(f));
+    unsigned pairs = (vectors + per_pair - 1) / per_pair * steps;
+    unsigned stride = ((unsigned)p->prefetch.bytes + pairs - 1) / pairs;
+    k->prefetch = p->prefetch.start;
+    k->prefetch_stride = stride < 2 * WH_LINE ? stride : 2 * WH_LINE;
+    k->prefetch_gap = stride > WH_LINE ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
+}
+
+void KERNEL(multiply)(const wh_product *p) {
+    format f = format_of(p);
+    unsigned runs = (p->rows + MAX_ROWS - 1U) / MAX_ROWS;
     int vectors = (p->columns + VEC_LANES - 1) / VEC_LANES;
-    int block_bytes = (int)wh_min(vectors_for(p->rows) * vector_bytes(f), WH_LINE);
-    int64_t lines = wh_ceil_div(vectors * vector_bytes(f), block_bytes) * steps * blocks;
-    cursor prefetch = {p->b, 0};
-    if (p->prefetch.bytes)
-        prefetch =
-            (cursor){p->prefetch.start, wh_min(wh_ceil_div(p->prefetch.bytes, lines), WH_LINE)};
-
-    /* Even blocks: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
-    int small = p->rows / blocks, larger = p->rows % blocks;
-    for (int block = 0, row = 0; block < blocks; block++) {
-        int rows = small + (block < larger);
-        switch (rows) {
-        case 1: multiply_rows(f, 1, p, steps, row, &prefetch); break;
-        case 2: multiply_rows(f, 2, p, steps, row, &prefetch); break;
-        case 3: multiply_rows(f, 3, p, steps, row, &prefetch); break;
-        case 4: multiply_rows(f, 4, p, steps, row, &prefetch); break;
-        case 5: multiply_rows(f, 5, p, steps, row, &prefetch); break;
-        default: multiply_rows(f, 6, p, steps, row, &prefetch); break;
+    block k = {.a = p->a,
+               .prefetch = p->b,
+               .a_stride = p->a_stride,
+               .b_stride = p->panel->step_bytes,
+               .c_stride = p->c_stride,
+               .steps = (p->depth + p->panel->pack - 1) / p->panel->pack,
+               .accumulate = p->accumulate};
+    if (p->prefetch.bytes) pace_prefetch(p, f, runs * k.steps, vectors, &k);
+    /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
+    for (unsigned run = 0, row = 0; run < runs; run++) {
+        int rows = p->rows / runs + (run < p->rows % runs);
+        for (int v = 0, width = vectors_for(rows); v < vectors; v += width) {
+            while (v + width > vectors) width /= 2;
+            k.b = p->b + v * vector_bytes(f);
+            k.c = p->c + row * p->c_stride + v * VEC_LANES;
+            blocks[f][rows - 1][width / 2](&k);
         }
         row += rows;
+        k.a += rows * p->a_stride;
     }
-}
-
-void KERNEL(multiply)(const wh_product *product) {
-    if (product->panel->type == WH_F32) multiply(F32, product);
-    else if (product->panel->type == WH_F16) multiply(F16, product);
-#ifdef VEC_BF16_DOT
-    else if (product->a_type == WH_BF16) multiply(BF16_DOT, product);
-#endif
-    else multiply(BF16_WIDENED, product);
 }
 
 VEC_INLINE double only_multiply(format f, int64_t rounds, float *sink) {
@@ -144,10 +158,10 @@ double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink) {
 }
 
 void KERNEL(only_read)(wh_span span, float *sink) {
-    enum { AHEAD = 4096 };
+    enum { AHEAD = 16384 };
     uvec total = {0};
     for (int64_t at = 0; at + WH_LINE <= span.bytes; at += WH_LINE) {
-        __builtin_prefetch(span.start + at + AHEAD, 0, 2);
+        __builtin_prefetch(span.start + at + AHEAD);
         UNROLLED_FOR (int byte = 0; byte < WH_LINE; byte += VEC_BYTES)
             total |= (uvec)vec_load(span.start + at + byte);
     }

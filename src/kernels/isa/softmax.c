@@ -32,6 +32,8 @@ VEC_INLINE float weigh(wh_type type, float *scores, int begin, int end, float ro
     for (int stride = begin; stride < end; stride += STRIDE) {
         UNROLLED_FOR (int half = 0; half < 2; half++) {
             int key = stride + half * 2 * VEC_LANES;
+            UNROLLED_FOR (int line = 0; line < 2 * VEC_LANES; line += WH_LINE / 4)
+                __builtin_prefetch(scores + 2 * WH_SCORE_STRIDE + key + line, 1);
             vec low = (vec_load(scores + key) - row_max) * scale_log2;
             vec high = (vec_load(scores + key + VEC_LANES) - row_max) * scale_log2;
             if (type == WH_F32) {
@@ -52,23 +54,45 @@ VEC_INLINE float weigh(wh_type type, float *scores, int begin, int end, float ro
     return vec_sum_of(sums[0] + sums[1]);
 }
 
-void KERNEL(softmax)(const wh_head *head, float *scores, int begin, int end, int extent,
-                     float *state) {
-    int first = 0, last = 0;
-    state[WH_STATE_SUM] = 0;
-    if (begin < end) {
-        first = begin / STRIDE * STRIDE, last = (end + STRIDE - 1) / STRIDE * STRIDE;
-        if (first < begin) hide_outside(scores, first, begin, end);
-        if (last > end) hide_outside(scores, last - STRIDE, begin, end);
-        float row_max = state[WH_STATE_MAX] = largest(scores, first, last);
-        if (row_max == -INFINITY) row_max = 0; /* -inf minus -inf would be NaN */
-        state[WH_STATE_SUM] = head->operand_type == WH_BF16
-                                  ? weigh(WH_BF16, scores, first, last, row_max, head->scale_log2)
-                                  : weigh(WH_F32, scores, first, last, row_max, head->scale_log2);
+/* The whole strides that hold the keys a row sees, and the largest of their scores. */
+typedef struct seen {
+    int first, last;
+    float largest;
+} seen;
+
+VEC_INLINE seen look_at(const wh_job *job, int row, wh_segment s) {
+    int begin = (int)wh_max(job->rows[row].begin, s.begin) - s.start;
+    int end = (int)wh_min(job->rows[row].end, s.end) - s.start;
+    if (begin >= end) return (seen){0, 0, -INFINITY};
+    float *scores = job->scores + row * WH_SCORE_STRIDE;
+    int first = begin & -STRIDE, last = (end + STRIDE - 1) & -STRIDE;
+    if (first < begin) hide_outside(scores, first, begin, end);
+    if (last > end) hide_outside(scores, last - STRIDE, begin, end);
+    return (seen){first, last, largest(scores, first, last)};
+}
+
+VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *states) {
+    size_t bytes = wh_type_bytes(type);
+    int extent = (int)wh_round_up(s.end, job->head->values.pack) - s.start;
+    seen next = look_at(job, 0, s);
+    for (int r = 0; r < job->row_count; r++, states += wh_state_floats(job->head->value_dim)) {
+        /* Finding the next row's maximum is a long chain that overlaps with this row's work. */
+        seen row = next;
+        if (r + 1 < job->row_count) next = look_at(job, r + 1, s);
+        float *scores = job->scores + r * WH_SCORE_STRIDE;
+        float shift = row.largest == -INFINITY ? 0 : row.largest; /* -inf minus -inf is NaN */
+        states[WH_STATE_MAX] = row.largest;
+        states[WH_STATE_SUM] =
+            weigh(type, scores, row.first, row.last, shift, job->head->scale_log2);
+        if (row.first > 0) memset(scores, 0, row.first * bytes);
+        if (row.last < extent)
+            memset((char *)scores + row.last * bytes, 0, (extent - row.last) * bytes);
     }
-    size_t bytes = wh_type_bytes(head->operand_type);
-    if (first > 0) memset(scores, 0, first * bytes);
-    if (last < extent) memset((char *)scores + last * bytes, 0, (extent - last) * bytes);
+}
+
+void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states) {
+    if (job->head->operand_type == WH_BF16) softmax(WH_BF16, job, s, states);
+    else softmax(WH_F32, job, s, states);
 }
 
 void KERNEL(fold)(const wh_head *head, float *left, const float *right) {
