@@ -1,13 +1,16 @@
-/* The attention operation:  out = softmax(scale * Q K^T + mask) V.
+/* The attention operation:  out = softmax(softcap(scale * Q K^T) + ALiBi + mask) V.
  *
- * One call serves MHA, GQA and MQA, prefill and decode. Query head h reads KV head
- * h / (heads / kv_heads). A query that sees no key gives 0.
+ * One call serves MHA, GQA, MQA and MLA, prefill and decode. Query head h reads KV head
+ * h / (heads / kv_heads). A key that a query does not see never reaches its output, even if it
+ * holds NaN. A query that sees no key gives 0, and a log-sum-exp of -infinity.
  *
- * Scores and sums are f32. Where the queries, keys and values are all bf16 and the CPU has bf16
- * products, the softmax weights are rounded to bf16; in every other case the arithmetic is f32.
+ * Scores and sums are f32, and so are the products if the queries are. bf16 queries on bf16 values
+ * have their softmax weights rounded to bf16 where the CPU has bf16 products. Against int8 or int4
+ * pages, the queries and the weights are rounded to 8 bits.
  *
  * On one build and instruction set, a query's output has the same bits whatever the batch, the
- * thread count, the prefill chunking, and whether its keys are in pages or in tensors. */
+ * thread count, the prefill chunking, the pages it shares, and whether its keys are in pages or in
+ * tensors. */
 #ifndef WRITEHEAD_ATTENTION_H
 #define WRITEHEAD_ATTENTION_H
 
@@ -24,28 +27,77 @@ typedef struct wh_attention_desc {
     int queries, keys;
     const int32_t *query_counts, *key_counts;
 
-    bool causal; /* aligned to the last key: query i sees keys 0 .. i + keys - queries */
-    float scale; /* 0: 1 / sqrt(head_dim). It must not be negative. */
-    int threads; /* 0: wh_default_threads() */
+    /* A sequence's query i stands at position offset + i among its keys. */
+    const int32_t *query_offsets; /* [batch]; NULL: keys - queries, so that the last two align */
+    bool causal;                  /* a query sees no key after its position */
+    int window; /* a query sees no key this far before it, or further: W counts its own. 0: none */
+
+    float scale;   /* 0: 1 / sqrt(head_dim). It must not be negative. */
+    float softcap; /* a scaled score x becomes softcap * tanh(x / softcap); 0: none */
+    int threads;   /* 0: wh_default_threads() */
 } wh_attention_desc;
 
-/* Where the keys and values are. Set one of the three. */
+/* Another engine's pages, which hold one row a token. */
+typedef struct wh_row_pages {
+    /* [page_count][page_tokens][kv_heads][dim], with batch_stride as the stride of a page. The
+     * default strides are the NHD layout; HND has token_stride = dim and
+     * head_stride = page_tokens * dim. */
+    wh_tensor k, v;
+    int page_tokens, page_count;
+    const wh_page_table *tables; /* [batch]: token t is in page pages[t / page_tokens] */
+} wh_row_pages;
+
+/* Where the keys and values are. Set one of the four. */
 typedef struct wh_kv {
-    /* Tensors: [batch][keys][kv_heads][head_dim] and [...][value_dim]. */
+    /* Tensors: [batch][keys][kv_heads][head_dim] and [...][value_dim]. For MLA, v is k. */
     wh_tensor k, v;
 
     /* A layer of a cache's sequences[batch]. Each must hold exactly the described keys. */
     wh_sequence *const *sequences;
     int layer;
 
-    /* The caller's own pages. */
-    const wh_pages *pages;
+    const wh_pages *pages; /* the caller's own, filled by wh_pages_write */
+    const wh_row_pages *row_pages;
 } wh_kv;
 
+/* A borrowed [batch][heads][queries][width] array. WH_BOOL hides the keys where it is 0. A float
+ * type is added to the scores, and hides the keys where it is -infinity. Strides count elements. */
+typedef struct wh_mask {
+    const void *data; /* NULL: no mask */
+    wh_type type;
+    /* It covers each sequence's last `width` keys and leaves the earlier ones alone, which suits a
+     * speculative tree. 0: it starts at key 0, and is as wide as the batch's longest sequence. */
+    int width;
+    int64_t batch_stride; /* 0: all sequences share it */
+    int64_t head_stride;  /* 0: all heads share it */
+    int64_t query_stride; /* 0: its width. WH_BROADCAST: all queries share it. */
+} wh_mask;
+
+/* What may change from layer to layer under one plan. Every field is optional. */
+typedef struct wh_extras {
+    wh_mask mask;
+    const float *alibi_slopes; /* [heads]: adds -slope * |query's position - key's| */
+    const float *sinks;        /* [heads]: a further logit in each softmax, with a value of 0 */
+    float *lse; /* out, [all queries of the batch][heads]: log(sum(exp(logit))), sinks included */
+} wh_extras;
+
 /* q is [batch][queries][heads][head_dim] and out is [batch][queries][heads][value_dim], each of
- * any type. out must not overlap the inputs. */
+ * any float type. out must not overlap the inputs. extras may be NULL. */
 WH_API wh_status wh_attention(const wh_attention_desc *desc, const wh_tensor *q, const wh_kv *kv,
-                              const wh_tensor *out);
+                              const wh_tensor *out, const wh_extras *extras);
+
+/* Attention over some of the keys: dense [rows][value_dim] outputs and their [rows] log-sum-exps.
+ */
+typedef struct wh_partial {
+    void *out;
+    wh_type type;
+    float *lse;
+} wh_partial;
+
+/* Joins parts[count], taken over disjoint keys, into attention over all of them. merged may be one
+ * of the parts, and its lse may be NULL. Give sinks to only one part. */
+WH_API wh_status wh_merge(const wh_partial *parts, int count, int64_t rows, int value_dim,
+                          const wh_partial *merged);
 
 /* The same in two parts, for engines: prepare once a step, then run once a layer.
  * A plan is used by one thread at a time. */
@@ -54,12 +106,14 @@ typedef struct wh_plan wh_plan;
 WH_API wh_status wh_plan_create(wh_plan **plan);
 WH_API void wh_plan_destroy(wh_plan *plan);
 
-/* Checks and copies desc, divides the work and sizes the scratch memory, which it reuses. */
-WH_API wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc);
+/* Checks and copies desc, divides the work and sizes the scratch memory, which it reuses.
+ * kv may be NULL. If it gives pages, which need not hold the step's new tokens yet, those that
+ * several sequences share will be read once for them all, and each run's kv must share them too. */
+WH_API wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv);
 
 /* Allocates nothing. */
 WH_API wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv,
-                             const wh_tensor *out);
+                             const wh_tensor *out, const wh_extras *extras);
 
 /* The memory that the plan holds. */
 WH_API size_t wh_plan_bytes(const wh_plan *plan);

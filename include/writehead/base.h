@@ -45,9 +45,12 @@ typedef enum wh_type {
     WH_F32,
     WH_F16,
     WH_BF16,
+    WH_INT8, /* only in pages */
+    WH_INT4, /* only in pages */
+    WH_BOOL, /* only in masks: one byte an element */
 } wh_type;
 
-/* "f32", "f16" or "bf16"; NULL for any other value. */
+/* "f32", "f16", "bf16", "int8", "int4" or "bool"; NULL for any other value. */
 WH_API const char *wh_type_name(wh_type type);
 
 /* A stride that really is zero: every index along that axis reads the same elements. */

@@ -16,6 +16,9 @@ typedef struct wh_kv_shape {
     int head_dim;
     int value_dim; /* 0: head_dim */
     wh_type type;
+    wh_type value_type; /* 0: type */
+    /* MLA: a token's value is the first value_dim elements of its key, and is not stored again. */
+    bool latent;
 } wh_kv_shape;
 
 /* The bytes of one layer's page. It is a multiple of 64. */
@@ -27,7 +30,7 @@ typedef struct wh_new_tokens {
     int tokens;                  /* for each sequence, unless token_counts is given */
     const int32_t *token_counts; /* [batch] */
     wh_tensor k;                 /* [batch][tokens][kv_heads][head_dim] */
-    wh_tensor v;                 /* [batch][tokens][kv_heads][value_dim] */
+    wh_tensor v; /* [batch][tokens][kv_heads][value_dim]; not read for a latent shape */
     int threads;
 } wh_new_tokens;
 

@@ -90,7 +90,7 @@ static void add_block(planner *p, wh_task block) {
     }
     if (plan->merges)
         plan->merges[plan->merge_count] =
-            (wh_merge){plan->task_count, (int)wh_ceil_div(block.end, span)};
+            (wh_division){plan->task_count, (int)wh_ceil_div(block.end, span)};
     plan->merge_count++;
     for (int64_t begin = 0; begin < block.end; begin += span) {
         wh_task part = block;
@@ -161,7 +161,7 @@ static wh_status allocate(wh_plan *plan) {
     char *memory = plan->memory.data;
     plan->sequences = (wh_plan_sequence *)(memory + sequences);
     plan->tasks = (wh_task *)(memory + tasks);
-    plan->merges = (wh_merge *)(memory + merges);
+    plan->merges = (wh_division *)(memory + merges);
     plan->partials = (float *)(memory + partials);
     plan->workers = memory + workers;
     return WH_OK;
@@ -182,7 +182,8 @@ static wh_status check(planner *p) {
                           INT32_MAX);
 }
 
-wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc) {
+wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv) {
+    (void)kv;
     WH_REQUIRE(plan);
     WH_REQUIRE(desc);
     planner p = {.plan = {.desc = *desc, .memory = plan->memory},

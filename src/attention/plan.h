@@ -27,10 +27,10 @@ typedef struct wh_task {
 } wh_task;
 
 /* A divided block: its tasks are consecutive, in the order of their keys. */
-typedef struct wh_merge {
+typedef struct wh_division {
     int64_t first_task;
     int tasks;
-} wh_merge;
+} wh_division;
 
 /* Byte offsets within one worker's scratch memory. */
 typedef struct wh_scratch {
@@ -51,7 +51,7 @@ struct wh_plan {
     wh_buffer memory; /* holds all that follows */
     wh_plan_sequence *sequences;
     wh_task *tasks;
-    wh_merge *merges;
+    wh_division *merges;
     float *partials;
     char *workers; /* [threads][scratch.bytes] */
 };

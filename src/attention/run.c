@@ -147,7 +147,7 @@ static void run_merge(void *context, int64_t index, int worker) {
     const run *r = context;
     const wh_plan *plan = r->plan;
     int64_t runs = wh_ceil_div(plan->max_rows, MERGE_ROWS);
-    const wh_merge *merge = &plan->merges[index / runs];
+    const wh_division *merge = &plan->merges[index / runs];
     const wh_task *tasks = &plan->tasks[merge->first_task];
     int first = (int)(index % runs) * MERGE_ROWS;
     for (int row = first; row < first + MERGE_ROWS && row < tasks->rows; row++)
@@ -155,7 +155,9 @@ static void run_merge(void *context, int64_t index, int worker) {
                               row_in(r, &r->out, tasks, row), r->out.type);
 }
 
-wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out) {
+wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,
+                      const wh_extras *extras) {
+    if (extras) return WH_FAIL(WH_UNSUPPORTED, "extras are not implemented");
     WH_REQUIRE(plan);
     WH_REQUIRE(kv);
     if (!plan->kernels) return WH_FAIL(WH_INVALID, "the plan has not been prepared");
@@ -169,10 +171,10 @@ wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const 
 }
 
 wh_status wh_attention(const wh_attention_desc *desc, const wh_tensor *q, const wh_kv *kv,
-                       const wh_tensor *out) {
+                       const wh_tensor *out, const wh_extras *extras) {
     wh_plan plan = {0};
-    wh_status status = wh_plan_prepare(&plan, desc);
-    if (status == WH_OK) status = wh_plan_run(&plan, q, kv, out);
+    wh_status status = wh_plan_prepare(&plan, desc, kv);
+    if (status == WH_OK) status = wh_plan_run(&plan, q, kv, out, extras);
     wh_buffer_free(&plan.memory);
     return status;
 }

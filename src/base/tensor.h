@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-/* Checks a type, and replaces 0 by fallback. */
+/* Checks a float type, and replaces 0 by fallback. */
 wh_status wh_resolve_type(const char *name, wh_type given, wh_type fallback, wh_type *type);
 
 /* Each sequence's token count: the same for all, or from an array. */

@@ -109,6 +109,11 @@ int wh_sequence_layer_length(const wh_sequence *sequence, int layer) {
     return sequence->lengths[layer];
 }
 
+int wh_sequence_layer_start(const wh_sequence *sequence, int layer) {
+    (void)sequence, (void)layer;
+    return 0;
+}
+
 wh_status wh_sequence_truncate(wh_sequence *sequence, int length) {
     WH_REQUIRE(sequence);
     WH_TRY(wh_check_range("the truncated length", length, 0, wh_sequence_length(sequence)));

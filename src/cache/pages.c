@@ -1,6 +1,8 @@
 /* The size of a page, and writing tokens into pages. */
 #include "cache/pages.h"
 
+#include <string.h>
+
 #include "base/parallel.h"
 
 wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout) {
@@ -27,17 +29,38 @@ wh_status wh_page_bytes(const wh_kv_shape *shape, size_t *bytes) {
     return WH_OK;
 }
 
-void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
-                    wh_tiles *values) {
+static void head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys, wh_tiles *values) {
     const wh_page_layout *layout = &paged->layout;
     *keys = (wh_tiles){.data = paged->data + (kv_head * layout->head_bytes << paged->slab_shift),
-                       .pages = paged->table(paged->owner, sequence),
+
                        .stride = layout->keys.bytes,
                        .slab_shift = paged->slab_shift,
                        .slab_stride = paged->slab_stride};
     *values = *keys;
     values->data += layout->keys.bytes << paged->slab_shift;
     values->stride = layout->values.bytes;
+}
+
+void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
+                    wh_tiles *values) {
+    head_tiles(paged, kv_head, keys, values);
+    keys->pages = values->pages = paged->table(paged->owner, sequence);
+}
+
+void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int32_t from_page,
+                  int tokens) {
+    const wh_page_layout *layout = &from->layout;
+    for (int head = 0; head < layout->shape.kv_heads; head++) {
+        wh_tiles to_keys, to_values, from_keys, from_values;
+        head_tiles(to, head, &to_keys, &to_values);
+        head_tiles(from, head, &from_keys, &from_values);
+        char *keys = wh_page_address(&to_keys, to_page),
+             *values = wh_page_address(&to_values, to_page);
+        memcpy(keys, wh_page_address(&from_keys, from_page), layout->keys.bytes);
+        memcpy(values, wh_page_address(&from_values, from_page), layout->values.bytes);
+        wh_erase_columns(&layout->keys, keys, tokens, WH_TILE);
+        wh_erase_depths(&layout->values, values, tokens, WH_TILE);
+    }
 }
 
 wh_status wh_check_page_table(const wh_pages *pages, int sequence, int64_t begin, int64_t end) {

@@ -32,6 +32,10 @@ typedef struct wh_paged {
 void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
                     wh_tiles *values);
 
+/* Copies a page's first `tokens` tokens, and zeroes what its other slots hold. */
+void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int32_t from_page,
+                  int tokens);
+
 wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged);
 
 /* Checks that a sequence's table covers tokens begin to end - 1, with pages that exist. */

@@ -10,4 +10,7 @@ wh_status wh_paged_of_sequences(wh_sequence *const *sequences, int batch, int la
 
 int wh_sequence_layer_length(const wh_sequence *sequence, int layer);
 
+/* The first token that the layer still holds: 0, unless its window has given pages back. */
+int wh_sequence_layer_start(const wh_sequence *sequence, int layer);
+
 #endif

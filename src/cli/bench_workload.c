@@ -143,7 +143,7 @@ static wh_status fill(bench_workload *w, bool plain) {
     if (plain) return WH_OK;
     WH_TRY(fill_cache(w));
     WH_TRY(wh_plan_create(&w->plan));
-    return wh_plan_prepare(w->plan, &w->desc);
+    return wh_plan_prepare(w->plan, &w->desc, NULL);
 }
 
 wh_status bench_workload_create(const bench_case *shape, bool plain, int threads,
@@ -185,11 +185,11 @@ wh_status bench_workload_run(bench_workload *w) {
     for (int layer = 0; layer < w->shape.layers; layer++) {
         if (w->plan) {
             wh_kv kv = {.sequences = w->sequences, .layer = layer};
-            WH_TRY(wh_plan_run(w->plan, &q, &kv, &out));
+            WH_TRY(wh_plan_run(w->plan, &q, &kv, &out, NULL));
         } else {
             int64_t block = (int64_t)layer * w->shape.batch;
             wh_kv kv = {.k = array_tensor(&w->k, block), .v = array_tensor(&w->v, block)};
-            WH_TRY(wh_attention(&w->desc, &q, &kv, &out));
+            WH_TRY(wh_attention(&w->desc, &q, &kv, &out, NULL));
         }
     }
     return WH_OK;

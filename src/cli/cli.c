@@ -26,7 +26,7 @@ cli_option cli_json_option(bool *json) {
 
 static wh_status store_type(const cli_option *option, const char *text) {
     char names[64] = "";
-    for (wh_type type = WH_F32; wh_type_name(type); type++) {
+    for (wh_type type = WH_F32; type <= WH_INT4; type++) {
         if (strcmp(text, wh_type_name(type)) == 0) {
             *option->type = type;
             return WH_OK;

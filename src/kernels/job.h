@@ -58,12 +58,16 @@ typedef struct wh_tiles {
     int64_t slab_stride;
 } wh_tiles;
 
+static inline char *wh_page_address(const wh_tiles *tiles, int32_t page) {
+    int32_t slab = page >> tiles->slab_shift;
+    return tiles->data + slab * tiles->slab_stride +
+           (page - (slab << tiles->slab_shift)) * tiles->stride;
+}
+
 /* The row of this token, or the tile that holds it. */
 static inline char *wh_tile_address(const wh_tiles *tiles, int token) {
     if (!tiles->pages) return tiles->data + token * tiles->stride;
-    int32_t page = tiles->pages[token / WH_TILE], slab = page >> tiles->slab_shift;
-    return tiles->data + slab * tiles->slab_stride +
-           (page - (slab << tiles->slab_shift)) * tiles->stride;
+    return wh_page_address(tiles, tiles->pages[token / WH_TILE]);
 }
 
 typedef struct wh_job {

@@ -35,4 +35,8 @@ static inline wh_panel wh_value_panel(wh_type type, int value_dim) {
     return wh_panel_of(type, WH_TILE, value_dim);
 }
 
+/* Zero columns, or depths, begin to end - 1. */
+void wh_erase_columns(const wh_panel *panel, char *data, int begin, int end);
+void wh_erase_depths(const wh_panel *panel, char *data, int begin, int end);
+
 #endif

@@ -166,7 +166,7 @@ wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_des
     attention.key_counts = step->key_counts;
     attention.causal = desc->causal;
     attention.threads = step->threads;
-    WH_TRY(wh_plan_prepare(step->plan, &attention));
+    WH_TRY(wh_plan_prepare(step->plan, &attention, &(wh_kv){.sequences = desc->sequences}));
     step->prepared = true;
     return WH_OK;
 }
@@ -248,7 +248,7 @@ wh_status wh_layer_forward(const wh_layer *layer, wh_step *step, int cache_layer
         WH_TRY(wh_cache_append(step->sequences, cache_layer, &tokens));
         kv = (wh_kv){.sequences = step->sequences, .layer = cache_layer};
     }
-    WH_TRY(wh_plan_run(step->plan, &q, &kv, &(wh_tensor){.data = step->mixed}));
+    WH_TRY(wh_plan_run(step->plan, &q, &kv, &(wh_tensor){.data = step->mixed}, NULL));
 
     wh_linear_apply(layer->o, step->mixed, step->tokens, y, step->scratch, step->threads);
     return WH_OK;

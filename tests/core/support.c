@@ -158,7 +158,7 @@ wh_pages poisoned_pages(const problem *p) {
 
 float *attend(const problem *p, const wh_kv *kv) {
     wh_tensor out = filled_tensor(WH_F32, p->outputs, NAN);
-    assert_ok(wh_attention(&p->desc, &p->q, kv, &out));
+    assert_ok(wh_attention(&p->desc, &p->q, kv, &out, NULL));
     return out.data;
 }
 

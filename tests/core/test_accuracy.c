@@ -16,7 +16,7 @@ static void check(const problem *p) {
 
     wh_pages pages = poisoned_pages(p);
     wh_tensor out = filled_tensor(type, p->outputs, NAN);
-    assert_ok(wh_attention(d, &p->q, &(wh_kv){.pages = &pages}, &out));
+    assert_ok(wh_attention(d, &p->q, &(wh_kv){.pages = &pages}, &out, NULL));
     double error = relative_error(doubles_of(out, p->outputs), want, p->outputs);
     if (!(error <= limit))
         fail_msg("%s, heads %d/%d, widths %d/%d, %d x %d, causal %d: error %g is above %g",
