@@ -124,8 +124,8 @@ wh_status wh_sequence_truncate(wh_sequence *sequence, int length) {
     return WH_OK;
 }
 
-static const int32_t *sequence_table(const void *sequences, int sequence) {
-    return ((wh_sequence *const *)sequences)[sequence]->pages;
+static const int32_t *sequence_table(const wh_paged *paged, int sequence) {
+    return ((wh_sequence *const *)paged->owner)[sequence]->pages;
 }
 
 wh_status wh_paged_of_sequences(wh_sequence *const *sequences, int batch, int layer,

@@ -44,7 +44,7 @@ static void head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys, wh_ti
 void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
                     wh_tiles *values) {
     head_tiles(paged, kv_head, keys, values);
-    keys->pages = values->pages = paged->table(paged->owner, sequence);
+    keys->pages = values->pages = paged->table(paged, sequence);
 }
 
 void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int32_t from_page,
@@ -78,8 +78,8 @@ wh_status wh_check_page_table(const wh_pages *pages, int sequence, int64_t begin
     return WH_OK;
 }
 
-static const int32_t *callers_table(const void *tables, int sequence) {
-    return ((const wh_page_table *)tables)[sequence].pages;
+static const int32_t *callers_table(const wh_paged *paged, int sequence) {
+    return ((const wh_page_table *)paged->owner)[sequence].pages;
 }
 
 wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged) {

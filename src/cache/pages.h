@@ -26,7 +26,8 @@ typedef struct wh_paged {
     int64_t slab_stride;
     wh_page_layout layout;
     const void *owner;
-    const int32_t *(*table)(const void *owner, int sequence);
+    int group; /* which of a cache's page tables the layer uses */
+    const int32_t *(*table)(const struct wh_paged *paged, int sequence);
 } wh_paged;
 
 void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
