@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.18)
+cmake_minimum_required(VERSION 3.20)
 project(writehead VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Attention with shared keys and values for LLM inference")
 
@@ -69,12 +69,10 @@ if(WRITEHEAD_ENGINE)
   target_link_libraries(writehead-engine PUBLIC writehead)
 
   file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/cli/main.c)
   add_executable(program ${cli_sources})
   target_link_libraries(program PRIVATE engine core PkgConfig::POPT)
   set_target_properties(program PROPERTIES OUTPUT_NAME writehead)
   install(TARGETS program)
-  endif()
 endif()
 
 include(CMakePackageConfigHelpers)

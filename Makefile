@@ -1,0 +1,57 @@
+# The everyday commands, over CMake. Each installs the Debian packages that it lacks.
+# docs/building.md explains the targets and the variables.
+BUILD ?= build
+PREFIX ?= /usr/local
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+VENV ?= .venv
+
+export CMAKE_GENERATOR ?= Ninja
+export WRITEHEAD_BUILD := $(BUILD)
+configure = cmake -S . -B "$(BUILD)" --log-level=WARNING $(CMAKE_FLAGS)
+python = "$(VENV)/bin/python"
+# An environment that the user names is theirs, and is used as it is.
+environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)
+
+.NOTPARALLEL:
+.PHONY: all demo test test-c test-python lint bench install clean
+
+all:
+	@scripts/install-packages build
+	$(configure)
+	cmake --build "$(BUILD)" --target program writehead-engine
+
+demo: all
+	@scripts/demo "$(BUILD)/writehead" "$(MODEL)"
+
+test: test-c test-python
+
+test-c:
+	@scripts/install-packages build test
+	$(configure) -DWRITEHEAD_TESTS=ON
+	cmake --build "$(BUILD)"
+	ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error
+
+test-python: all $(environment)
+	@scripts/install-packages test
+	$(python) -m pytest
+
+lint: $(environment)
+	@scripts/install-packages build test lint
+	$(configure) -DWRITEHEAD_TESTS=ON
+	scripts/lint "$(BUILD)" $(python)
+
+bench: all $(environment)
+	$(python) -m bench --program "$(BUILD)/writehead" $(addprefix --ggml ,$(GGML)) $(BENCH_FLAGS)
+
+install: all
+	cmake --install "$(BUILD)" --prefix "$(PREFIX)"
+
+clean:
+	if [ -e "$(BUILD)/CMakeCache.txt" ]; then rm -rf "$(BUILD)"; fi
+
+# The copy records what is installed, so a cut install is taken up again.
+.venv/requirements-dev.txt: requirements-dev.txt
+	@scripts/install-packages python
+	python3 -m venv .venv
+	$(python) -m pip install --no-compile --requirement $<
+	cp $< $@
