@@ -108,7 +108,8 @@ WH_API void wh_plan_destroy(wh_plan *plan);
 
 /* Checks and copies desc, divides the work and sizes the scratch memory, which it reuses.
  * kv may be NULL. If it gives pages, which need not hold the step's new tokens yet, those that
- * several sequences share will be read once for them all, and each run's kv must share them too. */
+ * several sequences share will be read once for them all, and each run's kv must share them too.
+ * After WH_NO_MEMORY the plan must be prepared again. */
 WH_API wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv);
 
 /* Allocates nothing. */

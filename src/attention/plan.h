@@ -1,40 +1,58 @@
-/* A call's work, divided into tasks.
+/* A call's work, divided among threads.
  *
- * A sequence's query rows for one KV head are numbered token by token, and within a token by the
- * heads of the group. A block is a run of those rows. A task is a block against all its keys or,
- * where that would leave threads idle, against one node of the segment tree. */
+ * For one KV head, query rows are numbered through the batch: sequence by sequence, token by token,
+ * and then by the heads that share the KV head.
+ *
+ *   A party is a run of rows and a range of keys that they all hold: a prefix that several
+ *     sequences share, or the rest of one sequence.
+ *   A block is some of a party's rows, for one KV head.
+ *   A task is a block against all its keys, or against one node of the segment tree.
+ *   A share is a run of tasks, and is what a thread takes at a time. */
 #ifndef WH_ATTENTION_PLAN_H
 #define WH_ATTENTION_PLAN_H
 
+#include "attention/source.h"
 #include "base/memory.h"
-#include "kernels/kernels.h"
-#include "writehead/attention.h"
 
 enum { WH_BLOCK_ROWS = 96 }; /* at most */
 
-typedef struct wh_plan_sequence {
-    int queries, keys;
-    int64_t earlier_queries, earlier_keys; /* of all the sequences before it */
-} wh_plan_sequence;
+/* A sequence of the batch. Members that share pages are neighbours. */
+typedef struct wh_member {
+    int sequence; /* its place in the batch */
+    int queries, keys, offset;
+    int64_t earlier_queries, earlier_keys; /* of the sequences before it in the batch */
+    int first_row;
+    int shared; /* leading keys read together with the member before; whole segments */
+} wh_member;
+
+typedef struct wh_party {
+    int member; /* the first */
+    int first_row, rows;
+    int begin, end; /* keys */
+    int parent;     /* the party that has the keys before `begin`, or -1 */
+    bool is_prefix;
+    int block_rows, blocks; /* for each KV head, last rows first */
+    int64_t first_block;
+} wh_party;
+
+typedef struct wh_block {
+    int party, kv_head;
+    int first_row, rows;
+    int begin, end; /* the keys that some row sees */
+    int64_t first_task;
+    int tasks;
+} wh_block;
 
 typedef struct wh_task {
-    int sequence, kv_head;
-    int64_t first_row;
-    int rows;
-    int begin, end; /* keys */
-    /* Where a divided block's task leaves its states, counted in states; -1 for a whole block. */
+    int64_t block;
+    int begin, end;
+    /* Where it leaves its states, counted in states; -1 if it has all its rows' keys. */
     int64_t partial;
 } wh_task;
 
-/* A divided block: its tasks are consecutive, in the order of their keys. */
-typedef struct wh_division {
-    int64_t first_task;
-    int tasks;
-} wh_division;
-
 /* Byte offsets within one worker's scratch memory. */
 typedef struct wh_scratch {
-    size_t queries, scores, tile, states, spare, bytes;
+    size_t queries, scores, tile, gathered, states, spare, bytes;
 } wh_scratch;
 
 struct wh_plan {
@@ -42,30 +60,52 @@ struct wh_plan {
     wh_attention_desc desc;    /* with its defaults filled in, and without its arrays */
     int group;                 /* query heads for each KV head */
     int64_t total_queries, total_keys;
+    int most_keys;
+
+    wh_buffer batch_memory;
+    wh_member *members; /* [batch] */
+    wh_party *parties;
+    int party_count;
 
     int threads; /* 1 where more would cost more than they save */
-    int64_t task_count, merge_count, partial_count;
-    int max_rows;
+    int64_t block_count, task_count, share_count, merge_count, partial_count;
+    int most_rows, most_segments; /* of any task */
+    int most_merged_rows;
     wh_scratch scratch;
 
-    wh_buffer memory; /* holds all that follows */
-    wh_plan_sequence *sequences;
+    wh_buffer work_memory;
+    wh_block *blocks;
     wh_task *tasks;
-    wh_division *merges;
+    int64_t *share_ends; /* tasks */
+    int64_t *merges;     /* the blocks whose rows must be put together from several tasks */
     float *partials;
     char *workers; /* [threads][scratch.bytes] */
 };
 
-/* The number of keys that a sequence's query sees. */
-static inline int wh_keys_seen(const wh_plan *plan, const wh_plan_sequence *sequence, int query) {
-    if (!plan->desc.causal) return sequence->keys;
-    return (int)wh_max(0, query + 1 + sequence->keys - sequence->queries);
+typedef struct wh_range {
+    int begin, end;
+} wh_range;
+
+/* The keys that some of a member's queries first to last see. It is empty if begin >= end. */
+static inline wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member, int first,
+                                    int last) {
+    int64_t offset = member->offset;
+    int64_t begin = plan->desc.window ? offset + first + 1 - plan->desc.window : 0;
+    int64_t end = plan->desc.causal ? offset + last + 1 : member->keys;
+    return (wh_range){(int)wh_min(wh_max(begin, 0), member->keys),
+                      (int)wh_min(wh_max(end, 0), member->keys)};
 }
 
 /* Checks the head counts and widths, and fills in their defaults and the scale's. */
 wh_status wh_resolve_heads(wh_attention_desc *desc);
 
-/* Checks that pages hold what a resolved description expects. */
-wh_status wh_check_kv_shape(const wh_attention_desc *desc, const wh_kv_shape *shape);
+/* sharing.c: orders the members and forms the parties. source is NULL if nothing is shared. */
+void wh_form_parties(wh_plan *plan, const wh_source *source);
+
+/* sharing.c: checks that a run's pages are shared as the plan's were. */
+wh_status wh_check_sharing(const wh_plan *plan, const wh_source *source);
+
+/* divide.c: makes the blocks, tasks and shares, and their memory. */
+wh_status wh_divide_work(wh_plan *plan);
 
 #endif

@@ -34,7 +34,9 @@ static inline size_t wh_carve(size_t *total, size_t count, size_t size) {
 
 static inline bool wh_is_float(wh_type type) { return type >= WH_F32 && type <= WH_BF16; }
 
-/* The bytes of one element of a float type. */
-static inline int wh_type_bytes(wh_type type) { return type == WH_F16 || type == WH_BF16 ? 2 : 4; }
+/* The bytes of one element of any type but int4. */
+static inline int wh_type_bytes(wh_type type) {
+    return type >= WH_INT8 ? 1 : type == WH_F16 || type == WH_BF16 ? 2 : 4;
+}
 
 #endif

@@ -37,8 +37,8 @@ wh_status wh_check_counts(const char *name, wh_counts counts, int batch, int64_t
     return WH_OK;
 }
 
-static wh_status stride_bytes(const char *name, int64_t stride, int64_t fallback, wh_type type,
-                              int64_t *bytes) {
+wh_status wh_stride_bytes(const char *name, int64_t stride, int64_t fallback, wh_type type,
+                          int64_t *bytes) {
     if (stride == WH_BROADCAST) stride = 0;
     else if (stride == 0) stride = fallback;
     if (stride < -MAX_STRIDE || stride > MAX_STRIDE)
@@ -55,7 +55,8 @@ wh_status wh_view_of(const char *name, const wh_tensor *tensor, int64_t tokens, 
         return WH_FAIL(WH_INVALID, "%s has a head_stride, so it needs a token_stride too", name);
     *view = (wh_view){.data = tensor->data, .packed = tensor->batch_stride == 0};
     WH_TRY(wh_resolve_type(name, tensor->type, WH_F32, &view->type));
-    WH_TRY(stride_bytes(name, tensor->batch_stride, 0, view->type, &view->batch_stride));
-    WH_TRY(stride_bytes(name, tensor->token_stride, heads * dim, view->type, &view->token_stride));
-    return stride_bytes(name, tensor->head_stride, dim, view->type, &view->head_stride);
+    WH_TRY(wh_stride_bytes(name, tensor->batch_stride, 0, view->type, &view->batch_stride));
+    WH_TRY(
+        wh_stride_bytes(name, tensor->token_stride, heads * dim, view->type, &view->token_stride));
+    return wh_stride_bytes(name, tensor->head_stride, dim, view->type, &view->head_stride);
 }

@@ -22,6 +22,10 @@ wh_status wh_resolve_batch(int given, int *batch);
 
 wh_status wh_check_counts(const char *name, wh_counts counts, int batch, int64_t *total);
 
+/* Checks a stride, replaces 0 by fallback and WH_BROADCAST by 0, and turns elements into bytes. */
+wh_status wh_stride_bytes(const char *name, int64_t stride, int64_t fallback, wh_type type,
+                          int64_t *bytes);
+
 /* A tensor with its defaults filled in and its strides in bytes. */
 typedef struct wh_view {
     char *data;

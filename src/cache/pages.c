@@ -13,9 +13,14 @@ wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout) {
     WH_TRY(wh_check_range("head_dim", s.head_dim, 1, WH_MAX_DIM));
     WH_TRY(wh_check_range("value_dim", s.value_dim, 1, WH_MAX_DIM));
     WH_TRY(wh_resolve_type("the KV shape", s.type, WH_F32, &s.type));
+    WH_TRY(wh_resolve_type("the KV shape's value_type", s.value_type, s.type, &s.value_type));
+    if (s.latent) WH_TRY(wh_check_range("a latent's value_dim", s.value_dim, 1, s.head_dim));
+    if (s.latent && s.value_type != s.type)
+        return WH_FAIL(WH_INVALID, "a latent is stored once, so its value_type must be its type");
     *layout = (wh_page_layout){.shape = s,
                                .keys = wh_key_panel(s.type, s.head_dim),
-                               .values = wh_value_panel(s.type, s.value_dim)};
+                               .values = wh_value_panel(s.value_type, s.value_dim)};
+    if (s.latent) layout->values.bytes = 0;
     layout->head_bytes = layout->keys.bytes + layout->values.bytes;
     layout->bytes = s.kv_heads * layout->head_bytes;
     return WH_OK;
@@ -33,12 +38,13 @@ static void head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys, wh_ti
     const wh_page_layout *layout = &paged->layout;
     *keys = (wh_tiles){.data = paged->data + (kv_head * layout->head_bytes << paged->slab_shift),
 
-                       .stride = layout->keys.bytes,
+                       .packed = true,
+                       .page_stride = layout->keys.bytes,
                        .slab_shift = paged->slab_shift,
                        .slab_stride = paged->slab_stride};
     *values = *keys;
     values->data += layout->keys.bytes << paged->slab_shift;
-    values->stride = layout->values.bytes;
+    values->page_stride = layout->values.bytes;
 }
 
 void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
@@ -59,22 +65,23 @@ void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int
         memcpy(keys, wh_page_address(&from_keys, from_page), layout->keys.bytes);
         memcpy(values, wh_page_address(&from_values, from_page), layout->values.bytes);
         wh_erase_columns(&layout->keys, keys, tokens, WH_TILE);
-        wh_erase_depths(&layout->values, values, tokens, WH_TILE);
+        if (!layout->shape.latent) wh_erase_depths(&layout->values, values, tokens, WH_TILE);
     }
 }
 
-wh_status wh_check_page_table(const wh_pages *pages, int sequence, int64_t begin, int64_t end) {
-    const wh_page_table *table = &pages->tables[sequence];
-    if (begin == end) return WH_OK;
-    int64_t covered = table->pages ? (int64_t)table->count * WH_PAGE_TOKENS : 0;
+wh_status wh_check_page_table(const wh_page_table *tables, int page_tokens, int page_count,
+                              int sequence, int64_t begin, int64_t end) {
+    const wh_page_table *table = &tables[sequence];
+    if (begin >= end) return WH_OK;
+    int64_t covered = table->pages ? (int64_t)table->count * page_tokens : 0;
     if (end > covered)
         return WH_FAIL(WH_INVALID,
                        "sequence %d reaches %lld tokens, but its page table covers %lld", sequence,
                        (long long)end, (long long)covered);
-    for (int64_t i = begin / WH_PAGE_TOKENS; i * WH_PAGE_TOKENS < end; i++)
-        if (table->pages[i] < 0 || table->pages[i] >= pages->page_count)
+    for (int64_t i = begin / page_tokens; i * page_tokens < end; i++)
+        if (table->pages[i] < 0 || table->pages[i] >= page_count)
             return WH_FAIL(WH_INVALID, "sequence %d's table has page %d, but page_count is %d",
-                           sequence, table->pages[i], pages->page_count);
+                           sequence, table->pages[i], page_count);
     return WH_OK;
 }
 
@@ -100,6 +107,7 @@ wh_status wh_write_of(const wh_new_tokens *tokens, const wh_kv_shape *shape, wh_
     WH_TRY(wh_resolve_threads(tokens->threads, &write->threads));
     WH_TRY(wh_check_counts("new tokens", write->counts, write->batch, &write->total));
     WH_TRY(wh_view_of("k", &tokens->k, write->total, shape->kv_heads, shape->head_dim, &write->k));
+    if (shape->latent) return WH_OK;
     return wh_view_of("v", &tokens->v, write->total, shape->kv_heads, shape->value_dim, &write->v);
 }
 
@@ -128,6 +136,8 @@ static void write_tile(const writing *w, int sequence, int64_t earlier, int toke
         .first = position % WH_PAGE_TOKENS,
         .preserve = true,
     };
+    w->write->kernels->pack_columns(&keys);
+    if (layout->shape.latent) return;
     wh_packing values = keys;
     values.from = wh_view_row(&w->write->v, sequence, earlier, token, head);
     values.from_type = w->write->v.type;
@@ -135,7 +145,7 @@ static void write_tile(const writing *w, int sequence, int64_t earlier, int toke
     values.width = layout->shape.value_dim;
     values.to = wh_tile_address(&value_tiles, position);
     values.panel = &layout->values;
-    w->write->kernels->pack_columns(&keys);
+
     w->write->kernels->pack_depths(&values);
 }
 
@@ -176,7 +186,8 @@ wh_status wh_pages_write(const wh_pages *pages, const int32_t *positions,
     for (int b = 0; b < write.batch; b++) {
         int count = wh_count(write.counts, b);
         WH_TRY(wh_check_range("a position", positions[b], 0, WH_MAX_TOKENS - count));
-        WH_TRY(wh_check_page_table(pages, b, positions[b], positions[b] + count));
+        WH_TRY(wh_check_page_table(pages->tables, WH_PAGE_TOKENS, pages->page_count, b,
+                                   positions[b], positions[b] + count));
     }
     wh_write_pages(&write, &paged, positions);
     return WH_OK;

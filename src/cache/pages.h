@@ -10,8 +10,8 @@ _Static_assert(WH_PAGE_TOKENS == WH_TILE, "a page holds one tile of each head");
 
 /* One layer's page holds a tile of keys and a tile of values for each KV head. */
 typedef struct wh_page_layout {
-    wh_kv_shape shape; /* with its defaults filled in */
-    wh_panel keys, values;
+    wh_kv_shape shape;     /* with its defaults filled in */
+    wh_panel keys, values; /* a latent's values have no bytes */
     int64_t head_bytes, bytes;
 } wh_page_layout;
 
@@ -40,7 +40,8 @@ void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int
 wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged);
 
 /* Checks that a sequence's table covers tokens begin to end - 1, with pages that exist. */
-wh_status wh_check_page_table(const wh_pages *pages, int sequence, int64_t begin, int64_t end);
+wh_status wh_check_page_table(const wh_page_table *tables, int page_tokens, int page_count,
+                              int sequence, int64_t begin, int64_t end);
 
 /* New tokens that have passed their checks. */
 typedef struct wh_write {
@@ -48,7 +49,7 @@ typedef struct wh_write {
     int batch, threads;
     wh_counts counts;
     int64_t total;
-    wh_view k, v;
+    wh_view k, v; /* a latent has no v */
 } wh_write;
 
 wh_status wh_write_of(const wh_new_tokens *tokens, const wh_kv_shape *shape, wh_write *write);

@@ -8,7 +8,7 @@
 
 #include "kernels/panel.h"
 
-enum { WH_SEGMENT = 512, WH_SEGMENT_TILES = WH_SEGMENT / WH_TILE };
+enum { WH_SEGMENT = 512 };
 
 /* Where the tree divides segments begin to end - 1: at the multiple of the highest power of two. */
 static inline int wh_tree_split(int begin, int end) {
@@ -38,51 +38,67 @@ static inline int wh_operand_bytes(int head_dim, wh_type type) {
 /* What all the jobs of a call have in common. */
 typedef struct wh_head {
     int head_dim, value_dim;
-    float scale_log2; /* scale * log2(e) */
-    wh_type query_type;
-    wh_type operand_type; /* of the queries and the weights, inside the products */
+    float scale, scale_log2; /* the second is scale * log2(e) */
+    float softcap;
+    wh_type query_type, mask_type;
+    wh_type query_operand, weight_operand; /* their types inside the products */
     wh_panel keys, values;
+    bool latent; /* the values are not stored: they are the front of the keys */
 } wh_head;
 
 typedef struct wh_row {
     const char *query;
-    int begin, end; /* it sees keys begin to end - 1 */
+    char *out;      /* only to prefetch; NULL if the job's state is not the row's last */
+    int begin, end; /* it sees no key outside begin to end - 1 */
+    int position;
+    float slope;      /* ALiBi's */
+    const char *mask; /* its first element is for key mask_begin; NULL: no mask */
+    int mask_begin;
 } wh_row;
 
-/* One KV head's keys, or its values: tiles in pages, or else one row a token. */
+/* One KV head's keys, or its values. */
 typedef struct wh_tiles {
     char *data;
-    const int32_t *pages; /* NULL for rows */
-    int64_t stride;       /* bytes from one token, or one page of a slab, to the next */
-    int slab_shift;       /* a slab is 2 ^ slab_shift pages */
+    const int32_t *pages; /* NULL for a tensor */
+    int64_t page_stride;  /* like all strides here, in bytes */
+    bool packed;          /* a page is a panel; otherwise each token is a row */
+
+    int slab_shift; /* packed pages lie in slabs of 2 ^ slab_shift */
     int64_t slab_stride;
+
+    int page_tokens; /* of rows */
+    int64_t token_stride;
 } wh_tiles;
 
 static inline char *wh_page_address(const wh_tiles *tiles, int32_t page) {
-    int32_t slab = page >> tiles->slab_shift;
-    return tiles->data + slab * tiles->slab_stride +
-           (page - (slab << tiles->slab_shift)) * tiles->stride;
+    int32_t slab = page >> tiles->slab_shift, within = page - (slab << tiles->slab_shift);
+    return tiles->data + slab * tiles->slab_stride + within * tiles->page_stride;
 }
 
-/* The row of this token, or the tile that holds it. */
 static inline char *wh_tile_address(const wh_tiles *tiles, int token) {
-    if (!tiles->pages) return tiles->data + token * tiles->stride;
     return wh_page_address(tiles, tiles->pages[token / WH_TILE]);
+}
+
+static inline char *wh_row_address(const wh_tiles *tiles, int token) {
+    if (!tiles->pages) return tiles->data + token * tiles->token_stride;
+    return tiles->data + tiles->pages[token / tiles->page_tokens] * tiles->page_stride +
+           token % tiles->page_tokens * tiles->token_stride;
 }
 
 typedef struct wh_job {
     const wh_head *head;
-    const wh_row *rows;
+    wh_row *rows; /* their keys all lie within one node of the tree */
     int row_count;
     wh_tiles keys, values;
-    int begin, end; /* keys; all within one node of the tree, and each seen by some row */
+    int begin, end; /* set by the kernel: from the first key that any row sees to the last */
 
     /* Scratch memory, aligned to WH_LINE. */
-    char *queries; /* [row_count][wh_operand_bytes] */
-    float *scores; /* [row_count][WH_SCORE_STRIDE] */
-    char *tile;    /* the larger of the two panels */
-    float *spare;  /* [wh_tree_levels - 1][row_count][wh_state_floats] */
-    float *states; /* [row_count][wh_state_floats] */
+    char *queries;  /* [row_count][wh_operand_bytes] */
+    float *scores;  /* [row_count][WH_SCORE_STRIDE] */
+    char *tile;     /* the larger of the two panels */
+    char *gathered; /* a tile's rows */
+    float *spare;   /* [wh_tree_levels - 1][row_count][wh_state_floats] */
+    float *states;  /* [row_count][wh_state_floats] */
 } wh_job;
 
 #endif

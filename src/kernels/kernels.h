@@ -50,10 +50,11 @@ typedef struct wh_kernels {
     void (*multiply)(const wh_product *product);
 
     /* Leaves the state of each of the job's rows in job->states. */
-    void (*attend)(const wh_job *job);
+    void (*attend)(wh_job *job);
     /* Makes the state `left` cover the keys of `right` too. */
     void (*fold)(const wh_head *head, float *left, const float *right);
-    void (*finish)(const wh_head *head, const float *state, void *out, wh_type out_type);
+    /* Divides the state's values by `sum`. */
+    void (*finish)(const wh_head *head, const float *state, float sum, void *out, wh_type out_type);
 
     void (*normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
     void (*activate)(wh_activation f, const float *x, const float *factor, int width, float *y);

@@ -38,6 +38,10 @@ VEC_INLINE void vec_store_u16(void *to, uvec x) {
     _mm_storeu_si128(to, _mm_packus_epi32(low, _mm256_extracti128_si256((__m256i)x, 1)));
 }
 
+VEC_INLINE uvec vec_load_u8(const void *from) {
+    return (uvec)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
+}
+
 VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     if (count % 4 == 0) return _mm256_maskload_ps(from, (__m256i)vec_lanes(0, count / 4));
     vec x = {0};

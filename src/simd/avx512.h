@@ -36,6 +36,10 @@ VEC_INLINE void vec_store_u16(void *to, uvec x) {
     _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)x));
 }
 
+VEC_INLINE uvec vec_load_u8(const void *from) {
+    return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
+}
+
 VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     return (vec)_mm512_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, count), from);
 }

@@ -56,6 +56,11 @@ VEC_INLINE void vec_store_f16(void *to, vec x) {
     vec_store_u16(to, (uvec)half | ((uvec)x >> 31 << 15));
 }
 
+VEC_INLINE uvec vec_load_u8(const void *from) {
+    const uint8_t *bytes = from;
+    return (uvec){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     vec x = {0};
     memcpy(&x, from, count);

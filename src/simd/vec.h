@@ -10,6 +10,7 @@
  *   vec_scale2(p, x)               p * 2^floor(x) in that range and 0 below it, for p from 1 to 2
  *   vec_load_f16, vec_store_f16    VEC_LANES halves, converted
  *   vec_load_u16, vec_store_u16    VEC_LANES 16-bit integers, one in each lane
+ *   vec_load_u8(p)                 VEC_LANES bytes, one in each lane
  *   vec_load_bytes(p, n)           n bytes, then zeros; n is at most VEC_BYTES
  *   vec_transpose(v)               VEC_LANES x VEC_LANES lanes, in place
  *
@@ -67,11 +68,14 @@ VEC_INLINE vec vec_select(ivec mask, vec yes, vec no) {
     return (vec)(((ivec)yes & mask) | ((ivec)no & ~mask));
 }
 
+VEC_INLINE ivec vec_lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)vec_load(numbers);
+}
+
 /* The mask of lanes begin to end - 1. Either may lie outside the vector. */
 VEC_INLINE ivec vec_lanes(int begin, int end) {
-    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    ivec lane = (ivec)vec_load(numbers);
-    return (lane >= begin) & (lane < end);
+    return (vec_lane_numbers() >= begin) & (vec_lane_numbers() < end);
 }
 
 #include VEC_PRIMITIVES

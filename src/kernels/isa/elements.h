@@ -13,6 +13,9 @@ VEC_INLINE uvec bf16_bits(vec x) {
     return (uvec)vec_select(is_nan, (vec)(bits | 0x400000), (vec)rounded) >> 16;
 }
 
+/* A lane of a panel holds two bf16 elements, or one of another type. */
+VEC_INLINE wh_type lane_type(wh_type type) { return type == WH_BF16 ? WH_F32 : type; }
+
 /* The first `count` elements, then zeros. count may be outside 0 .. VEC_LANES. */
 VEC_INLINE vec load_elements(wh_type type, const void *from, int64_t count) {
     vec part;

@@ -17,15 +17,35 @@ void KERNEL(pack_columns)(const wh_packing *packing);
 void KERNEL(pack_depths)(const wh_packing *packing);
 void KERNEL(multiply)(const wh_product *product);
 
-void KERNEL(attend)(const wh_job *job);
+void KERNEL(attend)(wh_job *job);
 void KERNEL(fold)(const wh_head *head, float *left, const float *right);
-void KERNEL(finish)(const wh_head *head, const float *state, void *out, wh_type out_type);
+void KERNEL(finish)(const wh_head *head, const float *state, float sum, void *out,
+                    wh_type out_type);
 
 /* A job's keys within one segment. */
 typedef struct wh_segment {
     int start;      /* the segment's fixed position */
     int begin, end; /* begin is a tile's first key */
 } wh_segment;
+
+/* One tile of a segment, and the run of rows that holds all those that see any of it. */
+typedef struct wh_tile {
+    int start, count; /* keys */
+    int first_row, rows;
+} wh_tile;
+
+/* The panel of a tile that is not stored as one. It may take the prefetching upon itself. */
+const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
+                               wh_span *prefetch);
+
+/* Applies the softcap, ALiBi and the mask to a row's keys begin to end - 1. scores[0] is for key
+ * `start`. The scores of other keys are left meaningless. */
+void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int start, int begin,
+                  int end);
+/* Whether the row's mask hides all of keys begin to end - 1. */
+bool KERNEL(hides)(const wh_head *head, const wh_row *row, int begin, int end);
+/* Takes the tiles that its mask wholly hides off both ends of the row's keys. */
+void KERNEL(trim)(const wh_head *head, wh_row *row);
 
 /* Turns each row's scores into weights of the operand type, in place, and sets its state's maximum
  * and sum. A key that the row does not see gets weight 0. */

@@ -15,9 +15,6 @@ void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_t
     else convert(to, to_type, from, from_type, (int64_t)count);
 }
 
-/* A lane of a panel holds two bf16 elements, or one of another type. */
-VEC_INLINE wh_type lane_type(wh_type type) { return type == WH_BF16 ? WH_F32 : type; }
-
 /* Up to `count` elements of a row, as the lanes of a panel of to_type. */
 VEC_INLINE vec load_lanes(wh_type to_type, wh_type from_type, const char *from, int count) {
     if (to_type != WH_BF16) return load_elements(from_type, from, count);

@@ -65,6 +65,9 @@ VEC_INLINE seen look_at(const wh_job *job, int row, wh_segment s) {
     int end = (int)wh_min(job->rows[row].end, s.end) - s.start;
     if (begin >= end) return (seen){0, 0, -INFINITY};
     float *scores = job->scores + row * WH_SCORE_STRIDE;
+    const wh_row *r = &job->rows[row];
+    if (r->mask || r->slope != 0 || job->head->softcap != 0)
+        KERNEL(bias)(job->head, r, scores, s.start, s.start + begin, s.start + end);
     int first = begin & -STRIDE, last = (end + STRIDE - 1) & -STRIDE;
     if (first < begin) hide_outside(scores, first, begin, end);
     if (last > end) hide_outside(scores, last - STRIDE, begin, end);
@@ -80,6 +83,9 @@ VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *st
         seen row = next;
         if (r + 1 < job->row_count) next = look_at(job, r + 1, s);
         float *scores = job->scores + r * WH_SCORE_STRIDE;
+        if (s.end == job->end && job->rows[r].out)
+            for (int at = 0; at < job->head->value_dim * (int)bytes; at += WH_LINE)
+                __builtin_prefetch(job->rows[r].out + at, 1);
         float shift = row.largest == -INFINITY ? 0 : row.largest; /* -inf minus -inf is NaN */
         states[WH_STATE_MAX] = row.largest;
         states[WH_STATE_SUM] =
@@ -91,7 +97,7 @@ VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *st
 }
 
 void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states) {
-    if (job->head->operand_type == WH_BF16) softmax(WH_BF16, job, s, states);
+    if (job->head->weight_operand == WH_BF16) softmax(WH_BF16, job, s, states);
     else softmax(WH_F32, job, s, states);
 }
 
@@ -112,8 +118,8 @@ void KERNEL(fold)(const wh_head *head, float *left, const float *right) {
         vec_store(left + i, vec_fma(vec_load(lower + i), factor, vec_load(higher + i)));
 }
 
-void KERNEL(finish)(const wh_head *head, const float *state, void *out, wh_type out_type) {
-    float sum = state[WH_STATE_SUM];
+void KERNEL(finish)(const wh_head *head, const float *state, float sum, void *out,
+                    wh_type out_type) {
     for (int i = 0, dim = head->value_dim; i < dim; i += VEC_LANES) {
         vec mean = sum == 0 ? vec_splat(0) : vec_load(state + WH_STATE_VALUES + i) / sum;
         store_elements(out_type, (char *)out + i * wh_type_bytes(out_type), mean, dim - i);

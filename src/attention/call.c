@@ -1,0 +1,69 @@
+/* Checks a run's arguments, and chooses its arithmetic. */
+#include "attention/call.h"
+
+#include <math.h>
+
+static wh_status bind_kv(wh_call *call, const wh_kv *kv) {
+    const wh_plan *plan = call->plan;
+    WH_TRY(wh_source_of(kv, &plan->desc, plan->total_keys, &call->source));
+    for (const wh_member *m = plan->members; m < plan->members + plan->desc.batch; m++) {
+        wh_range seen = m->queries ? wh_keys_seen(plan, m, 0, m->queries - 1) : (wh_range){0};
+        WH_TRY(wh_source_check(&call->source, m->sequence, m->keys, seen.begin, seen.end));
+    }
+    return wh_check_sharing(plan, &call->source);
+}
+
+static wh_status bind_mask(wh_call *call) {
+    const wh_mask *mask = &call->extras.mask;
+    if (!mask->data) return WH_OK;
+    WH_TRY(wh_check_range("the mask's width", mask->width, 0, WH_MAX_TOKENS));
+    wh_view *view = &call->mask;
+    *view = (wh_view){.data = (char *)mask->data, .type = WH_BOOL};
+    if (mask->type != WH_BOOL) WH_TRY(wh_resolve_type("the mask", mask->type, WH_F32, &view->type));
+    int width = mask->width ? mask->width : call->plan->most_keys;
+    WH_TRY(wh_stride_bytes("the mask", mask->batch_stride, 0, view->type, &view->batch_stride));
+    WH_TRY(wh_stride_bytes("the mask", mask->head_stride, 0, view->type, &view->head_stride));
+    return wh_stride_bytes("the mask", mask->query_stride, width, view->type, &view->token_stride);
+}
+
+static wh_head head_of(const wh_call *call) {
+    const wh_attention_desc *desc = &call->plan->desc;
+    const wh_source *source = &call->source;
+    wh_head head = {.head_dim = desc->head_dim,
+                    .value_dim = desc->value_dim,
+                    .scale = desc->scale,
+                    .scale_log2 = (float)(desc->scale * M_LOG2E),
+                    .softcap = desc->softcap,
+                    .mask_type = call->mask.type,
+                    .query_type = call->q.type,
+                    .query_operand = WH_F32,
+                    .weight_operand = WH_F32,
+                    .keys = source->keys,
+                    .values = source->values,
+                    .latent = source->latent};
+    if (head.query_type == WH_BF16) {
+        head.query_operand = wh_operand_type(call->plan->kernels, head.keys.type);
+        head.weight_operand = wh_operand_type(call->plan->kernels, head.values.type);
+    }
+    return head;
+}
+
+wh_status wh_call_of(const wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,
+                     const wh_extras *extras, wh_call *call) {
+    WH_REQUIRE(plan);
+    WH_REQUIRE(kv);
+    if (!plan->kernels) return WH_FAIL(WH_INVALID, "the plan has not been prepared");
+    const wh_attention_desc *desc = &plan->desc;
+    call->plan = plan;
+    call->extras = extras ? *extras : (wh_extras){0};
+    call->mask = (wh_view){0};
+    WH_TRY(wh_view_of("q", q, plan->total_queries, desc->heads, desc->head_dim, &call->q));
+    WH_TRY(wh_view_of("out", out, plan->total_queries, desc->heads, desc->value_dim, &call->out));
+    if (out->batch_stride == WH_BROADCAST || out->token_stride == WH_BROADCAST ||
+        out->head_stride == WH_BROADCAST)
+        return WH_FAIL(WH_INVALID, "out cannot have a WH_BROADCAST stride");
+    WH_TRY(bind_kv(call, kv));
+    WH_TRY(bind_mask(call));
+    call->head = head_of(call);
+    return WH_OK;
+}

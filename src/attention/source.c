@@ -1,0 +1,129 @@
+/* Checks the four forms of keys and values, and finds their tiles. */
+#include "attention/source.h"
+
+#include "cache/sequence.h"
+
+wh_status wh_check_kv_shape(const wh_attention_desc *desc, const wh_kv_shape *shape) {
+    if (shape->kv_heads == desc->kv_heads && shape->head_dim == desc->head_dim &&
+        shape->value_dim == desc->value_dim)
+        return WH_OK;
+    return WH_FAIL(WH_INVALID,
+                   "the pages have kv_heads %d, head_dim %d and value_dim %d, not the %d, %d "
+                   "and %d described",
+                   shape->kv_heads, shape->head_dim, shape->value_dim, desc->kv_heads,
+                   desc->head_dim, desc->value_dim);
+}
+
+static wh_status bind_rows(wh_source *source, const wh_tensor *k, const wh_tensor *v,
+                           const wh_attention_desc *desc, int64_t tokens) {
+    WH_TRY(wh_view_of("k", k, tokens, desc->kv_heads, desc->head_dim, &source->k));
+    if (v->data && v->data == k->data && !v->token_stride && desc->value_dim != desc->head_dim) {
+        /* v is the front of k, so its default strides are k's. */
+        WH_TRY(wh_view_of("v", v, tokens, desc->kv_heads, desc->head_dim, &source->v));
+        WH_TRY(wh_check_range("a latent's value_dim", desc->value_dim, 1, desc->head_dim));
+    } else {
+        WH_TRY(wh_view_of("v", v, tokens, desc->kv_heads, desc->value_dim, &source->v));
+    }
+    source->keys = wh_key_panel(source->k.type, desc->head_dim);
+    source->values = wh_value_panel(source->v.type, desc->value_dim);
+    return WH_OK;
+}
+
+static wh_status bind_row_pages(wh_source *source, const wh_attention_desc *desc) {
+    enum { MAX_PAGE_TOKENS = 1 << 16 };
+    const wh_row_pages *row_pages = source->kv->row_pages;
+    WH_REQUIRE(row_pages->tables);
+    WH_TRY(wh_check_range("page_tokens", row_pages->page_tokens, 1, MAX_PAGE_TOKENS));
+    source->page_tokens = row_pages->page_tokens;
+    source->page_count = row_pages->page_count;
+    source->tables = row_pages->tables;
+    WH_TRY(bind_rows(source, &row_pages->k, &row_pages->v, desc, row_pages->page_count));
+    wh_view *views[] = {&source->k, &source->v};
+    for (size_t i = 0; i < WH_COUNT(views); i++) {
+        int64_t heads = desc->kv_heads * views[i]->head_stride;
+        if (views[i]->packed) /* whichever of tokens and heads is outermost spans a page */
+            views[i]->batch_stride = wh_max(source->page_tokens * views[i]->token_stride, heads);
+    }
+    return WH_OK;
+}
+
+static wh_status bind_panels(wh_source *source, const wh_attention_desc *desc) {
+    const wh_kv *kv = source->kv;
+    if (kv->pages) {
+        WH_TRY(wh_paged_of_pages(kv->pages, &source->paged));
+        source->page_count = kv->pages->page_count;
+        source->tables = kv->pages->tables;
+    } else {
+        WH_TRY(wh_paged_of_sequences(kv->sequences, desc->batch, kv->layer, &source->paged));
+    }
+    const wh_page_layout *layout = &source->paged.layout;
+    source->page_tokens = WH_PAGE_TOKENS;
+    source->latent = layout->shape.latent;
+    source->keys = layout->keys;
+    source->values = wh_value_panel(layout->shape.value_type, layout->shape.value_dim);
+    return wh_check_kv_shape(desc, &layout->shape);
+}
+
+wh_status wh_source_of(const wh_kv *kv, const wh_attention_desc *desc, int64_t total_keys,
+                       wh_source *source) {
+    if ((kv->k.data || kv->v.data) + !!kv->sequences + !!kv->pages + !!kv->row_pages > 1)
+        return WH_FAIL(WH_INVALID,
+                       "kv must give only one of tensors, sequences, pages and row_pages");
+    *source = (wh_source){.kv = kv};
+    if (kv->sequences || kv->pages) return bind_panels(source, desc);
+    if (kv->row_pages) return bind_row_pages(source, desc);
+    return bind_rows(source, &kv->k, &kv->v, desc, total_keys);
+}
+
+wh_status wh_source_check(const wh_source *source, int sequence, int keys, int begin, int end) {
+    const wh_kv *kv = source->kv;
+    if (source->tables)
+        return wh_check_page_table(source->tables, source->page_tokens, source->page_count,
+                                   sequence, begin, end);
+    if (!kv->sequences) return WH_OK;
+    int held = wh_sequence_layer_length(kv->sequences[sequence], kv->layer);
+    if (held != keys)
+        return WH_FAIL(WH_INVALID, "sequence %d holds %d keys in layer %d, not the %d described",
+                       sequence, held, kv->layer, keys);
+    int start = wh_sequence_layer_start(kv->sequences[sequence], kv->layer);
+    if (begin < start && begin < end)
+        return WH_FAIL(WH_INVALID,
+                       "sequence %d's queries see key %d, but layer %d's window has given back the "
+                       "keys before %d",
+                       sequence, begin, kv->layer, start);
+    return WH_OK;
+}
+
+const int32_t *wh_source_table(const wh_source *source, int sequence, int64_t *tokens) {
+    if (source->tables) {
+        const wh_page_table *table = &source->tables[sequence];
+        *tokens = table->pages ? wh_max(table->count, 0) * source->page_tokens : 0;
+        return table->pages;
+    }
+    const wh_sequence *held = source->kv->sequences[sequence];
+    int layer = source->kv->layer;
+    *tokens = wh_sequence_layer_start(held, layer) ? 0 : wh_sequence_layer_length(held, layer);
+    return source->paged.table(source->paged.owner, sequence);
+}
+
+static wh_tiles rows_of(const wh_source *source, const wh_view *view, int sequence,
+                        int64_t earlier_keys, int kv_head) {
+    if (!source->tables)
+        return (wh_tiles){.data = wh_view_row(view, sequence, earlier_keys, 0, kv_head),
+                          .token_stride = view->token_stride};
+    return (wh_tiles){.data = view->data + kv_head * view->head_stride,
+                      .pages = source->tables[sequence].pages,
+                      .page_stride = view->batch_stride,
+                      .page_tokens = source->page_tokens,
+                      .token_stride = view->token_stride};
+}
+
+void wh_source_tiles(const wh_source *source, int sequence, int64_t earlier_keys, int kv_head,
+                     wh_tiles *keys, wh_tiles *values) {
+    if (source->paged.table) {
+        wh_paged_tiles(&source->paged, sequence, kv_head, keys, values);
+    } else {
+        *keys = rows_of(source, &source->k, sequence, earlier_keys, kv_head);
+        *values = rows_of(source, &source->v, sequence, earlier_keys, kv_head);
+    }
+}

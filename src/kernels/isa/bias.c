@@ -1,0 +1,82 @@
+/* What comes between the scores and the softmax: the softcap, ALiBi and the mask.
+ *
+ * Scores stay unscaled, so that a mask that hides nothing changes no bit. */
+#include <float.h>
+#include <math.h>
+
+#include "kernels/isa/elements.h"
+#include "kernels/isa/exp2.h"
+
+VEC_INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7fffffff); }
+
+VEC_INLINE vec hyperbolic_tangent(vec x) {
+    vec size = absolute(x), square = x * x, e = exp2_for_f32(size * (-2 * LOG2_E));
+    vec far = (vec)((uvec)((1 - e) / (1 + e)) | ((uvec)x & 0x80000000));
+    /* Near 0 that difference loses digits, and the Taylor series is exact to f32. */
+    vec series = vec_fma(square, vec_splat(62.0f / 2835), vec_splat(-17.0f / 315));
+    series = vec_fma(series, square, vec_splat(2.0f / 15));
+    series = vec_fma(series, square, vec_splat(-1.0f / 3));
+    return vec_select(size < 0.3f, vec_fma(series * square, x, x), far);
+}
+
+/* What the mask adds to the keys from `key` on. It is read only below `end`. */
+VEC_INLINE vec load_mask(wh_type type, const wh_row *row, int key, int end) {
+    int bytes = wh_type_bytes(type), count = (int)wh_min(end - key, VEC_LANES);
+    const char *from = row->mask + ((int64_t)key - row->mask_begin) * bytes;
+    if (type != WH_BOOL) return load_elements(type, from, count);
+    vec part;
+    if (count < VEC_LANES) part = vec_load_bytes(from, count), from = (const char *)&part;
+    return (vec)((uvec)(vec_load_u8(from) == 0) & (uvec)vec_splat(-INFINITY));
+}
+
+VEC_INLINE void add_mask(wh_type type, const wh_row *row, float *scores, int start, int begin,
+                         int end, float unscale) {
+    for (int key = begin; key < end; key += VEC_LANES) {
+        /* The mask need not start on a vector, so the last of these may reach into the padding. */
+        vec mask = load_mask(type, row, key, end), score = vec_load(scores + (key - start));
+        if (type != WH_BOOL) score += vec_max(vec_splat(-FLT_MAX), mask * unscale);
+        vec_store(scores + (key - start), vec_select(mask == -INFINITY, mask, score));
+    }
+}
+
+void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int start, int begin,
+                  int end) {
+    float unscale = 1 / head->scale, cap = head->softcap * unscale, slope = row->slope * unscale;
+    int first = (begin & -VEC_LANES) - start, last = end - start;
+    if (cap != 0) {
+        float inverse = 1 / cap;
+        for (int i = first; i < last; i += VEC_LANES)
+            vec_store(scores + i, hyperbolic_tangent(vec_load(scores + i) * inverse) * cap);
+    }
+    if (slope != 0) {
+        for (int i = first; i < last; i += VEC_LANES) {
+            ivec after =
+                (ivec)((uvec)vec_lane_numbers() + (uint32_t)(start + i) - (uint32_t)row->position);
+            vec distance = absolute(__builtin_convertvector(after, vec));
+            vec_store(scores + i, vec_fma(distance, vec_splat(-slope), vec_load(scores + i)));
+        }
+    }
+    if (!row->mask) return;
+    begin = (int)wh_max(begin, row->mask_begin);
+    if (head->mask_type == WH_BOOL) add_mask(WH_BOOL, row, scores, start, begin, end, unscale);
+    else add_mask(head->mask_type, row, scores, start, begin, end, unscale);
+}
+
+bool KERNEL(hides)(const wh_head *head, const wh_row *row, int begin, int end) {
+    if (!row->mask || begin < row->mask_begin) return false;
+    ivec shown = {0};
+    for (int key = begin; key < end; key += VEC_LANES)
+        shown |= (load_mask(head->mask_type, row, key, end) != -INFINITY) & vec_lanes(0, end - key);
+    return vec_max_of((vec)(shown & (ivec)vec_splat(1))) == 0;
+}
+
+void KERNEL(trim)(const wh_head *head, wh_row *row) {
+    for (int inner; row->begin < row->end; row->end = inner) {
+        inner = (int)wh_max((row->end - 1) & -WH_TILE, row->begin);
+        if (!KERNEL(hides)(head, row, inner, row->end)) break;
+    }
+    for (int inner; row->begin < row->end; row->begin = inner) {
+        inner = (int)wh_min((row->begin & -WH_TILE) + WH_TILE, row->end);
+        if (!KERNEL(hides)(head, row, row->begin, inner)) break;
+    }
+}
