@@ -1,8 +1,9 @@
 /* Keys and values in pages: a cache that manages them, and a plain view for engines that do not
  * want one.
  *
- * Threads: calls that change a cache or its sequences must not overlap with any other call on that
- * cache. Any number of attention calls may read it at once. */
+ * Threads: a call that takes a cache or a sequence as const only reads the cache, and so does
+ * attention. Any number of those may run at once. Any other call must not overlap with a call on
+ * the same cache, even for another sequence. Different caches are independent. */
 #ifndef WRITEHEAD_CACHE_H
 #define WRITEHEAD_CACHE_H
 
@@ -41,41 +42,105 @@ typedef struct wh_sequence wh_sequence;
 
 typedef struct wh_cache_desc {
     int layers; /* 0: 1 */
-    wh_kv_shape shape;
-    /* Room for all sequences together, rounded up to whole pages. Each sequence takes whole pages.
-     * The pool is address space at first: a page takes memory once it is written. */
-    int64_t max_tokens;
-} wh_cache_desc;
 
-typedef struct wh_cache_usage {
-    int64_t total_pages, used_pages;
-    size_t page_bytes; /* of all layers together */
-} wh_cache_usage;
+    /* Of every layer. Layers that differ give the [layers] arrays instead. */
+    wh_kv_shape shape;
+    int window; /* as in attention: the layer gives back what no query can see again. 0: none */
+    const wh_kv_shape *shapes;
+    const int32_t *windows;
+
+    /* The tokens that a layer can hold for all sequences together, rounded up to whole pages. A
+     * sequence takes whole pages, and a shared page counts once. The room is address space at
+     * first, and takes memory as it is used. */
+    int64_t max_tokens;
+    int64_t max_window_tokens; /* the same for a layer with a window. 0: max_tokens */
+
+    /* Windows keep enough to undo a sequence's latest append, and this many tokens before it. */
+    int max_rewind;
+} wh_cache_desc;
 
 WH_API wh_status wh_cache_create(const wh_cache_desc *desc, wh_cache **cache);
 
 /* Also releases the cache's remaining sequences. */
 WH_API void wh_cache_destroy(wh_cache *cache);
 
+/* A page spans all the layers that have the same window, or none. It is live while a sequence holds
+ * it, and cached while only the prefix index does. */
+typedef struct wh_cache_usage {
+    int64_t live_pages, cached_pages, free_pages, total_pages;
+    size_t live_bytes, cached_bytes, total_bytes;
+    size_t touched_bytes; /* the part of total_bytes that may have become resident */
+} wh_cache_usage;
+
 WH_API wh_cache_usage wh_cache_get_usage(const wh_cache *cache);
+
+/* What one sequence takes of a cache. */
+typedef struct wh_cache_size {
+    size_t token_bytes;        /* one token in every layer */
+    size_t window_token_bytes; /* the part of that which is in layers with a window */
+    size_t exact_bytes;        /* the tokens that its last query sees, without page rounding */
+    size_t peak_bytes;         /* the most that its pages come to */
+    int64_t max_tokens, max_window_tokens; /* the room that it needs; 0 without such layers */
+} wh_cache_size;
+
+/* For a sequence that grows to `length` by appends of at most step_tokens (0: 1). Nothing is
+ * reserved, and desc's own room is not read. */
+WH_API wh_status wh_cache_measure(const wh_cache_desc *desc, int length, int step_tokens,
+                                  wh_cache_size *size);
+
+/* ---- Sequences ---- */
 
 /* A new, empty sequence. */
 WH_API wh_status wh_sequence_create(wh_cache *cache, wh_sequence **sequence);
 
+/* A new sequence that shares all of parent's pages. Whichever of them appends to a shared page
+ * gets a copy of it first. parent must not be in the middle of a step. */
+WH_API wh_status wh_sequence_fork(wh_sequence *parent, wh_sequence **sequence);
+
 /* Gives the sequence's pages back and frees it. */
 WH_API void wh_sequence_release(wh_sequence *sequence);
 
-/* The tokens that every layer holds. In the middle of a step the early layers hold more. */
+/* The tokens that every layer has been given. In the middle of a step the early layers have more.
+ */
 WH_API int wh_sequence_length(const wh_sequence *sequence);
 
 /* Adds tokens to one layer of sequences[batch], which are distinct and of one cache.
- * WH_FULL if the pool cannot hold them all. A page spans all layers, so in a step only the first
- * layer's call can fail for lack of room. */
+ * WH_FULL if the free and cached pages cannot hold them all. A step's first call takes the room for
+ * every layer, so the other layers' calls with the same counts never lack pages or memory. */
 WH_API wh_status wh_cache_append(wh_sequence *const *sequences, int layer,
                                  const wh_new_tokens *tokens);
 
-/* Keeps the first length tokens in every layer, and gives back the pages past them. */
+/* Keeps the first length tokens in every layer, and gives back the pages past them. This also
+ * undoes a step that was left half-way. length is 0, or at least wh_sequence_min_length. */
 WH_API wh_status wh_sequence_truncate(wh_sequence *sequence, int length);
+
+/* The least length at which the next query's window is still held. 0 without windows. */
+WH_API int wh_sequence_min_length(const wh_sequence *sequence);
+
+/* ---- The prefix index ---- */
+
+/* The tokens and the salt must determine the keys and values. Whatever else does, such as an
+ * adapter, belongs in the salt, and so does a tenant whose prompts are to be kept apart. */
+typedef struct wh_prompt {
+    const int32_t *tokens; /* [count], from position 0 */
+    int count;
+    const void *salt; /* [salt_bytes] */
+    size_t salt_bytes;
+} wh_prompt;
+
+/* Declares that the sequence starts with these tokens, and indexes their whole pages, which then
+ * outlive it until the room is needed. Where the index has a page already, the sequence shares that
+ * one and gives back its own. Tokens in pages that an earlier insert or find covered are not read
+ * again, so this is cheap enough to call after every step. With windows, do: a page that has been
+ * given back can no longer be indexed. A page is indexed only under its first tokens and salt. */
+WH_API wh_status wh_prefix_insert(wh_sequence *sequence, const wh_prompt *prompt);
+
+/* A new sequence that holds the longest indexed start of the prompt, but never its last token. It
+ * is empty after a miss. Append the tokens from wh_sequence_length on. */
+WH_API wh_status wh_prefix_find(wh_cache *cache, const wh_prompt *prompt, wh_sequence **sequence);
+
+/* Empties the index, and so frees every cached page. */
+WH_API void wh_prefix_clear(wh_cache *cache);
 
 /* ---- The caller's own pages ---- */
 

@@ -151,8 +151,7 @@ static wh_status decode(generation *g, const request *q) {
 /* ---- Reporting ---- */
 
 static size_t cache_bytes(const generation *g) {
-    wh_cache_usage usage = wh_cache_get_usage(g->runner.cache);
-    return usage.used_pages * usage.page_bytes;
+    return wh_cache_get_usage(g->runner.cache).live_bytes;
 }
 
 static wh_status print_json(const generation *g, const request *q) {

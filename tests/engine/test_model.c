@@ -151,7 +151,7 @@ static void a_failed_pass_leaves_the_sequences_as_they_were(void **state) {
         assert_message_has(cases[i].words);
         assert_int_equal(wh_sequence_length(r->sequences[0]), 10);
         assert_int_equal(wh_sequence_length(r->sequences[1]), 0);
-        assert_int_equal(wh_cache_get_usage(r->cache).used_pages, 1);
+        assert_int_equal(wh_cache_get_usage(r->cache).live_pages, 1);
     }
     assert_int_equal(feed(r, r->sequences[0], r->ids + 10, 5, logits[0]), WH_OK);
     assert_int_equal(feed(r, r->sequences[1], r->ids, 15, logits[1]), WH_OK);
@@ -164,11 +164,13 @@ static void a_cache_of_another_model_is_refused_and_stays_empty(void **state) {
     for (int i = 0; i < 3; i++) {
         wh_cache *cache;
         wh_sequence *sequence;
-        wh_cache_desc desc = {layers[i], {.kv_heads = kv_heads[i], .head_dim = HIDDEN / 3}, 64};
+        wh_cache_desc desc = {.layers = layers[i],
+                              .shape = {.kv_heads = kv_heads[i], .head_dim = HIDDEN / 3},
+                              .max_tokens = 64};
         assert_int_equal(wh_cache_create(&desc, &cache), WH_OK);
         assert_int_equal(wh_sequence_create(cache, &sequence), WH_OK);
         assert_int_equal(feed(r, sequence, r->ids, 5, NULL), WH_INVALID);
-        assert_int_equal(wh_cache_get_usage(cache).used_pages, 0);
+        assert_int_equal(wh_cache_get_usage(cache).live_pages, 0);
         wh_cache_destroy(cache);
     }
 }

@@ -1,0 +1,136 @@
+/* Appends to a batch of sequences: first all that can fail, and then the changes.
+ *
+ * The first layer to pass a sequence's reach takes the pages for all the layers. */
+#include "cache/cache.h"
+#include "cache/sequence.h"
+
+/* A sequence whose reach moves. */
+typedef struct growth {
+    wh_sequence *sequence;
+    int length; /* where its step begins */
+    int reach;  /* the new one */
+} growth;
+
+typedef struct append {
+    wh_cache *cache;
+    int32_t *positions; /* [batch] */
+    growth *growths;
+    int growth_count;
+} append;
+
+static wh_status find_growths(append *a, wh_sequence *const *sequences, int layer,
+                              const wh_write *write) {
+    wh_cache *cache = a->cache;
+    size_t bytes = write->batch * (sizeof *a->growths + sizeof *a->positions);
+    WH_TRY(wh_buffer_reserve(&cache->scratch, bytes, "a batch"));
+    a->growths = cache->scratch.data;
+    a->positions = (int32_t *)(a->growths + write->batch);
+    cache->appends++;
+    for (int b = 0; b < write->batch; b++) {
+        wh_sequence *sequence = sequences[b];
+        if (sequence->last_append == cache->appends)
+            return WH_FAIL(WH_INVALID, "sequence %d stands twice in the batch", b);
+        sequence->last_append = cache->appends;
+        a->positions[b] = sequence->lengths[layer];
+        int64_t end = (int64_t)a->positions[b] + wh_count(write->counts, b);
+        WH_TRY(wh_check_range("a sequence's new length", end, 0, WH_MAX_TOKENS));
+        if (end > sequence->reach)
+            a->growths[a->growth_count++] =
+                (growth){sequence, wh_sequence_length(sequence), (int)end};
+    }
+    return WH_OK;
+}
+
+/* Adds `change` to the holders of the pages that the batch lets go of: those behind a window, and
+ * each part-filled last page, which may have to be copied. Counts those that are left with none. */
+static int64_t shift_holders(const append *a, int group, int change) {
+    wh_page *pages = a->cache->pools[group].pages;
+    int64_t unheld = 0;
+    for (const growth *g = a->growths; g < a->growths + a->growth_count; g++) {
+        const wh_table *table = &g->sequence->tables[group];
+        int first = wh_first_kept_page(&a->cache->geometry.groups[group], g->length);
+        for (int i = table->first; i < first; i++)
+            unheld += (pages[table->pages[i]].holders += change) == 0;
+        int reach = g->sequence->reach;
+        if (reach % WH_PAGE_TOKENS)
+            unheld += (pages[table->pages[reach / WH_PAGE_TOKENS]].holders += change) == 0;
+    }
+    return unheld;
+}
+
+/* The count is exact, so that the pool can be used to its last page. */
+static wh_status check_room(const append *a, int64_t tokens) {
+    int64_t written = 0;
+    for (const growth *g = a->growths; g < a->growths + a->growth_count; g++)
+        written += wh_pages_for(g->reach) - g->sequence->reach / WH_PAGE_TOKENS;
+    for (int group = 0; group < a->cache->geometry.group_count; group++) {
+        int64_t unheld = shift_holders(a, group, -1);
+        shift_holders(a, group, 1);
+        WH_TRY(wh_check_room(a->cache, group, written - unheld, tokens));
+    }
+    for (const growth *g = a->growths; g < a->growths + a->growth_count; g++)
+        WH_TRY(wh_sequence_grow_tables(g->sequence, g->reach));
+    return WH_OK;
+}
+
+static void slide_window(const growth *g, int group) {
+    wh_cache *cache = g->sequence->cache;
+    wh_table *table = &g->sequence->tables[group];
+    int first = wh_first_kept_page(&cache->geometry.groups[group], g->length);
+    while (table->first < first) wh_pool_drop(&cache->pools[group], table->pages[table->first++]);
+}
+
+/* If only the index shares the page and the pool has no other, it is evicted and taken back. */
+static void unshare_last_page(wh_sequence *sequence, int group) {
+    wh_cache *cache = sequence->cache;
+    wh_pool *pool = &cache->pools[group];
+    wh_table *table = &sequence->tables[group];
+    int last = sequence->reach / WH_PAGE_TOKENS, tokens = sequence->reach % WH_PAGE_TOKENS;
+    if (tokens == 0 || wh_pool_is_private(pool, table->pages[last])) return;
+    int32_t shared = table->pages[last];
+    wh_pool_drop(pool, shared);
+    wh_pool_make_free(pool, 1);
+    wh_table_take(table, pool, last, last + 1);
+    if (table->pages[last] == shared) return;
+    for (int layer = 0; layer < cache->geometry.layer_count; layer++) {
+        if (cache->geometry.layers[layer].group != group) continue;
+        wh_paged paged = wh_layer_pages(cache, layer);
+        wh_copy_page(&paged, table->pages[last], &paged, shared, tokens);
+    }
+}
+
+static void take_pages(const growth *g, int group) {
+    wh_pool *pool = &g->sequence->cache->pools[group];
+    int begin = wh_pages_for(g->sequence->reach), end = wh_pages_for(g->reach);
+    wh_pool_make_free(pool, end - begin);
+    wh_table_take(&g->sequence->tables[group], pool, begin, end);
+}
+
+static void take_room(const append *a) {
+    const growth *end = a->growths + a->growth_count;
+    for (int group = 0; group < a->cache->geometry.group_count; group++) {
+        for (const growth *g = a->growths; g < end; g++) slide_window(g, group);
+        for (const growth *g = a->growths; g < end; g++) {
+            unshare_last_page(g->sequence, group);
+            take_pages(g, group);
+        }
+    }
+    for (const growth *g = a->growths; g < end; g++) g->sequence->reach = g->reach;
+}
+
+wh_status wh_cache_append(wh_sequence *const *sequences, int layer, const wh_new_tokens *tokens) {
+    WH_REQUIRE(tokens);
+    wh_paged paged;
+    wh_write write;
+    WH_TRY(wh_resolve_batch(tokens->batch, &write.batch));
+    WH_TRY(wh_paged_of_sequences(sequences, write.batch, layer, &paged));
+    WH_TRY(wh_write_of(tokens, &paged.layout.shape, &write));
+    append a = {.cache = sequences[0]->cache};
+    WH_TRY(find_growths(&a, sequences, layer, &write));
+    WH_TRY(check_room(&a, write.total));
+
+    take_room(&a);
+    for (int b = 0; b < write.batch; b++) sequences[b]->lengths[layer] += wh_count(write.counts, b);
+    wh_write_pages(&write, &paged, a.positions);
+    return WH_OK;
+}

@@ -1,0 +1,54 @@
+/* What a cache and its sequences hold. Only this folder sees it. */
+#ifndef WH_CACHE_CACHE_H
+#define WH_CACHE_CACHE_H
+
+#include "base/memory.h"
+#include "cache/geometry.h"
+#include "cache/pool.h"
+
+struct wh_cache {
+    wh_geometry geometry;
+    wh_pool *pools; /* [groups] */
+    wh_trie trie;
+    wh_link sequences;
+    wh_buffer scratch; /* for an append */
+    uint64_t appends;
+};
+
+/* A sequence's pages in one group. It holds those from `first` up to the sequence's reach. */
+typedef struct wh_table {
+    int32_t *pages; /* [room], by page number */
+    int room, first;
+    int taken; /* free pages that it has taken so far, counted up to WH_MAX_RUN */
+} wh_table;
+
+/* The pages that hold tokens between its length and its reach are private. */
+struct wh_sequence {
+    wh_link link;
+    wh_cache *cache;
+    wh_node *node;        /* the last that an insert or a find reached; NULL if none */
+    uint64_t last_append; /* finds a sequence that stands twice in a batch */
+    int reach;            /* the greatest of the lengths */
+    int32_t *lengths;     /* [layers] */
+    wh_table tables[];    /* [groups] */
+};
+
+/* A layer's pages, without the tables of a batch. */
+wh_paged wh_layer_pages(const wh_cache *cache, int layer);
+
+/* WH_FULL unless a group has this many pages available for this many tokens. */
+wh_status wh_check_room(const wh_cache *cache, int group, int64_t pages, int64_t tokens);
+
+/* Lets every table hold `length` tokens. */
+wh_status wh_sequence_grow_tables(wh_sequence *sequence, int64_t length);
+
+/* A sequence whose tables the caller must fill up to `length`, which cannot fail any more. */
+wh_status wh_sequence_begin(wh_cache *cache, int length, wh_sequence **sequence);
+
+/* Makes `node`, which the caller holds for it, the sequence's last. It may be NULL. */
+void wh_sequence_set_node(wh_sequence *sequence, wh_node *node);
+
+/* Fills a table's entries begin to end - 1 with free pages, of which the pool must have enough. */
+void wh_table_take(wh_table *table, wh_pool *pool, int begin, int end);
+
+#endif

@@ -1,0 +1,88 @@
+/* Moves pages between free, live and cached. */
+#include "cache/pool.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/sizes.h"
+
+wh_status wh_pool_init(wh_pool *pool, wh_trie *trie, int group, int32_t pages, size_t page_bytes) {
+    *pool = (wh_pool){.trie = trie, .group = group};
+    wh_list_init(&pool->cached);
+    WH_TRY(wh_slabs_init(&pool->slabs, pages));
+    pool->bytes = wh_size_mul(wh_round_up(pages, 1 << pool->slabs.shift), page_bytes);
+    pool->data = wh_map(pool->bytes, "the cache's pages");
+    if (pool->data) pool->pages = wh_calloc(pages, sizeof *pool->pages, "a list of pages");
+    return pool->pages ? WH_OK : WH_NO_MEMORY;
+}
+
+void wh_pool_free(wh_pool *pool) {
+    wh_unmap(pool->data, pool->bytes);
+    wh_slabs_free(&pool->slabs);
+    free(pool->pages);
+}
+
+static void uncache(wh_pool *pool, wh_page *page) {
+    wh_list_remove(&page->link);
+    pool->cached_pages--;
+}
+
+/* The node stays for as long as it leads to other pages, and may be given a page again. */
+static void unindex(wh_pool *pool, wh_page *page) {
+    page->node->pages[pool->group] = WH_NO_PAGE;
+    wh_trie_drop(pool->trie, page->node);
+    page->node = NULL;
+    if (page->holders) return;
+    uncache(pool, page);
+    wh_slabs_give_back(&pool->slabs, (int32_t)(page - pool->pages));
+}
+
+void wh_pool_make_free(wh_pool *pool, int64_t pages) {
+    while (wh_slabs_free_pages(&pool->slabs) < pages) unindex(pool, (wh_page *)pool->cached.next);
+}
+
+int32_t wh_pool_take(wh_pool *pool, int32_t after, int run) {
+    int32_t page = wh_slabs_take(&pool->slabs, after, run);
+    pool->pages[page].holders = 1;
+    pool->live_pages++;
+    return page;
+}
+
+int32_t wh_pool_hold(wh_pool *pool, int32_t page) {
+    if (pool->pages[page].holders++ == 0) {
+        uncache(pool, &pool->pages[page]);
+        pool->live_pages++;
+    }
+    return page;
+}
+
+void wh_pool_drop(wh_pool *pool, int32_t page) {
+    if (--pool->pages[page].holders) return;
+    pool->live_pages--;
+    wh_slabs_end_run(&pool->slabs, page);
+    if (pool->pages[page].node) {
+        wh_list_append(&pool->cached, &pool->pages[page].link);
+        pool->cached_pages++;
+    } else {
+        wh_slabs_give_back(&pool->slabs, page);
+    }
+}
+
+int32_t wh_pool_index(wh_pool *pool, int32_t page, wh_node *node) {
+    int32_t *indexed = &node->pages[pool->group];
+    if (*indexed != WH_NO_PAGE) {
+        wh_pool_hold(pool, *indexed);
+        wh_pool_drop(pool, page);
+        return *indexed;
+    }
+    if (!pool->pages[page].node) {
+        pool->pages[page].node = wh_trie_hold(node);
+        *indexed = page;
+    }
+    return page;
+}
+
+void wh_pool_clear_index(wh_pool *pool) {
+    for (int32_t page = 0; page < pool->slabs.opened_pages; page++)
+        if (pool->pages[page].node) unindex(pool, &pool->pages[page]);
+}

@@ -1,0 +1,108 @@
+/* Puts a sequence's pages into the prefix index, and makes sequences from what is there. */
+#include "cache/cache.h"
+
+#define KEY_BYTES (WH_PAGE_TOKENS * sizeof(int32_t))
+
+static wh_status check_prompt(const wh_prompt *prompt, int max_count) {
+    WH_REQUIRE(prompt);
+    WH_TRY(wh_check_range("the prompt's count", prompt->count, 0, max_count));
+    if (prompt->count) WH_REQUIRE(prompt->tokens);
+    if (prompt->salt_bytes) WH_REQUIRE(prompt->salt);
+    return WH_OK;
+}
+
+static const void *salt_of(const wh_prompt *prompt) { return prompt->salt ? prompt->salt : ""; }
+
+static const int32_t *key_after(const wh_node *node, const wh_prompt *prompt) {
+    return prompt->tokens + node->depth * WH_PAGE_TOKENS;
+}
+
+/* Moves the caller's hold from *node down to the prompt's last whole page, or else drops it. */
+static wh_status descend(wh_trie *trie, const wh_prompt *prompt, wh_node **node) {
+    while ((*node)->depth < prompt->count / WH_PAGE_TOKENS) {
+        wh_node *parent = *node;
+        wh_status status = wh_trie_enter(trie, parent, key_after(parent, prompt), KEY_BYTES, node);
+        wh_trie_drop(trie, parent);
+        WH_TRY(status);
+    }
+    return WH_OK;
+}
+
+static void index_pages(wh_sequence *sequence, wh_node *node) {
+    int number = node->depth - 1;
+    for (int g = 0; g < sequence->cache->geometry.group_count; g++) {
+        wh_table *table = &sequence->tables[g];
+        if (number >= table->first)
+            table->pages[number] =
+                wh_pool_index(&sequence->cache->pools[g], table->pages[number], node);
+    }
+}
+
+wh_status wh_prefix_insert(wh_sequence *sequence, const wh_prompt *prompt) {
+    WH_REQUIRE(sequence);
+    WH_TRY(check_prompt(prompt, wh_sequence_length(sequence)));
+    wh_trie *trie = &sequence->cache->trie;
+    wh_node *last;
+    WH_TRY(wh_trie_enter(trie, NULL, salt_of(prompt), prompt->salt_bytes, &last));
+    if (sequence->node && sequence->node->root == last) {
+        wh_trie_drop(trie, last);
+        last = wh_trie_hold(sequence->node);
+    }
+    int known = last->depth;
+    WH_TRY(descend(trie, prompt, &last));
+
+    for (wh_node *node = last; node->depth > known; node = node->parent)
+        index_pages(sequence, node);
+    wh_sequence_set_node(sequence, last);
+    return WH_OK;
+}
+
+typedef struct hit {
+    wh_node *node; /* that of its last page */
+    int length;
+} hit;
+
+/* A node may have lost pages. That rules out the lengths that would keep them, and no others. */
+static hit longest_hit(const wh_cache *cache, const wh_prompt *prompt) {
+    hit best = {0};
+    int64_t min_length = 0;
+    wh_node *node = wh_trie_find(&cache->trie, NULL, salt_of(prompt), prompt->salt_bytes);
+    while (node && node->depth < prompt->count / WH_PAGE_TOKENS) {
+        node = wh_trie_find(&cache->trie, node, key_after(node, prompt), KEY_BYTES);
+        if (!node) break;
+        for (int g = 0; g < cache->geometry.group_count; g++) {
+            int64_t pages = node->depth + cache->geometry.groups[g].back_pages;
+            if (node->pages[g] == WH_NO_PAGE)
+                min_length = wh_max(min_length, pages * WH_PAGE_TOKENS);
+        }
+        int length = (int)wh_min(node->depth * WH_PAGE_TOKENS, prompt->count - 1);
+        if (length >= min_length) best = (hit){node, length};
+    }
+    return best;
+}
+
+wh_status wh_prefix_find(wh_cache *cache, const wh_prompt *prompt, wh_sequence **sequence) {
+    WH_REQUIRE(cache);
+    WH_REQUIRE(sequence);
+    WH_TRY(check_prompt(prompt, WH_MAX_TOKENS));
+    hit found = longest_hit(cache, prompt);
+    WH_TRY(wh_sequence_begin(cache, found.length, sequence));
+    if (!found.node) return WH_OK;
+
+    for (int g = 0; g < cache->geometry.group_count; g++) {
+        wh_table *table = &(*sequence)->tables[g];
+        table->first = wh_first_kept_page(&cache->geometry.groups[g], found.length);
+        for (const wh_node *node = found.node; node->depth > table->first; node = node->parent)
+            table->pages[node->depth - 1] = wh_pool_hold(&cache->pools[g], node->pages[g]);
+    }
+    bool whole = found.length % WH_PAGE_TOKENS == 0;
+    wh_sequence_set_node(*sequence, wh_trie_hold(whole ? found.node : found.node->parent));
+    return WH_OK;
+}
+
+void wh_prefix_clear(wh_cache *cache) {
+    if (!cache) return;
+    for (wh_link *link = cache->sequences.next; link != &cache->sequences; link = link->next)
+        wh_sequence_set_node((wh_sequence *)link, NULL);
+    for (int g = 0; g < cache->geometry.group_count; g++) wh_pool_clear_index(&cache->pools[g]);
+}

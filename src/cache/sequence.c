@@ -1,0 +1,165 @@
+/* Creates, forks, truncates and releases sequences. */
+#include "cache/sequence.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "cache/cache.h"
+
+static void set_length(wh_sequence *sequence, int length) {
+    sequence->reach = length;
+    for (int layer = 0; layer < sequence->cache->geometry.layer_count; layer++)
+        sequence->lengths[layer] = length;
+}
+
+wh_status wh_sequence_grow_tables(wh_sequence *sequence, int64_t length) {
+    int room = wh_pages_for(length), end = wh_pages_for(sequence->reach);
+    for (int g = 0; g < sequence->cache->geometry.group_count; g++) {
+        wh_table *table = &sequence->tables[g];
+        if (room <= table->room) continue;
+        int32_t *pages = wh_calloc(2 * (size_t)room, sizeof *pages, "a page table");
+        if (!pages) return WH_NO_MEMORY;
+        if (table->pages)
+            memcpy(pages + table->first, table->pages + table->first,
+                   (end - table->first) * sizeof *pages);
+        free(table->pages);
+        table->pages = pages;
+        table->room = 2 * room;
+    }
+    return WH_OK;
+}
+
+wh_status wh_sequence_begin(wh_cache *cache, int length, wh_sequence **sequence) {
+    const wh_geometry *geometry = &cache->geometry;
+    size_t bytes = sizeof(wh_sequence) + geometry->group_count * sizeof(wh_table) +
+                   geometry->layer_count * sizeof(int32_t);
+    wh_sequence *made = wh_calloc(1, bytes, "a sequence");
+    if (!made) return WH_NO_MEMORY;
+    made->cache = cache;
+    made->lengths = (int32_t *)(made->tables + geometry->group_count);
+    wh_list_append(&cache->sequences, &made->link);
+    if (wh_sequence_grow_tables(made, length) != WH_OK) {
+        wh_sequence_release(made);
+        return WH_NO_MEMORY;
+    }
+    set_length(made, length);
+    *sequence = made;
+    return WH_OK;
+}
+
+wh_status wh_sequence_create(wh_cache *cache, wh_sequence **sequence) {
+    WH_REQUIRE(cache);
+    WH_REQUIRE(sequence);
+    return wh_sequence_begin(cache, 0, sequence);
+}
+
+wh_status wh_sequence_fork(wh_sequence *parent, wh_sequence **sequence) {
+    WH_REQUIRE(parent);
+    WH_REQUIRE(sequence);
+    int length = wh_sequence_length(parent);
+    if (length != parent->reach)
+        return WH_FAIL(WH_INVALID,
+                       "cannot fork in the middle of a step: the layers have %d to %d tokens",
+                       length, parent->reach);
+    wh_cache *cache = parent->cache;
+    wh_sequence *child;
+    WH_TRY(wh_sequence_begin(cache, length, &child));
+    child->node = wh_trie_hold(parent->node);
+    for (int g = 0; g < cache->geometry.group_count; g++) {
+        const wh_table *from = &parent->tables[g];
+        child->tables[g].first = from->first;
+        for (int i = from->first, end = wh_pages_for(length); i < end; i++)
+            child->tables[g].pages[i] = wh_pool_hold(&cache->pools[g], from->pages[i]);
+    }
+    *sequence = child;
+    return WH_OK;
+}
+
+void wh_sequence_set_node(wh_sequence *sequence, wh_node *node) {
+    wh_trie_drop(&sequence->cache->trie, sequence->node);
+    sequence->node = node;
+}
+
+/* The last pages go first, so that they are evicted before those that lead to them. */
+static void cut(wh_sequence *sequence, int length) {
+    wh_cache *cache = sequence->cache;
+    for (int g = 0; g < cache->geometry.group_count; g++) {
+        wh_table *table = &sequence->tables[g];
+        int kept = (int)wh_max(wh_pages_for(length), table->first);
+        for (int i = wh_pages_for(sequence->reach) - 1; i >= kept; i--)
+            wh_pool_drop(&cache->pools[g], table->pages[i]);
+        if (length == 0) table->first = table->taken = 0;
+    }
+    wh_node *node = length ? sequence->node : NULL;
+    while (node && node->depth > length / WH_PAGE_TOKENS) node = node->parent;
+    wh_sequence_set_node(sequence, wh_trie_hold(node));
+    set_length(sequence, length);
+}
+
+wh_status wh_sequence_truncate(wh_sequence *sequence, int length) {
+    WH_REQUIRE(sequence);
+    WH_TRY(wh_check_cut(length, wh_sequence_min_length(sequence), wh_sequence_length(sequence)));
+    cut(sequence, length);
+    return WH_OK;
+}
+
+void wh_sequence_release(wh_sequence *sequence) {
+    if (!sequence) return;
+    cut(sequence, 0);
+    wh_list_remove(&sequence->link);
+    for (int g = 0; g < sequence->cache->geometry.group_count; g++) free(sequence->tables[g].pages);
+    free(sequence);
+}
+
+/* A run is as long as what the table has taken before, so fewer pages are kept than are used. */
+void wh_table_take(wh_table *table, wh_pool *pool, int begin, int end) {
+    for (int i = begin; i < end; i++) {
+        int32_t after = i > table->first ? table->pages[i - 1] : WH_NO_PAGE;
+        int run = (int)wh_max(end - i, wh_min(table->taken, i - table->first));
+        table->pages[i] = wh_pool_take(pool, after, run);
+        if (table->taken < WH_MAX_RUN) table->taken++;
+    }
+}
+
+int wh_sequence_length(const wh_sequence *sequence) {
+    int length = sequence->reach;
+    for (int layer = 0; layer < sequence->cache->geometry.layer_count; layer++)
+        if (sequence->lengths[layer] < length) length = sequence->lengths[layer];
+    return length;
+}
+
+int wh_sequence_min_length(const wh_sequence *sequence) {
+    const wh_geometry *geometry = &sequence->cache->geometry;
+    int64_t least = 0;
+    for (int g = 0; g < geometry->group_count; g++)
+        least = wh_max(least, wh_min_length(geometry->groups[g].window, sequence->tables[g].first));
+    return (int)least;
+}
+
+int wh_sequence_layer_length(const wh_sequence *sequence, int layer) {
+    return sequence->lengths[layer];
+}
+
+int wh_sequence_layer_start(const wh_sequence *sequence, int layer) {
+    return sequence->tables[sequence->cache->geometry.layers[layer].group].first * WH_PAGE_TOKENS;
+}
+
+static const int32_t *sequence_table(const wh_paged *paged, int sequence) {
+    return ((wh_sequence *const *)paged->owner)[sequence]->tables[paged->group].pages;
+}
+
+wh_status wh_paged_of_sequences(wh_sequence *const *sequences, int batch, int layer,
+                                wh_paged *paged) {
+    WH_REQUIRE(sequences);
+    for (int b = 0; b < batch; b++) {
+        if (!sequences[b]) return WH_FAIL(WH_INVALID, "sequence %d is NULL", b);
+        if (sequences[b]->cache != sequences[0]->cache)
+            return WH_FAIL(WH_INVALID, "sequences 0 and %d belong to different caches", b);
+    }
+    const wh_cache *cache = sequences[0]->cache;
+    WH_TRY(wh_check_range("layer", layer, 0, cache->geometry.layer_count - 1));
+    *paged = wh_layer_pages(cache, layer);
+    paged->owner = sequences;
+    paged->table = sequence_table;
+    return WH_OK;
+}

@@ -1,0 +1,123 @@
+/* Checks that a snapshot suits a cache, and makes a sequence of it. */
+#include <string.h>
+
+#include "cache/cache.h"
+#include "cache/snapshot_file.h"
+
+static const char *type_name(uint32_t type) {
+    const char *name = wh_type_name((wh_type)type);
+    return name ? name : "unknown";
+}
+
+static wh_status check_layer(const wh_snapshot *snapshot, int layer, const wh_geometry *geometry) {
+    wh_file_layer saved = snapshot->layers[layer], ours = wh_file_layer_of(geometry, layer, 0);
+    const struct {
+        const char *name;
+        uint64_t saved, ours;
+        bool is_type;
+    } fields[] = {
+        {"kv_heads", saved.kv_heads, ours.kv_heads, false},
+        {"head_dim", saved.head_dim, ours.head_dim, false},
+        {"value_dim", saved.value_dim, ours.value_dim, false},
+        {"type", saved.type, ours.type, true},
+        {"value_type", saved.value_type, ours.value_type, true},
+        {"latent", saved.latent, ours.latent, false},
+        {"window", saved.window, ours.window, false},
+        {"page bytes", saved.page_bytes, ours.page_bytes, false},
+    };
+    for (size_t i = 0; i < WH_COUNT(fields); i++) {
+        if (fields[i].saved == fields[i].ours) continue;
+        if (fields[i].is_type)
+            return WH_FAIL(WH_INVALID,
+                           "the snapshot %s has %s %s in layer %d, but the cache has %s",
+                           snapshot->path, fields[i].name, type_name(fields[i].saved), layer,
+                           type_name(fields[i].ours));
+        return WH_FAIL(WH_INVALID,
+                       "the snapshot %s has %s %llu in layer %d, but the cache has %llu",
+                       snapshot->path, fields[i].name, (unsigned long long)fields[i].saved, layer,
+                       (unsigned long long)fields[i].ours);
+    }
+    return WH_OK;
+}
+
+static wh_status check_match(const wh_snapshot *snapshot, const char *model,
+                             const wh_geometry *geometry) {
+    if (strcmp(snapshot->info.model, model) != 0)
+        return WH_FAIL(WH_INVALID, "the snapshot %s is of another model: \"%s\", not \"%s\"",
+                       snapshot->path, snapshot->info.model, model);
+    if (snapshot->layer_count != geometry->layer_count)
+        return WH_FAIL(WH_INVALID, "the snapshot %s has %d layers, but the cache has %d",
+                       snapshot->path, snapshot->layer_count, geometry->layer_count);
+    for (int layer = 0; layer < geometry->layer_count; layer++)
+        WH_TRY(check_layer(snapshot, layer, geometry));
+    return WH_OK;
+}
+
+typedef struct loading {
+    wh_snapshot *snapshot;
+    wh_cache *cache;
+    int length;
+    int *first_pages; /* [groups]: the first that the cache would keep and the file has */
+} loading;
+
+static void find_first_pages(const loading *l) {
+    const wh_geometry *geometry = &l->cache->geometry;
+    for (int layer = 0; l->length && layer < geometry->layer_count; layer++) {
+        int g = geometry->layers[layer].group;
+        int64_t first = wh_max(wh_first_kept_page(&geometry->groups[g], l->length),
+                               l->snapshot->layers[layer].first_page);
+        l->first_pages[g] = (int)wh_max(l->first_pages[g], first);
+    }
+}
+
+/* With no sequence to copy them to, the pages are only checked. */
+static wh_status read_pages(const loading *l, const wh_sequence *sequence) {
+    for (int layer = 0; layer < l->snapshot->layer_count; layer++) {
+        wh_paged pool = wh_layer_pages(l->cache, layer), record;
+        for (int i = l->first_pages[pool.group]; i < wh_pages_for(l->length); i++) {
+            WH_TRY(wh_snapshot_read_page(l->snapshot, layer, i, &pool.layout, &record));
+            int tokens = (int)wh_min(l->length - i * WH_PAGE_TOKENS, WH_PAGE_TOKENS);
+            if (sequence)
+                wh_copy_page(&pool, sequence->tables[pool.group].pages[i], &record, 0, tokens);
+        }
+    }
+    return WH_OK;
+}
+
+/* An eviction cannot be undone, so before one the file must prove to be sound. */
+static wh_status check_room(const loading *l) {
+    bool evicts = false;
+    for (int g = 0; g < l->cache->geometry.group_count; g++) {
+        int pages = wh_pages_for(l->length) - l->first_pages[g];
+        WH_TRY(wh_check_room(l->cache, g, pages, l->length));
+        evicts |= pages > wh_slabs_free_pages(&l->cache->pools[g].slabs);
+    }
+    return evicts ? read_pages(l, NULL) : WH_OK;
+}
+
+static wh_status load(const loading *l, wh_sequence **sequence) {
+    find_first_pages(l);
+    WH_TRY(check_room(l));
+    wh_sequence *made;
+    WH_TRY(wh_sequence_begin(l->cache, l->length, &made));
+    for (int g = 0; g < l->cache->geometry.group_count; g++) {
+        int first = made->tables[g].first = l->first_pages[g], end = wh_pages_for(l->length);
+        wh_pool_make_free(&l->cache->pools[g], end - first);
+        wh_table_take(&made->tables[g], &l->cache->pools[g], first, end);
+    }
+    wh_status status = read_pages(l, made);
+    if (status == WH_OK) *sequence = made;
+    else wh_sequence_release(made);
+    return status;
+}
+
+wh_status wh_snapshot_load(wh_snapshot *snapshot, const char *model, int length, wh_cache *cache,
+                           wh_sequence **sequence) {
+    WH_REQUIRE(snapshot);
+    WH_REQUIRE(cache);
+    WH_REQUIRE(sequence);
+    WH_TRY(check_match(snapshot, model ? model : "", &cache->geometry));
+    WH_TRY(wh_check_cut(length, snapshot->info.min_length, snapshot->info.length));
+    int first_pages[WH_MAX_LAYERS] = {0};
+    return load(&(loading){snapshot, cache, length, first_pages}, sequence);
+}

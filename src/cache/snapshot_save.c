@@ -1,0 +1,144 @@
+/* Writes a snapshot beside its path, and then renames it into place. */
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cache/cache.h"
+#include "cache/snapshot_format.h"
+#include "writehead/snapshot.h"
+
+typedef struct writer {
+    const wh_sequence *sequence;
+    int length;
+    const char *path;
+    char target[PATH_MAX];    /* path, or the file that it links to */
+    char temporary[PATH_MAX]; /* "" unless it exists */
+    FILE *file;
+    int64_t offset;
+    uint64_t head_checksum;
+    wh_buffer buffer;
+} writer;
+
+static wh_status fail(const writer *w) {
+    return WH_FAIL(WH_IO, "cannot write the snapshot %s: %s", w->path, strerror(errno));
+}
+
+static wh_status check_replaceable(const writer *w) {
+    struct stat info;
+    if (stat(w->target, &info) != 0) return fail(w);
+    if (S_ISREG(info.st_mode)) {
+        FILE *file = fopen(w->target, "re");
+        if (!file) return fail(w);
+        char magic[WH_SNAPSHOT_MAGIC_BYTES] = {0};
+        size_t bytes = fread(magic, 1, sizeof magic, file);
+        bool empty = bytes == 0 && feof(file);
+        fclose(file);
+        if (empty || memcmp(magic, WH_SNAPSHOT_MAGIC, sizeof magic) == 0) return WH_OK;
+    }
+    return WH_FAIL(WH_INVALID, "%s is not a snapshot, so it will not be replaced", w->path);
+}
+
+static wh_status open_temporary(writer *w) {
+    if (realpath(w->path, w->target)) WH_TRY(check_replaceable(w));
+    else if (errno == ENOENT && w->path[0]) snprintf(w->target, PATH_MAX, "%s", w->path);
+    else return fail(w);
+
+    char name[PATH_MAX];
+    errno = ENAMETOOLONG;
+    if (snprintf(name, PATH_MAX, "%s.tmp-XXXXXX", w->target) >= PATH_MAX) return fail(w);
+    int descriptor = mkostemp(name, O_CLOEXEC); /* with mode 0600 */
+    if (descriptor < 0) return fail(w);
+    memcpy(w->temporary, name, PATH_MAX);
+    w->file = fdopen(descriptor, "w");
+    if (w->file) return WH_OK;
+    wh_status status = fail(w);
+    close(descriptor);
+    return status;
+}
+
+/* Writes the buffer's first bytes, and a checksum after them. */
+static wh_status write_buffer(writer *w, size_t bytes, uint64_t checksum) {
+    memcpy((char *)w->buffer.data + bytes, &checksum, sizeof checksum);
+    bytes += sizeof checksum;
+    w->offset += (int64_t)bytes;
+    return fwrite(w->buffer.data, 1, bytes, w->file) == bytes ? WH_OK : fail(w);
+}
+
+static wh_status write_head(writer *w, const char *model, const int32_t *tokens) {
+    const wh_geometry *geometry = &w->sequence->cache->geometry;
+    wh_file_header header = {.magic = WH_SNAPSHOT_MAGIC,
+                             .version = WH_SNAPSHOT_VERSION,
+                             .layers = geometry->layer_count,
+                             .length = w->length,
+                             .token_count = tokens ? w->length : 0,
+                             .model_bytes = strlen(model)};
+    wh_head_offsets at = wh_head_offsets_of(&header);
+    WH_TRY(wh_buffer_reserve(&w->buffer, at.end, "a snapshot's head"));
+    char *head = memcpy(w->buffer.data, &header, sizeof header);
+    wh_file_layer *layers = (wh_file_layer *)(head + sizeof header);
+    for (int layer = 0; layer < geometry->layer_count; layer++) {
+        int first_page = w->sequence->tables[geometry->layers[layer].group].first;
+        layers[layer] = wh_file_layer_of(geometry, layer, first_page);
+    }
+    if (tokens) memcpy(head + at.tokens, tokens, at.model - at.tokens);
+    memcpy(head + at.model, model, at.checksum - at.model);
+    w->head_checksum = wh_hash(head, at.checksum, 0);
+    return write_buffer(w, at.checksum, w->head_checksum);
+}
+
+/* The slots past the sequence's end may hold another's tokens, and are zeroed by the copy. */
+static wh_status write_layer(writer *w, int layer) {
+    wh_paged pool = wh_layer_pages(w->sequence->cache, layer);
+    const wh_table *table = &w->sequence->tables[pool.group];
+    WH_TRY(wh_buffer_reserve(&w->buffer, wh_record_bytes(pool.layout.bytes), "a snapshot's page"));
+    wh_paged record = wh_record_pages(memset(w->buffer.data, 0, pool.layout.bytes), &pool.layout);
+    for (int i = table->first; i < wh_pages_for(w->length); i++) {
+        int tokens = (int)wh_min(w->length - i * WH_PAGE_TOKENS, WH_PAGE_TOKENS);
+        wh_copy_page(&record, 0, &pool, table->pages[i], tokens);
+        WH_TRY(write_buffer(w, pool.layout.bytes,
+                            wh_record_checksum(&record, w->head_checksum, w->offset)));
+    }
+    return WH_OK;
+}
+
+static wh_status commit(writer *w) {
+    if (fflush(w->file) != 0 || fsync(fileno(w->file)) != 0 || rename(w->temporary, w->target) != 0)
+        return fail(w);
+    w->temporary[0] = '\0';
+    /* The file is whole either way. This only makes its new name survive a power cut. */
+    int folder = open(dirname(w->target), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (folder >= 0) {
+        fsync(folder);
+        close(folder);
+    }
+    return WH_OK;
+}
+
+static wh_status save(writer *w, const char *model, const int32_t *tokens) {
+    WH_TRY(wh_check_range("the length of the model's identity", (int64_t)strlen(model), 0,
+                          WH_MAX_MODEL_BYTES));
+    WH_TRY(open_temporary(w));
+    WH_TRY(write_head(w, model, tokens));
+    for (int layer = 0; layer < w->sequence->cache->geometry.layer_count; layer++)
+        WH_TRY(write_layer(w, layer));
+    return commit(w);
+}
+
+wh_status wh_snapshot_save(const wh_sequence *sequence, const wh_snapshot_desc *desc,
+                           const char *path) {
+    WH_REQUIRE(sequence);
+    WH_REQUIRE(desc);
+    WH_REQUIRE(path);
+    writer w = {.sequence = sequence, .length = wh_sequence_length(sequence), .path = path};
+    wh_status status = save(&w, desc->model ? desc->model : "", desc->tokens);
+    if (w.file) fclose(w.file);
+    if (w.temporary[0]) unlink(w.temporary);
+    wh_buffer_free(&w.buffer);
+    return status;
+}
