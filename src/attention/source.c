@@ -103,7 +103,7 @@ const int32_t *wh_source_table(const wh_source *source, int sequence, int64_t *t
     const wh_sequence *held = source->kv->sequences[sequence];
     int layer = source->kv->layer;
     *tokens = wh_sequence_layer_start(held, layer) ? 0 : wh_sequence_layer_length(held, layer);
-    return source->paged.table(source->paged.owner, sequence);
+    return source->paged.table(&source->paged, sequence);
 }
 
 static wh_tiles rows_of(const wh_source *source, const wh_view *view, int sequence,
