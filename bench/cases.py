@@ -24,6 +24,8 @@ class Precision:
 
 PRECISIONS = {
     "16": Precision("bf16", ("bfloat16", "float32"), ("float32",), ("f16", "bf16"), 0.05),
+    "8": Precision("int8", (), (), ("q8_0",), 0.1),
+    "4": Precision("int4", (), (), ("q4_0",), 0.5),
     "32": Precision("f32", ("float32",), ("float32",), ("f32",), 0.001),
 }
 
@@ -41,11 +43,7 @@ class Case:
     queries: int
     tokens: int
     layers: int
-
-    @property
-    def latent(self) -> bool:
-        """MLA, whose values are the front of its keys."""
-        return self.value_dim < self.head_dim
+    latent: bool = False  # MLA, whose values are the front of its keys
 
 
 def output_of(*command: str | Path) -> str:

@@ -64,7 +64,8 @@ class Writehead(Contender):
         return output_of(self.program, "--version").split()[-1]
 
     def variants(self, case: Case, precision: Precision) -> list[Variant]:
-        return combinations(type=(precision.ours,))
+        quantised = precision.ours.startswith("int")
+        return [] if self.plain and quantised else combinations(type=(precision.ours,))
 
     def measure(self, case: Case, variant: Variant, threads: int, seconds: float) -> Measurement:
         options = [f"--case={case.name}", f"--kv={variant['type']}", f"--threads={threads}"]

@@ -39,7 +39,12 @@ static bool parse(options *o, int argc, const char **argv, int *code) {
              .integer = &s->tokens, .low = 1, WH_MAX_TOKENS},
             {"layers", "N", "caches to read in turn (default: 256 MiB of them; prefill: 1)",
              .integer = &s->layers, .low = 1, BENCH_MAX_LAYERS},
-            {"kv", "TYPE", "type of every tensor: f32, f16 or bf16 (default)", .type = &s->type},
+            {"latent", NULL, "MLA: the values are the front of the keys", .flag = &s->latent},
+            {"window", "N", "keys that a query sees (default: all)", .integer = &s->window,
+             .low = 1, WH_MAX_TOKENS},
+            {"shared", "N", "leading tokens that the sequences share (default: 0)",
+             .integer = &s->shared, .low = 0, WH_MAX_TOKENS},
+            {"kv", "TYPE", "f32, f16, bf16 (default), int8 or int4", .type = &s->type},
             {"plain", NULL, "use row-major tensors, not the paged cache", .flag = &o->method.plain},
             {"seconds", "S", "time to spend timing a shape (default: 0.4)",
              .real = &o->method.seconds, .low = 0, 3600},
@@ -62,7 +67,7 @@ static wh_status add_case(bench_report *report, const options *o, bench_case sha
 static wh_status add_standard_cases(bench_report *report, const options *o) {
     const bench_case *s = &o->shape;
     if (o->compare || s->batch || s->heads || s->kv_heads || s->head_dim || s->value_dim ||
-        s->queries || s->tokens)
+        s->queries || s->tokens || s->latent || s->window || s->shared)
         return WH_FAIL(WH_INVALID, "%s has its own shapes; leave out --compare and the sizes",
                        o->list ? "--list" : "--case");
     bool all = !o->name || strcmp(o->name, "all") == 0;
@@ -103,6 +108,8 @@ static wh_status add_comparison(bench_report *report, const options *o) {
 }
 
 static wh_status add_cases(bench_report *report, const options *o) {
+    if (o->method.plain && (o->shape.shared || !wh_is_float(o->shape.type)))
+        return WH_FAIL(WH_INVALID, "--plain has no pages to share or to quantise");
     if (o->name || o->list) return add_standard_cases(report, o);
     if (o->compare) return add_comparison(report, o);
     return add_case(report, o, given_shape(o->shape, "custom", o->shape.kv_heads));

@@ -1,6 +1,8 @@
 /* The table of standard benchmark cases, and their arithmetic. */
 #include "cli/bench_case.h"
 
+#include <math.h>
+
 #include "base/error.h"
 #include "base/sizes.h"
 
@@ -13,17 +15,17 @@ enum { PREFILL_QUERIES = 16 };
 
 // clang-format off
 const bench_case bench_cases[BENCH_CASES] = {
-    /* name      batch heads  kv  dim value queries tokens layers */
-    {"mqa-8k",       1,   32,  1, 128,  128,      1,  8192,     0, 0},
-    {"falcon-b8",    8,   71,  1,  64,   64,      1,  2048,     0, 0},
-    {"gqa-8k",       1,   32,  8, 128,  128,      1,  8192,     0, 0},
-    {"gqa-b16",     16,   32,  8, 128,  128,      1,  2048,     0, 0},
-    {"qwen-32k",     1,   14,  2,  64,   64,      1, 32768,     0, 0},
-    {"mha-4k",       1,   32, 32, 128,  128,      1,  4096,     0, 0},
-    {"mla-8k",       1,   16,  1, 576,  512,      1,  8192,     0, 0},
-    {"small-256",    1,    9,  3,  64,   64,      1,   256,    30, 0},
-    {"mqa-prefill",  1,   32,  1, 128,  128,   2048,  2048,     0, 0},
-    {"gqa-prefill",  1,   32,  8, 128,  128,   2048,  2048,     0, 0},
+    /* name      batch heads  kv  dim value queries tokens */
+    {"mqa-8k",       1,   32,  1, 128,  128,      1,  8192, .layers = 0},
+    {"falcon-b8",    8,   71,  1,  64,   64,      1,  2048, .layers = 0},
+    {"gqa-8k",       1,   32,  8, 128,  128,      1,  8192, .layers = 0},
+    {"gqa-b16",     16,   32,  8, 128,  128,      1,  2048, .layers = 0},
+    {"qwen-32k",     1,   14,  2,  64,   64,      1, 32768, .layers = 0},
+    {"mha-4k",       1,   32, 32, 128,  128,      1,  4096, .layers = 0},
+    {"mla-8k",       1,   16,  1, 576,  512,      1,  8192, .latent = true},
+    {"small-256",    1,    9,  3,  64,   64,      1,   256, .layers = 30},
+    {"mqa-prefill",  1,   32,  1, 128,  128,   2048,  2048, .layers = 0},
+    {"gqa-prefill",  1,   32,  8, 128,  128,   2048,  2048, .layers = 0},
 };
 // clang-format on
 
@@ -44,18 +46,37 @@ wh_status bench_case_complete(bench_case *shape) {
     if (shape->heads % shape->kv_heads)
         return WH_FAIL(WH_INVALID, "--kv-heads is %d; it must divide --heads, which is %d",
                        shape->kv_heads, shape->heads);
+    WH_TRY(wh_check_range("--shared", shape->shared, 0, shape->tokens - shape->queries));
+    if (shape->shared && shape->window)
+        return WH_FAIL(WH_INVALID, "give --shared or --window, not both");
+    wh_kv_shape kv = bench_case_kv_shape(shape);
+    WH_TRY(wh_page_bytes(&kv, &(size_t){0}));
     if (!shape->layers) shape->layers = rotation_layers(shape);
     return wh_check_range("--layers", shape->layers, 1, BENCH_MAX_LAYERS);
 }
 
+wh_kv_shape bench_case_kv_shape(const bench_case *shape) {
+    return (wh_kv_shape){shape->kv_heads, shape->head_dim, shape->value_dim, shape->type,
+                         .latent = shape->latent};
+}
+
+wh_type bench_case_tensor_type(const bench_case *shape) {
+    return wh_is_float(shape->type) ? shape->type : WH_BF16;
+}
+
 size_t bench_case_bytes(const bench_case *shape) {
-    size_t token_bytes =
-        (size_t)shape->kv_heads * (shape->head_dim + shape->value_dim) * wh_type_bytes(shape->type);
-    return wh_size_mul((size_t)shape->batch * shape->tokens, token_bytes);
+    wh_kv_shape kv = bench_case_kv_shape(shape);
+    size_t page_bytes = 0, seen = shape->tokens - shape->shared;
+    wh_page_bytes(&kv, &page_bytes);
+    if (shape->window) seen = wh_min(shape->tokens, (int64_t)shape->window + shape->queries - 1);
+    return wh_size_mul(shape->batch * seen + shape->shared, page_bytes / WH_PAGE_TOKENS);
 }
 
 double bench_case_operations(const bench_case *shape) {
-    double mean_keys = shape->tokens - (shape->queries - 1) / 2.0;
+    double window = shape->window ? shape->window : shape->tokens;
+    double full = fmin(fmax(shape->tokens - window, 0), shape->queries); /* queries that fill it */
+    double rising = shape->queries - full, last = shape->tokens - full;
+    double mean_keys = (full * window + rising * (last - (rising - 1) / 2)) / shape->queries;
     return 2.0 * shape->batch * shape->heads * shape->queries * mean_keys *
            (shape->head_dim + shape->value_dim);
 }

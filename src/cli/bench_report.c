@@ -15,10 +15,11 @@ static const char *binding_limit(const bench_result *result) {
 /* ---- JSON ---- */
 
 static json_t *shape_json(const bench_case *shape) {
-    return json_pack("{ss si si si si si si si si ss sI sf}", "name", shape->name, "batch",
+    return json_pack("{ss si si si si si si si si sb si si ss sI sf}", "name", shape->name, "batch",
                      shape->batch, "heads", shape->heads, "kv_heads", shape->kv_heads, "head_dim",
                      shape->head_dim, "value_dim", shape->value_dim, "queries", shape->queries,
-                     "tokens", shape->tokens, "layers", shape->layers, "kv",
+                     "tokens", shape->tokens, "layers", shape->layers, "latent", shape->latent,
+                     "window", shape->window, "shared", shape->shared, "kv",
                      wh_type_name(shape->type), "cache_bytes", (json_int_t)bench_case_bytes(shape),
                      "operations", bench_case_operations(shape));
 }

@@ -69,6 +69,8 @@ static void array_row(const array *a, int back, float *row) {
     wh_convert(row, WH_F32, a->data + a->bytes - (back + 1) * row_bytes, a->type, a->dim);
 }
 
+static const array *values_of(const bench_workload *w) { return w->shape.latent ? &w->k : &w->v; }
+
 /* ---- Memory ---- */
 
 /* The number after `label` in a file, times unit. Infinite if there is none, as for "max". */
@@ -93,7 +95,7 @@ static double available_memory(void) {
 static wh_cache_desc cache_desc(const bench_case *shape) {
     return (wh_cache_desc){
         .layers = shape->layers,
-        .shape = {shape->kv_heads, shape->head_dim, shape->value_dim, shape->type},
+        .shape = bench_case_kv_shape(shape),
         .max_tokens = shape->batch * wh_round_up(shape->tokens, WH_PAGE_TOKENS),
     };
 }
@@ -124,7 +126,7 @@ static wh_status fill_cache(bench_workload *w) {
     if (!w->sequences) return WH_NO_MEMORY;
     wh_new_tokens tokens = {.tokens = shape->tokens,
                             .k = array_tensor(&w->k, 0),
-                            .v = array_tensor(&w->v, 0),
+                            .v = array_tensor(values_of(w), 0),
                             .threads = w->desc.threads};
     for (int b = 0; b < shape->batch; b++) {
         WH_TRY(wh_sequence_create(w->cache, &w->sequences[b]));
@@ -138,12 +140,12 @@ static wh_status fill(bench_workload *w, bool plain) {
     WH_TRY(check_memory(w, plain));
     WH_TRY(array_fill(&w->q, 1));
     WH_TRY(array_fill(&w->k, 2));
-    WH_TRY(array_fill(&w->v, 3));
+    if (!w->shape.latent) WH_TRY(array_fill(&w->v, 3));
     WH_TRY(array_fill(&w->out, 4));
     if (plain) return WH_OK;
     WH_TRY(fill_cache(w));
     WH_TRY(wh_plan_create(&w->plan));
-    return wh_plan_prepare(w->plan, &w->desc, NULL);
+    return wh_plan_prepare(w->plan, &w->desc, &(wh_kv){.sequences = w->sequences});
 }
 
 wh_status bench_workload_create(const bench_case *shape, bool plain, int threads,
@@ -151,16 +153,17 @@ wh_status bench_workload_create(const bench_case *shape, bool plain, int threads
     bench_workload *w = wh_calloc(1, sizeof *w, "the benchmark");
     if (!w) return WH_NO_MEMORY;
     size_t kv_blocks = plain ? (size_t)shape->layers * shape->batch : 1;
+    wh_type type = bench_case_tensor_type(shape);
     *w = (bench_workload){
         .shape = *shape,
         .desc = {shape->batch, shape->heads, shape->kv_heads, shape->head_dim, shape->value_dim,
                  .queries = shape->queries, .keys = shape->tokens, .causal = true,
-                 .threads = threads},
-        .q = array_shaped(shape->batch, shape->heads, shape->queries, shape->head_dim, shape->type),
-        .out =
-            array_shaped(shape->batch, shape->heads, shape->queries, shape->value_dim, shape->type),
-        .k = array_shaped(kv_blocks, shape->kv_heads, shape->tokens, shape->head_dim, shape->type),
-        .v = array_shaped(kv_blocks, shape->kv_heads, shape->tokens, shape->value_dim, shape->type),
+                 .window = shape->window, .threads = threads},
+        .q = array_shaped(shape->batch, shape->heads, shape->queries, shape->head_dim, type),
+        .out = array_shaped(shape->batch, shape->heads, shape->queries, shape->value_dim, type),
+        .k = array_shaped(kv_blocks, shape->kv_heads, shape->tokens, shape->head_dim, type),
+        .v = array_shaped(shape->latent ? 0 : kv_blocks, shape->kv_heads, shape->tokens,
+                          shape->value_dim, type),
     };
     wh_status status = fill(w, plain);
     if (status == WH_OK) *workload = w;
@@ -188,7 +191,7 @@ wh_status bench_workload_run(bench_workload *w) {
             WH_TRY(wh_plan_run(w->plan, &q, &kv, &out, NULL));
         } else {
             int64_t block = (int64_t)layer * w->shape.batch;
-            wh_kv kv = {.k = array_tensor(&w->k, block), .v = array_tensor(&w->v, block)};
+            wh_kv kv = {.k = array_tensor(&w->k, block), .v = array_tensor(values_of(w), block)};
             WH_TRY(wh_attention(&w->desc, &q, &kv, &out, NULL));
         }
     }
@@ -200,13 +203,13 @@ double bench_workload_error(const bench_workload *w) {
     float query[WH_MAX_DIM], row[WH_MAX_DIM];
     double weighted[WH_MAX_DIM] = {0}, total = 0;
     array_row(&w->q, 0, query);
-    for (int t = 0; t < w->shape.tokens; t++) {
+    for (int t = 0; t < w->shape.tokens && (!w->shape.window || t < w->shape.window); t++) {
         double score = 0;
         array_row(&w->k, t, row);
         for (int d = 0; d < w->k.dim; d++) score += (double)query[d] * row[d];
         double weight = exp(score / sqrt(w->k.dim));
         total += weight;
-        array_row(&w->v, t, row);
+        array_row(values_of(w), t, row);
         for (int d = 0; d < w->v.dim; d++) weighted[d] += weight * row[d];
     }
     double error = 0, norm = 0;
