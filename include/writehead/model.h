@@ -18,6 +18,7 @@ typedef struct wh_model_desc {
      * progress_context must stay alive until the model is loaded. */
     void (*progress)(void *context, const char *file, int64_t done, int64_t total);
     void *progress_context;
+    bool identify; /* find the model's identity, which reads the weights once more while loading */
 } wh_model_desc;
 
 typedef struct wh_model_info {
@@ -33,6 +34,9 @@ typedef struct wh_model_info {
     /* Zero until the model is loaded. */
     wh_type checkpoint_type, weight_type;
     size_t weight_bytes;
+    /* For snapshots: it changes with the weights, config.json and weight_type, but not with the
+     * model's name or place. NULL unless the model was opened with `identify`. */
+    const char *identity;
 } wh_model_info;
 
 /* Reads the configuration alone, so that a model or a request can be refused before the weights

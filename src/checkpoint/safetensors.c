@@ -284,6 +284,10 @@ wh_status wh_safetensors_find(const wh_safetensors *store, const char *name,
     return WH_OK;
 }
 
+const wh_mapped_file *wh_safetensors_file(const wh_safetensors *store, int index) {
+    return index < store->shard_count ? &store->shards[index].file : NULL;
+}
+
 void wh_safetensors_evict(const void *data, size_t bytes) {
     size_t lead = (uintptr_t)data % sysconf(_SC_PAGESIZE);
     if (bytes > 0) madvise((char *)data - lead, lead + bytes, MADV_DONTNEED);

@@ -3,6 +3,7 @@
 #define WH_CHECKPOINT_SAFETENSORS_H
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/files.h"
 
 enum { WH_MAX_RANK = 8 };
 
@@ -27,6 +28,9 @@ bool wh_safetensors_has(const wh_safetensors *store, const char *name);
 /* WH_NOT_FOUND if no tensor has this name; WH_UNSUPPORTED if its type is not a wh_type. */
 WH_PRIVATE_API wh_status wh_safetensors_find(const wh_safetensors *store, const char *name,
                                              wh_stored_tensor *tensor);
+
+/* A whole shard, or NULL past the last. */
+const wh_mapped_file *wh_safetensors_file(const wh_safetensors *store, int index);
 
 /* Drops the pages under a tensor, or under any part of one, from the resident set. They stay
  * readable, and come back from the file if they are read again. data must point into a store:

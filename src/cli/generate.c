@@ -8,12 +8,13 @@
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "cli/commands.h"
+#include "cli/prompt_snapshot.h"
 #include "cli/runner.h"
 #include "engine/sampler.h"
 
 typedef struct request {
     runner_options runner;
-    const char *prompt, *prompt_file;
+    const char *prompt, *prompt_file, *snapshot;
     int max_tokens, top_k;
     double temperature, top_p;
     int64_t seed;
@@ -24,6 +25,8 @@ typedef struct generation {
     runner runner;
     const int32_t *prompt; /* [prompt_count] */
     int prompt_count;
+    prompt_snapshot snapshot;
+    int reused;    /* the prompt's tokens that came from the snapshot */
     int limit;     /* the most tokens to generate */
     bool *allowed; /* [vocabulary]: the ids that the tokenizer has */
     wh_sampler *sampler;
@@ -52,7 +55,9 @@ static wh_status read_prompt(generation *g, const request *q) {
 
     g->limit = (int)wh_min(q->max_tokens, r->info->context - g->prompt_count);
     g->finish_reason = g->limit < q->max_tokens ? "context" : "length";
-    return WH_OK;
+    g->snapshot =
+        (prompt_snapshot){.path = q->snapshot, .prompt = g->prompt, .count = g->prompt_count};
+    return prompt_snapshot_open(&g->snapshot);
 }
 
 static wh_status create_sampler(generation *g, const request *q) {
@@ -90,6 +95,7 @@ static void close_generation(generation *g) {
     wh_decoder_destroy(g->decoder);
     wh_sampler_destroy(g->sampler);
     free(g->allowed);
+    wh_snapshot_destroy(g->snapshot.saved);
     runner_close(&g->runner);
 }
 
@@ -101,13 +107,15 @@ static wh_status write_text(generation *g, const char *text, size_t length) {
 }
 
 static wh_status prefill(generation *g) {
+    WH_TRY(prompt_snapshot_restore(&g->snapshot, &g->runner));
+    g->reused = wh_sequence_length(g->runner.sequence);
     double start = cli_seconds();
-    for (int done = 0, count; done < g->prompt_count; done += count) {
+    for (int done = g->reused, count; done < g->prompt_count; done += count) {
         count = (int)wh_min(g->runner.options.prefill_chunk, g->prompt_count - done);
         WH_TRY(runner_feed(&g->runner, g->prompt + done, count, done + count == g->prompt_count));
     }
     g->prefill_seconds = cli_seconds() - start;
-    return WH_OK;
+    return prompt_snapshot_save(&g->snapshot, &g->runner);
 }
 
 /* Chooses a token from the latest logits and records it. */
@@ -160,8 +168,9 @@ static wh_status print_json(const generation *g, const request *q) {
         json_array_append_new(prompt, json_integer(g->prompt[i]));
     const runner *r = &g->runner;
     /* clang-format off */
-    return cli_print_json(json_pack("{so sO sO ss% ss sI ss ss sI sI sf sf}",
+    return cli_print_json(json_pack("{so si sO sO ss% ss sI ss ss sI sI sf sf}",
         "prompt_tokens", prompt,
+        "reused_tokens", g->reused,
         "tokens", g->tokens,
         "logprobs", g->logprobs,
         "text", g->text, g->text_bytes,
@@ -182,8 +191,10 @@ static void print_summary(const generation *g, const request *q) {
     const wh_model_info *info = g->runner.info;
     if (strcmp(g->finish_reason, "context") == 0)
         fprintf(stderr, "stopped at the end of the model's context of %d tokens\n", info->context);
-    fprintf(stderr, "prefill %d token%s at %.1f/s, ", g->prompt_count, plural(g->prompt_count),
-            g->prompt_count / g->prefill_seconds);
+    if (q->snapshot) fprintf(stderr, "reused %d token%s, ", g->reused, plural(g->reused));
+    int computed = g->prompt_count - g->reused;
+    fprintf(stderr, "prefill %d token%s at %.1f/s, ", computed, plural(computed),
+            computed / g->prefill_seconds);
     size_t made = json_array_size(g->tokens);
     fprintf(stderr, "decode %zu token%s", made, plural(made));
     /* The first token comes from the prefill's logits, and takes no pass of its own. */
@@ -219,6 +230,8 @@ static bool parse(request *q, int argc, const char **argv, int *code) {
                 {"prompt", "TEXT", "the text to continue", .text = &q->prompt},
                 {"prompt-file", "FILE", "read it from a file; - is standard input",
                  .text = &q->prompt_file},
+                {"snapshot", "FILE", "keep the prompt's cache in FILE, and reuse what it holds",
+                 .text = &q->snapshot},
                 {"max-tokens", "N", "the most tokens to generate (default: 128)",
                  .integer = &q->max_tokens, .high = INT32_MAX},
                 {"temperature", "T",
@@ -249,6 +262,7 @@ int cli_generate(int argc, const char **argv) {
     if (!parse(&q, argc, argv, &code)) return code;
     if (!q.prompt == !q.prompt_file)
         return cli_usage_error(argv[0], "give either --prompt or --prompt-file");
+    q.runner.identify = q.snapshot != NULL;
     if (q.temperature == UNSET) q.temperature = q.top_k > 0 || q.top_p < 1 ? 1 : 0;
     if (q.seed == UNSET) {
         uint32_t seed = 0;

@@ -31,7 +31,7 @@ cli_option runner_chunk_option(runner_options *options) {
 }
 
 static wh_status open_and_encode(runner *r, const char *text, const char *source) {
-    wh_model_desc desc = {r->options.model, progress_download, &r->progress};
+    wh_model_desc desc = {r->options.model, progress_download, &r->progress, r->options.identify};
     WH_TRY(wh_model_open(&desc, &r->model));
     r->info = wh_model_get_info(r->model);
     WH_TRY(wh_model_open_tokenizer(r->model, &r->tokenizer));

@@ -11,6 +11,7 @@ typedef struct runner_options {
     const char *model;
     wh_type weights, kv;
     int threads, prefill_chunk;
+    bool identify; /* as in wh_model_desc */
 } runner_options;
 
 cli_option runner_weights_option(runner_options *options);

@@ -1,10 +1,13 @@
 /* Opens, loads and destroys a model. */
 #include "model/model.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "base/parallel.h"
+#include "model/identity.h"
 
 /* generation_config.json has the last word on each id, but need not exist. */
 static wh_status read_special_ids(wh_model *model, const wh_config *config) {
@@ -46,6 +49,8 @@ static wh_status open_checkpoint(wh_model *model, const wh_model_desc *desc) {
     wh_config config;
     WH_TRY(wh_config_read(model->checkpoint, "config.json", &config));
     wh_status status = read_settings(model, &config);
+    model->identify = desc->identify;
+    if (status == WH_OK && model->identify) status = wh_hash_config(&config, &model->config_hash);
     wh_config_close(&config);
     return status;
 }
@@ -91,6 +96,13 @@ static wh_status pack(wh_model *model, const wh_tensors *tensors, wh_type type, 
     return WH_OK;
 }
 
+static void set_identity(wh_model *model, uint64_t weights_hash) {
+    snprintf(model->identity, sizeof model->identity,
+             "%s, config %016" PRIx64 ", weights %016" PRIx64 " as %s", model->info.family,
+             model->config_hash, weights_hash, wh_type_name(model->info.weight_type));
+    model->info.identity = model->identity;
+}
+
 wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
     WH_REQUIRE(model);
     if (model->weights) return WH_FAIL(WH_INVALID, "the model is loaded already");
@@ -102,7 +114,10 @@ wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
     WH_TRY(wh_safetensors_open(model->checkpoint, &store));
     wh_tensors tensors;
     wh_status status = wh_tensors_find(&model->architecture, store, &tensors);
+    uint64_t hash = 0;
+    if (status == WH_OK && model->identify) status = wh_hash_weights(store, threads, &hash);
     if (status == WH_OK) status = pack(model, &tensors, weight_type, threads);
+    if (status == WH_OK && model->identify) set_identity(model, hash);
     if (status == WH_CORRUPT)
         wh_set_error("%s: %s", wh_checkpoint_name(model->checkpoint), wh_last_error());
     free(tensors.blocks);

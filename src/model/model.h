@@ -11,6 +11,9 @@ struct wh_model {
     int32_t *stop_ids;
     wh_weights *weights; /* NULL until the model is loaded */
     wh_model_info info;
+    bool identify;
+    uint64_t config_hash;
+    char identity[128];
 };
 
 static inline wh_status wh_model_check_loaded(const wh_model *model) {

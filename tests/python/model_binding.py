@@ -1,7 +1,7 @@
 """Logits through the public C interface of writehead/model.h."""
 
 from contextlib import ExitStack
-from ctypes import Structure, byref, c_char_p, c_int, c_int64, c_void_p
+from ctypes import Structure, byref, c_bool, c_char_p, c_int, c_int64, c_void_p
 
 import torch
 
@@ -9,7 +9,12 @@ DEFAULT, F32, F16, BF16 = range(4)
 
 
 class ModelDesc(Structure):
-    _fields_ = [("name", c_char_p), ("progress", c_void_p), ("progress_context", c_void_p)]
+    _fields_ = [
+        ("name", c_char_p),
+        ("progress", c_void_p),
+        ("progress_context", c_void_p),
+        ("identify", c_bool),
+    ]
 
 
 class Batch(Structure):
