@@ -3,10 +3,14 @@
 set(isas portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND isas avx2 avx512 avx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND isas neon neondot neonbf16)
 endif()
 set(flags_avx2 -mavx2 -mfma -mf16c -mbmi2)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(flags_avx512bf16 ${flags_avx512} -mavx512bf16 -mavx512vnni)
+set(flags_neondot -march=armv8.2-a+dotprod)
+set(flags_neonbf16 -march=armv8.2-a+dotprod+bf16)
 
 # Vectorised copies of struct fields cannot be forwarded from the stores that wrote them, and each
 # such stall drains the prefetches in flight.

@@ -30,6 +30,14 @@ static int best_isa(void) {
     if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl")) return 1;
     return HAS("avx512bf16") && HAS("avx512vnni") ? 3 : 2;
 }
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+/* NEON itself is part of the architecture's ABI. */
+static int best_isa(void) {
+    if (!(getauxval(AT_HWCAP) & HWCAP_ASIMDDP)) return 1;
+    return getauxval(AT_HWCAP2) & HWCAP2_BF16 ? 3 : 2;
+}
 #else
 static int best_isa(void) { return 0; }
 #endif

@@ -31,6 +31,9 @@ enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
 #elif defined(WH_ISA_avx2)
 enum { VEC_LANES = 8, VEC_REGISTERS = 16 };
 #define VEC_PRIMITIVES "simd/avx2.h"
+#elif defined(WH_ISA_neon) || defined(WH_ISA_neondot) || defined(WH_ISA_neonbf16)
+enum { VEC_LANES = 4, VEC_REGISTERS = 32 };
+#define VEC_PRIMITIVES "simd/neon.h"
 #else
 enum { VEC_LANES = 4, VEC_REGISTERS = 16 };
 #define VEC_PRIMITIVES "simd/portable.h"

@@ -1,0 +1,65 @@
+/* The primitives of vec.h in NEON, with or without its dot-product and BF16 extensions. */
+#include <arm_neon.h>
+
+VEC_INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+
+/* Neither of NEON's maximum instructions gives b for every NaN. */
+VEC_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
+VEC_INLINE float vec_max_of(vec x) { return vmaxvq_f32(x); }
+VEC_INLINE float vec_sum_of(vec x) { return vaddvq_f32(x); }
+
+VEC_INLINE vec vec_fraction(vec x) { return x - vrndmq_f32(x); }
+
+VEC_INLINE vec vec_scale2(vec p, vec x) {
+    uvec exponent = (uvec)vcvtmq_s32_f32(x) << 23; /* 0 for NaN */
+    return (vec)(((uvec)p + exponent) & ~(uvec)(x < VEC_LOWEST_EXPONENT));
+}
+
+/* Halves go through memory as bytes, which need no alignment. */
+VEC_INLINE vec vec_load_f16(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
+VEC_INLINE void vec_store_f16(void *to, vec x) { vst1_u8(to, (uint8x8_t)vcvt_f16_f32(x)); }
+VEC_INLINE uvec vec_load_u16(const void *from) { return vmovl_u16((uint16x4_t)vld1_u8(from)); }
+VEC_INLINE void vec_store_u16(void *to, uvec x) { vst1_u8(to, (uint8x8_t)vmovn_u32(x)); }
+
+VEC_INLINE vec vec_load_bytes(const void *from, int count) {
+    vec x = {0};
+    memcpy(&x, from, count);
+    return x;
+}
+
+VEC_INLINE void vec_transpose(vec v[VEC_LANES]) {
+    float32x4x2_t even = vzipq_f32(v[0], v[2]), odd = vzipq_f32(v[1], v[3]);
+    UNROLLED_FOR (int half = 0; half < 2; half++) {
+        v[2 * half] = vzip1q_f32(even.val[half], odd.val[half]);
+        v[2 * half + 1] = vzip2q_f32(even.val[half], odd.val[half]);
+    }
+}
+
+VEC_INLINE ivec vec_dot_i16(ivec sum, ivec a, ivec b) {
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+
+#ifndef WH_ISA_neon
+#define VEC_INT8_DOT
+
+/* The instruction takes two signed operands, so u * s is (u - 128) * s - (-128 * s). */
+VEC_INLINE ivec vec_dot_u8i8(ivec sum, ivec unsigned_bytes, ivec signed_bytes) {
+    int8x16_t lowest = vdupq_n_s8(INT8_MIN), s = (int8x16_t)signed_bytes;
+    return vdotq_s32(sum, (int8x16_t)unsigned_bytes ^ lowest, s) - vdotq_s32((ivec){0}, lowest, s);
+}
+#endif
+
+#ifdef WH_ISA_neonbf16
+#define VEC_BF16_DOT
+
+/* Given the intrinsic, gcc 12 loads a constant operand as if it were f16. */
+VEC_INLINE vec vec_dot_bf16(vec sum, vec a, vec b) {
+    __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+}
+
+VEC_INLINE vec vec_round_bf16(vec low, vec high) {
+    return vreinterpretq_f32_bf16(vcvtq_high_bf16_f32(vcvtq_low_bf16_f32(low), high));
+}
+#endif
