@@ -9,8 +9,10 @@ endif()
 set(flags_avx2 -mavx2 -mfma -mf16c -mbmi2)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 set(flags_avx512bf16 ${flags_avx512} -mavx512bf16 -mavx512vnni)
-set(flags_neondot -march=armv8.2-a+dotprod)
-set(flags_neonbf16 -march=armv8.2-a+dotprod+bf16)
+# gcc's early scheduler hoists the micro-kernel's loads until its sums spill.
+set(flags_neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
+set(flags_neondot ${flags_neon} -march=armv8.2-a+dotprod)
+set(flags_neonbf16 ${flags_neon} -march=armv8.2-a+dotprod+bf16)
 
 # Vectorised copies of struct fields cannot be forwarded from the stores that wrote them, and each
 # such stall drains the prefetches in flight.

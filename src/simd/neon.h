@@ -21,6 +21,12 @@ VEC_INLINE void vec_store_f16(void *to, vec x) { vst1_u8(to, (uint8x8_t)vcvt_f16
 VEC_INLINE uvec vec_load_u16(const void *from) { return vmovl_u16((uint16x4_t)vld1_u8(from)); }
 VEC_INLINE void vec_store_u16(void *to, uvec x) { vst1_u8(to, (uint8x8_t)vmovn_u32(x)); }
 
+VEC_INLINE uvec vec_load_u8(const void *from) {
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes))));
+}
+
 VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     vec x = {0};
     memcpy(&x, from, count);
