@@ -1,0 +1,119 @@
+"""The installed package, used from outside the source tree."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+COMPILERS = {"c": ["cc", "-std=c11"], "c++": ["c++", "-std=c++20"]}
+LIBRARIES = ["writehead", "writehead-engine"]
+ENGINE_USER = """
+#include <stdio.h>
+#include <writehead/model.h>
+int main(void) {
+    wh_model_desc desc = {"./absent"};
+    wh_model *model;
+    return wh_model_open(&desc, &model) != WH_NOT_FOUND || puts(wh_last_error()) < 0;
+}
+"""
+
+
+def run(*command, cwd=None, **environment):
+    result = subprocess.run(
+        command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def prefix(build, tmp_path_factory):
+    """Installed in one place and moved to another, so nothing can rest on a recorded path."""
+    if b"__asan_init" in (build / "libwritehead.so").read_bytes():
+        pytest.skip("a build with AddressSanitizer is not for installing")
+    folder = tmp_path_factory.mktemp("install")
+    run("cmake", "--install", build, "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "moved")
+
+
+@pytest.fixture(scope="module")
+def libdir(prefix):
+    return next(prefix.rglob("libwritehead.so")).parent
+
+
+@pytest.fixture
+def compile_and_run(libdir, tmp_path):
+    def compile_and_run(source, language, package):
+        search = str(libdir / "pkgconfig")
+        flags = shlex.split(
+            run("pkg-config", "--cflags", "--libs", package, PKG_CONFIG_PATH=search)
+        )
+        (tmp_path / "main.c").write_text(source)
+        strict = ["-Wall", "-Wpedantic", "-Werror"]
+        run(*COMPILERS[language], *strict, "-x", language, "main.c", *flags, cwd=tmp_path)
+        return run(tmp_path / "a.out", cwd=tmp_path, LD_LIBRARY_PATH=str(libdir))
+
+    return compile_and_run
+
+
+def check_example(output):
+    """Head h gets token h's value once that token exists, and the mean of the values before."""
+    values = [10, 20, 30, 40]
+    lines = output.splitlines()[1:]
+    assert len(lines) == len(values)
+    for count, line in enumerate(lines, 1):
+        expected = values[:count] + [sum(values[:count]) / count] * (len(values) - count)
+        assert [float(word) for word in line.split(":")[1].split()] == expected
+
+
+@pytest.mark.parametrize("language", COMPILERS)
+def test_the_example_builds_with_pkg_config(compile_and_run, language):
+    check_example(compile_and_run((EXAMPLES / "decode.c").read_text(), language, "writehead"))
+
+
+def test_the_example_builds_with_find_package(prefix, tmp_path):
+    source = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    run("cmake", "-S", source, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", tmp_path / "build")
+    check_example(run(tmp_path / "build/decode"))
+
+
+@pytest.mark.parametrize("language", COMPILERS)
+def test_the_engine_links_with_pkg_config(compile_and_run, language):
+    assert "./absent" in compile_and_run(ENGINE_USER, language, "writehead-engine")
+
+
+@pytest.mark.parametrize("language", COMPILERS)
+def test_each_header_stands_alone(prefix, language):
+    headers = sorted((prefix / "include/writehead").glob("*.h"))
+    assert headers
+    strict = ["-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only"]
+    run(*COMPILERS[language], *strict, f"-I{prefix}/include", "-x", language, *headers)
+
+
+def test_the_program_and_the_package_give_one_version(prefix, libdir):
+    version = run("pkg-config", "--modversion", libdir / "pkgconfig/writehead.pc")
+    assert run(prefix / "bin/writehead", "--version") == f"writehead {version}"
+
+
+def test_the_libraries_export_all_their_headers_declare_and_only_wh_names(prefix, libdir):
+    headers = "".join(path.read_text() for path in (prefix / "include/writehead").glob("*.h"))
+    declared = re.findall(r"^WH_API [^(]*\b(wh_\w+)\(", headers, re.MULTILINE)
+    tables = [run("nm", "-D", "--defined-only", libdir / f"lib{name}.so") for name in LIBRARIES]
+    exported = [line.split()[-1] for table in tables for line in table.splitlines()]
+    assert "wh_attention" in declared
+    assert set(declared) <= set(exported)
+    assert [name for name in exported if not name.startswith("wh_")] == []
+
+
+def test_libwritehead_needs_only_libc_libm_and_openmp(libdir):
+    table = run("readelf", "--dynamic", libdir / "libwritehead.so", LC_ALL="C")
+    needed = set(re.findall(r"\(NEEDED\).*\[(.+)\.so", table))
+    assert "libc" in needed
+    loaders = {name for name in needed if name.startswith("ld-linux")}  # part of libc
+    assert needed - loaders <= {"libc", "libm", "libgomp", "libomp"}
