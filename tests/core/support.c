@@ -1,24 +1,50 @@
 /* Seeded numbers, typed arrays and attention problems for the tests. */
 #include "support.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 bool isa_is_present(void) {
     const char *wanted = getenv("WRITEHEAD_ISA"), *chosen;
     return !wanted || wh_isa(&chosen) != WH_OK || strcmp(wanted, chosen) == 0;
 }
 
-static void **blocks;
+static struct block {
+    void *data;
+    size_t mapped; /* bytes; 0 for heap memory */
+} * blocks;
 static size_t block_count;
 
-void *allocate(size_t count, size_t size) {
-    void **more = realloc(blocks, (block_count + 1) * sizeof *blocks);
-    void *block = calloc(count ? count : 1, size);
-    if (!more || !block) abort();
+static void *keep(void *data, size_t mapped) {
+    struct block *more = realloc(blocks, (block_count + 1) * sizeof *blocks);
+    if (!more || !data || data == MAP_FAILED) abort();
     blocks = more;
-    return blocks[block_count++] = block;
+    blocks[block_count++] = (struct block){data, mapped};
+    return data;
+}
+
+void *allocate(size_t count, size_t size) { return keep(calloc(count ? count : 1, size), 0); }
+
+void *allocate_fenced(size_t bytes, fence side) {
+    size_t page = sysconf(_SC_PAGESIZE), open = (bytes + page - 1) / page * page;
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    char *data = keep(mmap(NULL, open + 2 * page, PROT_NONE, flags, -1, 0), open + 2 * page);
+    assert_int_equal(mprotect(data + page, open, PROT_READ | PROT_WRITE), 0);
+    return data + page + (side == FENCE_AFTER ? open - bytes : 0);
 }
 
 void free_all(void) {
-    while (block_count) free(blocks[--block_count]);
+    while (block_count) {
+        struct block last = blocks[--block_count];
+        if (last.mapped) munmap(last.data, last.mapped);
+        else free(last.data);
+    }
+}
+
+int clean_up(void **state) {
+    (void)state;
+    free_all();
+    return 0;
 }
 
 static unsigned short random_state[3];
@@ -33,6 +59,8 @@ int random_int(int low, int high) { return low + (int)(erand48(random_state) * (
 double random_normal(void) { /* near enough, and quick */
     return (erand48(random_state) + erand48(random_state) + erand48(random_state) - 1.5) * 2;
 }
+
+const wh_type float_types[3] = {WH_F32, WH_F16, WH_BF16};
 
 int bytes_of(wh_type type) { return type == WH_F16 || type == WH_BF16 ? 2 : 4; }
 
@@ -90,9 +118,13 @@ wh_tensor random_tensor(wh_type type, int64_t count, double deviation) {
     return tensor;
 }
 
+void set_elements(wh_tensor tensor, int64_t first, int64_t count, double value) {
+    for (int64_t i = first; i < first + count; i++) set_element(tensor.data, tensor.type, i, value);
+}
+
 wh_tensor filled_tensor(wh_type type, int64_t count, double value) {
     wh_tensor tensor = {.data = allocate(count, bytes_of(type)), .type = type};
-    for (int64_t i = 0; i < count; i++) set_element(tensor.data, type, i, value);
+    set_elements(tensor, 0, count, value);
     return tensor;
 }
 
@@ -136,10 +168,36 @@ problem make_problem(wh_attention_desc desc, wh_type type) {
     return p;
 }
 
+problem part_of(const problem *p, int b, int first, int queries) {
+    const wh_attention_desc *d = &p->desc;
+    int64_t earlier_queries = first, earlier_keys = 0;
+    for (int i = 0; i < b; i++) {
+        earlier_queries += d->query_counts[i];
+        earlier_keys += d->key_counts[i];
+    }
+    int32_t *counts = allocate(2, sizeof *counts);
+    int later_queries = d->query_counts[b] - first - queries;
+    problem part = *p;
+    part.queries = counts[0] = queries;
+    part.keys = counts[1] = (int)fmax(0, d->key_counts[b] - (d->causal ? later_queries : 0));
+    part.outputs = part.queries * d->heads * d->value_dim;
+    part.desc.batch = 1;
+    part.desc.query_counts = &counts[0];
+    part.desc.key_counts = &counts[1];
+    part.q = tensor_from(p->q, earlier_queries * d->heads * d->head_dim);
+    part.k = tensor_from(p->k, earlier_keys * d->kv_heads * d->head_dim);
+    part.v = tensor_from(p->v, earlier_keys * d->kv_heads * d->value_dim);
+    return part;
+}
+
 wh_pages poisoned_pages(const problem *p) {
     const wh_attention_desc *d = &p->desc;
     wh_page_table *tables = allocate(d->batch, sizeof *tables);
-    wh_pages pages = {.shape = {d->kv_heads, d->head_dim, d->value_dim, p->k.type},
+    wh_pages pages = {.shape = {.kv_heads = d->kv_heads,
+                                .head_dim = d->head_dim,
+                                .value_dim = d->value_dim,
+                                .type = p->k.type,
+                                .value_type = p->v.type},
                       .page_count = (int)(p->keys / WH_PAGE_TOKENS) + d->batch,
                       .tables = tables};
     for (int b = 0, next = pages.page_count; b < d->batch; b++) {
@@ -163,3 +221,24 @@ float *attend(const problem *p, const wh_kv *kv) {
 }
 
 float *attend_tensors(const problem *p) { return attend(p, &(wh_kv){.k = p->k, .v = p->v}); }
+
+/* A NaN need only be met by a NaN: its sign and payload carry no meaning. */
+static void assert_source_gives(const problem *p, const wh_kv *kv, const float *want) {
+    float *got = attend(p, kv);
+    for (int64_t i = 0; i < p->outputs; i++)
+        if (isnan(got[i]) && isnan(want[i])) got[i] = want[i];
+    assert_same_bits(got, want, p->outputs);
+}
+
+float *attend_everywhere(const problem *p) {
+    float *out = attend_tensors(p);
+    wh_pages pages = poisoned_pages(p);
+    assert_source_gives(p, &(wh_kv){.pages = &pages}, out);
+    return out;
+}
+
+int64_t first_difference(const float *a, const float *b, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        if (memcmp((const char *)&a[i], (const char *)&b[i], sizeof *a) != 0) return i;
+    return -1;
+}

@@ -34,12 +34,26 @@ bool isa_is_present(void);
 
 /* Zeroed memory that lives until free_all. */
 void *allocate(size_t count, size_t size);
+/* The same, but with an inaccessible page right before it or right after it. It takes memory only
+ * where it is touched. */
+typedef enum fence { FENCE_BEFORE, FENCE_AFTER } fence;
+void *allocate_fenced(size_t bytes, fence side);
 void free_all(void);
+int clean_up(void **state); /* free_all, as a cmocka teardown */
 
 void seed_random(uint64_t seed);
 int random_int(int low, int high); /* inclusive */
 double random_normal(void);
 #define RANDOM_OF(array) ((array)[random_int(0, COUNT(array) - 1)])
+
+extern const wh_type float_types[3];
+
+/* Three entries for a list of tests. The test reads its type as TYPE. */
+#define IN_EACH_TYPE(test)                                                                         \
+    IN_TYPE(test, 0, "f32"), IN_TYPE(test, 1, "f16"), IN_TYPE(test, 2, "bf16")
+#define IN_TYPE(test, t, name)                                                                     \
+    { #test " in " name, test, NULL, clean_up, (void *)&float_types[t] }
+#define TYPE (*(const wh_type *)*state)
 
 /* Conversions written from the formats' definitions; they share nothing with the kernels. */
 int bytes_of(wh_type type);
@@ -50,6 +64,7 @@ void set_element(void *data, wh_type type, int64_t index, double x);
 /* A dense array of normal values with this deviation. */
 wh_tensor random_tensor(wh_type type, int64_t count, double deviation);
 wh_tensor filled_tensor(wh_type type, int64_t count, double value);
+void set_elements(wh_tensor tensor, int64_t first, int64_t count, double value);
 /* The same array from its index-th element on. */
 wh_tensor tensor_from(wh_tensor tensor, int64_t index);
 double *doubles_of(wh_tensor tensor, int64_t count);
@@ -71,11 +86,19 @@ typedef struct problem {
 
 problem make_problem(wh_attention_desc desc, wh_type type);
 
+/* Sequence b's queries from `first` on, alone. If causal, it lacks the keys after the last one. */
+problem part_of(const problem *p, int b, int first, int queries);
+
 /* The problem's keys and values in pages that are out of order and NaN wherever they are unused. */
 wh_pages poisoned_pages(const problem *p);
 
 /* The output, in f32. */
 float *attend(const problem *p, const wh_kv *kv);
 float *attend_tensors(const problem *p);
+/* The same, having checked that every source of keys gives those bits. */
+float *attend_everywhere(const problem *p);
+
+#define assert_same_bits(a, b, floats) assert_int_equal(first_difference(a, b, floats), -1)
+int64_t first_difference(const float *a, const float *b, int64_t count);
 
 #endif

@@ -1,8 +1,6 @@
 /* Attention against the float64 reference, on tensors and on pages. */
 #include "support.h"
 
-static const wh_type types[] = {WH_F32, WH_F16, WH_BF16};
-
 /* The accuracy rule: 1e-5 in f32; in 16 bits, twice the error of plain attention in that type. */
 static void check(const problem *p) {
     const wh_attention_desc *d = &p->desc;
@@ -28,8 +26,8 @@ static void check(const problem *p) {
 }
 
 static void check_all_types(wh_attention_desc desc) {
-    for (int t = 0; t < COUNT(types); t++) {
-        problem p = make_problem(desc, types[t]);
+    for (int t = 0; t < COUNT(float_types); t++) {
+        problem p = make_problem(desc, float_types[t]);
         check(&p);
     }
 }
@@ -58,7 +56,7 @@ static void random_ragged_batches_meet_the_rule(void **state) {
                                              .causal = random_int(0, 1),
                                              .scale = trial % 4 ? 0 : 0.2f,
                                              .threads = random_int(1, 5)},
-                         types[trial % COUNT(types)]);
+                         float_types[trial % COUNT(float_types)]);
         check(&p);
     }
 }
@@ -104,11 +102,11 @@ static void long_prefill_and_long_decode_meet_the_rule(void **state) {
 static void f32_queries_get_f32_arithmetic_on_16_bit_keys(void **state) {
     (void)state;
     seed_random(4);
-    for (int t = 1; t < COUNT(types); t++) {
+    for (int t = 1; t < COUNT(float_types); t++) {
         problem p = make_problem(
             (wh_attention_desc){
                 .heads = 7, .kv_heads = 1, .head_dim = 59, .queries = 3, .keys = 601},
-            types[t]);
+            float_types[t]);
         p.q = random_tensor(WH_F32, 3 * 7 * 59, 1);
         check(&p);
     }
@@ -117,24 +115,24 @@ static void f32_queries_get_f32_arithmetic_on_16_bit_keys(void **state) {
 static void conversions_round_to_nearest_even(void **state) {
     (void)state;
     enum { VALUES = 65536 };
-    for (int t = 1; t < COUNT(types); t++) {
+    for (int t = 1; t < COUNT(float_types); t++) {
         uint16_t *bits = allocate(VALUES, sizeof *bits), *got = allocate(3 * VALUES, sizeof *got);
         float *wide = allocate(VALUES, sizeof *wide), *near = allocate(3 * VALUES, sizeof *near);
         for (int i = 0; i < VALUES; i++) bits[i] = (uint16_t)i;
-        assert_ok(wh_convert(wide, WH_F32, bits, types[t], VALUES));
+        assert_ok(wh_convert(wide, WH_F32, bits, float_types[t], VALUES));
         for (int i = 0; i < VALUES; i++) { /* each tie, and its two neighbours */
-            double want = element(bits, types[t], i),
-                   next = element(bits, types[t], (i + 1) % VALUES);
+            double want = element(bits, float_types[t], i),
+                   next = element(bits, float_types[t], (i + 1) % VALUES);
             assert_true(isnan(want) ? isnan(wide[i]) : wide[i] == want);
-            if (isinf(next)) next = 2 * want - element(bits, types[t], i - 1);
+            if (isinf(next)) next = 2 * want - element(bits, float_types[t], i - 1);
             near[3 * i] = (float)((want + next) / 2);
             near[3 * i + 1] = nextafterf(near[3 * i], INFINITY);
             near[3 * i + 2] = nextafterf(near[3 * i], -INFINITY);
         }
-        assert_ok(wh_convert(got, types[t], near, WH_F32, 3 * VALUES - 1));
+        assert_ok(wh_convert(got, float_types[t], near, WH_F32, 3 * VALUES - 1));
         for (int i = 0; i < 3 * VALUES - 1; i++) {
-            double value = element(got, types[t], i);
-            assert_true(isnan(near[i]) ? isnan(value) : value == round_to(types[t], near[i]));
+            double value = element(got, float_types[t], i);
+            assert_true(isnan(near[i]) ? isnan(value) : value == round_to(float_types[t], near[i]));
         }
         assert_int_equal(got[3 * VALUES - 1], 0);
     }
