@@ -26,6 +26,8 @@ function(add_test_folder folder)
 endfunction()
 
 add_test_folder(core LINK core ISAS ${isas})
+target_link_options(test_cache_property PRIVATE
+                    LINKER:--wrap=calloc,--wrap=aligned_alloc,--wrap=wh_hash)
 if(WRITEHEAD_ENGINE)
   add_test_folder(engine LINK engine core)
 endif()

@@ -1,0 +1,403 @@
+/* Snapshots: their bytes, what they refuse, and how they replace a file. */
+#include <glob.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/hash.h"
+#include "cache_support.h"
+
+typedef struct bytes {
+    unsigned char *data;
+    size_t size;
+} bytes;
+
+static bytes read_file(const char *path) {
+    struct stat info;
+    assert_int_equal(stat(path, &info), 0);
+    bytes content = {allocate(info.st_size + 1, 1), info.st_size};
+    FILE *file = fopen(path, "r");
+    assert_int_equal(fread(content.data, 1, content.size, file), content.size);
+    fclose(file);
+    return content;
+}
+
+static void write_file(const char *path, const void *data, size_t size) {
+    remove(path);
+    FILE *file = fopen(path, "w");
+    assert_int_equal(fwrite(data, 1, size, file), size);
+    assert_int_equal(fclose(file), 0);
+}
+
+static void assert_file_holds(const char *path, bytes expected) {
+    bytes content = read_file(path);
+    assert_int_equal(content.size, expected.size);
+    assert_memory_equal(content.data, expected.data, expected.size);
+}
+
+static wh_cache *cache;
+
+static int finish(void **state) {
+    wh_cache_destroy(cache);
+    cache = NULL;
+    remove("file");
+    return clean_up(state);
+}
+
+/* All of "file", or its first `length` tokens. */
+static wh_status load(const char *model, int length, wh_cache *into, wh_sequence **sequence) {
+    wh_snapshot *snapshot;
+    wh_status status = wh_snapshot_open("file", &snapshot);
+    if (status != WH_OK) return status;
+    if (length < 0) length = wh_snapshot_get_info(snapshot)->length;
+    status = wh_snapshot_load(snapshot, model, length, into, sequence);
+    wh_snapshot_destroy(snapshot);
+    return status;
+}
+
+/* ---- Version 1, written from docs/snapshot-format.md. Nothing here may ever change. ---- */
+
+enum { GOLDEN_LENGTH = 131, GOLDEN_START = 130, GOLDEN_WIDTH = 64 };
+
+static const wh_kv_shape golden_shapes[] = {
+    {.kv_heads = 2, .head_dim = 3, .value_dim = 17, .type = WH_F32, .value_type = WH_F32},
+    {.kv_heads = 1, .head_dim = 5, .value_dim = 2, .type = WH_BF16, .value_type = WH_F16},
+    {.kv_heads = 2, .head_dim = 2, .value_dim = 3, .type = WH_F16, .value_type = WH_BF16},
+    {.kv_heads = 1,
+     .head_dim = 7,
+     .value_dim = 4,
+     .type = WH_BF16,
+     .value_type = WH_BF16,
+     .latent = true},
+};
+static const int32_t golden_windows[] = {0, 10, 0, 0}, golden_first_pages[] = {0, 1, 0, 0};
+static const wh_cache_desc golden_desc = {.layers = COUNT(golden_shapes),
+                                          .shapes = golden_shapes,
+                                          .windows = golden_windows,
+                                          .max_tokens = 8 * PAGE};
+
+/* Exact in every type. */
+static double golden_value(int layer, bool is_value, int token, int head, int dim) {
+    return ((layer * 101 + is_value * 53 + token * 7 + head * 31 + dim * 13) % 255 - 127) / 16.0;
+}
+
+static void put(bytes *to, uint64_t number, int size) {
+    for (int i = 0; i < size; i++) to->data[to->size++] = number >> 8 * i & 255;
+}
+
+static void put_text(bytes *to, const char *words) {
+    while (*words) put(to, *words++, 1);
+}
+
+static void put_tile(bytes *to, int layer, bool is_value, int page, int head) {
+    wh_kv_shape shape = golden_shapes[layer];
+    wh_type type = is_value ? shape.value_type : shape.type;
+    int width = is_value ? shape.value_dim : shape.head_dim, pack = type == WH_BF16 ? 2 : 1;
+    int depths = is_value ? 64 : (width + pack - 1) / pack * pack;
+    int columns = is_value ? (width + 15) / 16 * 16 : 64;
+    for (int slot = 0; slot < 64 && page * 64 + slot < GOLDEN_LENGTH; slot++) {
+        for (int dim = 0; dim < width; dim++) {
+            int depth = is_value ? slot : dim, column = is_value ? dim : slot;
+            set_element(to->data + to->size, type,
+                        (depth / pack * columns + column) * pack + depth % pack,
+                        golden_value(layer, is_value, page * 64 + slot, head, dim));
+        }
+    }
+    to->size += depths * columns * bytes_of(type);
+}
+
+static void put_page(bytes *to, int layer, int page) {
+    for (int head = 0; head < golden_shapes[layer].kv_heads; head++) {
+        put_tile(to, layer, false, page, head);
+        if (!golden_shapes[layer].latent) put_tile(to, layer, true, page, head);
+    }
+}
+
+static void put_layer(bytes *to, int layer) {
+    static const int codes[] = {[WH_F32] = 1, [WH_F16] = 2, [WH_BF16] = 3};
+    wh_kv_shape s = golden_shapes[layer];
+    const int fields[] = {
+        s.kv_heads,          s.head_dim, s.value_dim,           codes[s.type],
+        codes[s.value_type], s.latent,   golden_windows[layer], golden_first_pages[layer]};
+    for (int i = 0; i < COUNT(fields); i++) put(to, fields[i], 4);
+    bytes page = {allocate(1 << 16, 1), 0};
+    put_page(&page, layer, 0);
+    put(to, page.size, 8);
+}
+
+static bytes golden_file(void) {
+    bytes file = {allocate(1 << 20, 1), 0};
+    put_text(&file, "\x89WHKV\r\n\x1a");
+    const int header[] = {1, golden_desc.layers, GOLDEN_LENGTH, GOLDEN_LENGTH, 6, 0};
+    for (int i = 0; i < COUNT(header); i++) put(&file, header[i], 4);
+    for (int layer = 0; layer < golden_desc.layers; layer++) put_layer(&file, layer);
+    for (int token = 0; token < GOLDEN_LENGTH; token++) put(&file, token * 1000, 4);
+    put_text(&file, "golden");
+    uint64_t head_checksum = wh_hash(file.data, file.size, 0);
+    put(&file, head_checksum, 8);
+    for (int layer = 0; layer < golden_desc.layers; layer++) {
+        for (int page = golden_first_pages[layer]; page < 3; page++) {
+            size_t start = file.size;
+            put_page(&file, layer, page);
+            put(&file, wh_hash(file.data + start, file.size - start, head_checksum + start), 8);
+        }
+    }
+    return file;
+}
+
+static void append_golden(wh_sequence *sequence, int first, int count) {
+    for (int layer = 0; layer < golden_desc.layers; layer++) {
+        wh_tensor rows[2];
+        for (int is_value = 0; is_value < 2; is_value++) {
+            float(*row)[2][GOLDEN_WIDTH] = allocate(count, sizeof *row);
+            for (int token = 0; token < count; token++)
+                for (int i = 0; i < 2 * GOLDEN_WIDTH; i++)
+                    row[token][i % 2][i / 2] =
+                        (float)golden_value(layer, is_value, first + token, i % 2, i / 2);
+            rows[is_value] = (wh_tensor){row, WH_F32, 0, 2 * GOLDEN_WIDTH, GOLDEN_WIDTH};
+        }
+        wh_new_tokens tokens = {.tokens = count, .k = rows[0], .v = rows[1]};
+        assert_ok(wh_cache_append(&sequence, layer, &tokens));
+    }
+}
+
+static void the_checksum_is_xxh64(void **state) {
+    (void)state;
+    const struct {
+        size_t size;
+        uint64_t seed, hash; /* from libxxhash 0.8.1 */
+    } cases[] = {{0, 0, 0xef46db3751d8e999},      {1, 0, 0x1f25c8d0bc1f4bb6},
+                 {7, 1, 0xd8b4a941715fee31},      {31, 0, 0xa2aa5f33cc4a6119},
+                 {32, 0, 0x23c3c17ef790fd97},     {77, 0x8000000000000005, 0x620997fbf5d9a9ae},
+                 {300, 12345, 0x3b45f71459bc8faf}};
+    unsigned char data[300];
+    for (int i = 0; i < COUNT(data); i++) data[i] = (i * 7 + 3) % 256;
+    for (int i = 0; i < COUNT(cases); i++)
+        assert_int_equal(wh_hash(data, cases[i].size, cases[i].seed), cases[i].hash);
+}
+
+/* The last page has held later tokens, of which the file must show nothing. */
+static void saving_writes_the_documented_bytes(void **state) {
+    (void)state;
+    cache = create_cache(&golden_desc);
+    text *t = new_text(cache);
+    append_golden(t->sequence, 0, GOLDEN_START);
+    append_golden(t->sequence, GOLDEN_START, 62);
+    assert_ok(wh_sequence_truncate(t->sequence, GOLDEN_LENGTH));
+    for (int token = 0; token < GOLDEN_LENGTH; token++) t->tokens[token] = token * 1000;
+    assert_ok(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){"golden", t->tokens}, "file"));
+    assert_file_holds("file", golden_file());
+}
+
+static void the_documented_bytes_load(void **state) {
+    (void)state;
+    bytes golden = golden_file();
+    write_file("file", golden.data, golden.size);
+    wh_snapshot *snapshot;
+    assert_ok(wh_snapshot_open("file", &snapshot));
+    const wh_snapshot_info *info = wh_snapshot_get_info(snapshot);
+    assert_string_equal(info->model, "golden");
+    assert_int_equal(info->length, GOLDEN_LENGTH);
+    assert_int_equal(info->min_length, 73);
+
+    cache = create_cache(&golden_desc);
+    wh_sequence *sequence;
+    assert_fails(wh_snapshot_load(snapshot, "golden", 72, cache, &sequence), WH_INVALID,
+                 "below 73");
+    assert_fails(wh_snapshot_load(snapshot, "golden", 132, cache, &sequence), WH_INVALID,
+                 "0 to 131");
+    assert_ok(wh_snapshot_load(snapshot, "golden", 101, cache, &sequence));
+    append_golden(sequence, 101, GOLDEN_LENGTH - 101);
+    assert_ok(wh_snapshot_save(sequence, &(wh_snapshot_desc){info->model, info->tokens}, "file"));
+    wh_snapshot_destroy(snapshot);
+    assert_file_holds("file", golden);
+}
+
+/* ---- Refusals ---- */
+
+static const wh_cache_desc small = {
+    .layers = 2, .shape = {.kv_heads = 1, .head_dim = 2, .type = WH_F16}, .max_tokens = 4 * PAGE};
+
+static text *save_small(void) {
+    cache = create_cache(&small);
+    text *t = new_text(cache);
+    assert_ok(grow(&small, t, PAGE + 6));
+    assert_ok(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){"small", t->tokens}, "file"));
+    return t;
+}
+
+static void another_model_or_shape_is_refused_by_name(void **state) {
+    (void)state;
+    text *t = save_small();
+    assert_fails(load("large", -1, cache, &t->sequence), WH_INVALID, "\"small\", not \"large\"");
+    assert_fails(load(NULL, 0, cache, &t->sequence), WH_INVALID, "another model");
+    const struct {
+        int layers, window;
+        wh_kv_shape shape;
+        const char *words;
+    } cases[] = {
+        {1, 0, small.shape, "has 2 layers, but the cache has 1"},
+        {2, 9, small.shape, "window 0 in layer 1, but the cache has 9"},
+        {2, 0, {2, 2, 2, WH_F16, WH_F16, false}, "kv_heads 1"},
+        {2, 0, {1, 3, 2, WH_F16, WH_F16, false}, "head_dim 2"},
+        {2, 0, {1, 2, 1, WH_F16, WH_F16, false}, "value_dim 2"},
+        {2, 0, {1, 2, 2, WH_BF16, WH_F16, false}, " type f16 in layer 1, but the cache has bf16"},
+        {2, 0, {1, 2, 2, WH_F16, WH_BF16, false}, "value_type f16"},
+        {2, 0, {1, 2, 2, WH_F16, WH_F16, true}, "latent 0"},
+    };
+    for (int i = 0; i < COUNT(cases); i++) {
+        wh_cache *other =
+            create_cache(&(wh_cache_desc){.layers = cases[i].layers,
+                                          .shapes = (wh_kv_shape[]){small.shape, cases[i].shape},
+                                          .windows = (int32_t[]){0, cases[i].window},
+                                          .max_tokens = 4 * PAGE});
+        assert_fails(load("small", -1, other, &t->sequence), WH_INVALID, cases[i].words);
+        assert_pages(other, 0, 0);
+        wh_cache_destroy(other);
+    }
+}
+
+static void any_cut_or_changed_byte_is_refused(void **state) {
+    (void)state;
+    text *t = save_small();
+    bytes good = read_file("file");
+    for (size_t at = 0; at < good.size; at += at < 440 || good.size - at < 60 ? 1 : 37) {
+        write_file("file", good.data, at);
+        assert_fails(load("small", -1, cache, &t->sequence), WH_CORRUPT,
+                     at < 8 ? "not a snapshot" : "cut short");
+        good.data[at] ^= 1 << at % 8;
+        write_file("file", good.data, good.size);
+        good.data[at] ^= 1 << at % 8;
+        bool is_version = at >= 8 && at < 12;
+        assert_fails(load("small", -1, cache, &t->sequence),
+                     is_version ? WH_UNSUPPORTED : WH_CORRUPT,
+                     is_version ? "format version" : "snapshot");
+        assert_pages(cache, 2, 0);
+    }
+    write_file("file", good.data, good.size + 1);
+    assert_fails(load("small", -1, cache, &t->sequence), WH_CORRUPT, "after its last page");
+}
+
+/* As another program's writer might leave them, under a checksum that is right. */
+static void impossible_fields_are_refused(void **state) {
+    (void)state;
+    text *t = save_small();
+    bytes good = read_file("file");
+    const size_t head_bytes = 32 + 2 * 40 + 4 * (PAGE + 6) + 5;
+    const uint32_t values[] = {0, 1, 2, 3, 1 << 30, INT32_MAX, UINT32_MAX};
+    for (size_t at = 12; at < 32 + 2 * 40; at += 4) {
+        for (int i = 0; i < COUNT(values); i++) {
+            bytes file = {memcpy(allocate(good.size, 1), good.data, good.size), at};
+            put(&file, values[i], 4);
+            if (memcmp(file.data, good.data, head_bytes) == 0) continue;
+            file.size = head_bytes;
+            put(&file, wh_hash(file.data, head_bytes, 0), 8);
+            write_file("file", file.data, good.size);
+            assert_int_not_equal(load("small", -1, cache, &t->sequence), WH_OK);
+            if (at >= 32) assert_null(strstr(wh_last_error(), "checksum"));
+        }
+    }
+    assert_pages(cache, 2, 0);
+}
+
+static void a_damaged_or_oversized_snapshot_evicts_nothing(void **state) {
+    (void)state;
+    text *t = save_small();
+    assert_ok(grow(&small, t, 2 * PAGE));
+    assert_fails(load("small", -1, cache, &t->sequence), WH_FULL, "cache is full");
+    wh_prompt prompt = prompt_of(t, 3 * PAGE);
+    assert_ok(wh_prefix_insert(t->sequence, &prompt));
+    wh_sequence_release(t->sequence);
+
+    bytes file = read_file("file");
+    file.data[file.size - 9] ^= 1;
+    write_file("file", file.data, file.size);
+    assert_fails(load("small", -1, cache, &t->sequence), WH_CORRUPT, "page 1 of layer 1");
+    assert_pages(cache, 0, 3);
+    file.data[file.size - 9] ^= 1;
+    write_file("file", file.data, file.size);
+    assert_ok(load("small", -1, cache, &t->sequence));
+    assert_pages(cache, 2, 2);
+    assert_true(text_is_right(&small, t));
+}
+
+/* ---- Files ---- */
+
+static void an_empty_sequence_needs_no_tokens_and_no_model(void **state) {
+    (void)state;
+    cache = create_cache(&small);
+    wh_sequence *sequence = new_text(cache)->sequence;
+    assert_fails(load(NULL, -1, cache, &sequence), WH_NOT_FOUND, "file");
+    assert_ok(wh_snapshot_save(sequence, &(wh_snapshot_desc){0}, "file"));
+    assert_ok(load(NULL, -1, cache, &sequence));
+    assert_int_equal(wh_sequence_length(sequence), 0);
+}
+
+static void only_the_owner_can_read_it(void **state) {
+    (void)state;
+    write_file("file", "", 0);
+    assert_int_equal(chmod("file", 0666), 0);
+    save_small();
+    struct stat info;
+    assert_int_equal(stat("file", &info), 0);
+    assert_int_equal(info.st_mode & 0777, 0600);
+}
+
+static void only_a_snapshot_is_replaced(void **state) {
+    (void)state;
+    text *t = save_small();
+    write_file("notes", "mine", 4);
+    assert_int_equal(mkdir("folder", 0700), 0);
+    assert_int_equal(mkfifo("pipe", 0600), 0);
+    assert_int_equal(symlink("notes", "link"), 0);
+    const char *const others[] = {"notes", "folder", "pipe", "link"};
+    for (int i = 0; i < COUNT(others); i++) {
+        assert_fails(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, others[i]), WH_INVALID,
+                     "not a snapshot");
+        assert_fails(wh_snapshot_open(others[i], &(wh_snapshot *){NULL}), WH_CORRUPT,
+                     "not a snapshot");
+    }
+    assert_string_equal(read_file("notes").data, "mine");
+
+    assert_int_equal(symlink("file", "alias"), 0);
+    assert_ok(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){.model = "newer"}, "alias"));
+    assert_ok(load("newer", -1, cache, &t->sequence));
+}
+
+static void a_failed_write_leaves_the_old_file_and_no_other(void **state) {
+    (void)state;
+    text *t = save_small();
+    bytes old = read_file("file");
+    struct rlimit limit;
+    assert_int_equal(getrlimit(RLIMIT_FSIZE, &limit), 0);
+    signal(SIGXFSZ, SIG_IGN);
+    assert_int_equal(setrlimit(RLIMIT_FSIZE, &(struct rlimit){old.size / 2, limit.rlim_max}), 0);
+    wh_status status = wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, "file");
+    assert_int_equal(setrlimit(RLIMIT_FSIZE, &limit), 0);
+    assert_fails(status, WH_IO, "cannot write the snapshot file: File too large");
+    assert_file_holds("file", old);
+    assert_int_equal(glob("file?*", 0, NULL, &(glob_t){0}), GLOB_NOMATCH);
+    assert_fails(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, "no/file"), WH_IO,
+                 "no/file");
+}
+
+#define TEST(name) cmocka_unit_test_teardown(name, finish)
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        TEST(the_checksum_is_xxh64),
+        TEST(saving_writes_the_documented_bytes),
+        TEST(the_documented_bytes_load),
+        TEST(another_model_or_shape_is_refused_by_name),
+        TEST(any_cut_or_changed_byte_is_refused),
+        TEST(impossible_fields_are_refused),
+        TEST(a_damaged_or_oversized_snapshot_evicts_nothing),
+        TEST(an_empty_sequence_needs_no_tokens_and_no_model),
+        TEST(only_the_owner_can_read_it),
+        TEST(only_a_snapshot_is_replaced),
+        TEST(a_failed_write_leaves_the_old_file_and_no_other),
+    };
+    return RUN_TESTS_IN_A_FOLDER(tests);
+}
