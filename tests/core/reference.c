@@ -1,42 +1,119 @@
 /* Attention as its equation reads, in float64. It shares nothing with the library. */
 #include "support.h"
 
-/* One query against keys 0 to seen - 1 of one KV head. */
-static void attend_one(const wh_attention_desc *d, const double *q, const double *k,
-                       const double *v, int seen, wh_type rounding, double *weights, double *out) {
-    double scale = d->scale ? d->scale : 1 / sqrt(d->head_dim), largest = -INFINITY, sum = 0;
-    for (int64_t j = 0; j < seen; j++) {
-        double dot = 0;
-        for (int i = 0; i < d->head_dim; i++) dot += q[i] * k[j * d->kv_heads * d->head_dim + i];
-        weights[j] = round_to(rounding, round_to(rounding, dot) * scale);
-        largest = fmax(largest, weights[j]);
+/* One head of one query, and its sequence's keys and values for that head. */
+typedef struct query {
+    const wh_attention_desc *desc;
+    const wh_extras *extras;
+    wh_type rounding;
+    int sequence, index, head;
+    const double *q, *k, *v;
+} query;
+
+int query_offset(const wh_attention_desc *d, int b) {
+    return d->query_offsets ? d->query_offsets[b] : d->key_counts[b] - d->query_counts[b];
+}
+
+int mask_width(const wh_attention_desc *d, const wh_mask *mask) {
+    int longest = 0;
+    for (int b = 0; !mask->width && b < d->batch; b++)
+        if (d->key_counts[b] > longest) longest = d->key_counts[b];
+    return mask->width ? mask->width : longest;
+}
+
+int64_t mask_row(const wh_attention_desc *d, const wh_mask *mask, int b, int head, int index) {
+    int64_t stride = mask->query_stride ? mask->query_stride : mask_width(d, mask);
+    if (stride == WH_BROADCAST) stride = 0;
+    return b * mask->batch_stride + head * mask->head_stride + index * stride;
+}
+
+/* What the mask adds to the score of key j. */
+static double mask_term(const query *r, int j) {
+    const wh_mask *mask = &r->extras->mask;
+    if (!mask->data) return 0;
+    int column = mask->width ? j - (r->desc->key_counts[r->sequence] - mask->width) : j;
+    if (column < 0) return 0;
+    int64_t at = mask_row(r->desc, mask, r->sequence, r->head, r->index) + column;
+    if (mask->type == WH_BOOL) return ((const uint8_t *)mask->data)[at] ? 0 : -INFINITY;
+    return element(mask->data, mask->type, at);
+}
+
+/* -infinity if the query does not see key j. */
+static double logit_of(const query *r, int64_t j) {
+    const wh_attention_desc *d = r->desc;
+    int64_t distance = (int64_t)query_offset(d, r->sequence) + r->index - j;
+    if ((d->causal && distance < 0) || (d->window && distance >= d->window)) return -INFINITY;
+    double added = mask_term(r, (int)j), x = 0;
+    if (added == -INFINITY) return -INFINITY;
+    for (int i = 0; i < d->head_dim; i++) x += r->q[i] * r->k[j * d->kv_heads * d->head_dim + i];
+    x = round_to(r->rounding, x) * (d->scale ? d->scale : 1 / sqrt(d->head_dim));
+    x = round_to(r->rounding, x);
+    if (d->softcap) x = round_to(r->rounding, d->softcap * tanh(x / d->softcap));
+    if (r->extras->alibi_slopes) added -= r->extras->alibi_slopes[r->head] * fabs((double)distance);
+    return round_to(r->rounding, x + added);
+}
+
+/* Adds to out, and gives the log-sum-exp. */
+static double attend_one(const query *r, double *logits, double *out) {
+    const wh_attention_desc *d = r->desc;
+    int keys = d->key_counts[r->sequence];
+    double sink = r->extras->sinks ? r->extras->sinks[r->head] : -INFINITY, largest = sink;
+    bool sees_any = false;
+    for (int j = 0; j < keys; j++) {
+        logits[j] = logit_of(r, j);
+        largest = fmax(largest, logits[j]);
+        sees_any |= logits[j] != -INFINITY;
     }
-    for (int j = 0; j < seen; j++) sum += weights[j] = exp(weights[j] - largest);
-    for (int64_t j = 0; j < seen; j++) {
-        double weight = round_to(rounding, weights[j] / sum);
+    if (!sees_any) return sink;
+    double sum = exp(sink - largest);
+    for (int j = 0; j < keys; j++) sum += exp(logits[j] - largest);
+    for (int64_t j = 0; j < keys; j++) {
+        if (logits[j] == -INFINITY) continue;
+        double weight = round_to(r->rounding, exp(logits[j] - largest) / sum);
         for (int i = 0; i < d->value_dim; i++)
-            out[i] += weight * v[j * d->kv_heads * d->value_dim + i];
+            out[i] += weight * r->v[j * d->kv_heads * d->value_dim + i];
     }
-    for (int i = 0; i < d->value_dim; i++) out[i] = round_to(rounding, out[i]);
+    for (int i = 0; i < d->value_dim; i++) out[i] = round_to(r->rounding, out[i]);
+    return largest + log(sum);
+}
+
+static double *attend_all(const wh_attention_desc *d, const wh_extras *extras, const double *q,
+                          const double *k, const double *v, wh_type rounding, double **lse) {
+    int64_t rows = 0, row = 0;
+    for (int b = 0; b < d->batch; b++) rows += d->query_counts[b] * d->heads;
+    double *out = allocate(rows * d->value_dim, sizeof *out), *sums = allocate(rows, sizeof *sums);
+    for (int b = 0; b < d->batch; b++) {
+        double *logits = allocate(d->key_counts[b], sizeof *logits);
+        for (int i = 0; i < d->query_counts[b]; i++) {
+            for (int h = 0; h < d->heads; h++, row++) {
+                int kv_head = h / (d->heads / d->kv_heads);
+                query r = {d,
+                           extras,
+                           rounding,
+                           b,
+                           i,
+                           h,
+                           q + row * d->head_dim,
+                           k + kv_head * d->head_dim,
+                           v + kv_head * d->value_dim};
+                sums[row] = attend_one(&r, logits, out + row * d->value_dim);
+            }
+        }
+        k += (int64_t)d->key_counts[b] * d->kv_heads * d->head_dim;
+        v += (int64_t)d->key_counts[b] * d->kv_heads * d->value_dim;
+    }
+    if (lse) *lse = sums;
+    return out;
 }
 
 double *reference_attention(const wh_attention_desc *d, const double *q, const double *k,
                             const double *v, wh_type rounding) {
-    int64_t total = 0;
-    for (int b = 0; b < d->batch; b++) total += d->query_counts[b];
-    double *result = allocate(total * d->heads * d->value_dim, sizeof *result), *out = result;
-    for (int b = 0; b < d->batch; b++) {
-        int queries = d->query_counts[b], keys = d->key_counts[b];
-        double *weights = allocate(keys, sizeof *weights);
-        for (int i = 0; i < queries; i++) {
-            for (int h = 0; h < d->heads; h++, q += d->head_dim, out += d->value_dim) {
-                int kv_head = h / (d->heads / d->kv_heads);
-                attend_one(d, q, k + kv_head * d->head_dim, v + kv_head * d->value_dim,
-                           d->causal ? i + 1 + keys - queries : keys, rounding, weights, out);
-            }
-        }
-        k += (int64_t)keys * d->kv_heads * d->head_dim;
-        v += (int64_t)keys * d->kv_heads * d->value_dim;
-    }
-    return result;
+    return attend_all(d, &(wh_extras){0}, q, k, v, rounding, NULL);
+}
+
+double *reference_of(const problem *p, wh_type rounding, double **lse) {
+    const wh_attention_desc *d = &p->desc;
+    return attend_all(d, &p->extras, doubles_of(p->q, p->queries * d->heads * d->head_dim),
+                      doubles_of(p->k, p->keys * d->kv_heads * d->head_dim),
+                      doubles_of(p->v, p->keys * d->kv_heads * d->value_dim), rounding, lse);
 }

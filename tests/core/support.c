@@ -1,4 +1,4 @@
-/* Seeded numbers, typed arrays and attention problems for the tests. */
+/* Memory, seeded numbers and typed arrays for the tests. */
 #include "support.h"
 
 #include <sys/mman.h>
@@ -56,13 +56,25 @@ void seed_random(uint64_t seed) {
 
 int random_int(int low, int high) { return low + (int)(erand48(random_state) * (high - low + 1)); }
 
+int32_t *random_order(int count) {
+    int32_t *order = allocate(count, sizeof *order);
+    for (int i = 0; i < count; i++) {
+        int other = random_int(0, i);
+        order[i] = order[other];
+        order[other] = i;
+    }
+    return order;
+}
+
 double random_normal(void) { /* near enough, and quick */
     return (erand48(random_state) + erand48(random_state) + erand48(random_state) - 1.5) * 2;
 }
 
 const wh_type float_types[3] = {WH_F32, WH_F16, WH_BF16};
 
-int bytes_of(wh_type type) { return type == WH_F16 || type == WH_BF16 ? 2 : 4; }
+int bytes_of(wh_type type) {
+    return type == WH_BOOL ? 1 : type == WH_F16 || type == WH_BF16 ? 2 : 4;
+}
 
 static int fraction_bits(wh_type type) { return type == WH_F16 ? 10 : 7; }
 static int exponent_bias(wh_type type) { return type == WH_F16 ? 15 : 127; }
@@ -146,95 +158,6 @@ double relative_error(const double *got, const double *want, int64_t count) {
         size += want[i] * want[i];
     }
     return error == 0 ? 0 : sqrt(error / size);
-}
-
-problem make_problem(wh_attention_desc desc, wh_type type) {
-    if (!desc.batch) desc.batch = 1;
-    if (!desc.kv_heads) desc.kv_heads = desc.heads;
-    if (!desc.value_dim) desc.value_dim = desc.head_dim;
-    problem p = {.desc = desc};
-    int32_t *queries = allocate(desc.batch, sizeof *queries);
-    int32_t *keys = allocate(desc.batch, sizeof *keys);
-    for (int b = 0; b < desc.batch; b++) {
-        p.queries += queries[b] = desc.query_counts ? desc.query_counts[b] : desc.queries;
-        p.keys += keys[b] = desc.key_counts ? desc.key_counts[b] : desc.keys;
-    }
-    p.desc.query_counts = queries;
-    p.desc.key_counts = keys;
-    p.outputs = p.queries * desc.heads * desc.value_dim;
-    p.q = random_tensor(type, p.queries * desc.heads * desc.head_dim, 1.5);
-    p.k = random_tensor(type, p.keys * desc.kv_heads * desc.head_dim, 1);
-    p.v = random_tensor(type, p.keys * desc.kv_heads * desc.value_dim, 1);
-    return p;
-}
-
-problem part_of(const problem *p, int b, int first, int queries) {
-    const wh_attention_desc *d = &p->desc;
-    int64_t earlier_queries = first, earlier_keys = 0;
-    for (int i = 0; i < b; i++) {
-        earlier_queries += d->query_counts[i];
-        earlier_keys += d->key_counts[i];
-    }
-    int32_t *counts = allocate(2, sizeof *counts);
-    int later_queries = d->query_counts[b] - first - queries;
-    problem part = *p;
-    part.queries = counts[0] = queries;
-    part.keys = counts[1] = (int)fmax(0, d->key_counts[b] - (d->causal ? later_queries : 0));
-    part.outputs = part.queries * d->heads * d->value_dim;
-    part.desc.batch = 1;
-    part.desc.query_counts = &counts[0];
-    part.desc.key_counts = &counts[1];
-    part.q = tensor_from(p->q, earlier_queries * d->heads * d->head_dim);
-    part.k = tensor_from(p->k, earlier_keys * d->kv_heads * d->head_dim);
-    part.v = tensor_from(p->v, earlier_keys * d->kv_heads * d->value_dim);
-    return part;
-}
-
-wh_pages poisoned_pages(const problem *p) {
-    const wh_attention_desc *d = &p->desc;
-    wh_page_table *tables = allocate(d->batch, sizeof *tables);
-    wh_pages pages = {.shape = {.kv_heads = d->kv_heads,
-                                .head_dim = d->head_dim,
-                                .value_dim = d->value_dim,
-                                .type = p->k.type,
-                                .value_type = p->v.type},
-                      .page_count = (int)(p->keys / WH_PAGE_TOKENS) + d->batch,
-                      .tables = tables};
-    for (int b = 0, next = pages.page_count; b < d->batch; b++) {
-        int count = (d->key_counts[b] + WH_PAGE_TOKENS - 1) / WH_PAGE_TOKENS;
-        int32_t *ids = allocate(count, sizeof *ids);
-        for (int i = 0; i < count; i++) ids[i] = --next;
-        tables[b] = (wh_page_table){ids, count};
-    }
-    size_t bytes;
-    assert_ok(wh_page_bytes(&pages.shape, &bytes));
-    pages.data = memset(allocate(pages.page_count, bytes), 0xff, pages.page_count * bytes);
-    wh_new_tokens tokens = {.batch = d->batch, .token_counts = d->key_counts, .k = p->k, .v = p->v};
-    assert_ok(wh_pages_write(&pages, allocate(d->batch, sizeof(int32_t)), &tokens));
-    return pages;
-}
-
-float *attend(const problem *p, const wh_kv *kv) {
-    wh_tensor out = filled_tensor(WH_F32, p->outputs, NAN);
-    assert_ok(wh_attention(&p->desc, &p->q, kv, &out, NULL));
-    return out.data;
-}
-
-float *attend_tensors(const problem *p) { return attend(p, &(wh_kv){.k = p->k, .v = p->v}); }
-
-/* A NaN need only be met by a NaN: its sign and payload carry no meaning. */
-static void assert_source_gives(const problem *p, const wh_kv *kv, const float *want) {
-    float *got = attend(p, kv);
-    for (int64_t i = 0; i < p->outputs; i++)
-        if (isnan(got[i]) && isnan(want[i])) got[i] = want[i];
-    assert_same_bits(got, want, p->outputs);
-}
-
-float *attend_everywhere(const problem *p) {
-    float *out = attend_tensors(p);
-    wh_pages pages = poisoned_pages(p);
-    assert_source_gives(p, &(wh_kv){.pages = &pages}, out);
-    return out;
 }
 
 int64_t first_difference(const float *a, const float *b, int64_t count) {

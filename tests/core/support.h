@@ -43,6 +43,7 @@ int clean_up(void **state); /* free_all, as a cmocka teardown */
 
 void seed_random(uint64_t seed);
 int random_int(int low, int high); /* inclusive */
+int32_t *random_order(int count);  /* 0 to count - 1, shuffled */
 double random_normal(void);
 #define RANDOM_OF(array) ((array)[random_int(0, COUNT(array) - 1)])
 
@@ -82,21 +83,46 @@ typedef struct problem {
     wh_tensor q, k, v;
     int64_t queries, keys; /* of the whole batch */
     int64_t outputs;       /* elements */
+    wh_extras extras;      /* without lse */
+    bool wants_lse;
+    bool latent; /* v is a copy of the front of k, and the library is given only k */
 } problem;
 
 problem make_problem(wh_attention_desc desc, wh_type type);
+void make_latent(problem *p);
 
-/* Sequence b's queries from `first` on, alone. If causal, it lacks the keys after the last one. */
+/* Each of causality, offsets, a window, a softcap, ALiBi, sinks, a mask and lse, or not. */
+void add_random_options(problem *p);
+
+/* Sequence b's queries from `first` on, alone. It lacks the keys that only later queries see. */
 problem part_of(const problem *p, int b, int first, int queries);
+
+/* The index of sequence b's first key, in the whole batch. */
+int64_t first_key_of(const problem *p, int b);
 
 /* The problem's keys and values in pages that are out of order and NaN wherever they are unused. */
 wh_pages poisoned_pages(const problem *p);
+typedef enum page_layout { NHD, HND } page_layout;
+wh_row_pages poisoned_row_pages(const problem *p, int page_tokens, page_layout layout);
 
-/* The output, in f32. */
+/* The output in f32, followed by the log-sum-exps if the problem wants them. */
 float *attend(const problem *p, const wh_kv *kv);
 float *attend_tensors(const problem *p);
-/* The same, having checked that every source of keys gives those bits. */
+/* The same, having checked that pages and row pages give those bits too. */
 float *attend_everywhere(const problem *p);
+void assert_source_gives(const problem *p, const wh_kv *kv, const float *want);
+
+/* The reference's output, and its log-sum-exps unless lse is NULL. */
+double *reference_of(const problem *p, wh_type rounding, double **lse);
+
+/* The accuracy rule, on every source: a relative error of 1e-5 with f32 queries, and with 16-bit
+ * ones twice that of plain attention in their type. */
+void assert_accurate(const problem *p);
+
+/* The reference's reading of a description's defaults. mask_row counts elements. */
+int query_offset(const wh_attention_desc *desc, int b);
+int mask_width(const wh_attention_desc *desc, const wh_mask *mask);
+int64_t mask_row(const wh_attention_desc *desc, const wh_mask *mask, int b, int head, int index);
 
 #define assert_same_bits(a, b, floats) assert_int_equal(first_difference(a, b, floats), -1)
 int64_t first_difference(const float *a, const float *b, int64_t count);

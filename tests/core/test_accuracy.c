@@ -1,27 +1,8 @@
-/* Attention against the float64 reference, on tensors and on pages. */
+/* Attention against the float64 reference, on tensors, pages and row pages. */
 #include "support.h"
 
-/* The accuracy rule: 1e-5 in f32; in 16 bits, twice the error of plain attention in that type. */
 static void check(const problem *p) {
-    const wh_attention_desc *d = &p->desc;
-    wh_type type = p->q.type;
-    double *q = doubles_of(p->q, p->queries * d->heads * d->head_dim);
-    double *k = doubles_of(p->k, p->keys * d->kv_heads * d->head_dim);
-    double *v = doubles_of(p->v, p->keys * d->kv_heads * d->value_dim);
-    double *want = reference_attention(d, q, k, v, WH_TYPE_DEFAULT), limit = 1e-5;
-    if (type != WH_F32)
-        limit = 2 * relative_error(reference_attention(d, q, k, v, type), want, p->outputs);
-
-    wh_pages pages = poisoned_pages(p);
-    wh_tensor out = filled_tensor(type, p->outputs, NAN);
-    assert_ok(wh_attention(d, &p->q, &(wh_kv){.pages = &pages}, &out, NULL));
-    double error = relative_error(doubles_of(out, p->outputs), want, p->outputs);
-    if (!(error <= limit))
-        fail_msg("%s, heads %d/%d, widths %d/%d, %d x %d, causal %d: error %g is above %g",
-                 wh_type_name(type), d->heads, d->kv_heads, d->head_dim, d->value_dim,
-                 d->query_counts[0], d->key_counts[0], d->causal, error, limit);
-    assert_memory_equal(attend_tensors(p), attend(p, &(wh_kv){.pages = &pages}),
-                        p->outputs * sizeof(float));
+    assert_accurate(p);
     free_all();
 }
 
@@ -99,16 +80,39 @@ static void long_prefill_and_long_decode_meet_the_rule(void **state) {
         .heads = 4, .kv_heads = 1, .head_dim = 16, .queries = 1, .keys = 40000});
 }
 
-static void f32_queries_get_f32_arithmetic_on_16_bit_keys(void **state) {
+static void queries_keys_and_values_may_differ_in_type(void **state) {
     (void)state;
-    seed_random(4);
-    for (int t = 1; t < COUNT(float_types); t++) {
-        problem p = make_problem(
-            (wh_attention_desc){
-                .heads = 7, .kv_heads = 1, .head_dim = 59, .queries = 3, .keys = 601},
-            float_types[t]);
-        p.q = random_tensor(WH_F32, 3 * 7 * 59, 1);
+    seed_random(5);
+    for (int mix = 0; mix < 3 * 3 * 3; mix++) {
+        problem p = make_problem((wh_attention_desc){.heads = 14,
+                                                     .kv_heads = 2,
+                                                     .head_dim = 59,
+                                                     .value_dim = 35,
+                                                     .queries = 2,
+                                                     .keys = 601,
+                                                     .causal = true},
+                                 float_types[mix % 3]);
+        p.k = random_tensor(float_types[mix / 3 % 3], 601 * 2 * 59, 1);
+        p.v = random_tensor(float_types[mix / 9], 601 * 2 * 35, 1);
         check(&p);
+    }
+}
+
+static void latents_meet_the_rule_with_the_bits_of_separate_values(void **state) {
+    static const int widths[][2] = {{576, 512}, {288, 256}, {59, 33}, {40, 40}, {65, 1}, {3, 2}};
+    seed_random(6);
+    for (int i = 0; i < 2 * COUNT(widths); i++, free_all()) {
+        problem p = make_problem((wh_attention_desc){.heads = 6,
+                                                     .kv_heads = 1 + i % 2,
+                                                     .head_dim = widths[i / 2][0],
+                                                     .value_dim = widths[i / 2][1],
+                                                     .queries = 3,
+                                                     .keys = i % 2 ? 131 : 577,
+                                                     .causal = true},
+                                 TYPE);
+        make_latent(&p);
+        assert_accurate(&p);
+        assert_source_gives(&p, &(wh_kv){.k = p.k, .v = p.v}, attend_tensors(&p));
     }
 }
 
@@ -145,7 +149,8 @@ int main(void) {
         cmocka_unit_test(every_group_size_meets_the_rule),
         cmocka_unit_test(every_width_meets_the_rule),
         cmocka_unit_test(long_prefill_and_long_decode_meet_the_rule),
-        cmocka_unit_test(f32_queries_get_f32_arithmetic_on_16_bit_keys),
+        cmocka_unit_test(queries_keys_and_values_may_differ_in_type),
+        IN_EACH_TYPE(latents_meet_the_rule_with_the_bits_of_separate_values),
         cmocka_unit_test(conversions_round_to_nearest_even),
     };
     return RUN_TESTS(tests);

@@ -7,7 +7,9 @@ enum { OUTPUTS = 2 * 3 * 4 * 8 };
 static wh_attention_desc desc;
 static wh_tensor q, out;
 static wh_kv kv;
+static wh_extras extras;
 static wh_pages pages;
+static wh_row_pages rows;
 static wh_page_table tables[2];
 static int32_t ids[2][2];
 static float output[OUTPUTS];
@@ -20,6 +22,8 @@ static void start_with_tensors(void) {
     q = p.q;
     kv = (wh_kv){.k = p.k, .v = p.v};
     out = (wh_tensor){.data = output};
+    extras = (wh_extras){0};
+    rows = poisoned_row_pages(&p, 16, NHD);
     pages = poisoned_pages(&p);
     for (int b = 0; b < 2; b++)
         tables[b] = (wh_page_table){memcpy(ids[b], pages.tables[b].pages, sizeof ids[b]), 2};
@@ -33,12 +37,22 @@ static void start_with_pages(void) {
     kv = (wh_kv){.pages = &pages};
 }
 
+static void start_with_rows(void) {
+    start_with_tensors();
+    kv = (wh_kv){.row_pages = &rows};
+}
+
+static void start_with_mask(void) {
+    start_with_tensors();
+    extras = (wh_extras){.mask.data = allocate(3 * 70, sizeof(float)), .lse = output};
+}
+
 /* A good call is refused after this change to its arguments. */
 #define assert_refused(start, change, words)                                                       \
     do {                                                                                           \
         start_with_##start();                                                                      \
         (void)(change);                                                                            \
-        assert_fails(wh_attention(&desc, &q, &kv, &out, NULL), WH_INVALID, words);                 \
+        assert_fails(wh_attention(&desc, &q, &kv, &out, &extras), WH_INVALID, words);              \
         assert_same_bits(output, (float[OUTPUTS]){0}, OUTPUTS);                                    \
     } while (0)
 
@@ -179,6 +193,36 @@ static void a_refused_preparation_leaves_the_plan_as_it_was(void **state) {
     wh_plan_destroy(plan);
 }
 
+static void bad_options_are_refused(void **state) {
+    (void)state;
+    static const float bad[] = {-1, NAN, INFINITY};
+    static const int32_t offsets[] = {0, INT32_MIN};
+    for (int i = 0; i < COUNT(bad); i++) assert_refused(tensors, desc.softcap = bad[i], "softcap");
+    assert_refused(tensors, desc.window = -1, "window is -1");
+    assert_refused(tensors, desc.query_offsets = offsets, "a query offset is -2147483648");
+    assert_refused(mask, extras.mask.type = WH_INT8, "the mask is int8");
+    assert_refused(mask, extras.mask.width = -1, "the mask's width is -1");
+    assert_refused(mask, extras.mask.query_stride = INT64_MAX, "the mask has a stride of");
+}
+
+static void bad_row_pages_are_refused(void **state) {
+    (void)state;
+    assert_refused(rows, rows.page_tokens = 0, "page_tokens is 0");
+    assert_refused(rows, rows.page_tokens = 4, "reaches 70 tokens, but its page table covers 20");
+    assert_refused(rows, rows.page_count = 1, "but page_count is 1");
+    assert_refused(rows, rows.page_count = -1, "page_count is -1");
+    assert_refused(rows, rows.tables = NULL, "tables is NULL");
+    assert_refused(rows, rows.v.data = NULL, "v has no data");
+    assert_refused(rows, rows.k.type = WH_INT8, "k is int8");
+    assert_refused(rows, kv.pages = &pages, "only one of");
+}
+
+static void a_latent_cannot_be_narrower_than_its_value(void **state) {
+    (void)state;
+    assert_refused(tensors, (kv.v = kv.k, desc.head_dim = 4, desc.value_dim = 8), "value_dim is 8");
+    assert_refused(pages, (pages.shape.latent = true, pages.shape.head_dim = 4), "value_dim is 8");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(heads_that_do_not_divide_are_refused),
@@ -191,6 +235,9 @@ int main(void) {
         cmocka_unit_test(null_arguments_are_refused),
         cmocka_unit_test(an_empty_call_needs_no_data),
         cmocka_unit_test(a_refused_preparation_leaves_the_plan_as_it_was),
+        cmocka_unit_test(bad_options_are_refused),
+        cmocka_unit_test(bad_row_pages_are_refused),
+        cmocka_unit_test(a_latent_cannot_be_narrower_than_its_value),
     };
     seed_random(0);
     return RUN_TESTS(tests);

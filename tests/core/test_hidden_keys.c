@@ -99,6 +99,31 @@ static void an_earlier_run_of_the_plan_leaves_nothing_behind(void **state) {
     wh_plan_destroy(plan);
 }
 
+/* An engine that has given such pages back leaves stale numbers in its tables. */
+static void pages_that_no_query_sees_need_not_exist(void **state) {
+    static const int page_sizes[] = {1, 4, 16, 48, 256, WH_PAGE_TOKENS};
+    for (int trial = 0; trial < 60; trial++, free_all()) {
+        int size = page_sizes[trial % COUNT(page_sizes)], offset = random_int(200, 600);
+        problem p = make_problem(small_causal(3, 700), TYPE);
+        p.desc.query_offsets = &offset;
+        p.desc.window = random_int(1, 200);
+        const float *want = attend_tensors(&p);
+        int begin = offset + 1 - p.desc.window, end = offset + 3;
+        poison(&p, 0, begin);
+        poison(&p, end, 700 - end);
+        wh_pages pages = poisoned_pages(&p);
+        wh_row_pages rows = poisoned_row_pages(&p, size, random_int(NHD, HND));
+        wh_kv kv = size == WH_PAGE_TOKENS ? (wh_kv){.pages = &pages} : (wh_kv){.row_pages = &rows};
+        int count = (end + size - 1) / size;
+        int32_t *ids = allocate_fenced(count * sizeof *ids, FENCE_AFTER);
+        for (int i = 0; i < count; i++)
+            ids[i] =
+                i < begin / size ? INT32_MIN : (kv.pages ? pages.tables : rows.tables)->pages[i];
+        pages.tables = rows.tables = &(wh_page_table){ids, count};
+        assert_source_gives(&p, &kv, want);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         IN_EACH_TYPE(unused_slots_of_a_page_are_hidden),
@@ -106,6 +131,7 @@ int main(void) {
         IN_EACH_TYPE(other_sequences_are_hidden),
         IN_EACH_TYPE(truncated_and_freed_tokens_are_hidden),
         IN_EACH_TYPE(an_earlier_run_of_the_plan_leaves_nothing_behind),
+        IN_EACH_TYPE(pages_that_no_query_sees_need_not_exist),
     };
     seed_random(0);
     return RUN_TESTS(tests);

@@ -72,12 +72,7 @@ static void the_order_and_spacing_of_pages_change_no_bit(void **state) {
     problem p = mixed_batch(TYPE);
     const float *want = attend_everywhere(&p);
     wh_pages pages = poisoned_pages(&p);
-    int32_t *ids = allocate(pages.page_count, sizeof *ids);
-    for (int i = 0; i < pages.page_count; i++) {
-        int other = random_int(0, i);
-        ids[i] = ids[other];
-        ids[other] = i;
-    }
+    int32_t *ids = random_order(pages.page_count);
     wh_page_table *tables = allocate(p.desc.batch, sizeof *tables);
     for (int b = 0; b < p.desc.batch; ids += tables[b++].count)
         tables[b] = (wh_page_table){ids, pages.tables[b].count};

@@ -38,7 +38,13 @@ static void a_prepared_plan_allocates_nothing(void **state) {
     for (int queries = 1; queries <= 50; queries += 49) {
         problem p = chunk_of_a_prompt(queries, 2000, TYPE);
         wh_pages pages = poisoned_pages(&p);
+        wh_row_pages rows = poisoned_row_pages(&p, 16, HND);
         wh_tensor out = filled_tensor(TYPE, p.outputs, NAN);
+        const float *zeros = allocate(2000, sizeof *zeros);
+        wh_extras extras = {.mask = {.data = zeros, .query_stride = WH_BROADCAST},
+                            .alibi_slopes = zeros,
+                            .sinks = zeros,
+                            .lse = allocate(queries * 8, sizeof(float))};
         wh_plan *plan;
         assert_ok(wh_plan_create(&plan));
         allocations = 0;
@@ -47,7 +53,8 @@ static void a_prepared_plan_allocates_nothing(void **state) {
         allocations = 0;
         assert_ok(wh_plan_run(plan, &p.q, &(wh_kv){.k = p.k, .v = p.v}, &out, NULL));
         assert_ok(wh_plan_prepare(plan, &p.desc, NULL));
-        assert_ok(wh_plan_run(plan, &p.q, &(wh_kv){.pages = &pages}, &out, NULL));
+        assert_ok(wh_plan_run(plan, &p.q, &(wh_kv){.pages = &pages}, &out, &extras));
+        assert_ok(wh_plan_run(plan, &p.q, &(wh_kv){.row_pages = &rows}, &out, &extras));
         assert_int_equal(allocations, 0);
         wh_plan_destroy(plan);
     }
@@ -137,6 +144,46 @@ static void pages_may_lie_past_32_bit_offsets(void **state) {
     free_all();
 }
 
+static void row_pages_may_lie_past_32_bit_offsets(void **state) {
+    (void)state;
+    enum { PAGE = 2 * 16 * 8 * 128, PAGES = 131073 }; /* a page holds its keys, then its values */
+    static const int32_t ids[] = {32767, 32768, 0, 65535, 65536, 131072};
+    problem p = make_problem(
+        (wh_attention_desc){.heads = 8, .head_dim = 128, .queries = 1, .keys = 6 * 16}, WH_F16);
+    wh_tensor k = {allocate_fenced((size_t)PAGES * PAGE * 2, FENCE_AFTER), WH_F16, PAGE, 0, 0};
+    wh_row_pages pages = {k, tensor_from(k, PAGE / 2), 16, PAGES, &(wh_page_table){ids, 6}};
+    for (int i = 0; i < COUNT(ids); i++) {
+        int64_t to = (int64_t)ids[i] * PAGE, from = i * PAGE / 2;
+        memcpy(tensor_from(pages.k, to).data, tensor_from(p.k, from).data, PAGE);
+        memcpy(tensor_from(pages.v, to).data, tensor_from(p.v, from).data, PAGE);
+    }
+    assert_source_gives(&p, &(wh_kv){.row_pages = &pages}, attend_tensors(&p));
+    free_all();
+}
+
+/* The keys before the last 1,024 are only address space. */
+static void a_window_works_at_the_longest_length(void **state) {
+    problem p = make_problem((wh_attention_desc){.heads = 2,
+                                                 .kv_heads = 1,
+                                                 .head_dim = 1,
+                                                 .queries = 5,
+                                                 .keys = 1024,
+                                                 .causal = true,
+                                                 .window = 700},
+                             TYPE);
+    p.extras.alibi_slopes = (float[]){0.5f, 0.01f};
+    const float *want = attend_tensors(&p);
+    wh_tensor *inputs[] = {&p.k, &p.v};
+    for (int i = 0; i < 2; i++) {
+        size_t bytes = (size_t)WH_MAX_TOKENS * bytes_of(TYPE), used = 1024 * bytes_of(TYPE);
+        char *data = allocate_fenced(bytes, FENCE_AFTER);
+        memcpy(data + bytes - used, inputs[i]->data, used);
+        inputs[i]->data = data;
+    }
+    p.desc.key_counts = &(int32_t){WH_MAX_TOKENS};
+    assert_same_bits(attend_tensors(&p), want, p.outputs);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         IN_EACH_TYPE(a_prepared_plan_allocates_nothing),
@@ -144,6 +191,8 @@ int main(void) {
         cmocka_unit_test(scratch_grows_as_the_queries_plus_the_log_of_the_keys),
         IN_EACH_TYPE(a_million_keys_need_little_scratch),
         cmocka_unit_test(pages_may_lie_past_32_bit_offsets),
+        cmocka_unit_test(row_pages_may_lie_past_32_bit_offsets),
+        IN_EACH_TYPE(a_window_works_at_the_longest_length),
     };
     seed_random(0);
     return RUN_TESTS(tests);

@@ -60,11 +60,12 @@ static problem random_ragged_pair(wh_type type) {
     queries[0] = random_int(0, queries[1] = random_int(1, 9));
     keys[0] = random_int(0, keys[1] = random_int(1, 140));
     int kv_heads = random_int(1, 3);
+    int value_dim = random_int(0, 1) ? random_int(1, 70) : 16 * random_int(1, 4);
     return make_problem((wh_attention_desc){.batch = 2,
                                             .heads = kv_heads * random_int(1, 4),
                                             .kv_heads = kv_heads,
                                             .head_dim = random_int(1, 70),
-                                            .value_dim = random_int(1, 70),
+                                            .value_dim = value_dim,
                                             .query_counts = queries,
                                             .key_counts = keys,
                                             .causal = random_int(0, 1),
@@ -97,6 +98,13 @@ static void any_layout_gives_the_bits_of_a_dense_one(void **state) {
     }
 }
 
+static void assert_views_give_the_same(const problem *views, const problem *dense) {
+    const float *want = attend_tensors(dense);
+    wh_pages pages = poisoned_pages(views);
+    assert_source_gives(views, &(wh_kv){.k = views->k, .v = views->v}, want);
+    assert_source_gives(views, &(wh_kv){.pages = &pages}, want);
+}
+
 /* Makes a dense [3][tokens][heads][dim] tensor constant along the axes whose bits are set, and
  * gives a view that broadcasts along them. */
 static wh_tensor broadcast(wh_tensor dense, int axes, int tokens, int heads, int dim) {
@@ -123,7 +131,7 @@ static void broadcast_axes_give_the_bits_of_repeated_ones(void **state) {
         views.q = broadcast(p.q, (axes + 2) % 8, 5, 4, 9);
         views.k = broadcast(p.k, axes, 70, 2, 9);
         views.v = broadcast(p.v, (axes + 1) % 8, 70, 2, 9);
-        assert_same_bits(attend_everywhere(&views), attend_tensors(&p), p.outputs);
+        assert_views_give_the_same(&views, &p);
     }
 }
 
@@ -141,7 +149,25 @@ static void strides_may_reach_past_4_gib(void **state) {
             scatter(&l, buffer, inputs[i]->data, p.desc.key_counts);
             *inputs[i] = (wh_tensor){buffer, TYPE, l.strides[0], l.strides[1], l.strides[2]};
         }
-        assert_same_bits(attend_everywhere(&spread), attend_tensors(&p), p.outputs);
+        assert_views_give_the_same(&spread, &p);
+    }
+}
+
+static void a_latent_given_as_both_k_and_v_keeps_its_strides(void **state) {
+    problem p = make_problem((wh_attention_desc){.batch = 2,
+                                                 .heads = 4,
+                                                 .kv_heads = 2,
+                                                 .head_dim = 24,
+                                                 .value_dim = 16,
+                                                 .queries = 1,
+                                                 .keys = 70},
+                             TYPE);
+    make_latent(&p);
+    const float *want = attend(&p, &(wh_kv){.k = p.k, .v = p.v});
+    for (int stated = 0; stated < 4; stated++) { /* the default strides, or the same spelled out */
+        wh_tensor k = {p.k.data, TYPE, stated > 0 ? 70 * 2 * 24 : 0, stated > 1 ? 2 * 24 : 0,
+                       stated > 2 ? 24 : 0};
+        assert_source_gives(&p, &(wh_kv){.k = k, .v = k}, want);
     }
 }
 
@@ -150,6 +176,7 @@ int main(void) {
         IN_EACH_TYPE(any_layout_gives_the_bits_of_a_dense_one),
         IN_EACH_TYPE(broadcast_axes_give_the_bits_of_repeated_ones),
         IN_EACH_TYPE(strides_may_reach_past_4_gib),
+        IN_EACH_TYPE(a_latent_given_as_both_k_and_v_keeps_its_strides),
     };
     return RUN_TESTS(tests);
 }
