@@ -13,6 +13,8 @@
 #include "cache/snapshot_format.h"
 #include "writehead/snapshot.h"
 
+enum { WRITE_BYTES = 1 << 20 };
+
 typedef struct writer {
     const wh_sequence *sequence;
     int length;
@@ -20,6 +22,7 @@ typedef struct writer {
     char target[PATH_MAX];    /* path, or the file that it links to */
     char temporary[PATH_MAX]; /* "" unless it exists */
     FILE *file;
+    wh_buffer unwritten; /* the file's */
     int64_t offset;
     uint64_t head_checksum;
     wh_buffer buffer;
@@ -123,7 +126,9 @@ static wh_status commit(writer *w) {
 static wh_status save(writer *w, const char *model, const int32_t *tokens) {
     WH_TRY(wh_check_range("the length of the model's identity", (int64_t)strlen(model), 0,
                           WH_MAX_MODEL_BYTES));
+    WH_TRY(wh_buffer_reserve(&w->unwritten, WRITE_BYTES, "writing a snapshot"));
     WH_TRY(open_temporary(w));
+    setvbuf(w->file, w->unwritten.data, _IOFBF, WRITE_BYTES);
     WH_TRY(write_head(w, model, tokens));
     for (int layer = 0; layer < w->sequence->cache->geometry.layer_count; layer++)
         WH_TRY(write_layer(w, layer));
@@ -139,6 +144,7 @@ wh_status wh_snapshot_save(const wh_sequence *sequence, const wh_snapshot_desc *
     wh_status status = save(&w, desc->model ? desc->model : "", desc->tokens);
     if (w.file) fclose(w.file);
     if (w.temporary[0]) unlink(w.temporary);
+    wh_buffer_free(&w.unwritten);
     wh_buffer_free(&w.buffer);
     return status;
 }
