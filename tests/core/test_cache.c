@@ -270,6 +270,17 @@ static void pages_kept_for_one_sequence_go_to_others_at_need(void **state) {
     assert_pages(cache, 43, 0);
 }
 
+static void nothing_stays_kept_for_a_released_sequence(void **state) {
+    (void)state;
+    start(16, 0, 0);
+    wh_sequence **sequences = empty_sequences(5);
+    for (int page = 0; page < 9; page++) add_zeros(&sequences[4], 1, PAGE);
+    wh_sequence_release(sequences[4]);
+    add_zeros(sequences, 4, 4 * PAGE);
+    for (int b = 0; b < 4; b++)
+        assert_int_equal(page_id(sequences[b], 0, 3), page_id(sequences[b], 0, 0) + 3);
+}
+
 static void memory_is_touched_in_step_with_use(void **state) {
     (void)state;
     enum { BATCH = 100 };
@@ -315,6 +326,7 @@ int main(void) {
         TEST(bad_descriptions_are_refused),
         TEST(sequences_that_grow_in_turn_get_consecutive_pages),
         TEST(pages_kept_for_one_sequence_go_to_others_at_need),
+        TEST(nothing_stays_kept_for_a_released_sequence),
         TEST(memory_is_touched_in_step_with_use),
     };
     return RUN_TESTS(tests);
