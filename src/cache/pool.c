@@ -29,6 +29,7 @@ static void uncache(wh_pool *pool, wh_page *page) {
 
 /* The node stays for as long as it leads to other pages, and may be given a page again. */
 static void unindex(wh_pool *pool, wh_page *page) {
+    if (!page->node) return;
     page->node->pages[pool->group] = WH_NO_PAGE;
     wh_trie_drop(pool->trie, page->node);
     page->node = NULL;
@@ -84,5 +85,5 @@ int32_t wh_pool_index(wh_pool *pool, int32_t page, wh_node *node) {
 
 void wh_pool_clear_index(wh_pool *pool) {
     for (int32_t page = 0; page < pool->slabs.opened_pages; page++)
-        if (pool->pages[page].node) unindex(pool, &pool->pages[page]);
+        unindex(pool, &pool->pages[page]);
 }

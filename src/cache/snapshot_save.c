@@ -34,7 +34,7 @@ static wh_status fail(const writer *w) {
 
 static wh_status check_replaceable(const writer *w) {
     struct stat info;
-    if (stat(w->target, &info) != 0) return fail(w);
+    if (lstat(w->target, &info) != 0) return errno == ENOENT ? WH_OK : fail(w);
     if (S_ISREG(info.st_mode)) {
         FILE *file = fopen(w->target, "re");
         if (!file) return fail(w);
@@ -48,9 +48,11 @@ static wh_status check_replaceable(const writer *w) {
 }
 
 static wh_status open_temporary(writer *w) {
-    if (realpath(w->path, w->target)) WH_TRY(check_replaceable(w));
-    else if (errno == ENOENT && w->path[0]) snprintf(w->target, PATH_MAX, "%s", w->path);
-    else return fail(w);
+    if (!realpath(w->path, w->target)) {
+        if (errno != ENOENT || !w->path[0]) return fail(w);
+        snprintf(w->target, PATH_MAX, "%s", w->path);
+    }
+    WH_TRY(check_replaceable(w));
 
     char name[PATH_MAX];
     errno = ENAMETOOLONG;

@@ -46,7 +46,8 @@ static wh_status grow(wh_trie *trie) {
         }
     }
     free(trie->buckets);
-    *trie = grown;
+    trie->buckets = grown.buckets;
+    trie->bucket_count = grown.bucket_count;
     return WH_OK;
 }
 

@@ -361,6 +361,10 @@ static void only_a_snapshot_is_replaced(void **state) {
     }
     assert_string_equal(read_file("notes").data, "mine");
 
+    assert_int_equal(symlink("nowhere", "dangling"), 0);
+    assert_fails(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, "dangling"), WH_INVALID,
+                 "not a snapshot");
+
     assert_int_equal(symlink("file", "alias"), 0);
     assert_ok(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){.model = "newer"}, "alias"));
     assert_ok(load("newer", -1, cache, &t->sequence));

@@ -16,9 +16,9 @@ static const wh_cache_desc desc = {.layers = 2,
 /* cmocka's assertions belong to the main thread, so the others return whether all went well. */
 typedef struct worker {
     bool (*work)(struct worker *self);
-    int number;
     wh_cache *cache;
     text *text;
+    int number;
     bool well;
 } worker;
 
