@@ -2,13 +2,14 @@
 # these flags, so the library loads on any CPU of the architecture.
 set(isas portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND isas avx2 avx512 avx512bf16)
+  list(APPEND isas avx2 avx512 avx512vnni avx512bf16)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND isas neon neondot neonbf16)
 endif()
 set(flags_avx2 -mavx2 -mfma -mf16c -mbmi2)
 set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-set(flags_avx512bf16 ${flags_avx512} -mavx512bf16 -mavx512vnni)
+set(flags_avx512vnni ${flags_avx512} -mavx512vnni)
+set(flags_avx512bf16 ${flags_avx512vnni} -mavx512bf16)
 # gcc's early scheduler hoists the micro-kernel's loads until its sums spill.
 set(flags_neon $<$<C_COMPILER_ID:GNU>:-fno-schedule-insns>)
 set(flags_neondot ${flags_neon} -march=armv8.2-a+dotprod)

@@ -6,7 +6,7 @@
  *
  * Scores and sums are f32, and so are the products if the queries are. bf16 queries on bf16 values
  * have their softmax weights rounded to bf16 where the CPU has bf16 products. Against int8 or int4
- * pages, the queries and the weights are rounded to 8 bits.
+ * pages, the queries and the weights are rounded to 8 bits where it has integer products.
  *
  * On one build and instruction set, a query's output has the same bits whatever the batch, the
  * thread count, the prefill chunking, the pages it shares, and whether its keys are in pages or in

@@ -158,7 +158,8 @@ typedef struct wh_pages {
     const wh_page_table *tables; /* [batch] */
 } wh_pages;
 
-/* Stores sequence b's tokens from position positions[b] on. */
+/* Stores sequence b's tokens from position positions[b] on. An int8 or int4 page's keys are
+ * coded against its first, so write them in order: rewriting the first undoes the rest. */
 WH_API wh_status wh_pages_write(const wh_pages *pages, const int32_t *positions,
                                 const wh_new_tokens *tokens);
 

@@ -26,6 +26,12 @@ static wh_status bind_mask(wh_call *call) {
     return wh_stride_bytes("the mask", mask->query_stride, width, view->type, &view->token_stride);
 }
 
+/* Precision is lowered only where the caller has lowered it. */
+static wh_type operand_for(const wh_call *call, wh_type stored) {
+    bool may_round = call->q.type == WH_BF16 || wh_is_coded(stored);
+    return may_round ? wh_operand_type(call->plan->kernels, stored) : WH_F32;
+}
+
 static wh_head head_of(const wh_call *call) {
     const wh_attention_desc *desc = &call->plan->desc;
     const wh_source *source = &call->source;
@@ -36,14 +42,22 @@ static wh_head head_of(const wh_call *call) {
                     .softcap = desc->softcap,
                     .mask_type = call->mask.type,
                     .query_type = call->q.type,
-                    .query_operand = WH_F32,
-                    .weight_operand = WH_F32,
+                    .query_operand = operand_for(call, source->keys.type),
+                    .weight_operand = operand_for(call, source->values.type),
                     .keys = source->keys,
                     .values = source->values,
                     .latent = source->latent};
-    if (head.query_type == WH_BF16) {
-        head.query_operand = wh_operand_type(call->plan->kernels, head.keys.type);
-        head.weight_operand = wh_operand_type(call->plan->kernels, head.values.type);
+    head.value_columns = head.value_dim;
+    if (wh_is_coded(head.values.type))
+        head.value_columns =
+            (int)wh_min(wh_round_up(head.value_dim, WH_ROTATED_BLOCK),
+                        wh_coded_width(head.latent ? head.head_dim : head.value_dim));
+    if (head.latent) {
+        wh_type type = head.keys.type == WH_F16    ? WH_F32
+                       : head.keys.type == WH_INT4 ? WH_INT8
+                                                   : head.keys.type;
+        head.values =
+            wh_panel_of(type, WH_TILE, (int)wh_min(head.value_columns, WH_LATENT_COLUMNS));
     }
     return head;
 }

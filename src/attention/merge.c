@@ -36,7 +36,8 @@ wh_status wh_merge(const wh_partial *parts, int count, int64_t rows, int value_d
     WH_TRY(wh_check_range("value_dim", value_dim, 1, WH_MAX_DIM));
     if (rows) WH_TRY(check_parts(parts, count, merged));
 
-    wh_head head = {.value_dim = value_dim, .scale_log2 = (float)M_LOG2E};
+    wh_head head = {
+        .value_dim = value_dim, .value_columns = value_dim, .scale_log2 = (float)M_LOG2E};
     _Alignas(WH_LINE) float total[STATE_FLOATS] = {0}, part[STATE_FLOATS] = {0};
     for (int64_t row = 0; row < rows; row++) {
         total[WH_STATE_SUM] = 0;

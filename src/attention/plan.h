@@ -52,7 +52,7 @@ typedef struct wh_task {
 
 /* Byte offsets within one worker's scratch memory. */
 typedef struct wh_scratch {
-    size_t queries, scores, tile, gathered, states, spare, bytes;
+    size_t queries, query_codes, factors, scores, tile, gathered, states, spare, bytes;
 } wh_scratch;
 
 struct wh_plan {

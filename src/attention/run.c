@@ -47,7 +47,7 @@ static void describe_row(const wh_call *call, const place *p, wh_range keys, wh_
 }
 
 /* Writes a row's output and log-sum-exp. A sink joins the sum, and adds no value. */
-static void finish(const wh_call *call, const place *p, const float *state) {
+static void finish(const wh_call *call, const place *p, float *state) {
     const wh_extras *extras = &call->extras;
     double sum = state[WH_STATE_SUM], total = sum;
     if (extras->sinks || extras->lse) {
@@ -81,6 +81,9 @@ static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
         .rows = rows,
         .row_count = block->rows,
         .queries = scratch + plan->scratch.queries,
+        .query_codes = scratch + plan->scratch.query_codes,
+        .key_factors = (wh_factors *)(scratch + plan->scratch.factors),
+        .value_factors = (wh_factors *)(scratch + plan->scratch.factors) + block->rows,
         .scores = (float *)(scratch + plan->scratch.scores),
         .tile = scratch + plan->scratch.tile,
         .gathered = scratch + plan->scratch.gathered,

@@ -28,7 +28,8 @@ static int best_isa(void) {
     __builtin_cpu_init();
     if (!HAS("avx2") || !HAS("fma") || !HAS("bmi2") || !has_f16c()) return 0;
     if (!HAS("avx512f") || !HAS("avx512bw") || !HAS("avx512dq") || !HAS("avx512vl")) return 1;
-    return HAS("avx512bf16") && HAS("avx512vnni") ? 3 : 2;
+    if (!HAS("avx512vnni")) return 2;
+    return HAS("avx512bf16") ? 4 : 3;
 }
 #elif defined(__aarch64__)
 #include <sys/auxv.h>

@@ -7,7 +7,7 @@
 /* The instruction sets that this build has kernels for, each needing all those before it.
  * cmake/kernels.cmake gives their compiler flags. */
 #ifdef __x86_64__
-#define WH_ISAS(X) X(portable) X(avx2) X(avx512) X(avx512bf16)
+#define WH_ISAS(X) X(portable) X(avx2) X(avx512) X(avx512vnni) X(avx512bf16)
 #elif defined(__aarch64__)
 #define WH_ISAS(X) X(portable) X(neon) X(neondot) X(neonbf16)
 #else

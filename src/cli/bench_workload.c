@@ -96,7 +96,8 @@ static wh_cache_desc cache_desc(const bench_case *shape) {
     return (wh_cache_desc){
         .layers = shape->layers,
         .shape = bench_case_kv_shape(shape),
-        .max_tokens = shape->batch * wh_round_up(shape->tokens, WH_PAGE_TOKENS),
+        .max_tokens = shape->batch * wh_round_up(shape->tokens, WH_PAGE_TOKENS) -
+                      (shape->batch - 1L) * (shape->shared & -WH_PAGE_TOKENS),
     };
 }
 
@@ -118,21 +119,31 @@ static wh_status check_memory(const bench_workload *w, bool plain) {
 
 /* ---- The workload ---- */
 
+static wh_status append(const bench_workload *w, wh_sequence *sequence, int begin, int end) {
+    wh_new_tokens tokens = {.tokens = end - begin,
+                            .k = array_tensor(&w->k, 0),
+                            .v = array_tensor(values_of(w), 0),
+                            .threads = w->desc.threads};
+    int64_t skipped = (int64_t)begin * wh_type_bytes(w->k.type);
+    tokens.k.data = (char *)tokens.k.data + skipped * tokens.k.token_stride;
+    tokens.v.data = (char *)tokens.v.data + skipped * tokens.v.token_stride;
+    for (int layer = 0; layer < w->shape.layers; layer++)
+        WH_TRY(wh_cache_append(&sequence, layer, &tokens));
+    return WH_OK;
+}
+
 static wh_status fill_cache(bench_workload *w) {
     const bench_case *shape = &w->shape;
     wh_cache_desc desc = cache_desc(shape);
     WH_TRY(wh_cache_create(&desc, &w->cache));
     w->sequences = wh_calloc(shape->batch, sizeof(wh_sequence *), "the benchmark's sequences");
     if (!w->sequences) return WH_NO_MEMORY;
-    wh_new_tokens tokens = {.tokens = shape->tokens,
-                            .k = array_tensor(&w->k, 0),
-                            .v = array_tensor(values_of(w), 0),
-                            .threads = w->desc.threads};
-    for (int b = 0; b < shape->batch; b++) {
-        WH_TRY(wh_sequence_create(w->cache, &w->sequences[b]));
-        for (int layer = 0; layer < shape->layers; layer++)
-            WH_TRY(wh_cache_append(&w->sequences[b], layer, &tokens));
-    }
+    WH_TRY(wh_sequence_create(w->cache, &w->sequences[0]));
+    WH_TRY(append(w, w->sequences[0], 0, shape->shared));
+    for (int b = 1; b < shape->batch; b++)
+        WH_TRY(wh_sequence_fork(w->sequences[0], &w->sequences[b]));
+    for (int b = 0; b < shape->batch; b++)
+        WH_TRY(append(w, w->sequences[b], shape->shared, shape->tokens));
     return WH_OK;
 }
 

@@ -25,7 +25,7 @@ static inline int wh_tree_levels(int segments) { return 33 - __builtin_clz(segme
 enum { WH_STATE_MAX, WH_STATE_SUM, WH_STATE_VALUES = WH_COLUMN_MULTIPLE };
 
 static inline int wh_state_floats(int value_dim) {
-    return WH_STATE_VALUES + (int)wh_round_up(value_dim, WH_COLUMN_MULTIPLE);
+    return WH_STATE_VALUES + (int)wh_round_up(value_dim, WH_ROTATED_BLOCK);
 }
 
 /* Rows of scratch memory are a line longer than they need be, to spread them over the CPU cache. */
@@ -35,15 +35,28 @@ static inline int wh_operand_bytes(int head_dim, wh_type type) {
     return (int)wh_round_up(head_dim * wh_type_bytes(type), WH_LINE) + WH_LINE;
 }
 
+enum { WH_LATENT_COLUMNS = 128 };
+
+/* A row's part in a product with codes: its sums begin at `start`, and end as sum * scale + offset.
+ */
+typedef struct wh_factors {
+    float scale, offset;
+    int32_t start;
+} wh_factors;
+
 /* What all the jobs of a call have in common. */
 typedef struct wh_head {
     int head_dim, value_dim;
+    int value_columns; /* of a state: value_dim, or for coded values the whole blocks that hold it
+                        */
     float scale, scale_log2; /* the second is scale * log2(e) */
     float softcap;
     wh_type query_type, mask_type;
     wh_type query_operand, weight_operand; /* their types inside the products */
     wh_panel keys, values;
-    bool latent; /* the values are not stored: they are the front of the keys */
+    /* The values are the front of the keys, and their panel is for making WH_LATENT_COLUMNS of them
+     * at a time. */
+    bool latent;
 } wh_head;
 
 typedef struct wh_row {
@@ -93,12 +106,14 @@ typedef struct wh_job {
     int begin, end; /* set by the kernel: from the first key that any row sees to the last */
 
     /* Scratch memory, aligned to WH_LINE. */
-    char *queries;  /* [row_count][wh_operand_bytes] */
-    float *scores;  /* [row_count][WH_SCORE_STRIDE] */
-    char *tile;     /* the larger of the two panels */
-    char *gathered; /* a tile's rows */
-    float *spare;   /* [wh_tree_levels - 1][row_count][wh_state_floats] */
-    float *states;  /* [row_count][wh_state_floats] */
+    char *queries;                           /* [row_count][wh_operand_bytes] */
+    float *scores;                           /* [row_count][WH_SCORE_STRIDE] */
+    char *tile;                              /* the larger of the two panels */
+    char *gathered;                          /* a tile's rows */
+    char *query_codes;                       /* [row_count][wh_operand_bytes] */
+    wh_factors *key_factors, *value_factors; /* [row_count] */
+    float *spare;                            /* [wh_tree_levels - 1][row_count][wh_state_floats] */
+    float *states;                           /* [row_count][wh_state_floats] */
 } wh_job;
 
 #endif

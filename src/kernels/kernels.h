@@ -31,18 +31,22 @@ typedef struct wh_span {
 typedef struct wh_product {
     int rows, columns, depth;
     const char *a;    /* [rows][depth], zero-padded to whole steps */
-    wh_type a_type;   /* f32, or bf16 where the kernels have bf16_dot and B is bf16 */
+    wh_type a_type;   /* f32, or what wh_operand_type gives for B */
     int64_t a_stride; /* bytes */
     const char *b;
     const wh_panel *panel;
     float *c; /* [rows][columns], written in whole vectors */
     int64_t c_stride;
     bool accumulate;
+    /* For codes. Keys have a scale for each column, against signed A; values have none, against
+     * unsigned A. */
+    const wh_factors *factors; /* [rows] */
+    const char *column_scales;
     wh_span prefetch; /* spread over the arithmetic */
 } wh_product;
 
 typedef struct wh_kernels {
-    bool bf16_dot;
+    bool bf16_dot, int8_dot;
 
     void (*convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
     void (*pack_columns)(const wh_packing *packing); /* each row becomes a column, as keys do */
@@ -54,7 +58,7 @@ typedef struct wh_kernels {
     /* Makes the state `left` cover the keys of `right` too. */
     void (*fold)(const wh_head *head, float *left, const float *right);
     /* Divides the state's values by `sum`. */
-    void (*finish)(const wh_head *head, const float *state, float sum, void *out, wh_type out_type);
+    void (*finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);
 
     void (*normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
     void (*activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
@@ -74,6 +78,7 @@ const wh_kernels *wh_chosen_kernels(void);
 
 /* The type that A takes in a product with a panel of this type, where rounding is allowed. */
 static inline wh_type wh_operand_type(const wh_kernels *kernels, wh_type panel_type) {
+    if (wh_is_coded(panel_type)) return kernels->int8_dot ? WH_INT8 : WH_F32;
     return kernels->bf16_dot && panel_type == WH_BF16 ? WH_BF16 : WH_F32;
 }
 

@@ -1,20 +1,53 @@
-/* Erasing parts of a panel. */
+/* The sizes of tiles, and erasing their tokens. */
 #include "kernels/panel.h"
 
 #include <string.h>
 
+static wh_panel with_scales(wh_panel panel) {
+    panel.scales_offset = (int)panel.bytes;
+    panel.bytes += WH_TILE * sizeof(float);
+    return panel;
+}
+
+wh_panel wh_key_panel(wh_type type, int head_dim) {
+    if (!wh_is_coded(type)) return wh_panel_of(type, head_dim, WH_TILE);
+    wh_panel panel = with_scales(wh_panel_of(type, wh_coded_width(head_dim), WH_TILE));
+    panel.anchor_offset = (int)panel.bytes;
+    panel.bytes += wh_round_up(wh_coded_width(head_dim) * 2L, WH_LINE);
+    return panel;
+}
+
+wh_panel wh_value_panel(wh_type type, int value_dim) {
+    wh_panel panel = wh_panel_of(type, WH_TILE, value_dim);
+    return wh_is_coded(type) ? with_scales(panel) : panel;
+}
+
+static void erase_scales(const wh_panel *panel, char *data, int begin, int end) {
+    if (panel->scales_offset)
+        memset(data + panel->scales_offset + begin * sizeof(float), 0,
+               (end - begin) * sizeof(float));
+}
+
 void wh_erase_columns(const wh_panel *panel, char *data, int begin, int end) {
-    size_t lane_bytes = panel->pack * wh_type_bytes(panel->type);
-    for (int64_t step = 0; begin < end && step < panel->bytes; step += panel->step_bytes)
+    if (begin >= end) return;
+    size_t lane_bytes = panel->step_bytes / WH_TILE;
+    int64_t steps_end = panel->scales_offset ? panel->scales_offset : panel->bytes;
+    for (int64_t step = 0; step < steps_end; step += panel->step_bytes)
         memset(data + step + begin * lane_bytes, 0, (end - begin) * lane_bytes);
+    erase_scales(panel, data, begin, end);
+    if (panel->anchor_offset && begin == 0)
+        memset(data + panel->anchor_offset, 0, panel->bytes - panel->anchor_offset);
 }
 
 void wh_erase_depths(const wh_panel *panel, char *data, int begin, int end) {
-    int bytes = wh_type_bytes(panel->type);
     for (int depth = begin; depth < end; depth++) {
         char *step = data + depth / panel->pack * panel->step_bytes;
-        for (int at = depth % panel->pack * bytes; at < panel->step_bytes;
-             at += panel->pack * bytes)
-            memset(step + at, 0, bytes);
+        uint32_t kept = ~wh_depth_field(panel, depth).mask, word;
+        for (char *at = step, *limit = step + panel->step_bytes; at < limit; at += sizeof word) {
+            memcpy(&word, at, sizeof word);
+            word &= kept;
+            memcpy(at, &word, sizeof word);
+        }
     }
+    erase_scales(panel, data, begin, end);
 }

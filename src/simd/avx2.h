@@ -49,18 +49,40 @@ VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     return x;
 }
 
-VEC_INLINE void vec_transpose(vec v[VEC_LANES]) {
-    vec t[VEC_LANES];
-    UNROLLED_FOR (int i = 0; i < 8; i += 4) { /* 4 x 4 inside each half */
-        vec a = _mm256_unpacklo_ps(v[i], v[i + 1]), b = _mm256_unpacklo_ps(v[i + 2], v[i + 3]);
-        vec c = _mm256_unpackhi_ps(v[i], v[i + 1]), d = _mm256_unpackhi_ps(v[i + 2], v[i + 3]);
-        t[i] = _mm256_shuffle_ps(a, b, 0x44);
-        t[i + 1] = _mm256_shuffle_ps(a, b, 0xee);
-        t[i + 2] = _mm256_shuffle_ps(c, d, 0x44);
-        t[i + 3] = _mm256_shuffle_ps(c, d, 0xee);
-    }
-    UNROLLED_FOR (int i = 0; i < 4; i++) {
-        v[i] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x20);
-        v[i + 4] = _mm256_permute2f128_ps(t[i], t[i + 4], 0x31);
-    }
+VEC_INLINE void vec_store_u8(void *to, uvec x) {
+    __m128i halves;
+    vec_store_u16(&halves, x & 0xff);
+    _mm_storel_epi64(to, _mm_packus_epi16(halves, halves));
 }
+
+VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
+    return (vec)_mm256_shuffle_epi8((__m256i)x, (__m256i)index);
+}
+
+VEC_INLINE vec vec_swap(vec x, int bit) {
+    if (bit < 4) return bit == 1 ? _mm256_permute_ps(x, 0xb1) : _mm256_permute_ps(x, 0x4e);
+    return _mm256_permute2f128_ps(x, x, 1);
+}
+
+VEC_INLINE void vec_transpose_blocks(vec v[2]) {
+    vec low = _mm256_permute2f128_ps(v[0], v[1], 0x20);
+    v[1] = _mm256_permute2f128_ps(v[0], v[1], 0x31);
+    v[0] = low;
+}
+
+VEC_INLINE vec vec_zip16(vec a, vec b, int half) {
+    vec v[2] = {(vec)_mm256_unpacklo_epi16((__m256i)a, (__m256i)b),
+                (vec)_mm256_unpackhi_epi16((__m256i)a, (__m256i)b)};
+    vec_transpose_blocks(v);
+    return v[half];
+}
+
+VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
+    return half ? _mm256_unpackhi_ps(a, b) : _mm256_unpacklo_ps(a, b);
+}
+
+VEC_INLINE vec vec_zip64(vec a, vec b, int half) {
+    return half ? _mm256_shuffle_ps(a, b, 0xee) : _mm256_shuffle_ps(a, b, 0x44);
+}
+
+#include "simd/transpose.h"

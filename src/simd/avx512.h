@@ -44,27 +44,60 @@ VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     return (vec)_mm512_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, count), from);
 }
 
-VEC_INLINE void vec_transpose(vec v[VEC_LANES]) {
-    vec t[VEC_LANES];
-    UNROLLED_FOR (int i = 0; i < 16; i += 4) { /* 4 x 4 inside each quarter */
-        vec a = _mm512_unpacklo_ps(v[i], v[i + 1]), b = _mm512_unpacklo_ps(v[i + 2], v[i + 3]);
-        vec c = _mm512_unpackhi_ps(v[i], v[i + 1]), d = _mm512_unpackhi_ps(v[i + 2], v[i + 3]);
-        t[i] = _mm512_shuffle_ps(a, b, 0x44);
-        t[i + 1] = _mm512_shuffle_ps(a, b, 0xee);
-        t[i + 2] = _mm512_shuffle_ps(c, d, 0x44);
-        t[i + 3] = _mm512_shuffle_ps(c, d, 0xee);
-    }
-    UNROLLED_FOR (int i = 0; i < 4; i++) { /* 4 x 4 of the quarters */
-        vec a = _mm512_shuffle_f32x4(t[i], t[i + 4], 0x88);
-        vec b = _mm512_shuffle_f32x4(t[i + 8], t[i + 12], 0x88);
-        vec c = _mm512_shuffle_f32x4(t[i], t[i + 4], 0xdd);
-        vec d = _mm512_shuffle_f32x4(t[i + 8], t[i + 12], 0xdd);
-        v[i] = _mm512_shuffle_f32x4(a, b, 0x88);
-        v[i + 4] = _mm512_shuffle_f32x4(c, d, 0x88);
-        v[i + 8] = _mm512_shuffle_f32x4(a, b, 0xdd);
-        v[i + 12] = _mm512_shuffle_f32x4(c, d, 0xdd);
-    }
+VEC_INLINE void vec_store_u8(void *to, uvec x) {
+    _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x));
 }
+
+VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
+    return (vec)_mm512_shuffle_epi8((__m512i)x, (__m512i)index);
+}
+
+VEC_INLINE vec vec_swap(vec x, int bit) {
+    if (bit < 4) return bit == 1 ? _mm512_permute_ps(x, 0xb1) : _mm512_permute_ps(x, 0x4e);
+    return bit == 4 ? _mm512_shuffle_f32x4(x, x, 0xb1) : _mm512_shuffle_f32x4(x, x, 0x4e);
+}
+
+VEC_INLINE vec vec_zip16(vec a, vec b, int half) {
+    ivec item = vec_lane_numbers() + half * VEC_LANES;
+    return (vec)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(item | (item + 32) << 16),
+                                          (__m512i)b);
+}
+
+VEC_INLINE vec vec_zip64(vec a, vec b, int half) {
+    return half ? _mm512_shuffle_ps(a, b, 0xee) : _mm512_shuffle_ps(a, b, 0x44);
+}
+
+VEC_INLINE void vec_transpose_blocks(vec v[4]) {
+    vec a = _mm512_shuffle_f32x4(v[0], v[1], 0x88), b = _mm512_shuffle_f32x4(v[2], v[3], 0x88);
+    vec c = _mm512_shuffle_f32x4(v[0], v[1], 0xdd), d = _mm512_shuffle_f32x4(v[2], v[3], 0xdd);
+    v[0] = _mm512_shuffle_f32x4(a, b, 0x88);
+    v[1] = _mm512_shuffle_f32x4(c, d, 0x88);
+    v[2] = _mm512_shuffle_f32x4(a, b, 0xdd);
+    v[3] = _mm512_shuffle_f32x4(c, d, 0xdd);
+}
+
+VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
+    return half ? _mm512_unpackhi_ps(a, b) : _mm512_unpacklo_ps(a, b);
+}
+
+#include "simd/transpose.h"
+
+#ifndef WH_ISA_avx512
+#define VEC_INT8_DOT
+
+/* As assembly for the reason given at vec_dot_bf16. */
+VEC_INLINE ivec vec_dot_u8i8(ivec sum, ivec unsigned_bytes, ivec signed_bytes) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+    return sum;
+}
+
+VEC_INLINE vec vec_round_u8(vec a, vec b, vec c, vec d) {
+    __m512i low = _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
+    __m512i high = _mm512_packs_epi32(_mm512_cvtps_epi32(c), _mm512_cvtps_epi32(d));
+    ivec order = vec_lane_numbers() % 4 * 4 + vec_lane_numbers() / 4;
+    return (vec)_mm512_permutexvar_epi32((__m512i)order, _mm512_packus_epi16(low, high));
+}
+#endif
 
 #ifdef WH_ISA_avx512bf16
 #define VEC_BF16_DOT

@@ -27,24 +27,11 @@ VEC_INLINE uvec vec_load_u8(const void *from) {
     return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(bytes))));
 }
 
-VEC_INLINE vec vec_load_bytes(const void *from, int count) {
-    vec x = {0};
-    memcpy(&x, from, count);
-    return x;
+VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
+    return (vec)vqtbl1q_u8((uint8x16_t)x, (uint8x16_t)index);
 }
 
-VEC_INLINE void vec_transpose(vec v[VEC_LANES]) {
-    float32x4x2_t even = vzipq_f32(v[0], v[2]), odd = vzipq_f32(v[1], v[3]);
-    UNROLLED_FOR (int half = 0; half < 2; half++) {
-        v[2 * half] = vzip1q_f32(even.val[half], odd.val[half]);
-        v[2 * half + 1] = vzip2q_f32(even.val[half], odd.val[half]);
-    }
-}
-
-VEC_INLINE ivec vec_dot_i16(ivec sum, ivec a, ivec b) {
-    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
-    return sum + vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-}
+#include "simd/one_block.h"
 
 #ifndef WH_ISA_neon
 #define VEC_INT8_DOT
@@ -53,6 +40,12 @@ VEC_INLINE ivec vec_dot_i16(ivec sum, ivec a, ivec b) {
 VEC_INLINE ivec vec_dot_u8i8(ivec sum, ivec unsigned_bytes, ivec signed_bytes) {
     int8x16_t lowest = vdupq_n_s8(INT8_MIN), s = (int8x16_t)signed_bytes;
     return vdotq_s32(sum, (int8x16_t)unsigned_bytes ^ lowest, s) - vdotq_s32((ivec){0}, lowest, s);
+}
+
+VEC_INLINE vec vec_round_u8(vec a, vec b, vec c, vec d) {
+    uint16x8_t low = vqmovn_high_u32(vqmovn_u32(vcvtnq_u32_f32(a)), vcvtnq_u32_f32(b));
+    uint16x8_t high = vqmovn_high_u32(vqmovn_u32(vcvtnq_u32_f32(c)), vcvtnq_u32_f32(d));
+    return (vec)vqmovn_high_u16(vqmovn_u16(low), high);
 }
 #endif
 

@@ -61,13 +61,11 @@ VEC_INLINE uvec vec_load_u8(const void *from) {
     return (uvec){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
-VEC_INLINE vec vec_load_bytes(const void *from, int count) {
-    vec x = {0};
-    memcpy(&x, from, count);
-    return x;
+VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
+    typedef uint8_t bytes __attribute__((vector_size(VEC_BYTES)));
+    bytes result = {0};
+    UNROLLED_FOR (int i = 0; i < VEC_BYTES; i++) result[i] = ((bytes)x)[((bytes)index)[i]];
+    return (vec)result;
 }
 
-VEC_INLINE void vec_transpose(vec v[VEC_LANES]) {
-    vec a = v[0], b = v[1], c = v[2], d = v[3];
-    UNROLLED_FOR (int i = 0; i < 4; i++) v[i] = (vec){a[i], b[i], c[i], d[i]};
-}
+#include "simd/one_block.h"

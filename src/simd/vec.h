@@ -10,9 +10,19 @@
  *   vec_scale2(p, x)               p * 2^floor(x) in that range and 0 below it, for p from 1 to 2
  *   vec_load_f16, vec_store_f16    VEC_LANES halves, converted
  *   vec_load_u16, vec_store_u16    VEC_LANES 16-bit integers, one in each lane
- *   vec_load_u8(p)                 VEC_LANES bytes, one in each lane
+ *   vec_load_u8, vec_store_u8      VEC_LANES bytes, one in each lane
  *   vec_load_bytes(p, n)           n bytes, then zeros; n is at most VEC_BYTES
  *   vec_transpose(v)               VEC_LANES x VEC_LANES lanes, in place
+ *   vec_transpose_blocks(v)        the same for the 16-byte blocks of VEC_BYTES / 16 vectors
+ *   vec_shuffle_bytes(x, index)    within each block; an index is below 16
+ *   vec_swap(x, bit)               lane i takes lane i ^ bit
+ *   vec_zip16(a, b, half)          the first or second half of a and b, as alternating 16-bit items
+ *   vec_zip64(a, b, half)          within each block, that half of a and then of b
+ *
+ * and, if it defines VEC_INT8_DOT:
+ *
+ *   vec_dot_u8i8(sum, a, b)        sum + the dot product of each lane's unsigned and signed bytes
+ *   vec_round_u8(a, b, c, d)       4 * VEC_LANES values from 0 to 255, in order, as bytes
  *
  * and, if it defines VEC_BF16_DOT:
  *
@@ -25,7 +35,7 @@
 #include <stdint.h>
 #include <string.h>
 
-#if defined(WH_ISA_avx512) || defined(WH_ISA_avx512bf16)
+#if defined(WH_ISA_avx512) || defined(WH_ISA_avx512vnni) || defined(WH_ISA_avx512bf16)
 enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
 #define VEC_PRIMITIVES "simd/avx512.h"
 #elif defined(WH_ISA_avx2)

@@ -18,7 +18,9 @@ VEC_INLINE wh_tile tile_at(const wh_job *job, int start, bool every_row) {
 /* scores = Q K^T */
 static void score(const wh_job *job, wh_segment s, lookahead *next) {
     const wh_head *head = job->head;
-    wh_product product = {.depth = head->head_dim,
+    bool coded = wh_is_coded(head->keys.type);
+    const char *queries = head->query_operand == WH_INT8 ? job->query_codes : job->queries;
+    wh_product product = {.depth = coded ? wh_coded_width(head->head_dim) : head->head_dim,
                           .a_type = head->query_operand,
                           .a_stride = wh_operand_bytes(head->head_dim, head->query_operand),
                           .panel = &head->keys,
@@ -28,41 +30,73 @@ static void score(const wh_job *job, wh_segment s, lookahead *next) {
         product.rows = t.rows;
         product.columns = t.count;
         product.prefetch = look_ahead(job, next, start);
-        product.a = job->queries + t.first_row * product.a_stride;
+        product.a = queries + t.first_row * product.a_stride;
         product.b = read_tile(job, false, t, &product.prefetch);
         product.c = job->scores + t.first_row * WH_SCORE_STRIDE + (start - s.start);
+        if (coded) {
+            KERNEL(score_anchor)(job, &t, product.b);
+            product.factors = job->key_factors + t.first_row;
+            product.column_scales = product.b + head->keys.scales_offset;
+        }
         KERNEL(multiply)(&product);
     }
 }
 
 static wh_product value_product(const wh_head *head) {
-    return (wh_product){.columns = head->value_dim,
-                        .a_type = head->weight_operand,
+    return (wh_product){.a_type = head->weight_operand,
                         .a_stride = WH_SCORE_STRIDE * sizeof(float),
                         .panel = &head->values,
                         .c_stride = wh_state_floats(head->value_dim)};
 }
 
-/* states += weights V, for the tile in product->b. */
+/* Zeroes, in a copy of a tile's values, the keys that its one row does not see. */
+static const char *without_unseen(const wh_job *job, const wh_tile *t, const char *values) {
+    const wh_panel *panel = &job->head->values;
+    const wh_row *row = &job->rows[t->first_row];
+    int steps = (int)wh_ceil_div(t->count, panel->pack);
+    memmove(job->tile, values, (size_t)steps * panel->step_bytes);
+    for (int i = 0, key = t->start; i < steps * panel->pack; i++, key++)
+        if (misses(row, key, key + 1) || KERNEL(hides)(job->head, row, key, key + 1))
+            wh_erase_depths(panel, job->tile, i, i + 1);
+    return job->tile;
+}
+
+/* states += weights V, for one tile. A latent's values are made a few columns at a time, so that
+ * they stay in the first-level cache. */
 VEC_INLINE void add_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product *product,
-                         float *states) {
+                         float *states, bool erase) {
+    const wh_head *head = job->head;
+    int offset = t.start - s.start;
     product->rows = t.rows;
     product->depth = t.count;
-    product->a = (const char *)(job->scores + t.first_row * WH_SCORE_STRIDE) +
-                 (t.start - s.start) * wh_type_bytes(product->a_type);
-    product->c = states + t.first_row * product->c_stride + WH_STATE_VALUES;
     product->accumulate = t.start > s.begin;
-    KERNEL(multiply)(product);
+    if (wh_is_coded(head->values.type)) {
+        KERNEL(scale_weights)(job, &t, job->scores + offset, product->accumulate, states);
+        product->factors = job->value_factors + t.first_row;
+        product->accumulate |= head->latent;
+    }
+    product->a = (const char *)(job->scores + t.first_row * WH_SCORE_STRIDE) +
+                 offset * (product->a_type == WH_BF16 ? 2 : 4);
+    int width = head->latent ? WH_LATENT_COLUMNS : head->value_columns;
+    if (head->latent) product->prefetch.bytes /= wh_ceil_div(head->value_columns, width);
+    for (int column = 0; column < head->value_columns; column += width) {
+        product->columns = (int)wh_min(width, head->value_columns - column);
+        if (head->latent) KERNEL(values_from_keys)(job, &t, column, product->columns);
+        product->b = head->latent ? job->tile : read_tile(job, true, t, &product->prefetch);
+        if (erase) product->b = without_unseen(job, &t, product->b);
+        product->c = states + t.first_row * product->c_stride + WH_STATE_VALUES + column;
+        KERNEL(multiply)(product);
+        if (product->prefetch.bytes) product->prefetch.start += product->prefetch.bytes;
+    }
 }
 
 /* states = weights V */
 static void add_values(const wh_job *job, wh_segment s, lookahead *next, float *states) {
     wh_product product = value_product(job->head);
     for (int start = s.begin; start < s.end; start += WH_TILE) {
-        wh_tile t = tile_at(job, start, start == s.begin); /* the first starts every row's sum */
         product.prefetch = look_ahead(job, next, -WH_TILE);
-        product.b = read_tile(job, true, t, &product.prefetch);
-        add_tile(job, s, t, &product, states);
+        /* The first tile starts every row's sum. */
+        add_tile(job, s, tile_at(job, start, start == s.begin), &product, states, false);
     }
 }
 
@@ -84,23 +118,16 @@ static void redo_if_poisoned(const wh_job *job, wh_segment s, int r, float *stat
         all_finite(state + WH_STATE_VALUES, head->value_dim))
         return;
     wh_product product = value_product(head);
-    product.b = job->tile;
-    for (int start = s.begin; start < s.end; start += WH_TILE) {
-        wh_tile t = {start, (int)wh_min(WH_TILE, s.end - start), r, 1};
-        int steps = (int)wh_ceil_div(t.count, head->values.pack);
-        memmove(job->tile, read_tile(job, true, t, &(wh_span){0}),
-                (size_t)steps * head->values.step_bytes);
-        for (int i = 0, key = start; i < steps * head->values.pack; i++, key++)
-            if (misses(row, key, key + 1) || KERNEL(hides)(head, row, key, key + 1))
-                wh_erase_depths(&head->values, job->tile, i, i + 1);
-        add_tile(job, s, t, &product, states);
-    }
+    for (int start = s.begin; start < s.end; start += WH_TILE)
+        add_tile(job, s, (wh_tile){start, (int)wh_min(WH_TILE, s.end - start), r, 1}, &product,
+                 states, true);
 }
 
 static void attend_segment(const wh_job *job, wh_segment s, lookahead *next, float *states) {
     score(job, s, next);
     KERNEL(softmax)(job, s, states);
     add_values(job, s, next, states);
+    if (wh_is_coded(job->head->values.type)) return; /* codes are never NaN */
     for (int r = 0; r < job->row_count; r++) redo_if_poisoned(job, s, r, states);
 }
 
@@ -156,7 +183,8 @@ void KERNEL(attend)(wh_job *job) {
         return;
     }
     lookahead next = start_lookahead(job);
-    load_queries(job);
+    if (wh_is_coded(job->head->keys.type)) KERNEL(encode_queries)(job);
+    else load_queries(job);
     attend_node(job, job->begin / WH_SEGMENT, (job->end - 1) / WH_SEGMENT + 1, &next, job->states,
                 job->spare);
 }

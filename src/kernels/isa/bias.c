@@ -7,8 +7,6 @@
 #include "kernels/isa/elements.h"
 #include "kernels/isa/exp2.h"
 
-VEC_INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7fffffff); }
-
 VEC_INLINE vec hyperbolic_tangent(vec x) {
     vec size = absolute(x), square = x * x, e = exp2_for_f32(size * (-2 * LOG2_E));
     vec far = (vec)((uvec)((1 - e) / (1 + e)) | ((uvec)x & 0x80000000));

@@ -4,6 +4,8 @@
 
 #include "kernels/isa/isa.h"
 
+VEC_INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7fffffff); }
+
 /* Rounds to nearest even, in each lane's low half. Unlike the AVX-512 instruction it keeps
  * subnormals, so stored bits are the same on every instruction set. */
 VEC_INLINE uvec bf16_bits(vec x) {

@@ -17,8 +17,8 @@ VEC_INLINE vec exp2_for_f32(vec x) {
     return vec_scale2(vec_fma(p, f, vec_splat(1)), x);
 }
 
-/* Relative error 9e-5, against 4e-3 for the rounding to bf16 that follows. */
-VEC_INLINE vec exp2_for_bf16(vec x) {
+/* Relative error 9e-5, against 4e-3 for the rounding to bf16 or int8 that follows. */
+VEC_INLINE vec exp2_for_8_bits(vec x) {
     vec f = vec_fraction(x);
     vec p = vec_fma(f, vec_splat(0.0770677332f), vec_splat(0.227644239f));
     p = vec_fma(p, f, vec_splat(0.695116956f));

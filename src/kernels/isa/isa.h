@@ -19,8 +19,7 @@ void KERNEL(multiply)(const wh_product *product);
 
 void KERNEL(attend)(wh_job *job);
 void KERNEL(fold)(const wh_head *head, float *left, const float *right);
-void KERNEL(finish)(const wh_head *head, const float *state, float sum, void *out,
-                    wh_type out_type);
+void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);
 
 /* A job's keys within one segment. */
 typedef struct wh_segment {
@@ -37,6 +36,20 @@ typedef struct wh_tile {
 /* The panel of a tile that is not stored as one. It may take the prefetching upon itself. */
 const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
                                wh_span *prefetch);
+
+/* Puts a latent tile's values, from column `first` on, in job->tile. */
+void KERNEL(values_from_keys)(const wh_job *job, const wh_tile *tile, int first, int columns);
+
+void KERNEL(encode_keys)(const wh_packing *packing);
+void KERNEL(encode_values)(const wh_packing *packing);
+/* Fills the job's queries, query_codes and key_factors, for coded keys. */
+void KERNEL(encode_queries)(const wh_job *job);
+/* Sets the offsets of key_factors to the queries' products with a coded tile's anchor. */
+void KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, const char *keys);
+/* Makes a coded tile's f32 weights the operands of its product, in place, and sets value_factors.
+ * For a latent it also starts, or adds to, the states' values with the anchor's part. */
+void KERNEL(scale_weights)(const wh_job *job, const wh_tile *tile, float *weights, bool accumulate,
+                           float *states);
 
 /* Applies the softcap, ALiBi and the mask to a row's keys begin to end - 1. scores[0] is for key
  * `start`. The scores of other keys are left meaningless. */

@@ -39,7 +39,7 @@ VEC_INLINE void pack_column_vector(wh_packing p, wh_type to_type, wh_type from_t
             lanes[i] = vec_splat(0);
             if (i < begin || i >= end) continue;
             lanes[i] = load_lanes(to_type, from_type, from, p.width - depth);
-            if (p.ahead) __builtin_prefetch(from + p.ahead, 0, 2);
+            __builtin_prefetch(from + p.ahead);
             from += p.from_stride;
         }
         vec_transpose(lanes);
@@ -64,27 +64,33 @@ VEC_INLINE void pack_columns(wh_packing p, wh_type to_type, wh_type from_type) {
     }
 }
 
-/* A vector of the row that becomes `depth`, as bf16 in the lanes' low halves. */
-VEC_INLINE uvec load_bf16_depth(wh_packing p, wh_type from_type, int depth, int column) {
-    const char *from =
-        p.from + (depth - p.first) * p.from_stride + column * wh_type_bytes(from_type);
-    if (p.ahead) __builtin_prefetch(from + p.ahead, 0, 2);
-    vec x = load_elements(from_type, from, p.width - column);
-    return from_type == WH_BF16 ? (uvec)x >> 16 : bf16_bits(x);
+/* Zips the rows that become `depth` and the one after it. A row that is absent is left out. */
+VEC_INLINE void pack_bf16_step(wh_packing p, wh_type from_type, int depth, bool has_even,
+                               bool has_odd) {
+    char *to = p.to + (int64_t)depth / 2 * p.panel->step_bytes;
+    uint32_t kept = !p.preserve ? 0 : !has_even ? 0xffff : !has_odd ? 0xffff0000 : 0;
+    for (int column = 0; column < p.width; column += 2 * VEC_LANES) {
+        vec rows[2] = {{0}, {0}};
+        UNROLLED_FOR (int odd = 0; odd < 2; odd++) {
+            if (!(odd ? has_odd : has_even)) continue;
+            const char *from = p.from + (depth + odd - p.first) * p.from_stride +
+                               column * wh_type_bytes(from_type);
+            __builtin_prefetch(from + p.ahead);
+            rows[odd] = load_lanes(WH_BF16, from_type, from, p.width - column);
+        }
+        UNROLLED_FOR (int half = 0; half < 2; half++, to += VEC_BYTES) {
+            if (column + half * VEC_LANES >= p.width) continue;
+            uvec pairs = (uvec)vec_zip16(rows[0], rows[1], half);
+            vec_store(to, (vec)(kept ? pairs | ((uvec)vec_load(to) & kept) : pairs));
+        }
+    }
 }
 
 VEC_INLINE void pack_bf16_depths(wh_packing p, wh_type from_type) {
-    int last = p.first + p.count, step_bytes = p.panel->step_bytes;
-    for (int depth = p.first - p.first % 2; depth < last; depth += 2) {
-        char *to = p.to + (int64_t)depth / 2 * step_bytes;
-        bool has_even = depth >= p.first, has_odd = depth + 1 < last;
-        for (int column = 0; column < p.width; column += VEC_LANES, to += VEC_BYTES) {
-            uvec old = p.preserve && !(has_even && has_odd) ? (uvec)vec_load(to) : (uvec){0};
-            uvec even = has_even ? load_bf16_depth(p, from_type, depth, column) : old & 0xffff;
-            uvec odd = has_odd ? load_bf16_depth(p, from_type, depth + 1, column) : old >> 16;
-            vec_store(to, (vec)(even | odd << 16));
-        }
-    }
+    int depth = p.first, last = p.first + p.count;
+    if (depth % 2) pack_bf16_step(p, from_type, depth++ - 1, false, true);
+    for (; depth + 1 < last; depth += 2) pack_bf16_step(p, from_type, depth, true, true);
+    if (depth < last) pack_bf16_step(p, from_type, depth, true, false);
 }
 
 VEC_INLINE void pack_depths(wh_packing p, wh_type to_type, wh_type from_type) {
@@ -96,7 +102,7 @@ VEC_INLINE void pack_depths(wh_packing p, wh_type to_type, wh_type from_type) {
         char *to = p.to + (p.first + row) * step_bytes;
         for (int column = 0; column < p.width; column += VEC_LANES) {
             const char *from = p.from + row * p.from_stride + column * wh_type_bytes(from_type);
-            if (p.ahead) __builtin_prefetch(from + p.ahead, 0, 2);
+            __builtin_prefetch(from + p.ahead);
             vec x = load_elements(from_type, from, p.width - column);
             store_elements(to_type, to + column * wh_type_bytes(to_type), x, VEC_LANES);
         }
@@ -113,5 +119,12 @@ VEC_INLINE void pack_depths(wh_packing p, wh_type to_type, wh_type from_type) {
         else pack(*(p), WH_F32, WH_F32);                                                           \
     } while (0)
 
-void KERNEL(pack_columns)(const wh_packing *packing) { FOR_TYPES(pack_columns, packing); }
-void KERNEL(pack_depths)(const wh_packing *packing) { FOR_TYPES(pack_depths, packing); }
+void KERNEL(pack_columns)(const wh_packing *packing) {
+    if (wh_is_coded(packing->panel->type)) KERNEL(encode_keys)(packing);
+    else FOR_TYPES(pack_columns, packing);
+}
+
+void KERNEL(pack_depths)(const wh_packing *packing) {
+    if (wh_is_coded(packing->panel->type)) KERNEL(encode_values)(packing);
+    else FOR_TYPES(pack_depths, packing);
+}

@@ -1,8 +1,24 @@
 /* The one micro-kernel, and the loops around it. It serves Q K^T, P V and the weight matrices. */
-#include "kernels/isa/isa.h"
+#include "kernels/isa/codes.h"
 
-/* How a panel's lanes meet A. */
-typedef enum format { F32, F16, BF16_WIDENED, BF16_DOT } format;
+/* How a panel's lanes meet A: widened to f32 a part at a time, or in a dot-product instruction.
+ * That takes one side unsigned: a key's codes plus 128, or else the weights. */
+typedef enum format {
+    F32,
+    F16,
+    BF16_WIDENED,
+    BF16_DOT,
+    INT8_WIDENED,
+    INT4_WIDENED,
+    INT8_KEYS,
+    INT4_KEYS,
+    INT8_VALUES,
+    INT4_VALUES
+} format;
+
+VEC_INLINE bool is_coded(format f) { return f >= INT8_WIDENED; }
+VEC_INLINE bool sums_integers(format f) { return f >= INT8_KEYS; }
+VEC_INLINE bool flips(format f) { return f == INT8_KEYS || f == INT4_KEYS; }
 
 enum { MAX_ROWS = 6, MAX_VECTORS = 4 };
 
@@ -13,17 +29,32 @@ VEC_INLINE int vectors_for(int rows) {
 
 VEC_INLINE int vector_bytes(format f) { return f == F16 ? VEC_BYTES / 2 : VEC_BYTES; }
 
-/* A step of a panel is one multiplication a sum, or two where a lane is widened in halves. */
-VEC_INLINE int parts_of(format f) { return f == BF16_WIDENED ? 2 : 1; }
+/* The multiplications that each sum takes for one step of a panel. */
+VEC_INLINE int parts_of(format f) {
+    if (f == BF16_WIDENED || f == INT4_KEYS || f == INT4_VALUES) return 2;
+    return f == INT4_WIDENED ? 8 : f == INT8_WIDENED ? 4 : 1;
+}
+
+VEC_INLINE vec widen_byte(vec bytes, int index) {
+    return __builtin_convertvector((ivec)((uvec)bytes << (24 - 8 * index)) >> 24, vec);
+}
 
 VEC_INLINE vec load_part(format f, const char *b, int part) {
     if (f == F16) return vec_load_f16(b);
-    if (f != BF16_WIDENED) return vec_load(b);
-    uvec pair = (uvec)vec_load(b);
-    return (vec)(part ? pair & 0xffff0000 : pair << 16);
+    vec x = vec_load(b);
+    uint32_t flip = flips(f) ? 0x80808080 : 0;
+    if (f == BF16_WIDENED) return (vec)(part ? (uvec)x & 0xffff0000 : (uvec)x << 16);
+    if (f == INT8_WIDENED) return widen_byte(x, part);
+    if (f == INT4_WIDENED) return widen_byte(expand_int4(x, part / 4, 0), part % 4);
+    if (f == INT4_KEYS || f == INT4_VALUES) return expand_int4(x, part, flip);
+    return (vec)((uvec)x ^ flip);
 }
 
 VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
+#ifdef VEC_INT8_DOT
+    if (sums_integers(f))
+        return (vec)vec_dot_u8i8((ivec)sum, (ivec)(flips(f) ? b : a), (ivec)(flips(f) ? a : b));
+#endif
 #ifdef VEC_BF16_DOT
     if (f == BF16_DOT) return vec_dot_bf16(sum, a, b);
 #endif
@@ -38,14 +69,38 @@ typedef struct block {
     int64_t a_stride, b_stride, c_stride, prefetch_stride, prefetch_gap;
     int steps;
     bool accumulate;
+    const wh_factors *factors;
+    const char *column_scales;
 } block;
+
+/* What a finished sum of codes stands for. */
+VEC_INLINE vec decode(format f, const block *k, vec sum, const float *c, int row, int vector,
+                      bool keys, bool accumulate) {
+    vec real = sums_integers(f) ? __builtin_convertvector((ivec)sum, vec) : sum;
+    vec scale = vec_splat(k->factors[row].scale);
+    if (!keys) return vec_fma(real, scale, accumulate ? vec_load(c) : vec_splat(0));
+    return vec_fma(real * vec_load(k->column_scales + vector * VEC_BYTES), scale,
+                   vec_splat(k->factors[row].offset));
+}
+
+VEC_INLINE void store_sums(format f, int rows, int vectors, block k, vec sums[][MAX_VECTORS],
+                           bool keys, bool accumulate) {
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        float *c = k.c + r * k.c_stride;
+        if (is_coded(f))
+            UNROLLED_FOR (int v = 0; v < vectors; v++)
+                sums[r][v] = decode(f, &k, sums[r][v], c + v * VEC_LANES, r, v, keys, accumulate);
+        UNROLLED_FOR (int v = 0; v < vectors; v++) vec_store(c + v * VEC_LANES, sums[r][v]);
+    }
+}
 
 /* The micro-kernel: `rows` x `vectors` of C. */
 VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
     vec sums[MAX_ROWS][MAX_VECTORS];
     UNROLLED_FOR (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_splat(0);
-    if (k->accumulate)
+        UNROLLED_FOR (int v = 0; v < vectors; v++)
+            sums[r][v] = flips(f) ? vec_broadcast(&k->factors[r].start) : vec_splat(0);
+    if (!is_coded(f) && k->accumulate)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int v = 0; v < vectors; v++)
                 sums[r][v] = vec_load(k->c + r * k->c_stride + v * VEC_LANES);
@@ -72,22 +127,27 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
     } while (--steps);
     k->prefetch = prefetch;
 
-    float *c = k->c;
-    int64_t c_stride = k->c_stride;
-    UNROLLED_FOR (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int v = 0; v < vectors; v++)
-            vec_store(c + r * c_stride + v * VEC_LANES, sums[r][v]);
+    if (flips(f) || (is_coded(f) && !sums_integers(f) && k->column_scales))
+        store_sums(f, rows, vectors, *k, sums, true, false);
+    else if (is_coded(f) && k->accumulate) store_sums(f, rows, vectors, *k, sums, false, true);
+    else store_sums(f, rows, vectors, *k, sums, false, false);
 }
 
 /* Each size is a function of its own, so that its loop has all the registers to itself. */
 #define EACH_ROWS(X, f, v) X(f, 1, v) X(f, 2, v) X(f, 3, v) X(f, 4, v) X(f, 5, v) X(f, 6, v)
 #define EACH_SIZE(X, f) EACH_ROWS(X, f, 1) EACH_ROWS(X, f, 2) EACH_ROWS(X, f, 4)
 #ifdef VEC_BF16_DOT
-#define EACH_BLOCK(X)                                                                              \
-    EACH_SIZE(X, F32) EACH_SIZE(X, F16) EACH_SIZE(X, BF16_WIDENED) EACH_SIZE(X, BF16_DOT)
+#define EACH_BF16(X) EACH_SIZE(X, BF16_WIDENED) EACH_SIZE(X, BF16_DOT)
 #else
-#define EACH_BLOCK(X) EACH_SIZE(X, F32) EACH_SIZE(X, F16) EACH_SIZE(X, BF16_WIDENED)
+#define EACH_BF16(X) EACH_SIZE(X, BF16_WIDENED)
 #endif
+#ifdef VEC_INT8_DOT
+#define EACH_CODED(X, type) EACH_SIZE(X, type##_KEYS) EACH_SIZE(X, type##_VALUES)
+#else
+#define EACH_CODED(X, type) EACH_SIZE(X, type##_WIDENED)
+#endif
+#define EACH_BLOCK(X)                                                                              \
+    EACH_SIZE(X, F32) EACH_SIZE(X, F16) EACH_BF16(X) EACH_CODED(X, INT8) EACH_CODED(X, INT4)
 #define DEFINE(f, rows, vectors)                                                                   \
     static void f##_##rows##x##vectors(block *k) {                                                 \
         if ((vectors) <= vectors_for(rows)) multiply_block(f, rows, vectors, k);                   \
@@ -98,7 +158,9 @@ static void (*const blocks[][MAX_ROWS][3])(block *) = {EACH_BLOCK(ENTRY)};
 
 static format format_of(const wh_product *p) {
     if (p->panel->type == WH_BF16) return p->a_type == WH_BF16 ? BF16_DOT : BF16_WIDENED;
-    return p->panel->type == WH_F16 ? F16 : F32;
+    if (!wh_is_coded(p->panel->type)) return p->panel->type == WH_F16 ? F16 : F32;
+    format int8 = p->a_type == WH_F32 ? INT8_WIDENED : p->column_scales ? INT8_KEYS : INT8_VALUES;
+    return int8 + (p->panel->type == WH_INT4);
 }
 
 /* Spreads the prefetches evenly over the product. The CPU may drop one when it is busy, so where
@@ -123,8 +185,9 @@ void KERNEL(multiply)(const wh_product *p) {
                .a_stride = p->a_stride,
                .b_stride = p->panel->step_bytes,
                .c_stride = p->c_stride,
-               .steps = (p->depth + p->panel->pack - 1) / p->panel->pack,
-               .accumulate = p->accumulate};
+               .steps = (p->depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack),
+               .accumulate = p->accumulate,
+               .factors = p->factors};
     if (p->prefetch.bytes) pace_prefetch(p, f, runs * k.steps, vectors, &k);
     /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
     for (unsigned run = 0, row = 0; run < runs; run++) {
@@ -133,9 +196,11 @@ void KERNEL(multiply)(const wh_product *p) {
             while (v + width > vectors) width /= 2;
             k.b = p->b + v * vector_bytes(f);
             k.c = p->c + row * p->c_stride + v * VEC_LANES;
+            if (p->column_scales) k.column_scales = p->column_scales + v * VEC_BYTES;
             blocks[f][rows - 1][width / 2](&k);
         }
         row += rows;
+        if (k.factors) k.factors += rows;
         k.a += rows * p->a_stride;
     }
 }
@@ -149,10 +214,11 @@ VEC_INLINE double only_multiply(format f, int64_t rounds, float *sink) {
     }
     UNROLLED_FOR (int i = 0; i < SUMS; i++) total += sums[i];
     *sink = vec_sum_of(total);
-    return (double)rounds * SUMS * VEC_LANES * (f == BF16_DOT ? 4 : 2);
+    return (double)rounds * SUMS * VEC_LANES * (f == INT8_VALUES ? 8 : f == BF16_DOT ? 4 : 2);
 }
 
 double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink) {
+    if (a_type == WH_INT8) return only_multiply(INT8_VALUES, rounds, sink);
     return a_type == WH_BF16 ? only_multiply(BF16_DOT, rounds, sink)
                              : only_multiply(F32, rounds, sink);
 }

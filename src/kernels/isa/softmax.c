@@ -1,7 +1,7 @@
 /* The softmax of one segment, and the states that carry it across segments. */
 #include <math.h>
 
-#include "kernels/isa/elements.h"
+#include "kernels/isa/codes.h"
 #include "kernels/isa/exp2.h"
 
 /* Keys are taken this many at a time, from fixed positions, so a key's lane never changes. */
@@ -25,7 +25,12 @@ VEC_INLINE float largest(const float *scores, int begin, int end) {
     return vec_max_of(vec_max(vec_max(most[0], most[1]), vec_max(most[2], most[3])));
 }
 
-/* Replaces scores by exp(scale * (score - row_max)), and returns their sum. */
+VEC_INLINE vec exp2_for(wh_type type, vec x) {
+    return type == WH_F32 ? exp2_for_f32(x) : exp2_for_8_bits(x);
+}
+
+/* Replaces scores by exp(scale * (score - row_max)), and returns their sum. Weights that will
+ * become int8 stay f32 for now. */
 VEC_INLINE float weigh(wh_type type, float *scores, int begin, int end, float row_max,
                        float scale_log2) {
     vec sums[2] = {{0}, {0}};
@@ -36,15 +41,15 @@ VEC_INLINE float weigh(wh_type type, float *scores, int begin, int end, float ro
                 __builtin_prefetch(scores + 2 * WH_SCORE_STRIDE + key + line, 1);
             vec low = (vec_load(scores + key) - row_max) * scale_log2;
             vec high = (vec_load(scores + key + VEC_LANES) - row_max) * scale_log2;
-            if (type == WH_F32) {
-                low = exp2_for_f32(low), high = exp2_for_f32(high);
+            if (type != WH_BF16) {
+                low = exp2_for(type, low), high = exp2_for(type, high);
                 vec_store(scores + key, low);
                 vec_store(scores + key + VEC_LANES, high);
                 sums[half] += low + high;
             }
 #ifdef VEC_BF16_DOT
             if (type == WH_BF16) { /* The rounded weights are summed, so they total 1 in the end. */
-                vec weights = vec_round_bf16(exp2_for_bf16(low), exp2_for_bf16(high));
+                vec weights = vec_round_bf16(exp2_for(type, low), exp2_for(type, high));
                 vec_store(scores + key / 2, weights);
                 sums[half] = vec_dot_bf16(sums[half], weights, (vec)((uvec){0} + 0x3f803f80));
             }
@@ -75,8 +80,9 @@ VEC_INLINE seen look_at(const wh_job *job, int row, wh_segment s) {
 }
 
 VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *states) {
-    size_t bytes = wh_type_bytes(type);
-    int extent = (int)wh_round_up(s.end, job->head->values.pack) - s.start;
+    size_t bytes = type == WH_BF16 ? 2 : 4;
+    int extent =
+        (int)wh_round_up(s.end, wh_is_coded(job->head->values.type) ? WH_TILE : 2) - s.start;
     seen next = look_at(job, 0, s);
     for (int r = 0; r < job->row_count; r++, states += wh_state_floats(job->head->value_dim)) {
         /* Finding the next row's maximum is a long chain that overlaps with this row's work. */
@@ -84,7 +90,8 @@ VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *st
         if (r + 1 < job->row_count) next = look_at(job, r + 1, s);
         float *scores = job->scores + r * WH_SCORE_STRIDE;
         if (s.end == job->end && job->rows[r].out)
-            for (int at = 0; at < job->head->value_dim * (int)bytes; at += WH_LINE)
+            for (int at = 0; at < job->head->value_dim * wh_type_bytes(job->head->query_type);
+                 at += WH_LINE)
                 __builtin_prefetch(job->rows[r].out + at, 1);
         float shift = row.largest == -INFINITY ? 0 : row.largest; /* -inf minus -inf is NaN */
         states[WH_STATE_MAX] = row.largest;
@@ -98,6 +105,7 @@ VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *st
 
 void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states) {
     if (job->head->weight_operand == WH_BF16) softmax(WH_BF16, job, s, states);
+    else if (job->head->weight_operand == WH_INT8) softmax(WH_INT8, job, s, states);
     else softmax(WH_F32, job, s, states);
 }
 
@@ -114,12 +122,13 @@ void KERNEL(fold)(const wh_head *head, float *left, const float *right) {
     vec factor = exp2_for_f32(vec_splat(-fabsf(rise) * head->scale_log2));
     left[WH_STATE_SUM] = lower[WH_STATE_SUM] * factor[0] + higher[WH_STATE_SUM];
     left[WH_STATE_MAX] = higher[WH_STATE_MAX];
-    for (int i = WH_STATE_VALUES; i < WH_STATE_VALUES + head->value_dim; i += VEC_LANES)
+    for (int i = WH_STATE_VALUES; i < WH_STATE_VALUES + head->value_columns; i += VEC_LANES)
         vec_store(left + i, vec_fma(vec_load(lower + i), factor, vec_load(higher + i)));
 }
 
-void KERNEL(finish)(const wh_head *head, const float *state, float sum, void *out,
-                    wh_type out_type) {
+void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type) {
+    if (wh_is_coded(head->values.type) && sum != 0)
+        hadamard(state + WH_STATE_VALUES, head->value_columns);
     for (int i = 0, dim = head->value_dim; i < dim; i += VEC_LANES) {
         vec mean = sum == 0 ? vec_splat(0) : vec_load(state + WH_STATE_VALUES + i) / sum;
         store_elements(out_type, (char *)out + i * wh_type_bytes(out_type), mean, dim - i);

@@ -5,6 +5,9 @@ const wh_kernels KERNEL(kernels) = {
 #ifdef VEC_BF16_DOT
     .bf16_dot = true,
 #endif
+#ifdef VEC_INT8_DOT
+    .int8_dot = true,
+#endif
     .convert = KERNEL(convert),
     .pack_columns = KERNEL(pack_columns),
     .pack_depths = KERNEL(pack_depths),

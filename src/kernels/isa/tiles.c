@@ -1,4 +1,4 @@
-/* Makes a panel, in the job's scratch memory, of a tile that is not stored as one. */
+/* Makes a panel, in the job's scratch memory, of a tile that is stored as rows. */
 #include "kernels/isa/tiles.h"
 
 #include "kernels/isa/elements.h"
@@ -31,32 +31,6 @@ static void gather(const wh_job *job, bool values, const wh_tile *tile, wh_packi
     }
 }
 
-/* A latent's values are its keys, turned the other way: back into rows, and then into depths. */
-static void values_from_keys(const wh_job *job, const wh_tile *tile, wh_packing *packing) {
-    const wh_panel *keys = &job->head->keys;
-    const char *from = wh_tile_address(&job->keys, tile->start);
-    wh_type lane = lane_type(keys->type);
-    int steps = (int)wh_ceil_div(packing->width, keys->pack), lane_bytes = wh_type_bytes(lane);
-    int64_t step_bytes = keys->step_bytes, stride = wh_round_up(steps, VEC_LANES) * lane_bytes;
-    packing->from = job->gathered;
-    packing->from_stride = stride;
-    for (int token = 0; token < tile->count; token += VEC_LANES, from += VEC_LANES * lane_bytes) {
-        for (int step = 0; step < steps; step += VEC_LANES) {
-            vec lanes[VEC_LANES];
-            UNROLLED_FOR (int i = 0; i < VEC_LANES; i++)
-                lanes[i] =
-                    load_elements(lane, from + wh_min(step + i, steps - 1) * step_bytes, VEC_LANES);
-            vec_transpose(lanes);
-            char *to = job->gathered + step * lane_bytes;
-            UNROLLED_FOR (int i = 0; i < VEC_LANES; i++)
-                store_elements(lane, to + i * stride, lanes[i], VEC_LANES);
-        }
-        packing->first = token;
-        packing->count = (int)wh_min(VEC_LANES, tile->count - token);
-        KERNEL(pack_depths)(packing);
-    }
-}
-
 const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
                                wh_span *prefetch) {
     enum { FEW_ROWS = 6 };
@@ -67,10 +41,7 @@ const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *ti
                           .width = s.width,
                           .to = job->tile,
                           .panel = s.panel};
-    if (s.tiles->packed) {
-        values_from_keys(job, tile, &packing);
-        return job->tile;
-    }
+
     if (s.tiles->pages) {
         gather(job, values, tile, &packing);
     } else {

@@ -82,7 +82,7 @@ VEC_INLINE lookahead start_lookahead(const wh_job *job) {
 
 VEC_INLINE const char *read_tile(const wh_job *job, bool values, wh_tile tile, wh_span *prefetch) {
     const wh_tiles *tiles = side_of(job, values).tiles;
-    if (tiles->packed && !(values && job->head->latent)) return wh_tile_address(tiles, tile.start);
+    if (tiles->packed) return wh_tile_address(tiles, tile.start);
     return KERNEL(make_panel)(job, values, &tile, prefetch);
 }
 

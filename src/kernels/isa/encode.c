@@ -1,0 +1,127 @@
+/* Rounds keys, values and queries to integer codes. */
+#include <math.h>
+
+#include "kernels/isa/codes.h"
+
+#define SMALLEST 1e-30f /* keeps a reciprocal finite */
+
+/* For sizes below 2^22. */
+VEC_INLINE vec nearest_integer(vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+/* The largest size among x[width], or infinity if any is not finite. */
+VEC_INLINE float largest_size(const float *x, int width) {
+    vec most = vec_splat(SMALLEST), zeros = vec_splat(0);
+    for (int i = 0; i < width; i += VEC_LANES) {
+        most = vec_max(absolute(vec_load(x + i)), most);
+        zeros = vec_fma(vec_load(x + i), vec_splat(0), zeros);
+    }
+    return vec_max_of(vec_select(zeros == 0, most, vec_splat(INFINITY)));
+}
+
+/* Each encoder writes a byte for each of x[width] and returns their scale. A row that is not finite
+ * gets an infinite scale, so that it spoils exactly the outputs that see it. */
+
+static float encode_int8(const float *x, int width, uint8_t *codes) {
+    float largest = largest_size(x, width), inverse = 127 / largest;
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec code = inverse > 0 ? nearest_integer(vec_load(x + i) * inverse) : vec_splat(0);
+        vec_store_u8(codes + i, (uvec) __builtin_convertvector(code, ivec));
+    }
+    return largest / 127;
+}
+
+/* Takes each element's nearest level, and then the scale that fits those levels best. */
+static float encode_int4(const float *x, int width, uint8_t *codes) {
+    float largest = largest_size(x, width), inverse = 127 / largest;
+    vec along = {0}, squares = {0};
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec size = absolute(vec_load(x + i)) * inverse, level = vec_splat(int4_levels[0]);
+        ivec code = (vec_load(x + i) < 0) & 8;
+        UNROLLED_FOR (int n = 1; n < 8; n++) {
+            ivec above = size > (float)(int4_levels[n - 1] + int4_levels[n]) / 2;
+            code -= above;
+            level = vec_select(above, vec_splat(int4_levels[n]), level);
+        }
+        along = vec_fma(size, level, along);
+        squares = vec_fma(level, level, squares);
+        vec_store_u8(codes + i, (uvec)code);
+    }
+    return inverse > 0 ? vec_sum_of(along) / vec_sum_of(squares) / inverse : INFINITY;
+}
+
+static float encode(wh_type type, float *x, int width, uint8_t *codes) {
+    hadamard(x, width);
+    return type == WH_INT8 ? encode_int8(x, width, codes) : encode_int4(x, width, codes);
+}
+
+/* A tile's keys are stored as differences from its first. Subtracting it doubles the variance of a
+ * channel without a bias, which int8 is fine enough to feel, so int8 keeps only the outliers. */
+static void choose_anchor(wh_type type, const float *key, int width, uint16_t *anchor) {
+    enum { OUTLIER_MEDIANS = 6 };
+    KERNEL(convert)(anchor, WH_BF16, key, WH_F32, wh_coded_width(width));
+    for (int i = 0; i < width; i++) {
+        int dwarfed = 0;
+        for (int j = 0; type == WH_INT8 && j < width; j++)
+            dwarfed += OUTLIER_MEDIANS * fabsf(key[j]) < fabsf(key[i]);
+        bool is_finite = (anchor[i] & 0x7f80) != 0x7f80;
+        if (!is_finite || (type == WH_INT8 && 2 * dwarfed <= width && width > 2)) anchor[i] = 0;
+    }
+}
+
+void KERNEL(encode_keys)(const wh_packing *p) {
+    const wh_panel *panel = p->panel;
+    char *anchor = p->to + panel->anchor_offset;
+    _Alignas(WH_LINE) float x[WH_MAX_DIM];
+    _Alignas(WH_LINE) uint16_t chosen[WH_MAX_DIM];
+    _Alignas(WH_LINE) uint32_t words[WH_MAX_DIM / 4];
+    for (int row = 0, token = p->first; row < p->count; row++, token++) {
+        int width = load_padded(x, p->from_type, p->from + row * p->from_stride, p->width);
+        if (token == 0) {
+            choose_anchor(panel->type, x, p->width, chosen);
+            memcpy(anchor, chosen, width * sizeof *chosen);
+        }
+        for (int i = 0; i < width; i += VEC_LANES)
+            vec_store(x + i, vec_load(x + i) - load_elements(WH_BF16, anchor + 2 * i, VEC_LANES));
+        float scale = encode(panel->type, x, width, (uint8_t *)words);
+        memcpy(p->to + panel->scales_offset + token * sizeof scale, &scale, sizeof scale);
+        for (int64_t step = 0, steps = width / panel->pack; step < steps; step++) {
+            uint32_t word =
+                panel->type == WH_INT8 ? words[step] : words[2 * step] | words[2 * step + 1] << 4;
+            memcpy(p->to + step * panel->step_bytes + token * sizeof word, &word, sizeof word);
+        }
+    }
+}
+
+void KERNEL(encode_values)(const wh_packing *p) {
+    const wh_panel *panel = p->panel;
+    _Alignas(WH_LINE) float x[WH_MAX_DIM];
+    _Alignas(WH_LINE) uint8_t codes[WH_MAX_DIM];
+    for (int row = 0, token = p->first; row < p->count; row++, token++) {
+        int width = load_padded(x, p->from_type, p->from + row * p->from_stride, p->width);
+        float scale = encode(panel->type, x, width, codes);
+        memcpy(p->to + panel->scales_offset + token * sizeof scale, &scale, sizeof scale);
+        char *step = p->to + token / panel->pack * panel->step_bytes;
+        wh_bit_field field = wh_depth_field(panel, token);
+        for (int i = 0; i < width; i += VEC_LANES) {
+            uvec others = (uvec)vec_load(step + 4 * i) & ~field.mask;
+            vec_store(step + 4 * i, (vec)(others | vec_load_u8(codes + i) << field.shift));
+        }
+    }
+}
+
+void KERNEL(encode_queries)(const wh_job *job) {
+    const wh_head *head = job->head;
+    for (int r = 0; r < job->row_count; r++) {
+        float *query = (float *)(job->queries + r * wh_operand_bytes(head->head_dim, WH_F32));
+        int width = load_padded(query, head->query_type, job->rows[r].query, head->head_dim);
+        hadamard(query, width);
+        wh_factors *factors = &job->key_factors[r];
+        *factors = (wh_factors){.scale = 1};
+        if (head->query_operand != WH_INT8) continue;
+        int8_t *codes = (int8_t *)job->query_codes + r * wh_operand_bytes(head->head_dim, WH_INT8);
+        factors->scale = encode_int8(query, width, (uint8_t *)codes);
+        int32_t total = 0;
+        for (int i = 0; i < width; i++) total += codes[i];
+        factors->start = -128 * total; /* the product adds 128 to every key's code */
+    }
+}

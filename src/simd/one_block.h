@@ -1,0 +1,32 @@
+/* The primitives that need no intrinsics where a vector is one block of four lanes. */
+
+VEC_INLINE vec vec_load_bytes(const void *from, int count) {
+    vec x = {0};
+    memcpy(&x, from, count);
+    return x;
+}
+
+VEC_INLINE void vec_store_u8(void *to, uvec x) {
+    memcpy(to, (uint8_t[]){x[0], x[1], x[2], x[3]}, 4);
+}
+
+VEC_INLINE vec vec_swap(vec x, int bit) {
+    return (vec){x[bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit]};
+}
+
+VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
+    return (vec){a[2 * half], b[2 * half], a[2 * half + 1], b[2 * half + 1]};
+}
+
+VEC_INLINE vec vec_zip64(vec a, vec b, int half) {
+    return (vec){a[2 * half], a[2 * half + 1], b[2 * half], b[2 * half + 1]};
+}
+
+VEC_INLINE vec vec_zip16(vec a, vec b, int half) {
+    uvec x = (uvec)a, y = (uvec)b;
+    return vec_zip32((vec)((x & 0xffff) | y << 16), (vec)(x >> 16 | (y & 0xffff0000)), half);
+}
+
+VEC_INLINE void vec_transpose_blocks(const vec v[1]) { (void)v; }
+
+#include "simd/transpose.h"
