@@ -71,9 +71,9 @@ typedef struct wh_tensor {
 WH_API wh_status wh_convert(void *to, wh_type to_type, const void *from, wh_type from_type,
                             size_t count);
 
-/* The instruction set in use: "portable", then "avx2", "avx512" and "avx512bf16" on x86-64, or
- * "neon", "neondot" and "neonbf16" on AArch64. It is the best that the CPU has, capped by the
- * environment variable WRITEHEAD_ISA, and is chosen once a process. */
+/* The instruction set in use: "portable", then "avx2", "avx512", "avx512vnni" and "avx512bf16" on
+ * x86-64, or "neon", "neondot" and "neonbf16" on AArch64. It is the best that the CPU has, capped
+ * by the environment variable WRITEHEAD_ISA, and is chosen once a process. */
 WH_API wh_status wh_isa(const char **name);
 
 /* What threads = 0 stands for: the least of the CPUs that this process may run on, its cgroup's

@@ -8,8 +8,8 @@
 static wh_status resolve_stored_type(const char *name, wh_type *type, wh_type fallback) {
     if (!*type) *type = fallback;
     if (wh_is_float(*type) || wh_is_coded(*type)) return WH_OK;
-    return WH_FAIL(WH_INVALID, "the KV shape's %s is %d; it must be f32, f16, bf16, int8 or int4",
-                   name, (int)*type);
+    return WH_FAIL(WH_INVALID, "the KV shape's %s is %s; it must be f32, f16, bf16, int8 or int4",
+                   name, wh_type_name(*type) ? wh_type_name(*type) : "not a wh_type");
 }
 
 wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout) {
