@@ -80,6 +80,24 @@ static void a_plan_can_be_prepared_again_after_a_lack_of_memory(void **state) {
     free_all();
 }
 
+static void a_plan_keeps_no_pointer_into_its_description(void **state) {
+    problem p = chunk_of_a_prompt(3, 100, TYPE);
+    int32_t numbers[] = {3, 100, 50};
+    p.desc.query_counts = &numbers[0];
+    p.desc.key_counts = &numbers[1];
+    p.desc.query_offsets = &numbers[2];
+    const float *want = attend_tensors(&p);
+    wh_tensor out = filled_tensor(WH_F32, p.outputs, NAN);
+    wh_plan *plan;
+    assert_ok(wh_plan_create(&plan));
+    assert_ok(wh_plan_prepare(plan, &p.desc, NULL));
+    memset(numbers, 0, sizeof numbers);
+    p.desc = (wh_attention_desc){0};
+    assert_ok(wh_plan_run(plan, &p.q, &(wh_kv){.k = p.k, .v = p.v}, &out, NULL));
+    assert_same_bits(out.data, want, p.outputs);
+    wh_plan_destroy(plan);
+}
+
 static size_t plan_bytes(int queries, int keys, int threads) {
     wh_attention_desc desc = {.heads = 32,
                               .kv_heads = 8,
@@ -188,6 +206,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         IN_EACH_TYPE(a_prepared_plan_allocates_nothing),
         cmocka_unit_test(a_plan_can_be_prepared_again_after_a_lack_of_memory),
+        IN_EACH_TYPE(a_plan_keeps_no_pointer_into_its_description),
         cmocka_unit_test(scratch_grows_as_the_queries_plus_the_log_of_the_keys),
         IN_EACH_TYPE(a_million_keys_need_little_scratch),
         cmocka_unit_test(pages_may_lie_past_32_bit_offsets),
