@@ -21,9 +21,11 @@ find_package(OpenMP REQUIRED)
 find_package(Threads REQUIRED)
 find_package(PkgConfig)
 
+# A field that is left out is zero, which here means its default.
+add_compile_options(-Wall -Wextra -Wshadow -Wvla -Wmissing-prototypes
+                    -Wno-missing-field-initializers $<$<BOOL:${WRITEHEAD_WERROR}>:-Werror>)
 # Identical bits need every multiply-add to be fused, or not, exactly where the source says so.
-add_compile_options(-Wall -Wextra -Wshadow -Wvla -Wmissing-prototypes -ffp-contract=off
-                    -fno-math-errno $<$<BOOL:${WRITEHEAD_WERROR}>:-Werror>)
+add_compile_options(-ffp-contract=off -fno-math-errno)
 add_compile_definitions(_GNU_SOURCE)
 include_directories(include src)
 if(WRITEHEAD_SANITIZE)
