@@ -6,7 +6,7 @@
 #include "support.h"
 #include "writehead/snapshot.h"
 
-enum { PAGE = WH_PAGE_TOKENS, MAX_TEXT = 1280, MAX_ROW = 128, QUERY_GROUP = 2 };
+enum { PAGE = WH_PAGE_TOKENS, MAX_TEXT = 1280, MAX_ROW = 256, QUERY_GROUP = 2 };
 
 /* A sequence, and all that a model would need to compute it again. */
 typedef struct text {

@@ -322,6 +322,11 @@ static void create_world(world *w) {
         {.kv_heads = 1, .head_dim = 16, .type = WH_F16},
         {.kv_heads = 2, .head_dim = 6, .type = WH_F16, .value_type = WH_BF16},
         {.kv_heads = 1, .head_dim = 24, .value_dim = 16, .type = WH_BF16, .latent = true},
+        {.kv_heads = 2, .head_dim = 20, .type = WH_INT8},
+        {.kv_heads = 1, .head_dim = 40, .value_dim = 9, .type = WH_INT4},
+        {.kv_heads = 1, .head_dim = 16, .type = WH_INT8, .value_type = WH_INT4},
+        {.kv_heads = 1, .head_dim = 9, .type = WH_BF16, .value_type = WH_INT8},
+        {.kv_heads = 1, .head_dim = 48, .value_dim = 32, .type = WH_INT4, .latent = true},
     };
     static const int windows[] = {0, 0, 0, 1, 4, 64, 65, 100, 600}, rewinds[] = {0, 0, 3, 70};
     *w = (world){.desc = {.layers = random_int(1, MAX_LAYERS),

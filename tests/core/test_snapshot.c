@@ -71,9 +71,19 @@ static const wh_kv_shape golden_shapes[] = {
      .type = WH_BF16,
      .value_type = WH_BF16,
      .latent = true},
+    /* How a writer chooses codes is its own affair, so these are only read. */
+    {.kv_heads = 2, .head_dim = 40, .value_dim = 20, .type = WH_INT8, .value_type = WH_INT4},
+    {.kv_heads = 1, .head_dim = 13, .value_dim = 48, .type = WH_INT4, .value_type = WH_INT8},
+    {.kv_heads = 1,
+     .head_dim = 48,
+     .value_dim = 20,
+     .type = WH_INT8,
+     .value_type = WH_INT8,
+     .latent = true},
 };
-static const int32_t golden_windows[] = {0, 10, 0, 0}, golden_first_pages[] = {0, 1, 0, 0};
-static const wh_cache_desc golden_desc = {.layers = COUNT(golden_shapes),
+enum { FLOAT_LAYERS = 4, ALL_LAYERS = COUNT(golden_shapes) };
+static const int32_t golden_windows[ALL_LAYERS] = {0, 10}, golden_first_pages[ALL_LAYERS] = {0, 1};
+static const wh_cache_desc golden_desc = {.layers = FLOAT_LAYERS,
                                           .shapes = golden_shapes,
                                           .windows = golden_windows,
                                           .max_tokens = 8 * PAGE};
@@ -81,6 +91,33 @@ static const wh_cache_desc golden_desc = {.layers = COUNT(golden_shapes),
 /* Exact in every type. */
 static double golden_value(int layer, bool is_value, int token, int head, int dim) {
     return ((layer * 101 + is_value * 53 + token * 7 + head * 31 + dim * 13) % 255 - 127) / 16.0;
+}
+
+static int golden_code(wh_type type, int layer, bool is_value, int token, int head, int dim) {
+    int code = (int)(16 * golden_value(layer, is_value, token * (dim + 1), head, dim * dim));
+    return type == WH_INT8 ? code : code & 15;
+}
+
+static double golden_scale(int token) { return (token % 5 + 2) / 512.0; }
+static double golden_anchor(int page, int head, int dim) { return (page + head + dim) % 7 / 4.0; }
+
+/* What a token's element means, in any type. */
+static double golden_meaning(int layer, bool is_value, int token, int head, int dim) {
+    static const int levels[] = {6, 18, 31, 44, 58, 75, 96, 127};
+    wh_kv_shape shape = golden_shapes[layer];
+    is_value &= !shape.latent;
+    wh_type type = is_value ? shape.value_type : shape.type;
+    if (type < WH_INT8) return golden_value(layer, is_value, token, head, dim);
+    int padded = ((is_value ? shape.value_dim : shape.head_dim) + 15) / 16 * 16;
+    int start = dim / 32 * 32, block = padded - start < 32 ? 16 : 32;
+    double sum = 0;
+    for (int j = 0; j < block; j++) {
+        int code = golden_code(type, layer, is_value, token, head, start + j);
+        int level = type == WH_INT8 ? code : code < 8 ? levels[code] : -levels[code - 8];
+        sum += __builtin_parity((dim - start) & j) ? -level : level;
+    }
+    return golden_scale(token) * sum / sqrt(block) +
+           (is_value ? 0 : golden_anchor(token / 64, head, dim));
 }
 
 static void put(bytes *to, uint64_t number, int size) {
@@ -91,9 +128,33 @@ static void put_text(bytes *to, const char *words) {
     while (*words) put(to, *words++, 1);
 }
 
+static void put_coded_tile(bytes *to, wh_type type, int layer, bool is_value, int page, int head) {
+    int width = is_value ? golden_shapes[layer].value_dim : golden_shapes[layer].head_dim;
+    int padded = (width + 15) / 16 * 16, pack = type == WH_INT8 ? 4 : 8;
+    unsigned char *codes = to->data + to->size, *scales = codes + 64 * padded * 4 / pack;
+    for (int slot = 0; slot < 64 && page * 64 + slot < GOLDEN_LENGTH; slot++) {
+        for (int dim = 0; dim < padded; dim++) {
+            int depth = is_value ? slot : dim, column = is_value ? dim : slot;
+            unsigned code = golden_code(type, layer, is_value, page * 64 + slot, head, dim);
+            codes[(depth / pack * (is_value ? padded : 64) + column) * 4 + depth % 4] |=
+                code << depth % pack / 4 * 4;
+        }
+        set_element(scales, WH_F32, slot, golden_scale(page * 64 + slot));
+    }
+    to->size = scales + 64 * 4 - to->data;
+    if (is_value) return;
+    for (int dim = 0; dim < width; dim++)
+        set_element(to->data + to->size, WH_BF16, dim, golden_anchor(page, head, dim));
+    to->size += (2 * padded + 63) / 64 * 64;
+}
+
 static void put_tile(bytes *to, int layer, bool is_value, int page, int head) {
     wh_kv_shape shape = golden_shapes[layer];
     wh_type type = is_value ? shape.value_type : shape.type;
+    if (type >= WH_INT8) {
+        put_coded_tile(to, type, layer, is_value, page, head);
+        return;
+    }
     int width = is_value ? shape.value_dim : shape.head_dim, pack = type == WH_BF16 ? 2 : 1;
     int depths = is_value ? 64 : (width + pack - 1) / pack * pack;
     int columns = is_value ? (width + 15) / 16 * 16 : 64;
@@ -116,7 +177,8 @@ static void put_page(bytes *to, int layer, int page) {
 }
 
 static void put_layer(bytes *to, int layer) {
-    static const int codes[] = {[WH_F32] = 1, [WH_F16] = 2, [WH_BF16] = 3};
+    static const int codes[] = {
+        [WH_F32] = 1, [WH_F16] = 2, [WH_BF16] = 3, [WH_INT8] = 4, [WH_INT4] = 5};
     wh_kv_shape s = golden_shapes[layer];
     const int fields[] = {
         s.kv_heads,          s.head_dim, s.value_dim,           codes[s.type],
@@ -127,17 +189,17 @@ static void put_layer(bytes *to, int layer) {
     put(to, page.size, 8);
 }
 
-static bytes golden_file(void) {
+static bytes golden_file(int layers) {
     bytes file = {allocate(1 << 20, 1), 0};
     put_text(&file, "\x89WHKV\r\n\x1a");
-    const int header[] = {1, golden_desc.layers, GOLDEN_LENGTH, GOLDEN_LENGTH, 6, 0};
+    const int header[] = {1, layers, GOLDEN_LENGTH, GOLDEN_LENGTH, 6, 0};
     for (int i = 0; i < COUNT(header); i++) put(&file, header[i], 4);
-    for (int layer = 0; layer < golden_desc.layers; layer++) put_layer(&file, layer);
+    for (int layer = 0; layer < layers; layer++) put_layer(&file, layer);
     for (int token = 0; token < GOLDEN_LENGTH; token++) put(&file, token * 1000, 4);
     put_text(&file, "golden");
     uint64_t head_checksum = wh_hash(file.data, file.size, 0);
     put(&file, head_checksum, 8);
-    for (int layer = 0; layer < golden_desc.layers; layer++) {
+    for (int layer = 0; layer < layers; layer++) {
         for (int page = golden_first_pages[layer]; page < 3; page++) {
             size_t start = file.size;
             put_page(&file, layer, page);
@@ -188,12 +250,12 @@ static void saving_writes_the_documented_bytes(void **state) {
     assert_ok(wh_sequence_truncate(t->sequence, GOLDEN_LENGTH));
     for (int token = 0; token < GOLDEN_LENGTH; token++) t->tokens[token] = token * 1000;
     assert_ok(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){"golden", t->tokens}, "file"));
-    assert_file_holds("file", golden_file());
+    assert_file_holds("file", golden_file(FLOAT_LAYERS));
 }
 
 static void the_documented_bytes_load(void **state) {
     (void)state;
-    bytes golden = golden_file();
+    bytes golden = golden_file(FLOAT_LAYERS);
     write_file("file", golden.data, golden.size);
     wh_snapshot *snapshot;
     assert_ok(wh_snapshot_open("file", &snapshot));
@@ -213,6 +275,70 @@ static void the_documented_bytes_load(void **state) {
     assert_ok(wh_snapshot_save(sequence, &(wh_snapshot_desc){info->model, info->tokens}, "file"));
     wh_snapshot_destroy(snapshot);
     assert_file_holds("file", golden);
+}
+
+static double *meanings_of(int layer, bool is_value) {
+    wh_kv_shape shape = golden_shapes[layer];
+    int width = is_value ? shape.value_dim : shape.head_dim;
+    double *rows = allocate(GOLDEN_LENGTH * shape.kv_heads * width, sizeof *rows), *to = rows;
+    for (int token = 0; token < GOLDEN_LENGTH; token++)
+        for (int head = 0; head < shape.kv_heads; head++)
+            for (int dim = 0; dim < width; dim++)
+                *to++ = golden_meaning(layer, is_value, token, head, dim);
+    return rows;
+}
+
+static void loaded_pages_mean_what_is_documented(void **state) {
+    (void)state;
+    bytes golden = golden_file(ALL_LAYERS);
+    write_file("file", golden.data, golden.size);
+    wh_cache_desc all = golden_desc;
+    all.layers = ALL_LAYERS;
+    cache = create_cache(&all);
+    text *t = new_text(NULL);
+    assert_ok(load("golden", -1, cache, &t->sequence));
+    seed_random(1);
+    for (int layer = 0; layer < ALL_LAYERS; layer++) {
+        wh_kv_shape s = golden_shapes[layer];
+        problem p = make_problem((wh_attention_desc){.heads = 16,
+                                                     .kv_heads = s.kv_heads,
+                                                     .head_dim = s.head_dim,
+                                                     .value_dim = s.value_dim,
+                                                     .queries = 1,
+                                                     .keys = GOLDEN_LENGTH,
+                                                     .window = golden_windows[layer]},
+                                 WH_F32);
+        wh_tensor got = {.data = attend(&p, &(wh_kv){.sequences = &t->sequence, .layer = layer}),
+                         .type = WH_F32};
+        double *want = reference_attention(&p.desc, doubles_of(p.q, 16 * s.head_dim),
+                                           meanings_of(layer, false), meanings_of(layer, true),
+                                           WH_TYPE_DEFAULT);
+        assert_true(relative_error(doubles_of(got, p.outputs), want, p.outputs) <
+                    (layer < FLOAT_LAYERS ? 1e-5 : 2e-2));
+    }
+    for (int token = 0; token < GOLDEN_LENGTH; token++) t->tokens[token] = token * 1000;
+    assert_ok(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){"golden", t->tokens}, "file"));
+    assert_file_holds("file", golden);
+}
+
+/* Quantised pages too: their codes, scales and padding. */
+static void a_file_shows_nothing_of_a_pages_earlier_use(void **state) {
+    (void)state;
+    const wh_cache_desc desc = {.layers = ALL_LAYERS, .shapes = golden_shapes, .max_tokens = PAGE};
+    bytes files[2];
+    for (int used = 0; used < 2; used++) {
+        wh_cache_destroy(cache);
+        cache = create_cache(&desc);
+        text *t = new_text(cache);
+        assert_ok(grow(&desc, t, used * PAGE));
+        assert_ok(wh_sequence_truncate(t->sequence, 0));
+        write_tokens(t, 0, 1);
+        assert_ok(grow(&desc, t, 13));
+        assert_ok(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, "file"));
+        files[used] = read_file("file");
+    }
+    assert_int_equal(files[0].size, files[1].size);
+    assert_memory_equal(files[0].data, files[1].data, files[0].size);
 }
 
 /* ---- Refusals ---- */
@@ -394,6 +520,8 @@ int main(void) {
         TEST(the_checksum_is_xxh64),
         TEST(saving_writes_the_documented_bytes),
         TEST(the_documented_bytes_load),
+        TEST(loaded_pages_mean_what_is_documented),
+        TEST(a_file_shows_nothing_of_a_pages_earlier_use),
         TEST(another_model_or_shape_is_refused_by_name),
         TEST(any_cut_or_changed_byte_is_refused),
         TEST(impossible_fields_are_refused),
