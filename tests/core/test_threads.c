@@ -130,10 +130,7 @@ static void each_thread_has_its_own_message(void **state) {
     run_at_once((worker){.work = fail_in_my_own_way});
 }
 
-/* ThreadSanitizer would otherwise end a forked child that starts threads. */
-WH_API const char *sanitizer_options(void) __asm__("__tsan_default_options");
-const char *sanitizer_options(void) { return "die_after_fork=0"; }
-
+/* Under ThreadSanitizer, this needs the option die_after_fork=0. */
 static void a_forked_child_makes_threaded_calls(void **state) {
     (void)state;
     wh_cache *cache = create_cache(&desc);
