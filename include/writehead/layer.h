@@ -1,11 +1,13 @@
 /* A whole attention layer:  y = W_O attention(rope(W_Q x), rope(W_K x), W_V x).
  *
- * W_K and W_V have kv_heads heads: one is MQA, as many as W_Q is MHA. A layer never changes once
- * it is created, so threads may share it. A step is used by one thread at a time. */
+ * W_K and W_V have kv_heads heads: one is MQA, as many as W_Q is MHA. With `latent` it is MLA.
+ * A layer never changes once it is created, so threads may share it. A step is used by one thread
+ * at a time. */
 #ifndef WRITEHEAD_LAYER_H
 #define WRITEHEAD_LAYER_H
 
 #include "writehead/attention.h"
+#include "writehead/rope.h"
 
 #define WH_MAX_FEATURES (1 << 24) /* inputs or outputs of one projection */
 
@@ -18,45 +20,66 @@ typedef struct wh_weight {
     int64_t input_stride;  /* 0: 1. One of the two strides must be 1. */
     const void *bias;      /* [outputs], or NULL */
     wh_type bias_type;     /* 0: type */
+    /* Optional, for data in a mapped file: called on each few megabytes once they are copied, so
+     * that the matrix is never resident twice. They may be read again, and must stay readable. */
+    void (*evict)(const void *data, size_t bytes);
 } wh_weight;
 
-typedef enum wh_rope_style {
-    WH_ROPE_NONE = 0,
-    WH_ROPE_HALF,        /* pair i is dimensions i and i + dims / 2, as in Llama */
-    WH_ROPE_INTERLEAVED, /* pair i is dimensions 2i and 2i + 1, as in GPT-J */
-} wh_rope_style;
+/* A bottleneck:  RMSNorm(W x), with `rank` outputs. */
+typedef struct wh_low_rank {
+    int rank;
+    wh_weight down;    /* [rank][hidden] */
+    const void *norm;  /* [rank]: the RMSNorm's weight */
+    wh_type norm_type; /* 0: down.type */
+    float epsilon;     /* 0: 1e-6 */
+} wh_low_rank;
 
-/* Pair i of a token at position p turns by p * frequencies[i] radians. */
-typedef struct wh_rope {
-    wh_rope_style style;
-    int dims;                 /* the leading dimensions that turn; even. 0: head_dim */
-    float theta;              /* 0: 10000 */
-    const float *frequencies; /* [dims / 2]; NULL: theta ^ (-2i / dims) */
-} wh_rope;
+/* MLA, as in DeepSeek-V2 and V3. Every head's key and value are made from one latent a token, and
+ * only that is cached. The last rope.dims of a head's head_dim turn, and that part of the key is
+ * shared by all heads. The layer's k, v and kv_heads stay zero. */
+typedef struct wh_latent {
+    /* kv.down is [kv.rank + rope.dims][hidden]: the latent, then the shared part of the key. */
+    wh_low_rank kv;
+    /* [heads][head_dim - rope.dims + value_dim][kv.rank]: the rest of a head's key, then its value.
+     * It has no bias. */
+    wh_weight kv_up;
+    wh_low_rank q; /* optional: W_Q then reads this, and is [heads * head_dim][q.rank] */
+} wh_latent;
 
 typedef struct wh_layer_desc {
     int hidden; /* width of x and y */
     int heads;
-    int kv_heads; /* 0: heads */
-    int head_dim; /* 0: hidden / heads */
+    int kv_heads;  /* 0: heads */
+    int head_dim;  /* 0: hidden / heads */
+    int value_dim; /* 0: head_dim */
 
-    wh_weight q;    /* [heads * head_dim][hidden] */
-    wh_weight k, v; /* [kv_heads * head_dim][hidden] */
-    wh_weight o;    /* [hidden][heads * head_dim] */
     /* The type that the layer keeps its weights in; 0: q.type. With bf16 weights on a CPU that has
      * bf16 products, each projection's input is rounded to bf16. */
     wh_type weight_type;
+    wh_weight q;             /* [heads * head_dim][hidden] */
+    wh_weight k;             /* [kv_heads * head_dim][hidden] */
+    wh_weight v;             /* [kv_heads * value_dim][hidden] */
+    wh_weight o;             /* [hidden][heads * value_dim] */
+    const wh_latent *latent; /* optional */
 
     wh_rope rope;
-    float scale; /* 0: 1 / sqrt(head_dim) */
+    /* These are as in wh_extras and wh_attention_desc. */
+    const float *alibi_slopes, *sinks; /* [heads] each, or NULL */
+    float scale;                       /* 0: 1 / sqrt(head_dim) */
+    float softcap;
+    int window;
+
     int threads; /* for packing the weights */
 } wh_layer_desc;
 
 typedef struct wh_layer wh_layer;
 
-/* Copies the weights into the kernels' layout; the caller's may be freed afterwards. */
+/* Copies the weights into the kernels' layout; all the caller's arrays may be freed afterwards. */
 WH_API wh_status wh_layer_create(const wh_layer_desc *desc, wh_layer **layer);
 WH_API void wh_layer_destroy(wh_layer *layer);
+
+/* The shape of a cache for this layer. Its types are 0, for the caller to choose. */
+WH_API wh_kv_shape wh_layer_kv_shape(const wh_layer *layer);
 
 /* One pass of a batch through any number of like layers: its plan, angles and scratch memory. */
 typedef struct wh_step wh_step;
@@ -65,23 +88,33 @@ typedef struct wh_step_desc {
     int batch;                   /* 0: 1 */
     int tokens;                  /* new tokens of each sequence, unless token_counts is given */
     const int32_t *token_counts; /* [batch] */
-    /* [batch]: the tokens continue these sequences, and join them. With a bf16 cache the queries
-     * are rounded to bf16 too. NULL: no cache; the tokens start at position 0 and see each other.
-     */
+    /* [batch]: the tokens continue these sequences, and join them. With a bf16 cache on a CPU that
+     * has bf16 products, the queries are rounded to bf16 too.
+     * NULL: no cache; the tokens see only each other. */
     wh_sequence *const *sequences;
+    int cache_layer; /* one that the step will run in: its shared pages are read only once */
     bool causal;
+
+    /* Optional. Its data must stay alive while the step is in use. */
+    wh_mask mask;
+    /* [all tokens of the batch], for RoPE; NULL: each token's place in its sequence. A window and
+     * ALiBi count places, so where they apply a sequence's positions must rise by one. */
+    const int32_t *positions;
+
     int threads;
 } wh_step_desc;
 
 WH_API wh_status wh_step_create(wh_step **step);
 WH_API void wh_step_destroy(wh_step *step);
 
-/* Readies the step for layers with the sizes, RoPE and scale of `like`. The sequences must stay
- * alive while the step is in use. After a failure the step must be prepared again. */
+/* Readies the step for layers with the sizes, RoPE, scale, softcap and window of `like`. The
+ * sequences must stay alive while the step is in use. After a failure the step must be prepared
+ * again. */
 WH_API wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_desc *desc);
 
 /* x and y are [all tokens of the batch][hidden], and may be the same array. With a cache, the new
- * keys and values are appended to its layer cache_layer. */
+ * keys and values are appended to its layer cache_layer. If attention then refuses the mask, or
+ * finds the cache's window narrower than the layer's, the step is undone in every layer. */
 WH_API wh_status wh_layer_forward(const wh_layer *layer, wh_step *step, int cache_layer,
                                   const float *x, float *y);
 

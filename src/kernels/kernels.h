@@ -60,6 +60,7 @@ typedef struct wh_kernels {
     /* Divides the state's values by `sum`. */
     void (*finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);
 
+    void (*add)(const float *x, const float *addend, int width, float *y);
     void (*normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
     void (*activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
     double (*log_sum_exp)(const float *x, int count);

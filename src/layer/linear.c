@@ -1,18 +1,18 @@
 /* A weight matrix as tiles of WH_TILE outputs, and its product with a batch of rows. */
 #include "layer/linear.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/memory.h"
 #include "base/parallel.h"
 #include "base/tensor.h"
 #include "kernels/kernels.h"
 
 enum {
-    BLOCK_ROWS = 192,    /* rows that share one pass over the weights */
-    CHUNK_BYTES = 16384, /* of a tile, held in the first-level cache across those rows */
-    TASKS_PER_THREAD = 4,
+    BAND_BYTES = 8 << 20, /* of the source, packed between evictions */
+    BLOCK_ROWS = 144,     /* rows that share one pass over the weights */
+    SLICE_BYTES = 32768,  /* of a tile, held in the CPU's cache across those rows */
+    MAX_SLICE_DEPTH = SLICE_BYTES / WH_TILE / sizeof(uint16_t),
+    FEW_ROWS = 12,               /* so few that reading the weights takes the time */
     MIN_PARALLEL_COST = 1 << 16, /* weights x rows */
 };
 
@@ -24,15 +24,17 @@ typedef struct tile {
 
 struct wh_linear {
     const wh_kernels *kernels;
-    int inputs, outputs;
+    int heads;                       /* 1 for a plain matrix */
+    int inputs, outputs, tile_count; /* of each head */
     wh_panel panel;
-    char *weights; /* [tile_count][panel.bytes] */
-    int tile_count;
+    char *weights; /* [heads][tile_count][panel.bytes] */
     tile tiles[];
 };
 
-static wh_status resolve_part(const wh_linear_part *part, int inputs, wh_weight *weight) {
-    *weight = part->weight;
+/* ---- Packing ---- */
+
+wh_status wh_resolve_part(wh_linear_part *part, int inputs) {
+    wh_weight *weight = &part->weight;
     if (!weight->data) return WH_FAIL(WH_INVALID, "%s has no data", part->name);
     if (!weight->output_stride) weight->output_stride = inputs;
     if (!weight->input_stride) weight->input_stride = 1;
@@ -47,160 +49,254 @@ static wh_status resolve_part(const wh_linear_part *part, int inputs, wh_weight 
     return wh_resolve_type(part->name, weight->bias_type, weight->type, &weight->bias_type);
 }
 
-typedef struct packer {
-    wh_linear *linear;
-    wh_weight weight;
-    int outputs, first_tile;
-} packer;
+/* A run of the source's lines, which are its outputs or, if it is transposed, its inputs. */
+typedef struct band {
+    const wh_linear *linear;
+    const wh_linear_part *part;
+    char *panels; /* the part's */
+    bool by_output;
+    int64_t line_bytes;
+    const char *from;
+    int first, count;
+} band;
 
 static void pack_tile(void *context, int64_t index, int worker) {
     (void)worker;
-    const packer *p = context;
-    wh_linear *linear = p->linear;
-    const wh_weight *w = &p->weight;
-    int first = (int)index * WH_TILE, bytes = wh_type_bytes(w->type);
-    tile *t = &linear->tiles[p->first_tile + index];
-    t->first_output = linear->outputs + first;
-    t->outputs = (int)wh_min(WH_TILE, p->outputs - first);
-    if (w->bias)
-        linear->kernels->convert(t->bias, WH_F32,
-                                 (const char *)w->bias + first * wh_type_bytes(w->bias_type),
-                                 w->bias_type, t->outputs);
-
-    bool by_output = w->input_stride == 1;
-    wh_packing packing = {
-        .from = (const char *)w->data + first * w->output_stride * bytes,
-        .from_type = w->type,
-        .from_stride = (by_output ? w->output_stride : w->input_stride) * bytes,
-        .count = by_output ? t->outputs : linear->inputs,
-        .width = by_output ? linear->inputs : t->outputs,
-        .to = linear->weights + (p->first_tile + index) * linear->panel.bytes,
-        .panel = &linear->panel,
-    };
-    (by_output ? linear->kernels->pack_columns : linear->kernels->pack_depths)(&packing);
+    const band *b = context;
+    const wh_linear *linear = b->linear;
+    int offset = (int)index * WH_TILE;
+    wh_packing packing = {.from_type = b->part->weight.type,
+                          .from_stride = b->line_bytes,
+                          .to = b->panels + index * linear->panel.bytes,
+                          .panel = &linear->panel};
+    if (b->by_output) {
+        packing.from = b->from + offset * b->line_bytes;
+        packing.to += b->first / WH_TILE * linear->panel.bytes;
+        packing.count = (int)wh_min(WH_TILE, b->count - offset);
+        packing.width = linear->inputs;
+        linear->kernels->pack_columns(&packing);
+    } else {
+        packing.from = b->from + offset * wh_type_bytes(packing.from_type);
+        packing.first = b->first;
+        packing.count = b->count;
+        packing.width = (int)wh_min(WH_TILE, b->part->outputs - offset);
+        linear->kernels->pack_depths(&packing);
+    }
 }
 
-wh_status wh_linear_create(const wh_linear_part *parts, int count, int inputs, wh_type type,
-                           int threads, wh_linear **linear) {
-    const wh_kernels *kernels;
-    WH_TRY(wh_get_kernels(&kernels));
-    WH_TRY(wh_resolve_threads(threads, &threads));
-    WH_TRY(wh_check_range("a matrix's inputs", inputs, 1, WH_MAX_FEATURES));
-    packer p = {0};
-    int tile_count = 0;
-    for (int i = 0; i < count; i++) {
-        WH_TRY(resolve_part(&parts[i], inputs, &p.weight));
-        WH_TRY(wh_resolve_type("the packed weight", type, p.weight.type, &type));
-        tile_count += (int)wh_ceil_div(parts[i].outputs, WH_TILE);
+static void pack_weights(const wh_linear *linear, const wh_linear_part *part, int64_t offset,
+                         char *panels, int threads) {
+    const wh_weight *w = &part->weight;
+    int element = wh_type_bytes(w->type);
+    band b = {linear, part, panels, .by_output = w->input_stride == 1};
+    b.line_bytes = (b.by_output ? w->output_stride : w->input_stride) * element;
+    int lines = b.by_output ? part->outputs : linear->inputs;
+    int width = b.by_output ? linear->inputs : part->outputs;
+    int64_t most = wh_round_up(wh_ceil_div(BAND_BYTES, b.line_bytes), WH_TILE);
+    for (; b.first < lines; b.first += b.count) {
+        b.count = (int)wh_min(most, lines - b.first);
+        b.from = (const char *)w->data + offset * element + b.first * b.line_bytes;
+        int outputs = b.by_output ? b.count : part->outputs;
+        wh_parallel_for(threads, wh_ceil_div(outputs, WH_TILE), pack_tile, &b);
+        if (w->evict) w->evict(b.from, (b.count - 1) * b.line_bytes + width * element);
     }
+}
 
-    wh_linear *made = p.linear = wh_calloc(1, sizeof *made + tile_count * sizeof(tile), "a matrix");
-    if (!made) return WH_NO_MEMORY;
-    *made = (wh_linear){.kernels = kernels,
-                        .inputs = inputs,
-                        .tile_count = tile_count,
-                        .panel = wh_panel_of(type, inputs, WH_TILE)};
-    made->weights = wh_map(wh_size_mul(tile_count, made->panel.bytes), parts[0].name);
-    if (!made->weights) {
-        wh_linear_destroy(made);
-        return WH_NO_MEMORY;
+/* Gives the part the tiles from `t` on, and returns the next free one. */
+static tile *add_tiles(wh_linear *linear, const wh_linear_part *part, tile *t) {
+    const wh_weight *w = &part->weight;
+    for (int first = 0; first < part->outputs; first += WH_TILE, t++) {
+        t->first_output = linear->outputs;
+        t->outputs = (int)wh_min(WH_TILE, part->outputs - first);
+        linear->outputs += t->outputs;
+        if (!w->bias) continue;
+        const char *bias = (const char *)w->bias + first * wh_type_bytes(w->bias_type);
+        linear->kernels->convert(t->bias, WH_F32, bias, w->bias_type, t->outputs);
     }
+    return t;
+}
+
+static wh_status allocate(const wh_store *store, const wh_linear_part *parts, int count,
+                          wh_linear shape, wh_linear **linear) {
+    WH_TRY(wh_get_kernels(&shape.kernels));
+    WH_TRY(wh_check_range("a matrix's inputs", shape.inputs, 1, WH_MAX_FEATURES));
     for (int i = 0; i < count; i++) {
-        resolve_part(&parts[i], inputs, &p.weight);
-        p.outputs = parts[i].outputs;
-        wh_parallel_for(threads, wh_ceil_div(p.outputs, WH_TILE), pack_tile, &p);
-        p.first_tile += (int)wh_ceil_div(p.outputs, WH_TILE);
-        made->outputs += p.outputs;
+        wh_linear_part part = parts[i];
+        WH_TRY(wh_resolve_part(&part, shape.inputs));
+        shape.tile_count += (int)wh_ceil_div(part.outputs, WH_TILE);
+    }
+    wh_type type;
+    WH_TRY(wh_resolve_type("weight_type", store->type, WH_F32, &type));
+    shape.panel = wh_panel_of(type, shape.inputs, WH_TILE);
+    size_t bytes = 0;
+    wh_carve(&bytes, 1, sizeof shape + shape.tile_count * sizeof(tile));
+    size_t weights = wh_carve(&bytes, (size_t)shape.heads * shape.tile_count, shape.panel.bytes);
+    *linear = wh_arena_take(store->arena, bytes, parts[0].name);
+    if (!*linear) return WH_NO_MEMORY;
+    shape.weights = (char *)*linear + weights;
+    **linear = shape;
+    return WH_OK;
+}
+
+static char *panel_of(const wh_linear *linear, int head, int64_t index) {
+    return linear->weights + ((int64_t)head * linear->tile_count + index) * linear->panel.bytes;
+}
+
+static wh_status create(const wh_store *store, const wh_linear_part *parts, int count, int heads,
+                        int64_t head_stride, int inputs, const wh_linear **linear) {
+    wh_linear *made;
+    WH_TRY(allocate(store, parts, count, (wh_linear){.heads = heads, .inputs = inputs}, &made));
+    tile *next = made->tiles;
+    for (int i = 0; i < count; i++) {
+        wh_linear_part part = parts[i];
+        wh_resolve_part(&part, inputs);
+        for (int head = 0; head < heads; head++)
+            pack_weights(made, &part, head * head_stride, panel_of(made, head, next - made->tiles),
+                         store->threads);
+        next = add_tiles(made, &part, next);
     }
     *linear = made;
     return WH_OK;
 }
 
-void wh_linear_destroy(wh_linear *linear) {
-    if (linear) wh_unmap(linear->weights, linear->tile_count * linear->panel.bytes);
-    free(linear);
+wh_status wh_linear_create(const wh_store *store, const wh_linear_part *parts, int count,
+                           int inputs, const wh_linear **linear) {
+    return create(store, parts, count, 1, 0, inputs, linear);
 }
+
+wh_status wh_linear_create_per_head(const wh_store *store, const wh_linear_part *part, int heads,
+                                    int64_t head_stride, int inputs, const wh_linear **linear) {
+    return create(store, part, 1, heads, head_stride, inputs, linear);
+}
+
+/* ---- The product ---- */
 
 size_t wh_linear_scratch_bytes(int inputs, int64_t rows) {
-    return wh_size_mul(rows, wh_operand_bytes(inputs, WH_F32));
+    return wh_size_mul(rows, wh_round_up(inputs, MAX_SLICE_DEPTH) * sizeof(float));
 }
 
+/* The depth is taken a slice at a time, against a block of rows. */
 typedef struct application {
     const wh_linear *linear;
-    const float *x;
-    int64_t rows;
-    float *y;
-    char *operands; /* [rows][operand_stride]: x, as the products take it */
+    wh_rows x, y;
+    int64_t rows, blocks, tasks;
+    int slices, slice_depth;
+    char *operands; /* [heads][slices][rows][slice_depth]: x, as the products take it */
     wh_type operand_type;
-    int64_t operand_stride;
-    int64_t blocks, runs; /* of rows, and of tiles */
 } application;
+
+static char *operand_of(const application *a, int head, int slice, int64_t row) {
+    int64_t index = ((int64_t)head * a->slices + slice) * a->rows + row;
+    return a->operands + index * a->slice_depth * wh_type_bytes(a->operand_type);
+}
+
+static int depth_of(const application *a, int slice) {
+    return (int)wh_min(a->slice_depth, a->linear->inputs - slice * a->slice_depth);
+}
 
 static void copy_row(void *context, int64_t row) {
     const application *a = context;
-    int inputs = a->linear->inputs;
-    char *operand = a->operands + row * a->operand_stride;
-    a->linear->kernels->convert(operand, a->operand_type, a->x + row * inputs, WH_F32, inputs);
-    memset(operand + inputs * wh_type_bytes(a->operand_type), 0, sizeof(float));
+    int element = wh_type_bytes(a->operand_type);
+    for (int head = 0; head < a->linear->heads; head++) {
+        for (int slice = 0; slice < a->slices; slice++) {
+            const float *x = wh_row_of(a->x, row, head) + slice * a->slice_depth;
+            char *operand = operand_of(a, head, slice, row);
+            int depth = depth_of(a, slice);
+            a->linear->kernels->convert(operand, a->operand_type, x, WH_F32, depth);
+            if (depth % 2) memset(operand + depth * element, 0, element);
+        }
+    }
 }
 
-static void apply_tile(const application *a, int64_t first_row, int rows, int index, int end) {
+/* Rounding errors grow with the length of a running sum, so in f32 each slice is summed apart. That
+ * would be lost in the rounding of bf16 operands. */
+static void multiply_tile(const application *a, int head, int index, int64_t first_row, int rows,
+                          float *sums) {
     const wh_linear *linear = a->linear;
-    const tile *t = &linear->tiles[index];
-    const wh_panel *panel = &linear->panel;
-    const char *limit = linear->weights + end * panel->bytes;
-    int chunk = CHUNK_BYTES / panel->step_bytes * panel->pack;
-    _Alignas(WH_LINE) float sums[BLOCK_ROWS][WH_TILE];
+    _Alignas(WH_LINE) float apart[BLOCK_ROWS * WH_TILE];
     wh_product product = {.rows = rows,
-                          .columns = t->outputs,
+                          .columns = linear->tiles[index].outputs,
                           .a_type = a->operand_type,
-                          .a_stride = a->operand_stride,
-                          .panel = panel,
-                          .b = linear->weights + index * panel->bytes,
-                          .c = sums[0],
+                          .a_stride = a->slice_depth * wh_type_bytes(a->operand_type),
+                          .panel = &linear->panel,
+                          .b = panel_of(linear, head, index),
+                          .c = sums,
                           .c_stride = WH_TILE};
-    for (int depth = 0; depth < linear->inputs; depth += chunk) {
-        product.depth = (int)wh_min(chunk, linear->inputs - depth);
-        product.a =
-            a->operands + first_row * a->operand_stride + depth * wh_type_bytes(a->operand_type);
-        product.accumulate = depth > 0;
-        int64_t bytes = wh_ceil_div(product.depth, panel->pack) * panel->step_bytes;
-        int64_t ahead = wh_min(CHUNK_BYTES, limit - product.b);
-        product.prefetch =
-            (wh_span){product.b + ahead, wh_min(bytes, limit - product.b - ahead), true};
+    for (int slice = 0; slice < a->slices; slice++) {
+        product.depth = depth_of(a, slice);
+        product.a = operand_of(a, head, slice, first_row);
+        int64_t bytes = wh_ceil_div(product.depth, linear->panel.pack) * linear->panel.step_bytes;
+        int64_t ahead = rows == 1 ? SLICE_BYTES / 2 : bytes;
+        product.prefetch = (wh_span){product.b + ahead, bytes, true};
         linear->kernels->multiply(&product);
+        if (product.c == apart) linear->kernels->add(sums, apart, rows * WH_TILE, sums);
+        if (a->operand_type == WH_F32) product.c = apart;
+        else product.accumulate = true;
         product.b += bytes;
     }
+}
+
+static void apply_tile(const application *a, int64_t block, int head, int index) {
+    const tile *t = &a->linear->tiles[index];
+    int64_t first_row = a->rows * block / a->blocks;
+    int rows = (int)(a->rows * (block + 1) / a->blocks - first_row);
+    _Alignas(WH_LINE) float sums[BLOCK_ROWS][WH_TILE];
+    multiply_tile(a, head, index, first_row, rows, sums[0]);
     for (int row = 0; row < rows; row++) {
-        float *y = a->y + (first_row + row) * linear->outputs + t->first_output;
-        for (int i = 0; i < t->outputs; i++) y[i] = sums[row][i] + t->bias[i];
+        float *y = wh_row_of(a->y, first_row + row, head) + t->first_output;
+        for (int i = 0; i < WH_TILE; i += WH_LINE / sizeof *y)
+            __builtin_prefetch(y + WH_TILE + i, 1, 2); /* the next tile's */
+        a->linear->kernels->add(sums[row], t->bias, t->outputs, y);
     }
 }
 
-static void apply_task(void *context, int64_t index, int worker) {
+/* Of the [blocks][heads][tiles] to do. Each task is shorter than the one before, so that the
+ * threads end together although they seldom leave one stream of weights for another. */
+static int64_t task_start(const application *a, int64_t task) {
+    int64_t total = a->blocks * a->linear->heads * a->linear->tile_count;
+    double left = (double)(a->tasks - task) / (double)a->tasks;
+    return total - (int64_t)((double)total * left * left + 0.5);
+}
+
+static void apply_task(void *context, int64_t task, int worker) {
     (void)worker;
     const application *a = context;
-    int64_t block = index / a->runs, run = index % a->runs, tiles = a->linear->tile_count;
-    int64_t first_row = a->rows * block / a->blocks, end_row = a->rows * (block + 1) / a->blocks;
-    int end = (int)(tiles * (run + 1) / a->runs);
-    for (int t = (int)(tiles * run / a->runs); t < end; t++)
-        apply_tile(a, first_row, (int)(end_row - first_row), t, end);
+    int heads = a->linear->heads, tiles = a->linear->tile_count;
+    for (int64_t i = task_start(a, task), end = task_start(a, task + 1); i < end; i++)
+        apply_tile(a, i / tiles / heads, (int)(i / tiles % heads), (int)(i % tiles));
+}
+
+/* Equal slices of whole cache lines. In f32 they decide the bits, so they ignore the rows. */
+static void choose_slices(application *a) {
+    const wh_linear *linear = a->linear;
+    bool halve = a->operand_type != WH_F32 && a->rows > 1 && a->rows <= FEW_ROWS;
+    int most = SLICE_BYTES / (halve ? 2 : 1) / linear->panel.step_bytes * linear->panel.pack;
+    a->slices = (int)wh_ceil_div(linear->inputs, most);
+    a->slice_depth =
+        (int)wh_round_up(wh_ceil_div(linear->inputs, a->slices), WH_LINE / sizeof(uint16_t));
+}
+
+void wh_linear_apply_strided(const wh_linear *linear, wh_rows x, int64_t rows, wh_rows y,
+                             void *scratch, int threads) {
+    int64_t heads = linear->heads;
+    if (rows * heads * linear->outputs < MIN_PARALLEL_COST / linear->inputs) threads = 1;
+    application a = {.linear = linear,
+                     .x = x,
+                     .y = y,
+                     .rows = rows,
+                     .blocks = wh_ceil_div(rows, BLOCK_ROWS),
+                     .tasks = (rows <= FEW_ROWS ? 2 : 4) * threads,
+                     .operands = scratch,
+                     .operand_type = wh_operand_type(linear->kernels, linear->panel.type)};
+    choose_slices(&a);
+    wh_for_rows(rows, heads * linear->inputs, threads, copy_row, &a);
+    wh_parallel_for(threads, a.tasks, apply_task, &a);
 }
 
 void wh_linear_apply(const wh_linear *linear, const float *x, int64_t rows, float *y, void *scratch,
                      int threads) {
-    if (rows * linear->outputs < MIN_PARALLEL_COST / linear->inputs) threads = 1;
-    application a = {.linear = linear,
-                     .x = x,
-                     .rows = rows,
-                     .y = y,
-                     .operands = scratch,
-                     .operand_type = wh_operand_type(linear->kernels, linear->panel.type),
-                     .blocks = wh_ceil_div(rows, BLOCK_ROWS),
-                     .runs = wh_min(linear->tile_count, TASKS_PER_THREAD * threads)};
-    a.operand_stride = wh_operand_bytes(linear->inputs, a.operand_type);
-    wh_for_rows(rows, linear->inputs, threads, copy_row, &a);
-    wh_parallel_for(threads, a.blocks * a.runs, apply_task, &a);
+    wh_linear_apply_strided(linear, (wh_rows){(float *)x, linear->inputs, 0}, rows,
+                            (wh_rows){y, linear->outputs, 0}, scratch, threads);
 }
 
 void wh_linear_get_row(const wh_linear *linear, int output, float *row) {

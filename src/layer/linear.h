@@ -3,7 +3,7 @@
 #ifndef WH_LAYER_LINEAR_H
 #define WH_LAYER_LINEAR_H
 
-#include "base/error.h"
+#include "layer/arena.h"
 #include "writehead/layer.h"
 
 typedef struct wh_linear wh_linear;
@@ -14,18 +14,44 @@ typedef struct wh_linear_part {
     int outputs;
 } wh_linear_part;
 
-/* Stacks parts[count] into one matrix of the given type (0: the first part's), so that one pass
- * gives all their outputs side by side. */
-WH_PRIVATE_API wh_status wh_linear_create(const wh_linear_part *parts, int count, int inputs,
-                                          wh_type type, int threads, wh_linear **linear);
-WH_PRIVATE_API void wh_linear_destroy(wh_linear *linear);
+/* Checks a part, and fills in its defaults. */
+wh_status wh_resolve_part(wh_linear_part *part, int inputs);
 
-/* The scratch memory that wh_linear_apply needs for any matrix with this many inputs. */
+/* How matrices are kept. They last as long as the arena, and so does the memory of a failed one. */
+typedef struct wh_store {
+    wh_arena *arena;
+    wh_type type;
+    int threads; /* for packing; at least 1 */
+} wh_store;
+
+/* Stacks parts[count] into one matrix, so that one pass gives all their outputs side by side. */
+WH_PRIVATE_API wh_status wh_linear_create(const wh_store *store, const wh_linear_part *parts,
+                                          int count, int inputs, const wh_linear **linear);
+
+/* A matrix for each head, which takes that head's inputs to its outputs. Their weights lie
+ * head_stride elements apart, and they share one bias. */
+wh_status wh_linear_create_per_head(const wh_store *store, const wh_linear_part *part, int heads,
+                                    int64_t head_stride, int inputs, const wh_linear **linear);
+
+/* The scratch memory that wh_linear_apply needs for each head of a matrix with this many inputs. */
 WH_PRIVATE_API size_t wh_linear_scratch_bytes(int inputs, int64_t rows);
 
 /* x is [rows][inputs] and y is [rows][outputs]; they must not overlap. threads is at least 1. */
 WH_PRIVATE_API void wh_linear_apply(const wh_linear *linear, const float *x, int64_t rows, float *y,
                                     void *scratch, int threads);
+
+/* A [rows][heads][width] array. */
+typedef struct wh_rows {
+    float *data;
+    int64_t stride, head_stride;
+} wh_rows;
+
+static inline float *wh_row_of(wh_rows rows, int64_t row, int head) {
+    return rows.data + row * rows.stride + head * rows.head_stride;
+}
+
+void wh_linear_apply_strided(const wh_linear *linear, wh_rows x, int64_t rows, wh_rows y,
+                             void *scratch, int threads);
 
 /* Row `output` of W, as [inputs]: an embedding table and a tied output matrix are one copy. */
 WH_PRIVATE_API void wh_linear_get_row(const wh_linear *linear, int output, float *row);

@@ -41,7 +41,7 @@ void wh_rotation_angles(const wh_rotation *rotation, int position, float *angles
     enum { EXACT_POSITIONS = 1 << 24 }; /* past this, f32 would give neighbours one angle */
     for (int i = 0; i < rotation->pairs; i++) {
         double angle = (double)position * rotation->frequencies[i];
-        if (position < EXACT_POSITIONS) angle = (float)angle;
+        if (position > -EXACT_POSITIONS && position < EXACT_POSITIONS) angle = (float)angle;
         angles[i] = (float)cos(angle);
         angles[rotation->pairs + i] = (float)sin(angle);
     }

@@ -2,7 +2,8 @@
 #ifndef WH_LAYER_ROPE_H
 #define WH_LAYER_ROPE_H
 
-#include "writehead/layer.h"
+#include "kernels/kernels.h"
+#include "writehead/rope.h"
 
 typedef struct wh_rotation {
     wh_rope_style style;
@@ -16,5 +17,12 @@ bool wh_rotation_equal(const wh_rotation *a, const wh_rotation *b);
 
 /* angles is [cosines, sines][pairs]. */
 void wh_rotation_angles(const wh_rotation *rotation, int position, float *angles);
+
+/* Turns the pairs that start at x, in place. */
+static inline void wh_rotate(const wh_kernels *kernels, const wh_rotation *rotation,
+                             const float *angles, float *x) {
+    kernels->rotate(x, angles, angles + rotation->pairs, rotation->pairs,
+                    rotation->style == WH_ROPE_INTERLEAVED);
+}
 
 #endif

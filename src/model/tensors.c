@@ -75,6 +75,7 @@ static wh_status find_module(finder *f, const char *name, int outputs, int input
         .input_stride = transposed ? outputs : 1,
         .bias = bias.data,
         .bias_type = bias.type,
+        .evict = wh_safetensors_evict,
     };
     *module = (wh_module){{name, view, outputs}, inputs, weight};
     return WH_OK;
@@ -96,10 +97,6 @@ static wh_module slice(wh_module module, int first, int count) {
     if (w->bias) w->bias = (const char *)w->bias + (int64_t)first * wh_type_bytes(w->bias_type);
     module.part.outputs = count;
     return module;
-}
-
-void wh_module_evict(const wh_module *module) {
-    if (wh_module_exists(module)) wh_safetensors_evict(module->stored.data, module->stored.bytes);
 }
 
 /* ---- The model ---- */

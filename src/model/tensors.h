@@ -31,7 +31,4 @@ wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetens
 
 static inline bool wh_module_exists(const wh_module *module) { return module->part.outputs > 0; }
 
-/* Takes the module's part of the file out of the resident set. */
-void wh_module_evict(const wh_module *module);
-
 #endif

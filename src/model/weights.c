@@ -5,42 +5,32 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
+#include "layer/layer.h"
 
 typedef struct packer {
     const wh_architecture *architecture;
-    wh_type type;
-    int threads;
+    wh_store store;
     size_t bytes; /* packed so far */
 } packer;
 
-/* Call once a matrix has been copied. */
-static void retire(packer *p, const wh_module *module) {
-    p->bytes += (size_t)module->part.outputs * module->inputs * wh_type_bytes(p->type);
-    wh_module_evict(module);
-}
-
-static wh_status copy_vector(packer *p, const void *data, wh_type type, float **vector) {
-    if (!data) return WH_OK;
-    size_t width = p->architecture->hidden;
-    *vector = wh_calloc(width, sizeof **vector, "a norm");
-    if (!*vector) return WH_NO_MEMORY;
-    p->bytes += width * sizeof **vector;
-    return wh_convert(*vector, WH_F32, data, type, width);
+static void count_bytes(packer *p, const wh_module *module) {
+    p->bytes += (size_t)module->part.outputs * module->inputs * wh_type_bytes(p->store.type);
 }
 
 static wh_status pack_norm(packer *p, const wh_module *module, wh_norm *norm) {
     const wh_architecture *a = p->architecture;
     const wh_weight *from = &module->part.weight;
     *norm = (wh_norm){.width = a->hidden, .centered = a->family->layer_norm, .epsilon = a->epsilon};
-    WH_TRY(copy_vector(p, from->data, from->type, &norm->weight));
-    return copy_vector(p, from->bias, from->bias_type, &norm->bias);
+    p->bytes += (from->bias ? 2 : 1) * sizeof(float) * a->hidden;
+    WH_TRY(wh_arena_copy_floats(p->store.arena, from->data, from->type, a->hidden, &norm->weight));
+    return wh_arena_copy_floats(p->store.arena, from->bias, from->bias_type, a->hidden,
+                                &norm->bias);
 }
 
-static wh_status pack_linear(packer *p, const wh_module *module, wh_linear **linear) {
+static wh_status pack_linear(packer *p, const wh_module *module, const wh_linear **linear) {
     if (!wh_module_exists(module)) return WH_OK;
-    WH_TRY(wh_linear_create(&module->part, 1, module->inputs, p->type, p->threads, linear));
-    retire(p, module);
-    return WH_OK;
+    count_bytes(p, module);
+    return wh_linear_create(&p->store, &module->part, 1, module->inputs, linear);
 }
 
 static wh_status pack_attention(packer *p, const wh_block_tensors *from, wh_layer **layer) {
@@ -54,29 +44,25 @@ static wh_status pack_attention(packer *p, const wh_block_tensors *from, wh_laye
         .k = from->k.part.weight,
         .v = from->v.part.weight,
         .o = from->o.part.weight,
-        .weight_type = p->type,
+        .weight_type = p->store.type,
         .rope = {.style = a->family->rope, .frequencies = a->family->rope ? a->frequencies : NULL},
-        .threads = p->threads,
+        .threads = p->store.threads,
     };
-    WH_TRY(wh_layer_create(&desc, layer));
-    retire(p, &from->q);
-    retire(p, &from->k);
-    retire(p, &from->v);
-    retire(p, &from->o);
-    return WH_OK;
+    count_bytes(p, &from->q);
+    count_bytes(p, &from->k);
+    count_bytes(p, &from->v);
+    count_bytes(p, &from->o);
+    return wh_layer_create_in(p->store.arena, &desc, layer);
 }
 
-static wh_status pack_mlp(packer *p, const wh_block_tensors *from, wh_block *block) {
-    WH_TRY(pack_linear(p, &from->down, &block->down));
-    if (!wh_module_exists(&from->gate)) return pack_linear(p, &from->up, &block->up);
+static wh_status pack_up(packer *p, const wh_block_tensors *from, const wh_linear **linear) {
+    if (!wh_module_exists(&from->gate)) return pack_linear(p, &from->up, linear);
     wh_linear_part parts[] = {from->gate.part, from->up.part};
-    WH_TRY(wh_linear_create(parts, 2, from->up.inputs, p->type, p->threads, &block->up));
-    retire(p, &from->gate);
-    retire(p, &from->up);
-    return WH_OK;
+    count_bytes(p, &from->gate);
+    count_bytes(p, &from->up);
+    return wh_linear_create(&p->store, parts, 2, from->up.inputs, linear);
 }
 
-/* A tensor is resident twice while it is packed, so the tables, which are the largest, go first. */
 static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights) {
     WH_TRY(pack_linear(p, &from->embedding, &weights->embedding));
     WH_TRY(pack_linear(p, &from->head, &weights->head));
@@ -88,8 +74,9 @@ static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights
         wh_block *block = &weights->blocks[layer];
         WH_TRY(pack_norm(p, &tensors->attention_norm, &block->attention_norm));
         WH_TRY(pack_norm(p, &tensors->mlp_norm, &block->mlp_norm));
-        WH_TRY(pack_mlp(p, tensors, block));
         WH_TRY(pack_attention(p, tensors, &block->attention));
+        WH_TRY(pack_up(p, tensors, &block->up));
+        WH_TRY(pack_linear(p, &tensors->down, &block->down));
     }
     weights->bytes = p->bytes;
     return WH_OK;
@@ -101,30 +88,14 @@ wh_status wh_weights_create(const wh_architecture *architecture, const wh_tensor
         wh_calloc(1, sizeof *made + architecture->layers * sizeof *made->blocks, "the layers");
     if (!made) return WH_NO_MEMORY;
     made->layers = architecture->layers;
-    wh_status status = pack_all(&(packer){architecture, type, threads, 0}, tensors, made);
+    packer p = {architecture, {&made->arena, type, threads}, 0};
+    wh_status status = pack_all(&p, tensors, made);
     if (status == WH_OK) *weights = made;
     else wh_weights_destroy(made);
     return status;
 }
 
-static void free_norm(wh_norm *norm) {
-    free(norm->weight);
-    free(norm->bias);
-}
-
 void wh_weights_destroy(wh_weights *weights) {
-    if (!weights) return;
-    for (int layer = 0; layer < weights->layers; layer++) {
-        wh_block *block = &weights->blocks[layer];
-        free_norm(&block->attention_norm);
-        free_norm(&block->mlp_norm);
-        wh_layer_destroy(block->attention);
-        wh_linear_destroy(block->up);
-        wh_linear_destroy(block->down);
-    }
-    free_norm(&weights->final_norm);
-    if (weights->head != weights->embedding) wh_linear_destroy(weights->head);
-    wh_linear_destroy(weights->embedding);
-    wh_linear_destroy(weights->positions);
+    if (weights) wh_arena_free(&weights->arena);
     free(weights);
 }

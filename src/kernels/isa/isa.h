@@ -64,6 +64,7 @@ void KERNEL(trim)(const wh_head *head, wh_row *row);
  * and sum. A key that the row does not see gets weight 0. */
 void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states);
 
+void KERNEL(add)(const float *x, const float *addend, int width, float *y);
 void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
 void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
 double KERNEL(log_sum_exp)(const float *x, int count);

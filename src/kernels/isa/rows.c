@@ -12,6 +12,13 @@ VEC_INLINE void store(float *row, int i, int width, vec x) {
     store_elements(WH_F32, row + i, x, width - i);
 }
 
+void KERNEL(add)(const float *x, const float *addend, int width, float *y) {
+    int i = 0;
+    for (; i + VEC_LANES <= width; i += VEC_LANES)
+        vec_store(y + i, vec_load(x + i) + vec_load(addend + i));
+    if (i < width) store(y, i, width, load(x, i, width) + load(addend, i, width));
+}
+
 void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y) {
     int width = norm->width;
     vec sums = {0}, squares = {0};

@@ -15,6 +15,7 @@ const wh_kernels KERNEL(kernels) = {
     .attend = KERNEL(attend),
     .fold = KERNEL(fold),
     .finish = KERNEL(finish),
+    .add = KERNEL(add),
     .normalize = KERNEL(normalize),
     .activate = KERNEL(activate),
     .log_sum_exp = KERNEL(log_sum_exp),

@@ -1,0 +1,169 @@
+/* A layer's forward pass: project, rotate, append, attend, project. */
+#include <string.h>
+
+#include "attention/plan.h"
+#include "base/parallel.h"
+#include "cache/sequence.h"
+#include "layer/layer.h"
+
+typedef struct pass {
+    const wh_kernels *kernels;
+    const wh_layer *layer;
+    const wh_step *step;
+    wh_rows expanded; /* each head's query, head_dim wide */
+    wh_rows queries;  /* as attention takes them: the same, unless they are absorbed */
+    wh_type query_type;
+} pass;
+
+/* ---- Checks ---- */
+
+static bool same_shape(const wh_layer_shape *a, const wh_layer_shape *b) {
+    const wh_attention_desc *x = &a->attention, *y = &b->attention;
+    return a->hidden == b->hidden && a->head_dim == b->head_dim && a->value_dim == b->value_dim &&
+           a->q_rank == b->q_rank && a->kv_rank == b->kv_rank && x->heads == y->heads &&
+           x->kv_heads == y->kv_heads && x->scale == y->scale && x->softcap == y->softcap &&
+           x->window == y->window && wh_rotation_equal(&a->rotation, &b->rotation);
+}
+
+static wh_status check_step(const wh_layer *layer, const wh_step *step) {
+    if (!step->prepared) return WH_FAIL(WH_INVALID, "the step has not been prepared");
+    if (!same_shape(&layer->shape, &step->shape))
+        return WH_FAIL(WH_INVALID, "the step was prepared for a layer of other sizes, RoPE, scale, "
+                                   "softcap or window");
+    if (layer->alibi_slopes && step->out_of_order)
+        return WH_FAIL(WH_UNSUPPORTED, "with ALiBi, each sequence's positions must rise by one");
+    return WH_OK;
+}
+
+/* Checks that the cache is where the step expects it, and picks the queries' type to suit it. */
+static wh_status check_cache(pass *p, int cache_layer) {
+    const wh_step *step = p->step;
+    wh_paged paged;
+    WH_TRY(wh_paged_of_sequences(step->sequences, step->batch, cache_layer, &paged));
+    const wh_kv_shape *shape = &paged.layout.shape;
+    WH_TRY(wh_check_kv_shape(&step->shape.attention, shape));
+    if (shape->latent != (step->shape.kv_rank > 0))
+        return WH_FAIL(WH_INVALID, "only the %s is latent; shape the cache by wh_layer_kv_shape",
+                       shape->latent ? "cache" : "layer");
+    for (int b = 0; b < step->batch; b++) {
+        int held = wh_sequence_layer_length(step->sequences[b], cache_layer);
+        int start = step->key_counts[b] - step->token_counts[b];
+        if (held != start)
+            return WH_FAIL(WH_INVALID,
+                           "sequence %d holds %d tokens in layer %d, but the step was prepared at "
+                           "%d; prepare it again",
+                           b, held, cache_layer, start);
+    }
+    p->query_type = wh_operand_type(p->kernels, shape->type);
+    return WH_OK;
+}
+
+/* ---- MLA ---- */
+
+static wh_rows per_head(float *data, const wh_step *step, int width) {
+    return (wh_rows){data, (int64_t)step->shape.attention.heads * width, width};
+}
+
+static void normalize_latents(void *context, int64_t token) {
+    const pass *p = context;
+    const wh_layer_shape *s = &p->step->shape;
+    float *row = p->step->projected + token * wh_projected_width(s);
+    float *latent = row + wh_keys_offset(s);
+    if (s->q_rank) p->kernels->normalize(&p->layer->q_norm, row, NULL, row);
+    p->kernels->normalize(&p->layer->kv_norm, latent, NULL, latent);
+}
+
+/* Takes each head's query into the latent's space, all but the part that turns. */
+static void absorb_queries(pass *p) {
+    const wh_step *step = p->step;
+    const wh_layer_shape *s = &step->shape;
+    wh_for_rows(step->tokens, s->q_rank + s->kv_rank, step->threads, normalize_latents, p);
+    if (s->q_rank) {
+        wh_rows bottleneck = p->expanded;
+        p->expanded = per_head(step->expanded, step, s->head_dim);
+        wh_linear_apply_strided(p->layer->q_up, bottleneck, step->tokens, p->expanded,
+                                step->scratch, step->threads);
+    }
+    p->queries = per_head(step->absorbed, step, s->attention.head_dim);
+    wh_linear_apply_strided(p->layer->absorb, p->expanded, step->tokens, p->queries, step->scratch,
+                            step->threads);
+}
+
+/* Takes each head's output back out of the latent's space. */
+static const float *expand_outputs(const wh_layer *layer, const wh_step *step) {
+    const wh_layer_shape *s = &step->shape;
+    wh_linear_apply_strided(layer->expand, per_head(step->mixed, step, s->kv_rank), step->tokens,
+                            per_head(step->expanded, step, s->value_dim), step->scratch,
+                            step->threads);
+    return step->expanded;
+}
+
+/* ---- Every layer ---- */
+
+/* Turns a token's queries and keys, and rounds its queries if need be. In MLA the dimensions that
+ * turn follow the latent's. */
+static void rotate_token(void *context, int64_t token) {
+    const pass *p = context;
+    const wh_layer_shape *s = &p->step->shape;
+    int turning = 2 * s->rotation.pairs, dim = s->attention.head_dim, heads = s->attention.heads;
+    const float *angles = p->step->angles + token * turning;
+    float *keys = p->step->projected + token * wh_projected_width(s) + wh_keys_offset(s);
+    for (int head = 0; turning && head < s->attention.kv_heads; head++)
+        wh_rotate(p->kernels, &s->rotation, angles, keys + head * dim + s->kv_rank);
+    for (int head = 0; turning && head < heads; head++) {
+        float *part = wh_row_of(p->queries, token, head) + s->kv_rank;
+        if (s->kv_rank)
+            memcpy(part, wh_row_of(p->expanded, token, head) + s->head_dim - turning,
+                   turning * sizeof *part);
+        wh_rotate(p->kernels, &s->rotation, angles, part);
+    }
+    if (p->query_type == WH_BF16)
+        p->kernels->convert((uint16_t *)p->step->scratch + token * heads * dim, WH_BF16,
+                            wh_row_of(p->queries, token, 0), WH_F32, heads * dim);
+}
+
+static wh_status attend(const pass *p, int cache_layer) {
+    const wh_step *step = p->step;
+    const wh_layer_shape *s = &step->shape;
+    wh_tensor q = {.data = p->queries.data, .token_stride = p->queries.stride};
+    if (p->query_type == WH_BF16) q = (wh_tensor){.data = step->scratch, .type = WH_BF16};
+    wh_kv kv = {
+        .k = {.data = step->projected + wh_keys_offset(s), .token_stride = wh_projected_width(s)}};
+    kv.v = kv.k;
+    if (!s->kv_rank) kv.v.data = step->projected + wh_values_offset(s);
+    if (step->cached) {
+        wh_new_tokens tokens = {.batch = step->batch,
+                                .token_counts = step->token_counts,
+                                .k = kv.k,
+                                .v = kv.v,
+                                .threads = step->threads};
+        WH_TRY(wh_cache_append(step->sequences, cache_layer, &tokens));
+        kv = (wh_kv){.sequences = step->sequences, .layer = cache_layer};
+    }
+    wh_extras extras = {step->mask, p->layer->alibi_slopes, p->layer->sinks, NULL};
+    wh_status status = wh_plan_run(step->plan, &q, &kv, &(wh_tensor){.data = step->mixed}, &extras);
+    for (int b = 0; status != WH_OK && step->cached && b < step->batch; b++)
+        wh_sequence_truncate(step->sequences[b], step->key_counts[b] - step->token_counts[b]);
+    return status;
+}
+
+wh_status wh_layer_forward(const wh_layer *layer, wh_step *step, int cache_layer, const float *x,
+                           float *y) {
+    WH_REQUIRE(layer);
+    WH_REQUIRE(step);
+    WH_REQUIRE(x);
+    WH_REQUIRE(y);
+    const wh_layer_shape *s = &layer->shape;
+    wh_rows projected = {step->projected, wh_projected_width(s), s->head_dim};
+    pass p = {wh_chosen_kernels(), layer, step, projected, projected, WH_F32};
+    WH_TRY(check_step(layer, step));
+    if (step->cached) WH_TRY(check_cache(&p, cache_layer));
+
+    wh_linear_apply(layer->in, x, step->tokens, step->projected, step->scratch, step->threads);
+    if (s->kv_rank) absorb_queries(&p);
+    wh_for_rows(step->tokens, p.queries.stride, step->threads, rotate_token, &p);
+    WH_TRY(attend(&p, cache_layer));
+    const float *heads = s->kv_rank ? expand_outputs(layer, step) : step->mixed;
+    wh_linear_apply(layer->out, heads, step->tokens, y, step->scratch, step->threads);
+    return WH_OK;
+}

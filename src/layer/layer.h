@@ -1,0 +1,73 @@
+/* What a layer and a step hold.
+ *
+ * MLA runs with its up-projections absorbed. A head's score is q . (W_UK c) = (W_UK^T q) . c for a
+ * token's latent c, and its output is W_UV (sum of p c). So attention itself sees MQA: its one key
+ * is [c][the shared part], and its value is the front of that key. */
+#ifndef WH_LAYER_LAYER_H
+#define WH_LAYER_LAYER_H
+
+#include "base/memory.h"
+#include "kernels/rows.h"
+#include "layer/linear.h"
+#include "layer/rope.h"
+
+/* What layers must have in common to share a step. */
+typedef struct wh_layer_shape {
+    int hidden, head_dim, value_dim;
+    int q_rank, kv_rank;         /* 0 without that bottleneck */
+    wh_attention_desc attention; /* the heads, widths and options that the operation sees */
+    wh_rotation rotation;
+} wh_layer_shape;
+
+/* x is projected once, to [queries or their bottleneck][keys][values, unless they are latent]. */
+static inline int wh_keys_offset(const wh_layer_shape *s) {
+    return s->q_rank ? s->q_rank : s->attention.heads * s->head_dim;
+}
+
+static inline int wh_values_offset(const wh_layer_shape *s) {
+    return wh_keys_offset(s) + s->attention.kv_heads * s->attention.head_dim;
+}
+
+static inline int wh_projected_width(const wh_layer_shape *s) {
+    return wh_values_offset(s) + (s->kv_rank ? 0 : s->attention.kv_heads * s->value_dim);
+}
+
+struct wh_layer {
+    wh_arena own_arena; /* holds the layer itself too; empty if it is in another's */
+    wh_layer_shape shape;
+    const wh_linear *in, *out;
+    float *alibi_slopes, *sinks; /* [heads] each, or NULL */
+
+    /* MLA */
+    wh_norm q_norm, kv_norm;
+    const wh_linear *q_up;            /* NULL without the queries' bottleneck */
+    const wh_linear *absorb, *expand; /* for each head: W_UK^T, and W_UV */
+};
+
+/* A layer that lasts as long as the arena. */
+WH_PRIVATE_API wh_status wh_layer_create_in(wh_arena *arena, const wh_layer_desc *desc,
+                                            wh_layer **layer);
+
+struct wh_step {
+    bool prepared;
+    wh_layer_shape shape;
+    wh_plan *plan;
+    int batch, threads;
+    int64_t tokens;
+    bool cached;
+    wh_mask mask;
+    bool out_of_order; /* some sequence's positions do not rise by one */
+
+    wh_buffer memory;        /* holds all that follows */
+    wh_sequence **sequences; /* [batch] */
+    int32_t *token_counts;   /* [batch] */
+    int32_t *key_counts;     /* [batch], once the tokens have joined */
+    float *angles;           /* [tokens][2][pairs] */
+    float *projected;        /* [tokens][wh_projected_width] */
+    float *mixed;            /* [tokens][heads][attention.value_dim]: attention's output */
+    float *expanded; /* MLA, [tokens][heads][head_dim or value_dim]: queries, then outputs */
+    float *absorbed; /* MLA, [tokens][heads][attention.head_dim]: queries */
+    void *scratch;   /* for the projections, and between them for rounded queries */
+};
+
+#endif

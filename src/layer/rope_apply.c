@@ -1,0 +1,111 @@
+/* RoPE on the caller's own tensors. */
+#include "base/parallel.h"
+#include "base/tensor.h"
+#include "kernels/kernels.h"
+#include "layer/rope.h"
+
+enum { TASKS_PER_THREAD = 4, MIN_TASK_ELEMENTS = 16384 };
+
+typedef struct turning {
+    const wh_kernels *kernels;
+    const wh_rope_desc *desc;
+    wh_rotation rotation;
+    wh_rope_tables tables; /* with its defaults filled in */
+    wh_counts counts;
+    int batch;
+    int64_t tokens, tasks;
+    wh_view x, out;
+} turning;
+
+static wh_status check_positions(const turning *t) {
+    const int32_t *positions = t->desc->positions;
+    for (int64_t i = 0; i < (positions ? t->tokens : t->batch); i++) {
+        int position = positions ? positions[i] : (int)wh_max(wh_count(t->counts, (int)i) - 1, 0);
+        if (position < 0 || position >= t->tables.positions)
+            return WH_FAIL(WH_INVALID, "position %d is outside the tables, which have %d rows",
+                           position, t->tables.positions);
+    }
+    return WH_OK;
+}
+
+static wh_status resolve_tables(turning *t) {
+    wh_rope_tables *tables = &t->tables;
+    if (!tables->cosines && !tables->sines) return WH_OK;
+    WH_REQUIRE(tables->cosines);
+    WH_REQUIRE(tables->sines);
+    if (t->desc->rope.theta != 0 || t->desc->rope.frequencies)
+        return WH_FAIL(WH_INVALID, "give either tables, or rope.theta or rope.frequencies");
+    if (!tables->stride) tables->stride = t->rotation.pairs;
+    WH_TRY(wh_check_range("tables.stride", tables->stride, t->rotation.pairs, WH_MAX_TOKENS));
+    WH_TRY(wh_resolve_type("tables.type", tables->type, WH_F32, &tables->type));
+    return check_positions(t);
+}
+
+static wh_status check(turning *t, const wh_tensor *x, const wh_tensor *out) {
+    const wh_rope_desc *desc = t->desc;
+    WH_TRY(wh_get_kernels(&t->kernels));
+    WH_TRY(wh_check_range("heads", desc->heads, 1, WH_MAX_HEADS));
+    WH_TRY(wh_check_range("head_dim", desc->head_dim, 1, WH_MAX_DIM));
+    WH_TRY(wh_check_range("rope.style", desc->rope.style, WH_ROPE_HALF, WH_ROPE_INTERLEAVED));
+    WH_TRY(wh_rotation_of(&desc->rope, desc->head_dim, &t->rotation));
+    WH_TRY(wh_resolve_batch(desc->batch, &t->batch));
+    WH_TRY(wh_check_counts("tokens", t->counts, t->batch, &t->tokens));
+    WH_TRY(wh_view_of("x", x, t->tokens, desc->heads, desc->head_dim, &t->x));
+    WH_TRY(wh_view_of("out", out, t->tokens, desc->heads, desc->head_dim, &t->out));
+    if (out->batch_stride == WH_BROADCAST || out->token_stride == WH_BROADCAST ||
+        out->head_stride == WH_BROADCAST)
+        return WH_FAIL(WH_INVALID, "out cannot have a WH_BROADCAST stride");
+    return resolve_tables(t);
+}
+
+static void find_angles(const turning *t, int position, float *angles) {
+    const wh_rope_tables *tables = &t->tables;
+    if (!tables->cosines) {
+        wh_rotation_angles(&t->rotation, position, angles);
+        return;
+    }
+    int pairs = t->rotation.pairs;
+    int64_t at = (int64_t)position * tables->stride * wh_type_bytes(tables->type);
+    t->kernels->convert(angles, WH_F32, (const char *)tables->cosines + at, tables->type, pairs);
+    t->kernels->convert(angles + pairs, WH_F32, (const char *)tables->sines + at, tables->type,
+                        pairs);
+}
+
+static void turn_token(const turning *t, int sequence, int64_t earlier, int token) {
+    const wh_rope_desc *desc = t->desc;
+    _Alignas(WH_LINE) float angles[WH_MAX_DIM], row[WH_MAX_DIM];
+    find_angles(t, desc->positions ? desc->positions[earlier + token] : token, angles);
+    for (int head = 0; head < desc->heads; head++) {
+        t->kernels->convert(row, WH_F32, wh_view_row(&t->x, sequence, earlier, token, head),
+                            t->x.type, desc->head_dim);
+        wh_rotate(t->kernels, &t->rotation, angles, row);
+        t->kernels->convert(wh_view_row(&t->out, sequence, earlier, token, head), t->out.type, row,
+                            WH_F32, desc->head_dim);
+    }
+}
+
+/* An equal share of the batch's tokens, whichever sequences they are in. */
+static void turn_share(void *context, int64_t index, int worker) {
+    (void)worker;
+    const turning *t = context;
+    int64_t begin = t->tokens * index / t->tasks, end = t->tokens * (index + 1) / t->tasks;
+    int64_t earlier = 0;
+    for (int b = 0; earlier < end; earlier += wh_count(t->counts, b++)) {
+        int64_t last = wh_min(end - earlier, wh_count(t->counts, b));
+        for (int64_t token = wh_max(begin - earlier, 0); token < last; token++)
+            turn_token(t, b, earlier, (int)token);
+    }
+}
+
+wh_status wh_rope_apply(const wh_rope_desc *desc, const wh_tensor *x, const wh_tensor *out) {
+    WH_REQUIRE(desc);
+    turning t = {
+        .desc = desc, .tables = desc->tables, .counts = {desc->tokens, desc->token_counts}};
+    int threads;
+    WH_TRY(wh_resolve_threads(desc->threads, &threads));
+    WH_TRY(check(&t, x, out));
+    int64_t least_tokens = wh_ceil_div(MIN_TASK_ELEMENTS, desc->heads * desc->head_dim);
+    t.tasks = wh_min(wh_ceil_div(t.tokens, least_tokens), TASKS_PER_THREAD * threads);
+    wh_parallel_for(threads, t.tasks, turn_share, &t);
+    return WH_OK;
+}
