@@ -53,10 +53,10 @@ WH_API wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokeniz
 /* Fetches the weights and packs them as weight_type (0: the checkpoint's type). */
 WH_API wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads);
 
-/* A cache for a loaded model, of this type (0: the checkpoint's), with max_tokens as in
- * wh_cache_desc. */
-WH_API wh_status wh_model_create_cache(const wh_model *model, wh_type type, int64_t max_tokens,
-                                       wh_cache **cache);
+/* A cache for a loaded model, with keys of `type` (0: the checkpoint's), values of value_type (0:
+ * type), and max_tokens as in wh_cache_desc. */
+WH_API wh_status wh_model_create_cache(const wh_model *model, wh_type type, wh_type value_type,
+                                       int64_t max_tokens, wh_cache **cache);
 
 /* The working memory of forward passes. It grows to fit the largest batch that it has seen. */
 typedef struct wh_pass wh_pass;

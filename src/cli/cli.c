@@ -24,17 +24,25 @@ cli_option cli_json_option(bool *json) {
 
 /* ---- Values ---- */
 
-static wh_status store_type(const cli_option *option, const char *text) {
+/* Finds text[length] among the types up to `last`. */
+static wh_status find_type(const cli_option *option, const char *text, size_t length, wh_type last,
+                           wh_type *type) {
     char names[64] = "";
-    for (wh_type type = WH_F32; type <= WH_INT4; type++) {
-        if (strcmp(text, wh_type_name(type)) == 0) {
-            *option->type = type;
-            return WH_OK;
-        }
+    for (*type = WH_F32; *type <= last; ++*type) {
+        const char *name = wh_type_name(*type);
+        if (strlen(name) == length && strncmp(text, name, length) == 0) return WH_OK;
         size_t used = strlen(names);
-        snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "", wh_type_name(type));
+        snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "", name);
     }
-    return WH_FAIL(WH_INVALID, "--%s is '%s'; it must be one of %s", option->name, text, names);
+    return WH_FAIL(WH_INVALID, "--%s cannot be '%.*s'; it must be one of %s", option->name,
+                   (int)length, text, names);
+}
+
+static wh_status store_kv_types(const cli_option *option, const char *text) {
+    size_t length = strcspn(text, ",");
+    const char *values = text[length] ? text + length + 1 : text;
+    WH_TRY(find_type(option, text, length, WH_INT4, &option->kv_types->keys));
+    return find_type(option, values, strlen(values), WH_INT4, &option->kv_types->values);
 }
 
 static wh_status store_number(const cli_option *option, const char *text) {
@@ -65,7 +73,10 @@ static wh_status store(const cli_option *option, const char *word) {
 
     if (option->flag) *option->flag = true;
     else if (option->text) *option->text = text;
-    else return option->type ? store_type(option, text) : store_number(option, text);
+    else if (option->type) return find_type(option, text, strlen(text), WH_INT4, option->type);
+    else if (option->float_type)
+        return find_type(option, text, strlen(text), WH_BF16, option->float_type);
+    else return option->kv_types ? store_kv_types(option, text) : store_number(option, text);
     return WH_OK;
 }
 
@@ -194,6 +205,14 @@ double cli_seconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+cli_kv_name cli_format_kv_types(cli_kv_types types) {
+    cli_kv_name name;
+    bool differ = types.keys != types.values;
+    snprintf(name.text, sizeof name.text, "%s%s%s", wh_type_name(types.keys), differ ? "," : "",
+             differ ? wh_type_name(types.values) : "");
+    return name;
 }
 
 cli_size cli_format_size(double bytes) {

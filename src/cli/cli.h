@@ -9,6 +9,10 @@
 /* Exit codes. Functions that return one have already printed the cause of a failure. */
 enum { CLI_OK = 0, CLI_FAILED = 1, CLI_USAGE = 2 };
 
+typedef struct cli_kv_types {
+    wh_type keys, values;
+} cli_kv_types;
+
 /* An option, and the variable that receives it: set one pointer. An option that is not given leaves
  * its variable alone. */
 typedef struct cli_option {
@@ -18,7 +22,8 @@ typedef struct cli_option {
 
     bool *flag;
     const char **text; /* points into argv */
-    wh_type *type;
+    wh_type *type, *float_type;
+    cli_kv_types *kv_types; /* one type for both, or KEYS,VALUES */
     int *integer;
     int64_t *long_integer;
     double *real;
@@ -61,6 +66,13 @@ wh_status cli_print_json(json_t *value);
 
 /* A monotonic clock. */
 double cli_seconds(void);
+
+typedef struct cli_kv_name {
+    char text[16];
+} cli_kv_name;
+
+/* As an option spells them, such as "bf16" or "int8,int4". */
+cli_kv_name cli_format_kv_types(cli_kv_types types);
 
 typedef struct cli_size {
     char text[16];

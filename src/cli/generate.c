@@ -108,7 +108,7 @@ static wh_status write_text(generation *g, const char *text, size_t length) {
 
 static wh_status prefill(generation *g) {
     WH_TRY(prompt_snapshot_restore(&g->snapshot, &g->runner));
-    g->reused = wh_sequence_length(g->runner.sequence);
+    g->reused = wh_sequence_length(g->runner.state.sequence);
     double start = cli_seconds();
     for (int done = g->reused, count; done < g->prompt_count; done += count) {
         count = (int)wh_min(g->runner.options.prefill_chunk, g->prompt_count - done);
@@ -121,9 +121,9 @@ static wh_status prefill(generation *g) {
 /* Chooses a token from the latest logits and records it. */
 static wh_status pick(generation *g, int32_t *id) {
     double logprob;
-    wh_status status = wh_sampler_pick(g->sampler, g->runner.logits, id);
+    wh_status status = wh_sampler_pick(g->sampler, g->runner.state.logits, id);
     if (status != WH_OK) return WH_FAIL(status, "%s; " RUNNER_NOT_FINITE, wh_last_error());
-    WH_TRY(runner_logprob(&g->runner, 0, *id, &logprob));
+    WH_TRY(runner_logprob(&g->runner, g->runner.state.logits, *id, &logprob));
     if (json_array_append_new(g->tokens, json_integer(*id)) != 0 ||
         json_array_append_new(g->logprobs, json_real(logprob)) != 0)
         return WH_FAIL(WH_NO_MEMORY, "out of memory for the result");
@@ -159,7 +159,7 @@ static wh_status decode(generation *g, const request *q) {
 /* ---- Reporting ---- */
 
 static size_t cache_bytes(const generation *g) {
-    return wh_cache_get_usage(g->runner.cache).live_bytes;
+    return wh_cache_get_usage(g->runner.state.cache).live_bytes;
 }
 
 static wh_status print_json(const generation *g, const request *q) {
@@ -177,7 +177,7 @@ static wh_status print_json(const generation *g, const request *q) {
         "finish_reason", g->finish_reason,
         "seed", (json_int_t)q->seed,
         "weights", wh_type_name(r->info->weight_type),
-        "kv", wh_type_name(r->options.kv),
+        "kv", cli_format_kv_types(r->options.kv).text,
         "weight_bytes", (json_int_t)r->info->weight_bytes,
         "cache_bytes", (json_int_t)cache_bytes(g),
         "prefill_seconds", g->prefill_seconds,
@@ -200,8 +200,8 @@ static void print_summary(const generation *g, const request *q) {
     /* The first token comes from the prefill's logits, and takes no pass of its own. */
     if (made > 1) fprintf(stderr, " at %.1f/s", (double)(made - 1) / g->decode_seconds);
     fprintf(stderr, ", cache %s (%s, %d query and %d KV heads)",
-            cli_format_size((double)cache_bytes(g)).text, wh_type_name(g->runner.options.kv),
-            info->heads, info->kv_heads);
+            cli_format_size((double)cache_bytes(g)).text,
+            cli_format_kv_types(g->runner.options.kv).text, info->heads, info->kv_heads);
     if (q->temperature > 0) fprintf(stderr, ", seed %" PRId64, q->seed);
     fputc('\n', stderr);
 }

@@ -34,12 +34,13 @@ wh_status prompt_snapshot_restore(const prompt_snapshot *s, runner *r) {
     int length = (int)wh_min(s->common, s->count - 1);
     if (length < wh_snapshot_get_info(s->saved)->min_length) length = 0;
     wh_sequence *restored;
-    wh_status status = wh_snapshot_load(s->saved, r->info->identity, length, r->cache, &restored);
+    wh_status status =
+        wh_snapshot_load(s->saved, r->info->identity, length, r->state.cache, &restored);
     if (status == WH_INVALID)
         return WH_FAIL(status, "%s; delete it or name another file", wh_last_error());
     WH_TRY(status);
-    wh_sequence_release(r->sequence);
-    r->sequence = restored;
+    wh_sequence_release(r->state.sequence);
+    r->state.sequence = restored;
     return WH_OK;
 }
 
@@ -48,5 +49,5 @@ wh_status prompt_snapshot_save(const prompt_snapshot *s, const runner *r) {
     if (s->common == s->count && s->count > wh_snapshot_get_info(s->saved)->min_length)
         return WH_OK;
     wh_snapshot_desc desc = {.model = r->info->identity, .tokens = s->prompt};
-    return wh_snapshot_save(r->sequence, &desc, s->path);
+    return wh_snapshot_save(r->state.sequence, &desc, s->path);
 }

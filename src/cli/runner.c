@@ -14,13 +14,14 @@ enum { DEFAULT_PREFILL_CHUNK = 256 };
 
 cli_option runner_weights_option(runner_options *options) {
     return (cli_option){"weights", "TYPE", "f32, f16 or bf16 (default: the checkpoint's)",
-                        .type = &options->weights};
+                        .float_type = &options->weights};
 }
 
 cli_option runner_kv_option(runner_options *options) {
     return (cli_option){"kv", "TYPE",
-                        "the cache's type: f32, f16 or bf16 (default: the checkpoint's)",
-                        .type = &options->kv};
+                        "the cache's type: f32, f16, bf16, int8 or int4, or KEYS,VALUES such as "
+                        "int8,int4 (default: the checkpoint's)",
+                        .kv_types = &options->kv};
 }
 
 cli_option runner_chunk_option(runner_options *options) {
@@ -60,34 +61,51 @@ wh_status runner_open(runner *r, const runner_options *options, const char *text
     return status;
 }
 
+static wh_status create_state(const runner *r, cli_kv_types kv, int max_tokens, int max_outputs,
+                              runner_state *state) {
+    WH_TRY(wh_model_create_cache(r->model, kv.keys, kv.values, max_tokens, &state->cache));
+    WH_TRY(wh_sequence_create(state->cache, &state->sequence));
+    state->logits = wh_calloc(max_outputs, r->info->vocabulary * sizeof(float), "the logits");
+    return state->logits ? WH_OK : WH_NO_MEMORY;
+}
+
+static void destroy_state(runner_state *state) {
+    free(state->logits);
+    wh_cache_destroy(state->cache);
+}
+
 wh_status runner_load(runner *r, int max_tokens, int max_outputs) {
-    WH_TRY(wh_model_load(r->model, r->options.weights, r->options.threads));
-    if (!r->options.kv) r->options.kv = r->info->checkpoint_type;
-    WH_TRY(wh_model_create_cache(r->model, r->options.kv, max_tokens, &r->cache));
-    WH_TRY(wh_sequence_create(r->cache, &r->sequence));
+    runner_options *o = &r->options;
+    WH_TRY(wh_model_load(r->model, o->weights, o->threads));
+    if (!o->kv.keys) o->kv.keys = o->kv.values = r->info->checkpoint_type;
+    WH_TRY(create_state(r, o->kv, max_tokens, max_outputs, &r->state));
+    if (o->baseline_kv.keys)
+        WH_TRY(create_state(r, o->baseline_kv, max_tokens, max_outputs, &r->baseline));
     WH_TRY(wh_pass_create(&r->pass));
     r->output_rows = wh_calloc(max_outputs, sizeof *r->output_rows, "the logits");
-    r->logits = wh_calloc(max_outputs, r->info->vocabulary * sizeof *r->logits, "the logits");
-    return r->output_rows && r->logits ? WH_OK : WH_NO_MEMORY;
+    return r->output_rows ? WH_OK : WH_NO_MEMORY;
 }
 
 wh_status runner_feed(runner *r, const int32_t *ids, int count, int outputs) {
     for (int i = 0; i < outputs; i++) r->output_rows[i] = count - outputs + i;
     wh_batch batch = {
         .count = 1,
-        .sequences = &r->sequence,
+        .sequences = &r->state.sequence,
         .token_counts = &count,
         .ids = ids,
         .outputs = outputs,
         .output_rows = r->output_rows,
-        .logits = r->logits,
+        .logits = r->state.logits,
         .threads = r->options.threads,
     };
+    WH_TRY(wh_model_forward(r->model, r->pass, &batch));
+    if (!r->baseline.cache) return WH_OK;
+    batch.sequences = &r->baseline.sequence;
+    batch.logits = r->baseline.logits;
     return wh_model_forward(r->model, r->pass, &batch);
 }
 
-wh_status runner_logprob(const runner *r, int row, int32_t id, double *logprob) {
-    const float *logits = r->logits + (size_t)row * r->info->vocabulary;
+wh_status runner_logprob(const runner *r, const float *logits, int32_t id, double *logprob) {
     *logprob = logits[id] - wh_log_sum_exp(logits, r->info->vocabulary);
     if (isfinite(*logprob)) return WH_OK;
     return WH_FAIL(WH_INVALID, "a logit is not a finite number; " RUNNER_NOT_FINITE);
@@ -95,10 +113,10 @@ wh_status runner_logprob(const runner *r, int row, int32_t id, double *logprob) 
 
 void runner_close(runner *r) {
     progress_end(&r->progress);
-    free(r->logits);
     free(r->output_rows);
     wh_pass_destroy(r->pass);
-    wh_cache_destroy(r->cache);
+    destroy_state(&r->baseline);
+    destroy_state(&r->state);
     free(r->ids);
     wh_tokenizer_destroy(r->tokenizer);
     wh_model_destroy(r->model);

@@ -80,7 +80,7 @@ static int set_up(void **state) {
     assert_int_equal(wh_model_open(&(wh_model_desc){.name = "."}, &r.model), WH_OK);
     assert_int_equal(wh_model_load(r.model, 0, 0), WH_OK);
     assert_int_equal(wh_pass_create(&r.pass), WH_OK);
-    assert_int_equal(wh_model_create_cache(r.model, 0, 5 * WH_PAGE_TOKENS, &r.cache), WH_OK);
+    assert_int_equal(wh_model_create_cache(r.model, 0, 0, 5 * WH_PAGE_TOKENS, &r.cache), WH_OK);
     for (int s = 0; s < SEQUENCES; s++)
         assert_int_equal(wh_sequence_create(r.cache, &r.sequences[s]), WH_OK);
     for (int i = 0; i < 2 * CONTEXT; i++) r.ids[i] = (i * i + i / 7) % VOCABULARY;
@@ -184,7 +184,7 @@ static void a_model_describes_itself_before_it_is_loaded_once(void **state) {
     assert_string_equal(info->family, "gpt2");
     assert_int_equal(info->context, CONTEXT);
     assert_int_equal(info->stop_count, 0);
-    assert_int_equal(wh_model_create_cache(model, 0, 1, &cache), WH_INVALID);
+    assert_int_equal(wh_model_create_cache(model, 0, 0, 1, &cache), WH_INVALID);
     assert_int_equal(wh_model_load(model, (wh_type)99, 0), WH_INVALID);
     assert_int_equal(wh_model_load(model, WH_BF16, 0), WH_OK);
     assert_int_equal(info->checkpoint_type, WH_F32);

@@ -5,7 +5,7 @@ from ctypes import Structure, byref, c_bool, c_char_p, c_int, c_int64, c_void_p
 
 import torch
 
-DEFAULT, F32, F16, BF16 = range(4)
+DEFAULT, F32, F16, BF16, INT8, INT4 = range(6)
 
 
 class ModelDesc(Structure):
@@ -41,7 +41,7 @@ def forward(engine, model, working, sequence, ids, vocabulary):
     return logits
 
 
-def our_logits(engine, folder, ids, vocabulary, kind=F32, decoded=4):
+def our_logits(engine, folder, ids, vocabulary, kind=F32, decoded=4, kv=None):
     """[len(ids)][vocabulary], from one prefill and then `decoded` steps of one token."""
 
     def check(status):
@@ -54,7 +54,7 @@ def our_logits(engine, folder, ids, vocabulary, kind=F32, decoded=4):
         stack.callback(engine.wh_pass_destroy, working)
         check(engine.wh_model_open(byref(ModelDesc(bytes(folder))), byref(model)))
         check(engine.wh_model_load(model, kind, 0))
-        check(engine.wh_model_create_cache(model, kind, c_int64(len(ids)), byref(cache)))
+        check(engine.wh_model_create_cache(model, kv or kind, 0, c_int64(len(ids)), byref(cache)))
         check(engine.wh_sequence_create(cache, byref(sequence)))
         check(engine.wh_pass_create(byref(working)))
         steps = [ids[:-decoded], *([token] for token in ids[-decoded:])]
