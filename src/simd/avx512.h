@@ -86,7 +86,7 @@ VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
 #define VEC_INT8_DOT
 
 /* As assembly for the reason given at vec_dot_bf16. */
-VEC_INLINE ivec vec_dot_u8i8(ivec sum, ivec unsigned_bytes, ivec signed_bytes) {
+VEC_INLINE vec vec_dot_u8i8(vec sum, vec unsigned_bytes, vec signed_bytes) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sum;
 }

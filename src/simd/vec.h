@@ -21,7 +21,7 @@
  *
  * and, if it defines VEC_INT8_DOT:
  *
- *   vec_dot_u8i8(sum, a, b)        sum + the dot product of each lane's unsigned and signed bytes
+ *   vec_dot_u8i8(sum, a, b)        the int32 sum + each lane's unsigned bytes . its signed bytes
  *   vec_round_u8(a, b, c, d)       4 * VEC_LANES values from 0 to 255, in order, as bytes
  *
  * and, if it defines VEC_BF16_DOT:
@@ -69,6 +69,14 @@ VEC_INLINE vec vec_load(const void *from) {
 }
 
 VEC_INLINE void vec_store(void *to, vec x) { memcpy(to, &x, sizeof x); }
+
+/* x itself. After a loop, it stops gcc from carrying a second copy of x through it in another type. */
+VEC_INLINE vec vec_settle(vec x) {
+#ifdef __AVX2__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
 
 /* Four bytes, in every lane. */
 VEC_INLINE vec vec_broadcast(const void *from) {

@@ -53,7 +53,7 @@ VEC_INLINE vec load_part(format f, const char *b, int part) {
 VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
 #ifdef VEC_INT8_DOT
     if (sums_integers(f))
-        return (vec)vec_dot_u8i8((ivec)sum, (ivec)(flips(f) ? b : a), (ivec)(flips(f) ? a : b));
+        return flips(f) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
 #endif
 #ifdef VEC_BF16_DOT
     if (f == BF16_DOT) return vec_dot_bf16(sum, a, b);
@@ -126,6 +126,7 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
         b += k->b_stride;
     } while (--steps);
     k->prefetch = prefetch;
+ UNROLLED_FOR (int r = 0; r < rows; r++) UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_settle(sums[r][v]);
 
     if (flips(f) || (is_coded(f) && !sums_integers(f) && k->column_scales))
         store_sums(f, rows, vectors, *k, sums, true, false);
