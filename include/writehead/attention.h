@@ -10,7 +10,7 @@
  *
  * On one build and instruction set, a query's output has the same bits whatever the batch, the
  * thread count, the prefill chunking, the pages it shares, and whether its keys are in pages or in
- * tensors. */
+ * tensors. A NaN stays a NaN, but its sign and payload may differ. */
 #ifndef WRITEHEAD_ATTENTION_H
 #define WRITEHEAD_ATTENTION_H
 

@@ -207,9 +207,9 @@ static wh_status allocate(wh_plan *plan) {
 }
 
 wh_status wh_divide_work(wh_plan *plan) {
-    double pieces, cost = make_blocks(plan, WH_BLOCK_ROWS, &pieces);
+    double pieces, cost = make_blocks(plan, WH_JOB_ROWS, &pieces);
     plan->threads = cost < MIN_PARALLEL_COST ? 1 : plan->desc.threads;
-    for (int rows = WH_BLOCK_ROWS / 2; rows >= MIN_BLOCK_ROWS && pieces < 2 * plan->threads - 2;
+    for (int rows = WH_JOB_ROWS / 2; rows >= MIN_BLOCK_ROWS && pieces < 2 * plan->threads - 2;
          rows /= 2)
         cost = make_blocks(plan, rows, &pieces);
     walk(plan, cost);

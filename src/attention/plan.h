@@ -14,8 +14,6 @@
 #include "attention/source.h"
 #include "base/memory.h"
 
-enum { WH_BLOCK_ROWS = 96 }; /* at most */
-
 /* A sequence of the batch. Members that share pages are neighbours. */
 typedef struct wh_member {
     int sequence; /* its place in the batch */

@@ -70,7 +70,7 @@ static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
     const wh_plan *plan = call->plan;
     const wh_block *block = &plan->blocks[task->block];
     place first = place_of(plan, block, 0), p = first;
-    wh_row rows[WH_BLOCK_ROWS];
+    wh_row rows[WH_JOB_ROWS];
     bool whole = task->partial < 0;
     for (int i = 0; i < block->rows; i++, next_place(plan, &p)) {
         describe_row(call, &p, (wh_range){task->begin, task->end}, &rows[i]);

@@ -4,7 +4,10 @@
 #include "attention/plan.h"
 
 /* A sequence with more rows is bound by arithmetic, and gains nothing by sharing a read. */
-enum { MOST_SHARING_ROWS = WH_BLOCK_ROWS / 2 };
+enum { MOST_SHARING_ROWS = WH_JOB_ROWS / 2 };
+
+/* Prefixes within prefixes. A row keeps states for each, so the limit bounds the scratch memory. */
+enum { MOST_NESTING = 6 };
 
 typedef struct sharer {
     const wh_plan *plan;
@@ -51,10 +54,12 @@ static void find_shared(wh_plan *plan, const wh_source *source) {
 }
 
 /* Forms the parties of members first to last, whose keys before `begin` are the parent's. */
-static void form(wh_plan *plan, int first, int last, int begin, int parent) {
+static void form(wh_plan *plan, int first, int last, int begin, int parent, int nesting) {
     const wh_member *members = plan->members;
     int end = members[first].keys;
     for (int m = first + 1; m <= last; m++) end = (int)wh_min(end, members[m].shared);
+    bool may_nest = nesting < MOST_NESTING;
+    if (first < last && !may_nest) end = begin;
     if (first == last || end > begin) {
         int end_row = members[last].first_row + members[last].queries * plan->group;
         plan->parties[plan->party_count] = (wh_party){.member = first,
@@ -67,8 +72,8 @@ static void form(wh_plan *plan, int first, int last, int begin, int parent) {
         parent = plan->party_count++;
     }
     for (int m = first, start = first; first < last && m <= last; m++) {
-        if (m < last && members[m + 1].shared > end) continue;
-        form(plan, start, m, end, parent);
+        if (may_nest && m < last && members[m + 1].shared > end) continue;
+        form(plan, start, m, end, parent, nesting + (end > begin));
         start = m + 1;
     }
 }
@@ -79,7 +84,7 @@ void wh_form_parties(wh_plan *plan, const wh_source *source) {
         plan->members[m].first_row = rows;
         rows += plan->members[m].queries * plan->group;
     }
-    form(plan, 0, plan->desc.batch - 1, 0, -1);
+    form(plan, 0, plan->desc.batch - 1, 0, -1, 0);
 }
 
 wh_status wh_check_sharing(const wh_plan *plan, const wh_source *source) {

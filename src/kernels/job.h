@@ -8,7 +8,7 @@
 
 #include "kernels/panel.h"
 
-enum { WH_SEGMENT = 512 };
+enum { WH_SEGMENT = 512, WH_JOB_ROWS = 96 /* at most */ };
 
 /* Where the tree divides segments begin to end - 1: at the multiple of the highest power of two. */
 static inline int wh_tree_split(int begin, int end) {

@@ -1,7 +1,12 @@
 /* The primitives of vec.h in AVX2, with FMA and F16C. */
 #include <immintrin.h>
 
-VEC_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+/* Given the intrinsic, gcc 12 moves the micro-kernel's sums between registers until they spill. */
+VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    return c;
+}
+
 VEC_INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 
 VEC_INLINE float vec_max_of(vec x) {

@@ -22,7 +22,8 @@
  * and, if it defines VEC_INT8_DOT:
  *
  *   vec_dot_u8i8(sum, a, b)        the int32 sum + each lane's unsigned bytes . its signed bytes
- *   vec_round_u8(a, b, c, d)       4 * VEC_LANES values from 0 to 255, in order, as bytes
+ *   vec_round_u8(a, b, c, d)       4 * VEC_LANES values from 0 to 255, in order, as bytes; NaN
+ * gives 0
  *
  * and, if it defines VEC_BF16_DOT:
  *
@@ -70,7 +71,8 @@ VEC_INLINE vec vec_load(const void *from) {
 
 VEC_INLINE void vec_store(void *to, vec x) { memcpy(to, &x, sizeof x); }
 
-/* x itself. After a loop, it stops gcc from carrying a second copy of x through it in another type. */
+/* x itself. After a loop, it stops gcc from carrying a second copy of x through it in another type.
+ */
 VEC_INLINE vec vec_settle(vec x) {
 #ifdef __AVX2__
     __asm__("" : "+v"(x));

@@ -1,7 +1,20 @@
 /* What turns a product with a tile of integer codes back into real numbers. */
 #include "kernels/isa/codes.h"
 
-enum { TILE_VECTORS = WH_TILE / VEC_LANES };
+/* Rows are taken a few at a time, so that they can share the work of crossing the lanes. */
+enum { TILE_VECTORS = WH_TILE / VEC_LANES, ROWS = 4 };
+
+VEC_INLINE vec combine(bool sum, vec a, vec b) { return sum ? a + b : vec_max(a, b); }
+
+/* Lane r gets the sum, or the maximum, of the lanes of x[r]. The order is the same for every r. */
+VEC_INLINE vec reduce_rows(bool sum, const vec x[ROWS]) {
+    vec low = combine(sum, vec_zip32(x[0], x[1], 0), vec_zip32(x[0], x[1], 1));
+    vec high = combine(sum, vec_zip32(x[2], x[3], 0), vec_zip32(x[2], x[3], 1));
+    vec all = combine(sum, vec_zip64(low, high, 0), vec_zip64(low, high, 1));
+    UNROLLED_FOR (int bit = 4; bit < VEC_LANES; bit += bit)
+        all = combine(sum, all, vec_swap(all, bit));
+    return all;
+}
 
 static void load_anchor(const wh_panel *keys, const char *tile, int width, float *anchor) {
     hadamard(anchor, load_padded(anchor, WH_BF16, tile + keys->anchor_offset, width));
@@ -12,16 +25,17 @@ void KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, const char *ke
     _Alignas(WH_LINE) float anchor[WH_MAX_DIM];
     int width = wh_coded_width(head->head_dim), stride = wh_operand_bytes(head->head_dim, WH_F32);
     load_anchor(&head->keys, keys, width, anchor);
-    for (int r = tile->first_row, end = r + tile->rows; r < end; r++) {
-        const float *query = (const float *)(job->queries + r * stride);
-        vec sums[2] = {{0}, {0}};
-        int i = 0;
-        for (; i + 2 * VEC_LANES <= width; i += 2 * VEC_LANES)
-            UNROLLED_FOR (int v = 0; v < 2; v++)
-                sums[v] = vec_fma(vec_load(query + i + v * VEC_LANES),
-                                  vec_load(anchor + i + v * VEC_LANES), sums[v]);
-        if (i < width) sums[0] = vec_fma(vec_load(query + i), vec_load(anchor + i), sums[0]);
-        job->key_factors[r].offset = vec_sum_of(sums[0] + sums[1]);
+    wh_factors *factors = job->key_factors;
+    for (int first = tile->first_row, last = first + tile->rows - 1; first <= last; first += ROWS) {
+        vec sums[ROWS] = {{0}};
+        for (int i = 0; i < width; i += VEC_LANES)
+            UNROLLED_FOR (int r = 0; r < ROWS; r++) {
+                const char *query = job->queries + wh_min(first + r, last) * stride;
+                sums[r] = vec_fma(vec_load(query + 4L * i), vec_load(anchor + i), sums[r]);
+            }
+        vec offsets = reduce_rows(true, sums);
+        UNROLLED_FOR (int r = 0; r < ROWS; r++)
+            factors[wh_min(first + r, last)].offset = offsets[r];
     }
 }
 
@@ -43,28 +57,44 @@ static void add_anchor(const wh_job *job, const wh_tile *tile, const float *weig
     }
 }
 
-/* Multiplies a row's weights by the values' scales, in place, and returns the scale that is left.
- */
-VEC_INLINE float scale_row(float *weights, const vec *scales) {
-    vec scaled[TILE_VECTORS];
-    /* An unseen value may have any scale. Its weight of 0 then gives 0 or NaN, which vec_max drops.
-     */
-    UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++)
-        scaled[v] = vec_max(vec_load(weights + v * VEC_LANES) * scales[v], vec_splat(0));
+/* These multiply the rows' weights by the values' scales. An unseen value may have any scale: its
+ * weight of 0 then gives 0 or NaN, and both vec_max and vec_round_u8 drop a NaN. */
 #ifdef VEC_INT8_DOT
-    vec most = vec_splat(1e-35f);
-    UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++) most = vec_max(scaled[v], most);
-    float scale = vec_max_of(most) * (1.0f / 255), inverse = 1 / scale;
-    UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v += 4)
-        vec_store(weights + v / 4 * VEC_LANES,
-                  vec_round_u8(scaled[v] * inverse, scaled[v + 1] * inverse,
-                               scaled[v + 2] * inverse, scaled[v + 3] * inverse));
-    return scale;
-#else
-    UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++) vec_store(weights + v * VEC_LANES, scaled[v]);
-    return 1;
-#endif
+VEC_INLINE void scale_rows(float *weights, int first_row, int last, const vec *scales,
+                           wh_factors *factors) {
+    float inverses[WH_JOB_ROWS + ROWS];
+    for (int first = first_row; first <= last; first += ROWS) {
+        vec most[ROWS];
+        UNROLLED_FOR (int r = 0; r < ROWS; r++) {
+            const float *row = weights + wh_min(first + r, last) * WH_SCORE_STRIDE;
+            most[r] = vec_splat(1e-35f);
+            UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++)
+                most[r] = vec_max(vec_load(row + v * VEC_LANES) * scales[v], most[r]);
+        }
+        vec scale = reduce_rows(false, most) * (1.0f / 255), inverse = 1 / scale;
+        memcpy(inverses + first, &inverse, ROWS * sizeof(float));
+        UNROLLED_FOR (int r = 0; r < ROWS; r++) factors[wh_min(first + r, last)].scale = scale[r];
+    }
+    for (int r = first_row; r <= last; r++) {
+        float *row = weights + r * WH_SCORE_STRIDE;
+        vec x[TILE_VECTORS];
+        UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++)
+            x[v] = vec_load(row + v * VEC_LANES) * scales[v] * inverses[r];
+        UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v += 4)
+            vec_store(row + v / 4 * VEC_LANES, vec_round_u8(x[v], x[v + 1], x[v + 2], x[v + 3]));
+    }
 }
+#else
+VEC_INLINE void scale_rows(float *weights, int first_row, int last, const vec *scales,
+                           wh_factors *factors) {
+    for (int r = first_row; r <= last; r++) {
+        float *row = weights + r * WH_SCORE_STRIDE;
+        for (int v = 0; v < TILE_VECTORS; v++, row += VEC_LANES)
+            vec_store(row, vec_max(vec_load(row) * scales[v], vec_splat(0)));
+        factors[r].scale = 1;
+    }
+}
+#endif
 
 void KERNEL(scale_weights)(const wh_job *job, const wh_tile *tile, float *weights, bool accumulate,
                            float *states) {
@@ -75,7 +105,6 @@ void KERNEL(scale_weights)(const wh_job *job, const wh_tile *tile, float *weight
     if (head->latent) add_anchor(job, tile, weights, accumulate, states);
     vec scales[TILE_VECTORS];
     UNROLLED_FOR (int v = 0; v < TILE_VECTORS; v++) scales[v] = vec_load(from + v * VEC_BYTES);
-    wh_factors *factors = job->value_factors;
-    for (int r = tile->first_row, end = r + tile->rows; r < end; r++)
-        factors[r].scale = scale_row(weights + r * WH_SCORE_STRIDE, scales);
+    scale_rows(weights, tile->first_row, tile->first_row + tile->rows - 1, scales,
+               job->value_factors);
 }

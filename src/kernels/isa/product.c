@@ -52,8 +52,7 @@ VEC_INLINE vec load_part(format f, const char *b, int part) {
 
 VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
 #ifdef VEC_INT8_DOT
-    if (sums_integers(f))
-        return flips(f) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
+    if (sums_integers(f)) return flips(f) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
 #endif
 #ifdef VEC_BF16_DOT
     if (f == BF16_DOT) return vec_dot_bf16(sum, a, b);
@@ -115,6 +114,7 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
         }
         UNROLLED_FOR (int part = 0; part < parts_of(f); part++, a += 4) {
             vec columns[MAX_VECTORS];
+
             UNROLLED_FOR (int v = 0; v < vectors; v++)
                 columns[v] = load_part(f, b + v * vector_bytes(f), part);
             UNROLLED_FOR (int r = 0; r < rows; r++) {
@@ -126,7 +126,8 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
         b += k->b_stride;
     } while (--steps);
     k->prefetch = prefetch;
- UNROLLED_FOR (int r = 0; r < rows; r++) UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_settle(sums[r][v]);
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_settle(sums[r][v]);
 
     if (flips(f) || (is_coded(f) && !sums_integers(f) && k->column_scales))
         store_sums(f, rows, vectors, *k, sums, true, false);
@@ -174,6 +175,9 @@ VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int
     unsigned stride = ((unsigned)p->prefetch.bytes + pairs - 1) / pairs;
     k->prefetch = p->prefetch.start;
     k->prefetch_stride = stride < 2 * WH_LINE ? stride : 2 * WH_LINE;
+    /* A short product cannot cover it all, as when a tile has scales after its codes. */
+    for (int64_t at = k->prefetch_stride * pairs; at < p->prefetch.bytes; at += WH_LINE)
+        __builtin_prefetch(p->prefetch.start + at);
     k->prefetch_gap = stride > WH_LINE ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
 }
 

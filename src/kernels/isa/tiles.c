@@ -51,11 +51,9 @@ const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *ti
                         s.width % WH_COLUMN_MULTIPLE == 0;
         if (is_panel && (tile->rows <= FEW_ROWS || (uintptr_t)packing.from % WH_LINE == 0))
             return packing.from;
-        /* With few rows most of the time is spent packing, so that is where to prefetch. */
-        if (prefetch->start && (tile->rows <= FEW_ROWS || !prefetch->bytes)) {
+        /* With few rows most of the time is spent packing, so that prefetches too. */
+        if (prefetch->start && (tile->rows <= FEW_ROWS || !prefetch->bytes))
             packing.ahead = (intptr_t)prefetch->start - (intptr_t)packing.from;
-            prefetch->bytes = 0;
-        }
     }
     (values ? KERNEL(pack_depths) : KERNEL(pack_columns))(&packing);
     return job->tile;

@@ -72,7 +72,7 @@ VEC_INLINE wh_span look_ahead(const wh_job *job, lookahead *next, int start) {
 }
 
 VEC_INLINE lookahead start_lookahead(const wh_job *job) {
-    enum { LEAD_BYTES = 16384 };
+    enum { LEAD_BYTES = 8192 };
     lookahead next = {.start = job->begin & -WH_TILE};
     for (int64_t lead = 0; lead < LEAD_BYTES && next.start < job->end;
          lead += job->head->keys.bytes)
