@@ -1,4 +1,5 @@
 /* Runs a plan: its tasks, and then the merges of the rows that several tasks had a part in. */
+#include <float.h>
 #include <math.h>
 
 #include "attention/call.h"
@@ -52,6 +53,8 @@ static void finish(const wh_call *call, const place *p, float *state) {
     double sum = state[WH_STATE_SUM], total = sum;
     if (extras->sinks || extras->lse) {
         double largest = sum == 0 ? -INFINITY : (double)state[WH_STATE_MAX] * call->head.scale;
+        if (sum != 0 && state[WH_STATE_MAX] == -FLT_MAX)
+            largest = -FLT_MAX; /* a mask's clamped value */
         double sink = extras->sinks ? extras->sinks[p->head] : -INFINITY;
         if (sum != 0 && extras->sinks) total += exp(sink - largest);
         double lse = sum == 0 || isinf(total) ? sink : largest + log(total);
