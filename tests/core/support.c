@@ -28,7 +28,8 @@ void *allocate(size_t count, size_t size) { return keep(calloc(count ? count : 1
 void *allocate_fenced(size_t bytes, fence side) {
     size_t page = sysconf(_SC_PAGESIZE), open = (bytes + page - 1) / page * page;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    char *data = keep(mmap(NULL, open + 2 * page, PROT_NONE, flags, -1, 0), open + 2 * page);
+    int access = getenv("TEST_READABLE_FENCES") ? PROT_READ : PROT_NONE;
+    char *data = keep(mmap(NULL, open + 2 * page, access, flags, -1, 0), open + 2 * page);
     if (open) assert_int_equal(mprotect(data + page, open, PROT_READ | PROT_WRITE), 0);
     return data + page + (side == FENCE_AFTER ? open - bytes : 0);
 }
