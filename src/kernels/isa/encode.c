@@ -83,6 +83,7 @@ void KERNEL(encode_keys)(const wh_packing *p) {
         for (int i = 0; i < width; i += VEC_LANES)
             vec_store(x + i, vec_load(x + i) - load_elements(WH_BF16, anchor + 2 * i, VEC_LANES));
         float scale = encode(panel->type, x, width, (uint8_t *)words);
+        if (isinf(scale)) scale = NAN; /* a score of -infinity would hide the key */
         memcpy(p->to + panel->scales_offset + token * sizeof scale, &scale, sizeof scale);
         for (int64_t step = 0, steps = width / panel->pack; step < steps; step++) {
             uint32_t word =
