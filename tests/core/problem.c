@@ -137,8 +137,8 @@ wh_pages poisoned_pages(const problem *p) {
     wh_pages pages = {.shape = {.kv_heads = d->kv_heads,
                                 .head_dim = d->head_dim,
                                 .value_dim = d->value_dim,
-                                .type = p->k.type,
-                                .value_type = p->v.type,
+                                .type = p->page_key_type ? p->page_key_type : p->k.type,
+                                .value_type = p->page_value_type ? p->page_value_type : p->v.type,
                                 .latent = p->latent}};
     pages.tables = shuffled_tables(p, WH_PAGE_TOKENS, &pages.page_count);
     size_t bytes;

@@ -86,6 +86,7 @@ typedef struct problem {
     wh_extras extras;      /* without lse */
     bool wants_lse;
     bool latent; /* v is a copy of the front of k, and the library is given only k */
+    wh_type page_key_type, page_value_type; /* 0: those of k and v */
 } problem;
 
 problem make_problem(wh_attention_desc desc, wh_type type);
