@@ -26,6 +26,12 @@ typedef struct wh_span {
     bool continues; /* what lies just past it will be read too */
 } wh_span;
 
+/* Rows that will be read next, and are not in one piece. */
+typedef struct wh_scattered {
+    const wh_tiles *tiles;
+    int first, count, row_bytes;
+} wh_scattered;
+
 /* C = A B, or C += A B. Each element of C is summed in the order of the depth, so its bits depend
  * on nothing but its own row of A and column of B. */
 typedef struct wh_product {
@@ -42,7 +48,8 @@ typedef struct wh_product {
      * unsigned A. */
     const wh_factors *factors; /* [rows] */
     const char *column_scales;
-    wh_span prefetch; /* spread over the arithmetic */
+    wh_span prefetch;       /* spread over the arithmetic */
+    wh_scattered scattered; /* likewise */
 } wh_product;
 
 typedef struct wh_kernels {

@@ -29,9 +29,9 @@ static void score(const wh_job *job, wh_segment s, lookahead *next) {
         wh_tile t = tile_at(job, start, false);
         product.rows = t.rows;
         product.columns = t.count;
-        product.prefetch = look_ahead(job, next, start);
+        product.prefetch = look_ahead(job, next, start, &product.scattered);
         product.a = queries + t.first_row * product.a_stride;
-        product.b = read_tile(job, false, t, &product.prefetch);
+        product.b = read_tile(job, false, t, &product);
         product.c = job->scores + t.first_row * WH_SCORE_STRIDE + (start - s.start);
         if (coded) {
             KERNEL(score_anchor)(job, &t, product.b);
@@ -82,7 +82,7 @@ VEC_INLINE void add_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product 
     for (int column = 0; column < head->value_columns; column += width) {
         product->columns = (int)wh_min(width, head->value_columns - column);
         if (head->latent) KERNEL(values_from_keys)(job, &t, column, product->columns);
-        product->b = head->latent ? job->tile : read_tile(job, true, t, &product->prefetch);
+        product->b = head->latent ? job->tile : read_tile(job, true, t, product);
         if (erase) product->b = without_unseen(job, &t, product->b);
         product->c = states + t.first_row * product->c_stride + WH_STATE_VALUES + column;
         KERNEL(multiply)(product);
@@ -94,7 +94,7 @@ VEC_INLINE void add_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product 
 static void add_values(const wh_job *job, wh_segment s, lookahead *next, float *states) {
     wh_product product = value_product(job->head);
     for (int start = s.begin; start < s.end; start += WH_TILE) {
-        product.prefetch = look_ahead(job, next, -WH_TILE);
+        product.prefetch = look_ahead(job, next, -WH_TILE, &product.scattered);
         /* The first tile starts every row's sum. */
         add_tile(job, s, tile_at(job, start, start == s.begin), &product, states, false);
     }

@@ -33,9 +33,9 @@ typedef struct wh_tile {
     int first_row, rows;
 } wh_tile;
 
-/* The panel of a tile that is not stored as one. It may take the prefetching upon itself. */
+/* The panel of a tile that is not stored as one. It helps with the product's prefetching. */
 const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
-                               wh_span *prefetch);
+                               const wh_product *product);
 
 /* Puts a latent tile's values, from column `first` on, in job->tile. */
 void KERNEL(values_from_keys)(const wh_job *job, const wh_tile *tile, int first, int columns);

@@ -181,6 +181,13 @@ VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int
     k->prefetch_gap = stride > WH_LINE ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
 }
 
+static void prefetch_rows(const wh_scattered *rows, unsigned part, unsigned parts) {
+    for (unsigned i = rows->count * part / parts; i < rows->count * (part + 1) / parts; i++) {
+        const char *row = wh_row_address(rows->tiles, rows->first + (int)i);
+        for (int at = 0; at < rows->row_bytes; at += WH_LINE) __builtin_prefetch(row + at);
+    }
+}
+
 void KERNEL(multiply)(const wh_product *p) {
     format f = format_of(p);
     unsigned runs = (p->rows + MAX_ROWS - 1U) / MAX_ROWS;
@@ -197,6 +204,7 @@ void KERNEL(multiply)(const wh_product *p) {
     /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
     for (unsigned run = 0, row = 0; run < runs; run++) {
         int rows = p->rows / runs + (run < p->rows % runs);
+        if (p->scattered.count) prefetch_rows(&p->scattered, run, runs);
         for (int v = 0, width = vectors_for(rows); v < vectors; v += width) {
             while (v + width > vectors) width /= 2;
             k.b = p->b + v * vector_bytes(f);

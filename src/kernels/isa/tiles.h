@@ -32,8 +32,10 @@ typedef struct lookahead {
     bool second_half;
 } lookahead;
 
-/* The next tile that has not been prefetched. It has no bytes if it is not in one piece. */
-VEC_INLINE wh_span next_tile(const wh_job *job, lookahead *next) {
+/* The next tile that has not been prefetched. If it is not in one piece, it goes to `rows` instead.
+ */
+VEC_INLINE wh_span next_tile(const wh_job *job, lookahead *next, wh_scattered *rows) {
+    rows->count = 0;
     if (next->start >= job->end) return (wh_span){0};
     side s = side_of(job, next->values);
     wh_span span = {.continues = next->start + WH_TILE < job->end};
@@ -42,10 +44,14 @@ VEC_INLINE wh_span next_tile(const wh_job *job, lookahead *next) {
         span.start = wh_page_address(s.tiles, *page);
         span.bytes = s.panel->bytes;
         span.continues = span.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
-    } else if (!s.tiles->pages) {
-        span.start = wh_row_address(s.tiles, next->start);
-        if (s.tiles->token_stride == s.width * wh_type_bytes(s.panel->type))
-            span.bytes = wh_min(WH_TILE, job->end - next->start) * s.tiles->token_stride;
+    } else {
+        int first = (int)wh_max(next->start, job->begin),
+            row_bytes = s.width * wh_type_bytes(s.panel->type);
+        int count = (int)wh_min(next->start + WH_TILE, job->end) - first;
+        if (s.tiles->token_stride == row_bytes && s.tiles->page_tokens % WH_TILE == 0)
+            span = (wh_span){wh_row_address(s.tiles, first), (int64_t)count * row_bytes,
+                             span.continues};
+        else *rows = (wh_scattered){s.tiles, first, count, row_bytes};
     }
     wh_segment segment = segment_at(job, next->start);
     next->start += WH_TILE;
@@ -57,14 +63,14 @@ VEC_INLINE wh_span next_tile(const wh_job *job, lookahead *next) {
 }
 
 /* What to prefetch during the product with the tile at `start`. */
-VEC_INLINE wh_span look_ahead(const wh_job *job, lookahead *next, int start) {
+VEC_INLINE wh_span look_ahead(const wh_job *job, lookahead *next, int start, wh_scattered *rows) {
     if (!job->head->latent || next->start <= start + WH_TILE) {
         next->second_half = false;
-        return next_tile(job, next);
+        return next_tile(job, next, rows);
     }
     /* A latent tile is read from memory once for two products, so half a tile keeps pace. */
     lookahead after = *next;
-    wh_span span = next_tile(job, &after);
+    wh_span span = next_tile(job, &after, rows);
     span.bytes /= 2;
     if (next->second_half) span.start += span.bytes, *next = after;
     next->second_half = !next->second_half && span.bytes;
@@ -76,14 +82,15 @@ VEC_INLINE lookahead start_lookahead(const wh_job *job) {
     lookahead next = {.start = job->begin & -WH_TILE};
     for (int64_t lead = 0; lead < LEAD_BYTES && next.start < job->end;
          lead += job->head->keys.bytes)
-        next_tile(job, &next);
+        next_tile(job, &next, &(wh_scattered){0});
     return next;
 }
 
-VEC_INLINE const char *read_tile(const wh_job *job, bool values, wh_tile tile, wh_span *prefetch) {
+VEC_INLINE const char *read_tile(const wh_job *job, bool values, wh_tile tile,
+                                 const wh_product *product) {
     const wh_tiles *tiles = side_of(job, values).tiles;
     if (tiles->packed) return wh_tile_address(tiles, tile.start);
-    return KERNEL(make_panel)(job, values, &tile, prefetch);
+    return KERNEL(make_panel)(job, values, &tile, product);
 }
 
 #endif
