@@ -4,6 +4,7 @@
 #include <omp.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <time.h>
 
 #include "base/cgroup.h"
 #include "base/sizes.h"
@@ -34,8 +35,36 @@ wh_status wh_resolve_threads(int requested, int *threads) {
     return WH_OK;
 }
 
+static int64_t nanoseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000L + time.tv_nsec;
+}
+
+/* When other programs keep the cores busy, an OpenMP loop waits a whole time slice for any thread
+ * that is not running, and a model's short loops become a hundred times slower than on one thread.
+ * So a caller whose loops keep stalling runs them alone for a while, and for longer each time. */
+typedef struct stalls {
+    int64_t alone_until;
+    int in_a_row;
+} stalls;
+
+static _Thread_local stalls stalled;
+
+/* lost is the time by which a loop was slower than one thread would have been. */
+static void note_loss(int64_t start, int64_t end, int64_t lost) {
+    enum { STALL = 500000, LONGEST_STALL = 20000000, SOON = 4, MOST_DOUBLINGS = 6 };
+    if (lost < STALL) return;
+    lost = wh_min(lost, LONGEST_STALL);
+    bool again = start - stalled.alone_until < SOON * lost;
+    stalled.in_a_row = again ? (int)wh_min(stalled.in_a_row + 1, MOST_DOUBLINGS) : 0;
+    stalled.alone_until = end + (lost << stalled.in_a_row) - lost;
+}
+
 void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *context) {
-    if (threads <= 1 || count <= 1) {
+    bool alone = threads <= 1 || count <= 1;
+    int64_t start = alone ? 0 : nanoseconds(), own_work = 0;
+    if (alone || start < stalled.alone_until) {
         for (int64_t index = 0; index < count; index++) body(context, index, 0);
         return;
     }
@@ -43,12 +72,16 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
 #pragma omp parallel num_threads(threads)
     {
         int worker = omp_get_thread_num(), team = omp_get_num_threads();
+        int64_t begun = worker == 0 ? nanoseconds() : 0;
         for (int64_t index = worker; index < count;) {
             body(context, index, worker);
             if (count <= team) break;
             index = team + atomic_fetch_add_explicit(&taken, 1, memory_order_relaxed);
         }
+        if (worker == 0) own_work = nanoseconds() - begun;
     }
+    int64_t end = nanoseconds();
+    note_loss(start, end, end - start - own_work * wh_min(threads, count));
 }
 
 enum { TASK_FLOATS = 16384 };
