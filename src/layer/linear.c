@@ -179,6 +179,8 @@ size_t wh_linear_scratch_bytes(int inputs, int64_t rows) {
 typedef struct application {
     const wh_linear *linear;
     wh_rows x, y;
+    const wh_activation *f; /* NULL: x is taken as it is */
+    bool gated;
     int64_t rows, blocks, tasks;
     int slices, slice_depth;
     char *operands; /* [heads][slices][rows][slice_depth]: x, as the products take it */
@@ -194,18 +196,22 @@ static int depth_of(const application *a, int slice) {
     return (int)wh_min(a->slice_depth, a->linear->inputs - slice * a->slice_depth);
 }
 
+static void copy_slice(const application *a, const float *x, int depth, char *operand) {
+    const wh_kernels *kernels = a->linear->kernels;
+    _Alignas(WH_LINE) float activated[MAX_SLICE_DEPTH];
+    if (a->f)
+        kernels->activate(*a->f, x, a->gated ? x + a->linear->inputs : NULL, depth, activated);
+    kernels->convert(operand, a->operand_type, a->f ? activated : x, WH_F32, depth);
+    int element = wh_type_bytes(a->operand_type);
+    if (depth % 2) memset(operand + depth * element, 0, element);
+}
+
 static void copy_row(void *context, int64_t row) {
     const application *a = context;
-    int element = wh_type_bytes(a->operand_type);
-    for (int head = 0; head < a->linear->heads; head++) {
-        for (int slice = 0; slice < a->slices; slice++) {
-            const float *x = wh_row_of(a->x, row, head) + slice * a->slice_depth;
-            char *operand = operand_of(a, head, slice, row);
-            int depth = depth_of(a, slice);
-            a->linear->kernels->convert(operand, a->operand_type, x, WH_F32, depth);
-            if (depth % 2) memset(operand + depth * element, 0, element);
-        }
-    }
+    for (int head = 0; head < a->linear->heads; head++)
+        for (int slice = 0; slice < a->slices; slice++)
+            copy_slice(a, wh_row_of(a->x, row, head) + slice * a->slice_depth, depth_of(a, slice),
+                       operand_of(a, head, slice, row));
 }
 
 /* Rounding errors grow with the length of a running sum, so in f32 each slice is summed apart. That
@@ -276,27 +282,34 @@ static void choose_slices(application *a) {
         (int)wh_round_up(wh_ceil_div(linear->inputs, a->slices), WH_LINE / sizeof(uint16_t));
 }
 
+/* `a` gives the matrix, x, y, the rows, the activation and the scratch memory. */
+static void apply(application a, int threads) {
+    const wh_linear *linear = a.linear;
+    int64_t heads = linear->heads;
+    if (a.rows * heads * linear->outputs < MIN_PARALLEL_COST / linear->inputs) threads = 1;
+    a.blocks = wh_ceil_div(a.rows, BLOCK_ROWS);
+    a.tasks = (a.rows <= FEW_ROWS ? 2 : 4) * threads;
+    a.operand_type = wh_operand_type(linear->kernels, linear->panel.type);
+    choose_slices(&a);
+    wh_for_rows(a.rows, heads * linear->inputs, threads, copy_row, &a);
+    wh_parallel_for(threads, a.tasks, apply_task, &a);
+}
+
 void wh_linear_apply_strided(const wh_linear *linear, wh_rows x, int64_t rows, wh_rows y,
                              void *scratch, int threads) {
-    int64_t heads = linear->heads;
-    if (rows * heads * linear->outputs < MIN_PARALLEL_COST / linear->inputs) threads = 1;
-    application a = {.linear = linear,
-                     .x = x,
-                     .y = y,
-                     .rows = rows,
-                     .blocks = wh_ceil_div(rows, BLOCK_ROWS),
-                     .tasks = (rows <= FEW_ROWS ? 2 : 4) * threads,
-                     .operands = scratch,
-                     .operand_type = wh_operand_type(linear->kernels, linear->panel.type)};
-    choose_slices(&a);
-    wh_for_rows(rows, heads * linear->inputs, threads, copy_row, &a);
-    wh_parallel_for(threads, a.tasks, apply_task, &a);
+    apply((application){linear, x, y, .rows = rows, .operands = scratch}, threads);
 }
 
 void wh_linear_apply(const wh_linear *linear, const float *x, int64_t rows, float *y, void *scratch,
                      int threads) {
     wh_linear_apply_strided(linear, (wh_rows){(float *)x, linear->inputs, 0}, rows,
                             (wh_rows){y, linear->outputs, 0}, scratch, threads);
+}
+
+void wh_linear_apply_activated(const wh_linear *linear, wh_activation f, bool gated, const float *x,
+                               int64_t rows, float *y, void *scratch, int threads) {
+    wh_rows from = {(float *)x, linear->inputs * (gated ? 2 : 1), 0}, to = {y, linear->outputs, 0};
+    apply((application){linear, from, to, &f, gated, .rows = rows, .operands = scratch}, threads);
 }
 
 void wh_linear_get_row(const wh_linear *linear, int output, float *row) {

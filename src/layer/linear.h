@@ -3,6 +3,7 @@
 #ifndef WH_LAYER_LINEAR_H
 #define WH_LAYER_LINEAR_H
 
+#include "kernels/rows.h"
 #include "layer/arena.h"
 #include "writehead/layer.h"
 
@@ -39,6 +40,12 @@ WH_PRIVATE_API size_t wh_linear_scratch_bytes(int inputs, int64_t rows);
 /* x is [rows][inputs] and y is [rows][outputs]; they must not overlap. threads is at least 1. */
 WH_PRIVATE_API void wh_linear_apply(const wh_linear *linear, const float *x, int64_t rows, float *y,
                                     void *scratch, int threads);
+
+/* The same for f(x). If gated, a row of x is [gate][up], twice as wide, and the matrix takes
+ * f(gate) * up. */
+WH_PRIVATE_API void wh_linear_apply_activated(const wh_linear *linear, wh_activation f, bool gated,
+                                              const float *x, int64_t rows, float *y, void *scratch,
+                                              int threads);
 
 /* A [rows][heads][width] array. */
 typedef struct wh_rows {

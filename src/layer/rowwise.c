@@ -23,27 +23,6 @@ void wh_add_and_normalize(const wh_norm *norm, float *x, const float *addend, in
     wh_for_rows(rows, norm->width, threads, normalize_row, &n);
 }
 
-typedef struct activating {
-    const wh_kernels *kernels;
-    wh_activation f;
-    bool gated;
-    int width;
-    const float *x;
-    float *y;
-} activating;
-
-static void activate_row(void *context, int64_t row) {
-    const activating *a = context;
-    const float *x = a->x + row * a->width * (a->gated ? 2 : 1);
-    a->kernels->activate(a->f, x, a->gated ? x + a->width : NULL, a->width, a->y + row * a->width);
-}
-
-void wh_activate(wh_activation f, bool gated, const float *x, int64_t rows, int width, float *y,
-                 int threads) {
-    activating a = {wh_chosen_kernels(), f, gated, width, x, y};
-    wh_for_rows(rows, width, threads, activate_row, &a);
-}
-
 double wh_log_sum_exp(const float *x, int count) {
     return wh_chosen_kernels()->log_sum_exp(x, count);
 }

@@ -10,12 +10,11 @@
 
 struct wh_pass {
     wh_step *step;
-    wh_buffer starts;    /* [batch]: each sequence's length before the pass */
-    wh_buffer residual;  /* [rows][hidden] */
-    wh_buffer branch;    /* [rows][hidden]: what goes into attention or the MLP, and comes out */
-    wh_buffer raised;    /* [rows][mlp_width], twice as wide with a gate */
-    wh_buffer activated; /* [rows][mlp_width] */
-    wh_buffer scratch;   /* for wh_linear_apply */
+    wh_buffer starts;   /* [batch]: each sequence's length before the pass */
+    wh_buffer residual; /* [rows][hidden] */
+    wh_buffer branch;   /* [rows][hidden]: what goes into attention or the MLP, and comes out */
+    wh_buffer raised;   /* [rows][mlp_width], twice as wide with a gate */
+    wh_buffer scratch;  /* for wh_linear_apply */
 };
 
 wh_status wh_pass_create(wh_pass **pass) {
@@ -35,7 +34,6 @@ void wh_pass_destroy(wh_pass *pass) {
     wh_buffer_free(&pass->residual);
     wh_buffer_free(&pass->branch);
     wh_buffer_free(&pass->raised);
-    wh_buffer_free(&pass->activated);
     wh_buffer_free(&pass->scratch);
     free(pass);
 }
@@ -85,7 +83,6 @@ static wh_status reserve(const wh_architecture *a, wh_pass *pass, int sequences,
     WH_TRY(wh_buffer_reserve(&pass->residual, narrow, what));
     WH_TRY(wh_buffer_reserve(&pass->branch, narrow, what));
     WH_TRY(wh_buffer_reserve(&pass->raised, wh_size_mul(wide, is_gated(a) ? 2 : 1), what));
-    WH_TRY(wh_buffer_reserve(&pass->activated, wide, what));
     int most_inputs = (int)wh_max(a->hidden, a->mlp_width);
     return wh_buffer_reserve(&pass->scratch, wh_linear_scratch_bytes(most_inputs, rows), what);
 }
@@ -117,10 +114,9 @@ static void keep_outputs(const wh_batch *batch, float *x, int64_t width) {
 static void apply_mlp(const wh_architecture *a, const wh_block *block, wh_pass *pass, int64_t rows,
                       int threads) {
     float *branch = pass->branch.data, *raised = pass->raised.data;
-    float *activated = pass->activated.data;
     wh_linear_apply(block->up, branch, rows, raised, pass->scratch.data, threads);
-    wh_activate(a->activation, is_gated(a), raised, rows, a->mlp_width, activated, threads);
-    wh_linear_apply(block->down, activated, rows, branch, pass->scratch.data, threads);
+    wh_linear_apply_activated(block->down, a->activation, is_gated(a), raised, rows, branch,
+                              pass->scratch.data, threads);
 }
 
 /* Each norm first adds the branch before it to the residual. */
