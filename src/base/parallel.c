@@ -83,23 +83,3 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
     int64_t end = nanoseconds();
     note_loss(start, end, end - start - own_work * wh_min(threads, count));
 }
-
-enum { TASK_FLOATS = 16384 };
-
-typedef struct row_loop {
-    int64_t rows, task_rows;
-    wh_row_body *body;
-    void *context;
-} row_loop;
-
-static void run_rows(void *context, int64_t index, int worker) {
-    (void)worker;
-    const row_loop *loop = context;
-    int64_t end = wh_min(loop->rows, (index + 1) * loop->task_rows);
-    for (int64_t row = index * loop->task_rows; row < end; row++) loop->body(loop->context, row);
-}
-
-void wh_for_rows(int64_t rows, int64_t width, int threads, wh_row_body *body, void *context) {
-    row_loop loop = {rows, wh_ceil_div(TASK_FLOATS, width), body, context};
-    wh_parallel_for(threads, wh_ceil_div(rows, loop.task_rows), run_rows, &loop);
-}

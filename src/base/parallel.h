@@ -12,11 +12,6 @@ typedef void wh_loop_body(void *context, int64_t index, int worker);
  * whenever a team's size changes. */
 WH_PRIVATE_API void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *context);
 
-typedef void wh_row_body(void *context, int64_t row);
-
-/* Calls body for each row, on threads if rows x width floats are enough to gain by them. */
-void wh_for_rows(int64_t rows, int64_t width, int threads, wh_row_body *body, void *context);
-
 /* Checks a descriptor's thread count, and replaces 0 by the default. */
 WH_PRIVATE_API wh_status wh_resolve_threads(int requested, int *threads);
 

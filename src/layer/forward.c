@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "attention/plan.h"
-#include "base/parallel.h"
 #include "cache/sequence.h"
 #include "layer/layer.h"
+#include "layer/spread.h"
 
 typedef struct pass {
     const wh_kernels *kernels;
@@ -77,7 +77,7 @@ static void normalize_latents(void *context, int64_t token) {
 static void absorb_queries(pass *p) {
     const wh_step *step = p->step;
     const wh_layer_shape *s = &step->shape;
-    wh_for_rows(step->tokens, s->q_rank + s->kv_rank, step->threads, normalize_latents, p);
+    wh_spread_rows(step->tokens, s->q_rank + s->kv_rank, step->threads, normalize_latents, p);
     if (s->q_rank) {
         wh_rows bottleneck = p->expanded;
         p->expanded = per_head(step->expanded, step, s->head_dim);
@@ -161,7 +161,7 @@ wh_status wh_layer_forward(const wh_layer *layer, wh_step *step, int cache_layer
 
     wh_linear_apply(layer->in, x, step->tokens, step->projected, step->scratch, step->threads);
     if (s->kv_rank) absorb_queries(&p);
-    wh_for_rows(step->tokens, p.queries.stride, step->threads, rotate_token, &p);
+    wh_spread_rows(step->tokens, p.queries.stride, step->threads, rotate_token, &p);
     WH_TRY(attend(&p, cache_layer));
     const float *heads = s->kv_rank ? expand_outputs(layer, step) : step->mixed;
     wh_linear_apply(layer->out, heads, step->tokens, y, step->scratch, step->threads);

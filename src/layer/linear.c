@@ -3,16 +3,16 @@
 
 #include <string.h>
 
-#include "base/parallel.h"
 #include "base/tensor.h"
 #include "kernels/kernels.h"
+#include "layer/spread.h"
 
 enum {
     BAND_BYTES = 8 << 20, /* of the source, packed between evictions */
     BLOCK_ROWS = 144,     /* rows that share one pass over the weights */
     SLICE_BYTES = 32768,  /* of a tile, held in the CPU's cache across those rows */
     MAX_SLICE_DEPTH = SLICE_BYTES / WH_TILE / sizeof(uint16_t),
-    FEW_ROWS = 12,               /* so few that reading the weights takes the time */
+    FEW_ROWS = 12, /* so few that reading the weights takes the time, and half slices are quicker */
     MIN_PARALLEL_COST = 1 << 16, /* weights x rows */
 };
 
@@ -181,7 +181,7 @@ typedef struct application {
     wh_rows x, y;
     const wh_activation *f; /* NULL: x is taken as it is */
     bool gated;
-    int64_t rows, blocks, tasks;
+    int64_t rows, blocks;
     int slices, slice_depth;
     char *operands; /* [heads][slices][rows][slice_depth]: x, as the products take it */
     wh_type operand_type;
@@ -242,7 +242,12 @@ static void multiply_tile(const application *a, int head, int index, int64_t fir
     }
 }
 
-static void apply_tile(const application *a, int64_t block, int head, int index) {
+/* One of [blocks][heads][tiles]. */
+static void apply_tile(void *context, int64_t number) {
+    const application *a = context;
+    int heads = a->linear->heads, tiles = a->linear->tile_count;
+    int index = (int)(number % tiles), head = (int)(number / tiles % heads);
+    int64_t block = number / tiles / heads;
     const tile *t = &a->linear->tiles[index];
     int64_t first_row = a->rows * block / a->blocks;
     int rows = (int)(a->rows * (block + 1) / a->blocks - first_row);
@@ -254,22 +259,6 @@ static void apply_tile(const application *a, int64_t block, int head, int index)
             __builtin_prefetch(y + WH_TILE + i, 1, 2); /* the next tile's */
         a->linear->kernels->add(sums[row], t->bias, t->outputs, y);
     }
-}
-
-/* Of the [blocks][heads][tiles] to do. Each task is shorter than the one before, so that the
- * threads end together although they seldom leave one stream of weights for another. */
-static int64_t task_start(const application *a, int64_t task) {
-    int64_t total = a->blocks * a->linear->heads * a->linear->tile_count;
-    double left = (double)(a->tasks - task) / (double)a->tasks;
-    return total - (int64_t)((double)total * left * left + 0.5);
-}
-
-static void apply_task(void *context, int64_t task, int worker) {
-    (void)worker;
-    const application *a = context;
-    int heads = a->linear->heads, tiles = a->linear->tile_count;
-    for (int64_t i = task_start(a, task), end = task_start(a, task + 1); i < end; i++)
-        apply_tile(a, i / tiles / heads, (int)(i / tiles % heads), (int)(i % tiles));
 }
 
 /* Equal slices of whole cache lines. In f32 they decide the bits, so they ignore the rows. */
@@ -288,11 +277,10 @@ static void apply(application a, int threads) {
     int64_t heads = linear->heads;
     if (a.rows * heads * linear->outputs < MIN_PARALLEL_COST / linear->inputs) threads = 1;
     a.blocks = wh_ceil_div(a.rows, BLOCK_ROWS);
-    a.tasks = (a.rows <= FEW_ROWS ? 2 : 4) * threads;
     a.operand_type = wh_operand_type(linear->kernels, linear->panel.type);
     choose_slices(&a);
-    wh_for_rows(a.rows, heads * linear->inputs, threads, copy_row, &a);
-    wh_parallel_for(threads, a.tasks, apply_task, &a);
+    wh_spread_rows(a.rows, heads * linear->inputs, threads, copy_row, &a);
+    wh_spread(threads, a.blocks * heads * linear->tile_count, apply_tile, &a);
 }
 
 void wh_linear_apply_strided(const wh_linear *linear, wh_rows x, int64_t rows, wh_rows y,

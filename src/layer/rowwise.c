@@ -1,8 +1,8 @@
 /* Runs the row kernels over a batch. */
 #include "layer/rowwise.h"
 
-#include "base/parallel.h"
 #include "kernels/kernels.h"
+#include "layer/spread.h"
 
 typedef struct normalizing {
     const wh_kernels *kernels;
@@ -20,7 +20,7 @@ static void normalize_row(void *context, int64_t row) {
 void wh_add_and_normalize(const wh_norm *norm, float *x, const float *addend, int64_t rows,
                           float *y, int threads) {
     normalizing n = {wh_chosen_kernels(), norm, x, y, addend};
-    wh_for_rows(rows, norm->width, threads, normalize_row, &n);
+    wh_spread_rows(rows, norm->width, threads, normalize_row, &n);
 }
 
 double wh_log_sum_exp(const float *x, int count) {

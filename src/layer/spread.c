@@ -1,0 +1,53 @@
+/* Runs of a loop, each with a counter that any thread may take from. */
+#include "layer/spread.h"
+
+#include <stdatomic.h>
+
+#include "base/sizes.h"
+
+enum { MAX_RUNS = 256, TAKEN_FLOATS = 16384 };
+
+typedef struct run {
+    _Alignas(WH_LINE) atomic_llong next;
+} run;
+
+typedef struct loop {
+    int64_t count, taken; /* in all, and at a time */
+    wh_spread_body *body;
+    void *context;
+    int run_count;
+    run *runs;
+} loop;
+
+static int64_t start_of(const loop *l, int64_t index) { return l->count * index / l->run_count; }
+
+static void finish_run(const loop *l, int64_t index) {
+    atomic_llong *next = &l->runs[index].next;
+    int64_t end = start_of(l, index + 1);
+    while (atomic_load_explicit(next, memory_order_relaxed) < end) {
+        int64_t first = atomic_fetch_add_explicit(next, l->taken, memory_order_relaxed);
+        for (int64_t i = first; i < end && i < first + l->taken; i++) l->body(l->context, i);
+    }
+}
+
+static void work(void *context, int64_t own, int worker) {
+    (void)worker;
+    const loop *l = context;
+    for (int i = 0; i < l->run_count; i++) finish_run(l, (own + i) % l->run_count);
+}
+
+static void spread(loop l, int threads) {
+    run runs[MAX_RUNS];
+    l.runs = runs;
+    l.run_count = (int)wh_min(wh_min(threads, MAX_RUNS), wh_ceil_div(l.count, l.taken));
+    for (int i = 0; i < l.run_count; i++) atomic_init(&runs[i].next, start_of(&l, i));
+    wh_parallel_for(threads, l.run_count, work, &l);
+}
+
+void wh_spread(int threads, int64_t count, wh_spread_body *body, void *context) {
+    spread((loop){count, 1, body, .context = context}, threads);
+}
+
+void wh_spread_rows(int64_t rows, int64_t width, int threads, wh_spread_body *body, void *context) {
+    spread((loop){rows, wh_ceil_div(TAKEN_FLOATS, width), body, .context = context}, threads);
+}
