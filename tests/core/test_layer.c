@@ -51,6 +51,19 @@ static void every_weight_type_and_cache_type_follows_the_equations(void **state)
     }
 }
 
+static void an_int8_cache_is_close_and_gives_the_same_bits_in_any_chunks(void **state) {
+    for (int seed = 0; seed < 8; seed++, clean_up_layers(state)) {
+        wh_layer_desc d = layer_of_seed(seed);
+        wh_layer *layer = make_layer(&d);
+        wh_step_desc step = {.tokens = 90, .causal = true};
+        step.sequences = make_sequences(cache_for(layer, WH_INT8), 2);
+        const float *x = random_floats(90 * d.hidden), *y = run_layer(layer, d.hidden, step, x);
+        assert_close(y, reference_layer(&d, &step, x), 90 * d.hidden, 2e-2);
+        step.sequences++;
+        assert_same_bits(run_in_chunks(layer, d.hidden, step, x), y, 90 * d.hidden);
+    }
+}
+
 static void default_sizes_are_those_of_mha_with_rope_on_the_whole_head(void **state) {
     (void)state;
     seed_random(0);
@@ -232,6 +245,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         LAYER_TEST(ragged_batches_without_a_cache_follow_the_equations),
         LAYER_TEST(every_weight_type_and_cache_type_follows_the_equations),
+        LAYER_TEST(an_int8_cache_is_close_and_gives_the_same_bits_in_any_chunks),
         LAYER_TEST(default_sizes_are_those_of_mha_with_rope_on_the_whole_head),
         LAYER_TEST(deepseeks_sizes_cache_576_values_a_token),
         LAYER_TEST(windows_softcaps_sinks_and_slopes_follow_the_equations),
