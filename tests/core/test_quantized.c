@@ -33,7 +33,7 @@ static int level_at(const uint8_t *tile, wh_type type, int depth, int column, in
 
 static void decode_row(const uint8_t *tile, wh_type type, bool is_key, int width, int slot,
                        float *row) {
-    int wide = padded(width), levels[WH_MAX_DIM];
+    int wide = padded(width), levels[WH_MAX_DIM] = {0};
     const uint8_t *scales = tile + wide * (type == WH_INT8 ? 64 : 32);
     for (int i = 0; i < wide; i++)
         levels[i] =

@@ -22,13 +22,17 @@ TEXT = (
 )
 
 
+def fetch(model):
+    try:
+        paths = [hf_hub_download(model, file) for file in FILES]
+    except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+        pytest.skip(f"{model} cannot be fetched: {type(error).__name__}")
+    return Path(paths[-1]).parent
+
+
 @pytest.fixture(scope="module", params=MODELS)
 def folder(request):
-    try:
-        paths = [hf_hub_download(request.param, file) for file in FILES]
-    except (LocalEntryNotFoundError, HfHubHTTPError) as error:
-        pytest.skip(f"{request.param} cannot be fetched: {type(error).__name__}")
-    return Path(paths[-1]).parent
+    return fetch(request.param)
 
 
 @pytest.fixture(scope="module")
