@@ -175,7 +175,7 @@ static wh_scratch scratch_for(const wh_plan *plan) {
     size_t tile_bytes = wh_value_panel(WH_F32, (int)wh_max(desc->head_dim, desc->value_dim)).bytes;
     wh_scratch s = {0};
     s.queries = wh_carve(&s.bytes, rows, wh_operand_bytes(desc->head_dim, WH_F32));
-    s.query_codes = wh_carve(&s.bytes, rows, wh_operand_bytes(desc->head_dim, WH_INT8));
+    s.query_codes = wh_carve(&s.bytes, rows, wh_operand_bytes(desc->head_dim, WH_F32));
     s.factors = wh_carve(&s.bytes, rows, 2 * sizeof(wh_factors));
     s.scores = wh_carve(&s.bytes, rows, WH_SCORE_STRIDE * sizeof(float));
     s.states = wh_carve(&s.bytes, rows, state_bytes);

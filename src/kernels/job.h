@@ -110,7 +110,7 @@ typedef struct wh_job {
     float *scores;                           /* [row_count][WH_SCORE_STRIDE] */
     char *tile;                              /* the larger of the two panels */
     char *gathered;                          /* a tile's rows */
-    char *query_codes;                       /* [row_count][wh_operand_bytes] */
+    char *query_codes;                       /* the same, rotated, for coded keys */
     wh_factors *key_factors, *value_factors; /* [row_count] */
     float *spare;                            /* [wh_tree_levels - 1][row_count][wh_state_floats] */
     float *states;                           /* [row_count][wh_state_floats] */

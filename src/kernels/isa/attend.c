@@ -19,7 +19,7 @@ VEC_INLINE wh_tile tile_at(const wh_job *job, int start, bool every_row) {
 static void score(const wh_job *job, wh_segment s, lookahead *next) {
     const wh_head *head = job->head;
     bool coded = wh_is_coded(head->keys.type);
-    const char *queries = head->query_operand == WH_INT8 ? job->query_codes : job->queries;
+    const char *queries = coded ? job->query_codes : job->queries;
     wh_product product = {.depth = coded ? wh_coded_width(head->head_dim) : head->head_dim,
                           .a_type = head->query_operand,
                           .a_stride = wh_operand_bytes(head->head_dim, head->query_operand),

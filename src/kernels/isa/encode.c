@@ -115,12 +115,17 @@ void KERNEL(encode_queries)(const wh_job *job) {
     for (int r = 0; r < job->row_count; r++) {
         float *query = (float *)(job->queries + r * wh_operand_bytes(head->head_dim, WH_F32));
         int width = load_padded(query, head->query_type, job->rows[r].query, head->head_dim);
-        hadamard(query, width);
+        char *operand =
+            job->query_codes + r * wh_operand_bytes(head->head_dim, head->query_operand);
+        _Alignas(WH_LINE) float spare[WH_MAX_DIM];
+        float *rotated = head->query_operand == WH_INT8 ? spare : (float *)operand;
+        for (int i = 0; i < width; i += VEC_LANES) vec_store(rotated + i, vec_load(query + i));
+        hadamard(rotated, width);
         wh_factors *factors = &job->key_factors[r];
         *factors = (wh_factors){.scale = 1};
         if (head->query_operand != WH_INT8) continue;
-        int8_t *codes = (int8_t *)job->query_codes + r * wh_operand_bytes(head->head_dim, WH_INT8);
-        factors->scale = encode_int8(query, width, (uint8_t *)codes);
+        int8_t *codes = (int8_t *)operand;
+        factors->scale = encode_int8(rotated, width, (uint8_t *)codes);
         int32_t total = 0;
         for (int i = 0; i < width; i++) total += codes[i];
         factors->start = -128 * total; /* the product adds 128 to every key's code */

@@ -16,24 +16,35 @@ VEC_INLINE vec reduce_rows(bool sum, const vec x[ROWS]) {
     return all;
 }
 
-static void load_anchor(const wh_panel *keys, const char *tile, int width, float *anchor) {
-    hadamard(anchor, load_padded(anchor, WH_BF16, tile + keys->anchor_offset, width));
+/* Lists where the anchor's vectors are not all zero. An int8 anchor holds only outliers. */
+VEC_INLINE int list_vectors(const char *anchor, int width, int *starts) {
+    int count = 0;
+    for (int i = 0; i < width; i += VEC_LANES) {
+        uint64_t words[VEC_LANES / 4], any = 0;
+        memcpy(words, anchor + 2L * i, sizeof words);
+        UNROLLED_FOR (int w = 0; w < VEC_LANES / 4; w++) any |= words[w];
+        starts[count] = i;
+        count += any != 0;
+    }
+    return count;
 }
 
 void KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, const char *keys) {
     const wh_head *head = job->head;
-    _Alignas(WH_LINE) float anchor[WH_MAX_DIM];
-    int width = wh_coded_width(head->head_dim), stride = wh_operand_bytes(head->head_dim, WH_F32);
-    load_anchor(&head->keys, keys, width, anchor);
+    const char *anchor = keys + head->keys.anchor_offset;
+    int starts[WH_MAX_DIM / VEC_LANES], stride = wh_operand_bytes(head->head_dim, WH_F32);
+    int count = list_vectors(anchor, wh_coded_width(head->head_dim), starts);
     wh_factors *factors = job->key_factors;
     for (int first = tile->first_row, last = first + tile->rows - 1; first <= last; first += ROWS) {
         vec sums[ROWS] = {{0}};
-        for (int i = 0; i < width; i += VEC_LANES)
+        for (int i = 0; i < count; i++) {
+            vec part = load_elements(WH_BF16, anchor + 2L * starts[i], VEC_LANES);
             UNROLLED_FOR (int r = 0; r < ROWS; r++) {
                 const char *query = job->queries + wh_min(first + r, last) * stride;
-                sums[r] = vec_fma(vec_load(query + 4L * i), vec_load(anchor + i), sums[r]);
+                sums[r] = vec_fma(vec_load(query + 4L * starts[i]), part, sums[r]);
             }
-        vec offsets = reduce_rows(true, sums);
+        }
+        vec offsets = count ? reduce_rows(true, sums) : sums[0];
         UNROLLED_FOR (int r = 0; r < ROWS; r++)
             factors[wh_min(first + r, last)].offset = offsets[r];
     }
@@ -44,7 +55,10 @@ static void add_anchor(const wh_job *job, const wh_tile *tile, const float *weig
                        bool accumulate, float *states) {
     const wh_head *head = job->head;
     _Alignas(WH_LINE) float anchor[WH_MAX_DIM];
-    load_anchor(&head->keys, wh_tile_address(&job->keys, tile->start), head->value_columns, anchor);
+    const char *stored = wh_tile_address(&job->keys, tile->start) + head->keys.anchor_offset;
+    int starts[WH_MAX_DIM / VEC_LANES];
+    if (accumulate && !list_vectors(stored, head->value_columns, starts)) return;
+    hadamard(anchor, load_padded(anchor, WH_BF16, stored, head->value_columns));
     for (int r = tile->first_row; r < tile->first_row + tile->rows; r++) {
         vec sums = {0};
         UNROLLED_FOR (int i = 0; i < WH_TILE; i += VEC_LANES)
