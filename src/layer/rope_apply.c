@@ -51,10 +51,8 @@ static wh_status check(turning *t, const wh_tensor *x, const wh_tensor *out) {
     WH_TRY(wh_resolve_batch(desc->batch, &t->batch));
     WH_TRY(wh_check_counts("tokens", t->counts, t->batch, &t->tokens));
     WH_TRY(wh_view_of("x", x, t->tokens, desc->heads, desc->head_dim, &t->x));
-    WH_TRY(wh_view_of("out", out, t->tokens, desc->heads, desc->head_dim, &t->out));
-    if (out->batch_stride == WH_BROADCAST || out->token_stride == WH_BROADCAST ||
-        out->head_stride == WH_BROADCAST)
-        return WH_FAIL(WH_INVALID, "out cannot have a WH_BROADCAST stride");
+    WH_TRY(wh_output_view_of(out, t->tokens, desc->heads, desc->head_dim, &t->out));
+
     return resolve_tables(t);
 }
 
