@@ -64,12 +64,19 @@ wh_type bench_case_tensor_type(const bench_case *shape) {
     return wh_is_float(shape->type) ? shape->type : WH_BF16;
 }
 
-size_t bench_case_bytes(const bench_case *shape) {
+/* Padding is no part of a float type's floor. A coded type's scales and anchors are. */
+static size_t token_bytes(const bench_case *shape) {
+    size_t width = shape->head_dim + (shape->latent ? 0 : shape->value_dim), page_bytes = 0;
+    if (wh_is_float(shape->type)) return shape->kv_heads * width * wh_type_bytes(shape->type);
     wh_kv_shape kv = bench_case_kv_shape(shape);
-    size_t page_bytes = 0, seen = shape->tokens - shape->shared;
     wh_page_bytes(&kv, &page_bytes);
+    return page_bytes / WH_PAGE_TOKENS;
+}
+
+size_t bench_case_bytes(const bench_case *shape) {
+    size_t seen = shape->tokens - shape->shared;
     if (shape->window) seen = wh_min(shape->tokens, (int64_t)shape->window + shape->queries - 1);
-    return wh_size_mul(shape->batch * seen + shape->shared, page_bytes / WH_PAGE_TOKENS);
+    return wh_size_mul(shape->batch * seen + shape->shared, token_bytes(shape));
 }
 
 double bench_case_operations(const bench_case *shape) {

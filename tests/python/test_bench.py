@@ -125,7 +125,7 @@ def test_a_shape_too_large_for_memory_is_refused(bench, options):
 
 METHOD = Method(PRECISIONS["16"], threads=2, seconds=0, rounds=1)
 DECODE = Case("decode", 2, 6, 2, 64, 64, 1, 256, layers=2)
-LATENT = Case("latent", 1, 4, 1, 576, 512, 1, 256, layers=2)
+LATENT = Case("latent", 1, 4, 1, 576, 512, 1, 256, layers=2, latent=True)
 PREFILL = Case("prefill", 1, 4, 2, 64, 64, 512, 512, layers=1)
 
 
