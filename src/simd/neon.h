@@ -39,7 +39,8 @@ VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
 /* The instruction takes two signed operands, so u * s is (u - 128) * s - (-128 * s). */
 VEC_INLINE vec vec_dot_u8i8(vec sum, vec unsigned_bytes, vec signed_bytes) {
     int8x16_t lowest = vdupq_n_s8(INT8_MIN), s = (int8x16_t)signed_bytes;
-    return (vec)(vdotq_s32((ivec)sum, (int8x16_t)unsigned_bytes ^ lowest, s) - vdotq_s32((ivec){0}, lowest, s));
+    return (vec)(vdotq_s32((ivec)sum, (int8x16_t)unsigned_bytes ^ lowest, s) -
+                 vdotq_s32((ivec){0}, lowest, s));
 }
 
 VEC_INLINE vec vec_round_u8(vec a, vec b, vec c, vec d) {
