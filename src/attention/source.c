@@ -40,7 +40,7 @@ static wh_status bind_row_pages(wh_source *source, const wh_attention_desc *desc
     source->tables = row_pages->tables;
     WH_TRY(bind_rows(source, &row_pages->k, &row_pages->v, desc, row_pages->page_count));
     wh_view *views[] = {&source->k, &source->v};
-    for (size_t i = 0; i < WH_COUNT(views); i++) {
+    for (int i = 0; i < 2; i++) {
         int64_t heads = desc->kv_heads * views[i]->head_stride;
         if (views[i]->packed) /* whichever of tokens and heads is outermost spans a page */
             views[i]->batch_stride = wh_max(source->page_tokens * views[i]->token_stride, heads);

@@ -81,7 +81,7 @@ wh_status wh_check_page_table(const wh_page_table *tables, int page_tokens, int 
     const wh_page_table *table = &tables[sequence];
     if (begin >= end) return WH_OK;
     int64_t covered = table->pages ? (int64_t)table->count * page_tokens : 0;
-    if (end > covered)
+    if (!table->pages || end > covered)
         return WH_FAIL(WH_INVALID,
                        "sequence %d reaches %lld tokens, but its page table covers %lld", sequence,
                        (long long)end, (long long)covered);

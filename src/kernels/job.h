@@ -79,7 +79,7 @@ typedef struct wh_tiles {
     int slab_shift; /* packed pages lie in slabs of 2 ^ slab_shift */
     int64_t slab_stride;
 
-    int page_tokens; /* of rows */
+    int page_tokens; /* of rows in pages; 0 for a tensor */
     int64_t token_stride;
 } wh_tiles;
 
@@ -93,7 +93,7 @@ static inline char *wh_tile_address(const wh_tiles *tiles, int token) {
 }
 
 static inline char *wh_row_address(const wh_tiles *tiles, int token) {
-    if (!tiles->pages) return tiles->data + token * tiles->token_stride;
+    if (!tiles->page_tokens) return tiles->data + token * tiles->token_stride;
     return tiles->data + tiles->pages[token / tiles->page_tokens] * tiles->page_stride +
            token % tiles->page_tokens * tiles->token_stride;
 }

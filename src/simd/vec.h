@@ -80,11 +80,11 @@ VEC_INLINE vec vec_settle(vec x) {
     return x;
 }
 
-/* Four bytes, in every lane. */
+/* Four bytes, in every lane. They may be no float, so no float arithmetic may touch them. */
 VEC_INLINE vec vec_broadcast(const void *from) {
-    float word;
+    uint32_t word;
     memcpy(&word, from, sizeof word);
-    return vec_splat(word);
+    return (vec)((uvec){0} + word);
 }
 
 VEC_INLINE vec vec_select(ivec mask, vec yes, vec no) {

@@ -9,8 +9,8 @@
     { __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__ }
 
 /* An int4 code is a sign bit over the index of one of these magnitudes. */
-#define INT4_LEVELS(sign) sign 6, sign 18, sign 31, sign 44, sign 58, sign 75, sign 96, sign 127
-static const int8_t int4_levels[] = EVERY_BLOCK(INT4_LEVELS(+), INT4_LEVELS(-));
+static const int8_t int4_levels[] =
+    EVERY_BLOCK(6, 18, 31, 44, 58, 75, 96, 127, -6, -18, -31, -44, -58, -75, -96, -127);
 
 /* The low (half 0) or high nibble of each byte, as an int8 with `flip` added modulo 256. */
 VEC_INLINE vec expand_int4(vec codes, int half, uint32_t flip) {
