@@ -53,8 +53,14 @@ WH_API wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokeniz
 /* Fetches the weights and packs them as weight_type (0: the checkpoint's type). */
 WH_API wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads);
 
-/* A cache for a loaded model, with keys of `type` (0: the checkpoint's), values of value_type (0:
- * type), and max_tokens as in wh_cache_desc. */
+/* The layers, shapes and windows of the model's cache, for wh_cache_measure and wh_cache_create.
+ * Keys are of `type` (0: the checkpoint's, which needs a loaded model) and values of value_type (0:
+ * type). The room and max_rewind are left 0. desc borrows the model's arrays. */
+WH_API wh_status wh_model_describe_cache(const wh_model *model, wh_type type, wh_type value_type,
+                                         wh_cache_desc *desc);
+
+/* That cache for a loaded model, with room for max_tokens in every layer. A layer with a window
+ * gives its pages back and uses them again, so most of its room never takes memory. */
 WH_API wh_status wh_model_create_cache(const wh_model *model, wh_type type, wh_type value_type,
                                        int64_t max_tokens, wh_cache **cache);
 

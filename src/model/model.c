@@ -125,17 +125,27 @@ wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
     return status;
 }
 
-wh_status wh_model_create_cache(const wh_model *model, wh_type type, wh_type value_type,
-                                int64_t max_tokens, wh_cache **cache) {
-    WH_TRY(wh_model_check_loaded(model));
+wh_status wh_model_describe_cache(const wh_model *model, wh_type type, wh_type value_type,
+                                  wh_cache_desc *desc) {
+    WH_REQUIRE(model);
+    WH_REQUIRE(desc);
+    if (!type) WH_TRY(wh_model_check_loaded(model));
     const wh_model_info *info = &model->info;
-    wh_cache_desc desc = {
+    *desc = (wh_cache_desc){
         .layers = info->layers,
         .shape = {.kv_heads = info->kv_heads,
                   .head_dim = info->head_dim,
                   .type = type ? type : info->checkpoint_type,
                   .value_type = value_type},
-        .max_tokens = max_tokens,
     };
+    return WH_OK;
+}
+
+wh_status wh_model_create_cache(const wh_model *model, wh_type type, wh_type value_type,
+                                int64_t max_tokens, wh_cache **cache) {
+    WH_TRY(wh_model_check_loaded(model));
+    wh_cache_desc desc;
+    WH_TRY(wh_model_describe_cache(model, type, value_type, &desc));
+    desc.max_tokens = max_tokens;
     return wh_cache_create(&desc, cache);
 }
