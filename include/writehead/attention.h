@@ -87,6 +87,23 @@ typedef struct wh_extras {
 WH_API wh_status wh_attention(const wh_attention_desc *desc, const wh_tensor *q, const wh_kv *kv,
                               const wh_tensor *out, const wh_extras *extras);
 
+/* A loss's gradients. Each has the shape of what it is named for, and any float type. */
+typedef struct wh_gradients {
+    wh_tensor d_out;
+    const float *d_lse; /* NULL: 0 */
+
+    /* Written, not added to. A KV head's are summed over the query heads that share it. */
+    wh_tensor d_q, d_k, d_v;
+    float *d_sinks; /* [heads], or NULL */
+} wh_gradients;
+
+/* The backward pass of the wh_attention call that had these arguments. It reads that call's out and
+ * extras->lse, which it needs. kv must give tensors. Memory is linear in the tokens, and the bits
+ * of d_q, d_k and d_v depend on neither the batch nor the thread count. */
+WH_API wh_status wh_attention_backward(const wh_attention_desc *desc, const wh_tensor *q,
+                                       const wh_kv *kv, const wh_tensor *out,
+                                       const wh_extras *extras, const wh_gradients *gradients);
+
 /* Attention over some of the keys: dense [rows][value_dim] outputs and their [rows] log-sum-exps.
  */
 typedef struct wh_partial {
