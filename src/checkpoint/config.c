@@ -21,6 +21,18 @@ const json_t *wh_config_get(const wh_config *config, const char *key) {
     return json_is_null(value) ? NULL : value;
 }
 
+bool wh_config_has(const wh_config *config, const char *key) {
+    return json_object_get(config->object, key) != NULL;
+}
+
+const char *wh_config_spelling(const wh_config *config, const char *const *keys) {
+    for (const char *const *key = keys; *key; key++)
+        if (wh_config_get(config, *key)) return *key;
+    for (const char *const *key = keys; *key; key++)
+        if (wh_config_has(config, *key)) return *key;
+    return keys[0];
+}
+
 wh_status wh_config_refuse(const wh_config *config, wh_status status, const char *key,
                            const char *rule) {
     const json_t *value = wh_config_get(config, key);

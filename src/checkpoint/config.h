@@ -19,6 +19,14 @@ void wh_config_close(wh_config *config);
 /* NULL if the key is absent, its value is null, or key itself is NULL. */
 const json_t *wh_config_get(const wh_config *config, const char *key);
 
+/* Whether the key is there, even as null: that turns off a setting whose default is on. */
+bool wh_config_has(const wh_config *config, const char *key);
+
+/* Of one setting's spellings, the first that has a value, else the first that is null, else the
+ * first. wh_config_spelling(config, WH_KEYS("n_head", "n_heads")) */
+const char *wh_config_spelling(const wh_config *config, const char *const *keys);
+#define WH_KEYS(...) ((const char *const[]){__VA_ARGS__, NULL})
+
 /* For an absent key, these leave *value at the default that the caller put there. A default that
  * is not itself a valid value makes the key required. */
 wh_status wh_config_int(const wh_config *config, const char *key, int low, int high, int *value);

@@ -15,9 +15,11 @@ typedef enum wh_layer_kind {
                         */
 } wh_layer_kind;
 
-/* An uncached layer's other fields are 0. */
+/* An uncached layer has no heads, widths or window. */
 typedef struct wh_layer_outline {
     wh_layer_kind kind;
+    bool recurrent; /* keeps a state of fixed size, beside or in place of attention */
+    bool cross;     /* attends to an image in place of the text */
     int heads, kv_heads;
     /* As stored. In a latent layer, kv_heads is 1, head_dim is kv_lora_rank + qk_rope_head_dim,
      * and value_dim is kv_lora_rank. */
@@ -40,6 +42,7 @@ typedef struct wh_outline {
      * text_config. It and model_type are borrowed from the file's config. */
     wh_config text;
     const char *model_type; /* the text model's; "" if the config names none */
+    const char *known_type; /* the name under which its defaults were found; NULL if none were */
 
     int layer_count, hidden;
     int context;  /* 0: the config sets no limit */
@@ -56,6 +59,15 @@ typedef struct wh_outline {
  */
 wh_status wh_outline_read(const wh_config *config, wh_outline *outline);
 void wh_outline_free(wh_outline *outline);
+
+/* wh_config_int, which records the default in `assumed` if it is used. */
+wh_status wh_outline_int(wh_outline *outline, const wh_config *config, const char *key, int low,
+                         int high, int *value);
+
+/* Adds to `assumed`, taking value over, and to `notes`. What is there already is not repeated. */
+wh_status wh_outline_assume(wh_outline *outline, const char *key, json_t *value);
+wh_status wh_outline_note(wh_outline *outline, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 /* Describes the cache of the outline's cached layers, in their order, for wh_cache_create and
  * wh_cache_measure. The caller sets its room and max_rewind, and frees it, even after a failure. */

@@ -1,0 +1,135 @@
+/* What an outline cannot describe: models to refuse, and memory to mention. */
+#include <string.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "model/outline_reader.h"
+
+static bool is_among(const char *name, const char *const *names) {
+    for (; name && *names; names++)
+        if (strcmp(name, *names) == 0) return true;
+    return false;
+}
+
+static bool contains_any(const char *name, const char *const *parts) {
+    for (; name && *parts; parts++)
+        if (strstr(name, *parts)) return true;
+    return false;
+}
+
+static const char *const *const encoders =
+    WH_KEYS("albert", "bert", "camembert", "clip", "deberta", "deberta-v2", "distilbert", "electra",
+            "hubert", "modernbert", "mpnet", "roberta", "siglip", "siglip2", "vit", "wav2vec2",
+            "xlm", "xlm-roberta", "xlnet");
+static const char *const *const recurrent =
+    WH_KEYS("falcon_mamba", "mamba", "mamba2", "rwkv", "rwkv5", "rwkv6", "rwkv7", "xlstm");
+
+static wh_status check_decoder(const wh_config *config, const wh_model_type *type) {
+    const char *name = json_string_value(wh_config_get(config, "model_type"));
+    const char *architecture =
+        json_string_value(json_array_get(wh_config_get(config, "architectures"), 0));
+    if (is_among(name, recurrent))
+        return wh_config_refuse(config, WH_UNSUPPORTED, "model_type",
+                                "that is a recurrent model, which has no KV cache");
+    if (json_is_true(wh_config_get(config, "is_encoder_decoder")))
+        return wh_config_refuse(config, WH_UNSUPPORTED, "is_encoder_decoder",
+                                "encoder-decoder models are not supported, only decoder-only ones");
+
+    const char *rule = "that is an encoder, which sees its whole input at once and has no KV cache";
+    const json_t *both_ways = wh_config_get(config, "use_bidirectional_attention");
+    if (json_is_true(both_ways) || is_among(json_string_value(both_ways), WH_KEYS("all")))
+        return wh_config_refuse(config, WH_UNSUPPORTED, "use_bidirectional_attention", rule);
+    if (json_is_false(wh_config_get(config, "is_causal")))
+        return wh_config_refuse(config, WH_UNSUPPORTED, "is_causal", rule);
+    if (type->name || json_is_true(wh_config_get(config, "is_decoder"))) return WH_OK;
+    if (contains_any(architecture, WH_KEYS("ForCausalLM"))) return WH_OK;
+    if (is_among(name, encoders) || wh_config_get(config, "type_vocab_size"))
+        return wh_config_refuse(config, WH_UNSUPPORTED, "model_type", rule);
+    if (contains_any(architecture, WH_KEYS("ForMaskedLM", "ForImageClassification", "ForCTC")))
+        return wh_config_refuse(config, WH_UNSUPPORTED, "architectures", rule);
+    return WH_OK;
+}
+
+wh_status wh_outline_check_scope(const wh_config *config, const wh_model_type *type) {
+    static const char loops[] = "models that run their layers more than once are not modelled";
+    static const char compressed[] =
+        "caches that compress several tokens into one are not modelled";
+    static const char *const unmodelled[][2] = {
+        {"H_cycles", loops},
+        {"loop_config", loops},
+        {"loop_num", loops},
+        {"loop_num_passes", loops},
+        {"n_recurrent_loops", loops},
+        {"total_ut_steps", loops},
+        {"compress_rates", compressed},
+        {"compress_ratios", compressed},
+        {"num_decoder_layers", "encoder-decoder models are not supported, only decoder-only ones"},
+    };
+    WH_TRY(check_decoder(config, type));
+    for (size_t i = 0; i < WH_COUNT(unmodelled); i++)
+        if (wh_config_get(config, unmodelled[i][0]))
+            return wh_config_refuse(config, WH_UNSUPPORTED, unmodelled[i][0], unmodelled[i][1]);
+    return WH_OK;
+}
+
+/* Of an unknown type, any key that sounds as if it changed the cache is worth a look. */
+static wh_status note_unknown_type(const wh_outline_reader *reader) {
+    const char *const *hints = WH_KEYS("kv_", "_kv", "window", "local", "global", "mamba", "ssm",
+                                       "linear_", "hybrid", "pattern", "group", "sparse", "swa_");
+    const char *const *harmless = WH_KEYS("expert", "moe", "bias", "rope", "topk", "n_group", "qkv",
+                                          "decoder_sparse_step", "mlp");
+    wh_outline *outline = reader->outline;
+    char keys[240] = "";
+    const char *key;
+    json_t *value;
+    json_object_foreach(reader->text->object, key, value) {
+        size_t used = strlen(keys);
+        if (json_is_null(value) || json_is_false(value) || !contains_any(key, hints) ||
+            contains_any(key, harmless))
+            continue;
+        if (json_object_get(outline->assumed, "num_key_value_heads") &&
+            contains_any(key, WH_KEYS("kv_head", "head_kv", "heads_kv", "kv_group", "query_group")))
+            return wh_config_refuse(reader->text, WH_UNSUPPORTED, key,
+                                    "if that counts the KV heads, name it num_key_value_heads");
+        if (used + strlen(key) + 3 <= sizeof keys)
+            snprintf(keys + used, sizeof keys - used, "%s%s", used ? ", " : "", key);
+    }
+    return wh_outline_note(outline,
+                           "The model_type \"%s\" is not known, so its keys are taken to mean what "
+                           "they do in other models.%s%s%s",
+                           outline->model_type, *keys ? " Check what these do: " : "", keys,
+                           *keys ? "." : "");
+}
+
+wh_status wh_outline_note_gaps(const wh_outline_reader *reader) {
+    wh_outline *outline = reader->outline;
+    const wh_config *text = reader->text;
+    if (!reader->type->name) WH_TRY(note_unknown_type(reader));
+    int with_state = 0;
+    bool cross = json_is_true(wh_config_get(text, "add_cross_attention"));
+    for (int i = 0; i < outline->layer_count; i++) {
+        with_state += outline->layers[i].recurrent;
+        cross |= outline->layers[i].cross;
+    }
+    if (with_state)
+        WH_TRY(wh_outline_note(
+            outline,
+            "Not counted: the state of fixed size that each sequence keeps in %d recurrent layers.",
+            with_state));
+    if (cross)
+        WH_TRY(wh_outline_note(outline, "Not counted: the keys and values of cross-attention, "
+                                        "which grow with its input and not with the text."));
+    const char *key = wh_config_spelling(text, WH_KEYS("index_topk", "indexer_budget"));
+    if (wh_config_get(text, key))
+        WH_TRY(wh_outline_note(outline,
+                               "Not counted: the keys of the sparse-attention indexer (%s), which "
+                               "grow with the text, nor the reads that it saves.",
+                               key));
+    key = wh_config_spelling(text, WH_KEYS("num_nextn_predict_layers", "num_mtp_layers"));
+    if (json_integer_value(wh_config_get(text, key)) > 0)
+        WH_TRY(wh_outline_note(outline,
+                               "Not counted: the layers of multi-token prediction (%s), which only "
+                               "speculative decoding runs.",
+                               key));
+    return WH_OK;
+}
