@@ -71,8 +71,10 @@ wh_status wh_call_of(const wh_plan *plan, const wh_tensor *q, const wh_kv *kv, c
     call->plan = plan;
     call->extras = extras ? *extras : (wh_extras){0};
     call->mask = (wh_view){0};
+    call->normalizers = NULL;
     WH_TRY(wh_view_of("q", q, plan->total_queries, desc->heads, desc->head_dim, &call->q));
-    WH_TRY(wh_output_view_of(out, plan->total_queries, desc->heads, desc->value_dim, &call->out));
+    WH_TRY(wh_output_view_of("out", out, plan->total_queries, desc->heads, desc->value_dim,
+                             &call->out));
 
     WH_TRY(bind_kv(call, kv));
     WH_TRY(bind_mask(call));

@@ -95,13 +95,13 @@ wh_status wh_plan_create(wh_plan **plan) {
     return *plan ? WH_OK : WH_NO_MEMORY;
 }
 
-static void free_memory(wh_plan *plan) {
+void wh_plan_free_memory(wh_plan *plan) {
     wh_buffer_free(&plan->batch_memory);
     wh_buffer_free(&plan->work_memory);
 }
 
 void wh_plan_destroy(wh_plan *plan) {
-    if (plan) free_memory(plan);
+    if (plan) wh_plan_free_memory(plan);
     free(plan);
 }
 
@@ -114,6 +114,6 @@ wh_status wh_attention(const wh_attention_desc *desc, const wh_tensor *q, const 
     wh_plan plan = {0};
     wh_status status = wh_plan_prepare(&plan, desc, kv);
     if (status == WH_OK) status = wh_plan_run(&plan, q, kv, out, extras);
-    free_memory(&plan);
+    wh_plan_free_memory(&plan);
     return status;
 }

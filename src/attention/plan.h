@@ -97,6 +97,9 @@ static inline wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member
 /* Checks the head counts and widths, and fills in their defaults and the scale's. */
 wh_status wh_resolve_heads(wh_attention_desc *desc);
 
+/* For a plan that is not on the heap. */
+void wh_plan_free_memory(wh_plan *plan);
+
 /* sharing.c: orders the members and forms the parties. source is NULL if nothing is shared. */
 void wh_form_parties(wh_plan *plan, const wh_source *source);
 

@@ -2,53 +2,20 @@
 #include <float.h>
 #include <math.h>
 
-#include "attention/call.h"
+#include "attention/rows.h"
 #include "base/parallel.h"
 
 enum { MERGE_ROWS = 8, MIN_PARALLEL_MERGE_FLOATS = 32768 };
 
-/* Whose a row is. */
-typedef struct place {
-    const wh_member *member;
-    int query, head;
-    int first_head; /* of the KV head's group */
-} place;
-
-static place place_of(const wh_plan *plan, const wh_block *block, int row) {
+static wh_place place_of(const wh_plan *plan, const wh_block *block, int row) {
     const wh_member *member = &plan->members[plan->parties[block->party].member];
     row += block->first_row;
     while (row >= member->first_row + member->queries * plan->group) member++;
-    row -= member->first_row;
-    int first_head = block->kv_head * plan->group;
-    return (place){member, row / plan->group, first_head + row % plan->group, first_head};
-}
-
-static void next_place(const wh_plan *plan, place *p) {
-    if (++p->head < p->first_head + plan->group) return;
-    p->head = p->first_head;
-    if (++p->query < p->member->queries) return;
-    p->query = 0;
-    p->member++;
-}
-
-static char *row_in(const wh_view *view, const place *p) {
-    return wh_view_row(view, p->member->sequence, p->member->earlier_queries, p->query, p->head);
-}
-
-static void describe_row(const wh_call *call, const place *p, wh_range keys, wh_row *row) {
-    const wh_extras *extras = &call->extras;
-    wh_range seen = wh_keys_seen(call->plan, p->member, p->query, p->query);
-    row->query = row_in(&call->q, p);
-    row->begin = (int)wh_max(seen.begin, keys.begin);
-    row->end = (int)wh_min(seen.end, keys.end);
-    row->position = p->member->offset + p->query;
-    row->slope = extras->alibi_slopes ? extras->alibi_slopes[p->head] : 0;
-    row->mask = call->mask.data ? row_in(&call->mask, p) : NULL;
-    row->mask_begin = extras->mask.width ? p->member->keys - extras->mask.width : 0;
+    return wh_place_in(plan, member, block->kv_head, row - member->first_row);
 }
 
 /* Writes a row's output and log-sum-exp. A sink joins the sum, and adds no value. */
-static void finish(const wh_call *call, const place *p, float *state) {
+static void finish(const wh_call *call, const wh_place *p, float *state) {
     const wh_extras *extras = &call->extras;
     double sum = state[WH_STATE_SUM], total = sum;
     if (extras->sinks || extras->lse) {
@@ -58,10 +25,15 @@ static void finish(const wh_call *call, const place *p, float *state) {
         double sink = extras->sinks ? extras->sinks[p->head] : -INFINITY;
         if (sum != 0 && extras->sinks) total += exp(sink - largest);
         double lse = sum == 0 || isinf(total) ? sink : largest + log(total);
-        int64_t query = p->member->earlier_queries + p->query;
-        if (extras->lse) extras->lse[query * call->plan->desc.heads + p->head] = (float)lse;
+        int64_t row = wh_row_index(call->plan, p);
+        if (call->normalizers) {
+            if (sum != 0 && wh_is_coarse(extras->lse[row]))
+                call->normalizers[row] = (wh_normalizer){state[WH_STATE_MAX], (float)log(total)};
+            return;
+        }
+        if (extras->lse) extras->lse[row] = (float)lse;
     }
-    call->plan->kernels->finish(&call->head, state, (float)total, row_in(&call->out, p),
+    call->plan->kernels->finish(&call->head, state, (float)total, wh_row_in(&call->out, p),
                                 call->out.type);
 }
 
@@ -72,12 +44,12 @@ static float *partial_of(const wh_call *call, const wh_task *task, int row) {
 static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
     const wh_plan *plan = call->plan;
     const wh_block *block = &plan->blocks[task->block];
-    place first = place_of(plan, block, 0), p = first;
+    wh_place first = place_of(plan, block, 0), p = first;
     wh_row rows[WH_JOB_ROWS];
     bool whole = task->partial < 0;
-    for (int i = 0; i < block->rows; i++, next_place(plan, &p)) {
-        describe_row(call, &p, (wh_range){task->begin, task->end}, &rows[i]);
-        rows[i].out = whole ? row_in(&call->out, &p) : NULL;
+    for (int i = 0; i < block->rows; i++, wh_next_place(plan, &p)) {
+        wh_describe_row(call, &p, (wh_range){task->begin, task->end}, &rows[i]);
+        rows[i].out = whole ? wh_row_in(&call->out, &p) : NULL;
     }
     wh_job job = {
         .head = &call->head,
@@ -98,7 +70,7 @@ static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
                         block->kv_head, &job.keys, &job.values);
     plan->kernels->attend(&job);
     p = first;
-    for (int i = 0; whole && i < block->rows; i++, next_place(plan, &p))
+    for (int i = 0; whole && i < block->rows; i++, wh_next_place(plan, &p))
         finish(call, &p, job.states + i * wh_state_floats(call->head.value_dim));
 }
 
@@ -160,19 +132,24 @@ static void run_merge(void *context, int64_t index, int worker) {
     const wh_block *block = &plan->blocks[plan->merges[index / runs]];
     int first = (int)(index % runs) * MERGE_ROWS;
     for (int row = first; row < first + MERGE_ROWS && row < block->rows; row++) {
-        place p = place_of(plan, block, row);
+        wh_place p = place_of(plan, block, row);
         finish(call, &p, merge_row(call, block, block->first_row + row));
     }
+}
+
+void wh_run_call(wh_call *call) {
+    const wh_plan *plan = call->plan;
+    wh_parallel_for(plan->threads, plan->share_count, run_share, call);
+    bool large = plan->partial_count * plan->desc.value_dim >= MIN_PARALLEL_MERGE_FLOATS;
+    wh_parallel_for(large ? plan->threads : 1,
+                    plan->merge_count * wh_ceil_div(plan->most_merged_rows, MERGE_ROWS), run_merge,
+                    call);
 }
 
 wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,
                       const wh_extras *extras) {
     wh_call call;
     WH_TRY(wh_call_of(plan, q, kv, out, extras, &call));
-    wh_parallel_for(plan->threads, plan->share_count, run_share, &call);
-    bool large = plan->partial_count * plan->desc.value_dim >= MIN_PARALLEL_MERGE_FLOATS;
-    wh_parallel_for(large ? plan->threads : 1,
-                    plan->merge_count * wh_ceil_div(plan->most_merged_rows, MERGE_ROWS), run_merge,
-                    &call);
+    wh_run_call(&call);
     return WH_OK;
 }

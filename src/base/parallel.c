@@ -3,7 +3,7 @@
 
 #include <omp.h>
 #include <pthread.h>
-#include <stdatomic.h>
+#include <sched.h>
 #include <time.h>
 
 #include "base/cgroup.h"
@@ -82,4 +82,8 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
     }
     int64_t end = nanoseconds();
     note_loss(start, end, end - start - own_work * wh_min(threads, count));
+}
+
+void wh_progress_await(wh_progress *progress, int count) {
+    while (atomic_load_explicit(progress, memory_order_acquire) < count) sched_yield();
 }

@@ -61,11 +61,11 @@ wh_status wh_view_of(const char *name, const wh_tensor *tensor, int64_t tokens, 
     return wh_stride_bytes(name, tensor->head_stride, dim, view->type, &view->head_stride);
 }
 
-wh_status wh_output_view_of(const wh_tensor *out, int64_t tokens, int heads, int dim,
-                            wh_view *view) {
-    WH_TRY(wh_view_of("out", out, tokens, heads, dim, view));
+wh_status wh_output_view_of(const char *name, const wh_tensor *out, int64_t tokens, int heads,
+                            int dim, wh_view *view) {
+    WH_TRY(wh_view_of(name, out, tokens, heads, dim, view));
     if (out->batch_stride == WH_BROADCAST || out->token_stride == WH_BROADCAST ||
         out->head_stride == WH_BROADCAST)
-        return WH_FAIL(WH_INVALID, "out cannot have a WH_BROADCAST stride");
+        return WH_FAIL(WH_INVALID, "%s cannot have a WH_BROADCAST stride", name);
     return WH_OK;
 }

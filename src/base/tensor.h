@@ -39,8 +39,8 @@ wh_status wh_view_of(const char *name, const wh_tensor *tensor, int64_t tokens, 
                      wh_view *view);
 
 /* The same for the tensor that a call writes, whose rows must be distinct. */
-wh_status wh_output_view_of(const wh_tensor *out, int64_t tokens, int heads, int dim,
-                            wh_view *view);
+wh_status wh_output_view_of(const char *name, const wh_tensor *out, int64_t tokens, int heads,
+                            int dim, wh_view *view);
 
 /* `earlier` counts the tokens of all sequences before this one. */
 static inline char *wh_view_row(const wh_view *view, int sequence, int64_t earlier, int64_t token,

@@ -3,7 +3,7 @@
 #ifndef WH_KERNELS_KERNELS_H
 #define WH_KERNELS_KERNELS_H
 
-#include "kernels/job.h"
+#include "kernels/band.h"
 #include "kernels/rows.h"
 
 /* `count` row-major rows of `width` elements, on their way into a panel. */
@@ -66,6 +66,12 @@ typedef struct wh_kernels {
     void (*fold)(const wh_head *head, float *left, const float *right);
     /* Divides the state's values by `sum`. */
     void (*finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);
+
+    /* The backward pass. band_tile takes rising tiles, and sets sums, [head_dim + value_dim]
+     * [WH_TILE], to the band's part of their gradients. end_band writes the queries'. */
+    void (*begin_band)(wh_band *band);
+    void (*band_tile)(wh_band *band, int start, float *sums, wh_span prefetch);
+    void (*end_band)(wh_band *band);
 
     void (*add)(const float *x, const float *addend, int width, float *y);
     void (*normalize)(const wh_norm *norm, float *x, const float *addend, float *y);

@@ -51,7 +51,7 @@ static wh_status check(turning *t, const wh_tensor *x, const wh_tensor *out) {
     WH_TRY(wh_resolve_batch(desc->batch, &t->batch));
     WH_TRY(wh_check_counts("tokens", t->counts, t->batch, &t->tokens));
     WH_TRY(wh_view_of("x", x, t->tokens, desc->heads, desc->head_dim, &t->x));
-    WH_TRY(wh_output_view_of(out, t->tokens, desc->heads, desc->head_dim, &t->out));
+    WH_TRY(wh_output_view_of("out", out, t->tokens, desc->heads, desc->head_dim, &t->out));
 
     return resolve_tables(t);
 }

@@ -8,6 +8,9 @@ typedef struct query {
     wh_type rounding;
     int sequence, index, head;
     const double *q, *k, *v;
+    const double *d_out; /* NULL unless gradients are wanted */
+    double d_lse;
+    gradients d;
 } query;
 
 int query_offset(const wh_attention_desc *d, int b) {
@@ -38,16 +41,25 @@ static double mask_term(const query *r, int j) {
     return element(mask->data, mask->type, at);
 }
 
+static double scale_of(const wh_attention_desc *d) {
+    return d->scale ? d->scale : 1 / sqrt(d->head_dim);
+}
+
+static double scaled_score(const query *r, int64_t j) {
+    const wh_attention_desc *d = r->desc;
+    double x = 0;
+    for (int i = 0; i < d->head_dim; i++) x += r->q[i] * r->k[j * d->kv_heads * d->head_dim + i];
+    return round_to(r->rounding, round_to(r->rounding, x) * scale_of(d));
+}
+
 /* -infinity if the query does not see key j. */
 static double logit_of(const query *r, int64_t j) {
     const wh_attention_desc *d = r->desc;
     int64_t distance = (int64_t)query_offset(d, r->sequence) + r->index - j;
     if ((d->causal && distance < 0) || (d->window && distance >= d->window)) return -INFINITY;
-    double added = mask_term(r, (int)j), x = 0;
+    double added = mask_term(r, (int)j);
     if (added == -INFINITY) return -INFINITY;
-    for (int i = 0; i < d->head_dim; i++) x += r->q[i] * r->k[j * d->kv_heads * d->head_dim + i];
-    x = round_to(r->rounding, x) * (d->scale ? d->scale : 1 / sqrt(d->head_dim));
-    x = round_to(r->rounding, x);
+    double x = scaled_score(r, j);
     if (d->softcap) x = round_to(r->rounding, d->softcap * tanh(x / d->softcap));
     if (r->extras->alibi_slopes) added -= r->extras->alibi_slopes[r->head] * fabs((double)distance);
     return round_to(r->rounding, x + added);
@@ -77,13 +89,52 @@ static double attend_one(const query *r, double *logits, double *out) {
     return largest + log(sum);
 }
 
+/* The chain rule through one softmax, whose logits and log-sum-exp are given. */
+static void differentiate_one(const query *r, const double *logits, double lse, double *d_weights) {
+    const wh_attention_desc *d = r->desc;
+    int64_t k_row = d->kv_heads * d->head_dim, v_row = d->kv_heads * d->value_dim;
+    double mean = -r->d_lse;
+    for (int j = 0; j < d->key_counts[r->sequence]; j++) {
+        if (logits[j] == -INFINITY) continue;
+        double weight = round_to(r->rounding, exp(logits[j] - lse)), sum = 0;
+        for (int i = 0; i < d->value_dim; i++) {
+            sum += r->d_out[i] * r->v[j * v_row + i];
+            r->d.v[j * v_row + i] += weight * r->d_out[i];
+        }
+        d_weights[j] = round_to(r->rounding, sum);
+        mean += weight * d_weights[j];
+    }
+    for (int j = 0; j < d->key_counts[r->sequence]; j++) {
+        if (logits[j] == -INFINITY) continue;
+        double weight = round_to(r->rounding, exp(logits[j] - lse));
+        double x = round_to(r->rounding, weight * (d_weights[j] - mean));
+        if (d->softcap) x /= pow(cosh(scaled_score(r, j) / d->softcap), 2);
+        x = round_to(r->rounding, x * scale_of(d));
+        for (int i = 0; i < d->head_dim; i++) {
+            r->d.q[i] += x * r->k[j * k_row + i];
+            r->d.k[j * k_row + i] += x * r->q[i];
+        }
+    }
+    if (r->extras->sinks) r->d.sinks[r->head] -= exp(r->extras->sinks[r->head] - lse) * mean;
+}
+
+/* What attend_all needs to find gradients too. */
+typedef struct backward {
+    const double *d_out;
+    const float *d_lse;
+    gradients d;
+} backward;
+
 static double *attend_all(const wh_attention_desc *d, const wh_extras *extras, const double *q,
-                          const double *k, const double *v, wh_type rounding, double **lse) {
+                          const double *k, const double *v, wh_type rounding, double **lse,
+                          backward back) {
     int64_t rows = 0, row = 0;
     for (int b = 0; b < d->batch; b++) rows += d->query_counts[b] * d->heads;
     double *out = allocate(rows * d->value_dim, sizeof *out), *sums = allocate(rows, sizeof *sums);
+    const double *first_k = k, *first_v = v;
     for (int b = 0; b < d->batch; b++) {
         double *logits = allocate(d->key_counts[b], sizeof *logits);
+        double *d_weights = allocate(d->key_counts[b], sizeof *d_weights);
         for (int i = 0; i < d->query_counts[b]; i++) {
             for (int h = 0; h < d->heads; h++, row++) {
                 int kv_head = h / (d->heads / d->kv_heads);
@@ -97,6 +148,12 @@ static double *attend_all(const wh_attention_desc *d, const wh_extras *extras, c
                            k + kv_head * d->head_dim,
                            v + kv_head * d->value_dim};
                 sums[row] = attend_one(&r, logits, out + row * d->value_dim);
+                if (!back.d_out) continue;
+                r.d_out = back.d_out + row * d->value_dim;
+                r.d_lse = back.d_lse ? back.d_lse[row] : 0;
+                r.d = (gradients){back.d.q + row * d->head_dim, back.d.k + (r.k - first_k),
+                                  back.d.v + (r.v - first_v), back.d.sinks};
+                differentiate_one(&r, logits, sums[row], d_weights);
             }
         }
         k += (int64_t)d->key_counts[b] * d->kv_heads * d->head_dim;
@@ -108,12 +165,27 @@ static double *attend_all(const wh_attention_desc *d, const wh_extras *extras, c
 
 double *reference_attention(const wh_attention_desc *d, const double *q, const double *k,
                             const double *v, wh_type rounding) {
-    return attend_all(d, &(wh_extras){0}, q, k, v, rounding, NULL);
+    return attend_all(d, &(wh_extras){0}, q, k, v, rounding, NULL, (backward){0});
 }
 
-double *reference_of(const problem *p, wh_type rounding, double **lse) {
+static double *attend_problem(const problem *p, wh_type rounding, double **lse, backward back) {
     const wh_attention_desc *d = &p->desc;
     return attend_all(d, &p->extras, doubles_of(p->q, p->queries * d->heads * d->head_dim),
                       doubles_of(p->k, p->keys * d->kv_heads * d->head_dim),
-                      doubles_of(p->v, p->keys * d->kv_heads * d->value_dim), rounding, lse);
+                      doubles_of(p->v, p->keys * d->kv_heads * d->value_dim), rounding, lse, back);
+}
+
+double *reference_of(const problem *p, wh_type rounding, double **lse) {
+    return attend_problem(p, rounding, lse, (backward){0});
+}
+
+gradients reference_gradients(const problem *p, const double *d_out, const float *d_lse,
+                              wh_type rounding) {
+    const wh_attention_desc *d = &p->desc;
+    gradients sums = {allocate(p->queries * d->heads * d->head_dim, sizeof(double)),
+                      allocate(p->keys * d->kv_heads * d->head_dim, sizeof(double)),
+                      allocate(p->keys * d->kv_heads * d->value_dim, sizeof(double)),
+                      allocate(d->heads, sizeof(double))};
+    attend_problem(p, rounding, NULL, (backward){d_out, d_lse, sums});
+    return sums;
 }

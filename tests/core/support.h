@@ -116,6 +116,15 @@ void assert_source_gives(const problem *p, const wh_kv *kv, const float *want);
 /* The reference's output, and its log-sum-exps unless lse is NULL. */
 double *reference_of(const problem *p, wh_type rounding, double **lse);
 
+/* Dense arrays, like the problem's own. */
+typedef struct gradients {
+    double *q, *k, *v, *sinks;
+} gradients;
+
+/* The reference's gradients. Rounding is as in autograd through plain attention. */
+gradients reference_gradients(const problem *p, const double *d_out, const float *d_lse,
+                              wh_type rounding);
+
 /* The accuracy rule, on every source: a relative error of 1e-5 with f32 queries, and with 16-bit
  * ones twice that of plain attention in their type. */
 void assert_accurate(const problem *p);

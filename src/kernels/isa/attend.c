@@ -4,15 +4,9 @@
 #include "kernels/isa/elements.h"
 #include "kernels/isa/tiles.h"
 
-VEC_INLINE bool misses(const wh_row *row, int begin, int end) {
-    return row->end <= begin || row->begin >= end;
-}
-
 VEC_INLINE wh_tile tile_at(const wh_job *job, int start, bool every_row) {
-    int end = (int)wh_min(start + WH_TILE, job->end), first = 0, last = job->row_count - 1;
-    while (!every_row && first < last && misses(&job->rows[first], start, end)) first++;
-    while (!every_row && first < last && misses(&job->rows[last], start, end)) last--;
-    return (wh_tile){start, end - start, first, last + 1 - first};
+    if (!every_row) return tile_for(job, start, 0, job->row_count);
+    return (wh_tile){start, (int)wh_min(WH_TILE, job->end - start), 0, job->row_count};
 }
 
 /* scores = Q K^T */
@@ -144,39 +138,15 @@ static void attend_node(const wh_job *job, int begin, int end, lookahead *next, 
         KERNEL(fold)(job->head, states + r * state_floats, spare + r * state_floats);
 }
 
-/* Narrows each row past the whole tiles that its mask hides, and finds the keys that any row sees.
- */
-static void find_keys(wh_job *job) {
-    job->begin = INT32_MAX;
-    job->end = 0;
-    wh_row given = {0};
-    for (wh_row *row = job->rows; row < job->rows + job->row_count; row++) {
-        if (row->mask && row->mask == given.mask && row->mask_begin == given.mask_begin &&
-            row->begin == given.begin && row->end == given.end) {
-            row->begin = row[-1].begin;
-            row->end = row[-1].end;
-        } else if (row->mask) {
-            given = *row;
-            KERNEL(trim)(job->head, row);
-        }
-        if (row->begin >= row->end) continue;
-        job->begin = (int)wh_min(job->begin, row->begin);
-        job->end = (int)wh_max(job->end, row->end);
-    }
-}
-
 static void load_queries(const wh_job *job) {
     const wh_head *head = job->head;
-    wh_type type = head->query_operand;
-    for (int r = 0; r < job->row_count; r++) {
-        char *query = job->queries + r * wh_operand_bytes(head->head_dim, type);
-        KERNEL(convert)(query, type, job->rows[r].query, head->query_type, head->head_dim);
-        memset(query + head->head_dim * wh_type_bytes(type), 0, sizeof(float));
-    }
+    for (int r = 0; r < job->row_count; r++)
+        load_operand(job->queries, r, head->query_operand, job->rows[r].query, head->query_type,
+                     head->head_dim);
 }
 
 void KERNEL(attend)(wh_job *job) {
-    find_keys(job);
+    KERNEL(find_keys)(job);
     if (job->begin >= job->end) {
         for (int r = 0; r < job->row_count; r++)
             job->states[r * wh_state_floats(job->head->value_dim) + WH_STATE_SUM] = 0;

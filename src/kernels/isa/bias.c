@@ -37,15 +37,16 @@ VEC_INLINE void add_mask(wh_type type, const wh_row *row, float *scores, int sta
     }
 }
 
+void KERNEL(cap)(const wh_head *head, float *scores, int begin, int end) {
+    float cap = head->softcap * (1 / head->scale), inverse = 1 / cap;
+    for (int i = begin & -VEC_LANES; i < end; i += VEC_LANES)
+        vec_store(scores + i, hyperbolic_tangent(vec_load(scores + i) * inverse) * cap);
+}
+
 void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int start, int begin,
                   int end) {
-    float unscale = 1 / head->scale, cap = head->softcap * unscale, slope = row->slope * unscale;
+    float unscale = 1 / head->scale, slope = row->slope * unscale;
     int first = (begin & -VEC_LANES) - start, last = end - start;
-    if (cap != 0) {
-        float inverse = 1 / cap;
-        for (int i = first; i < last; i += VEC_LANES)
-            vec_store(scores + i, hyperbolic_tangent(vec_load(scores + i) * inverse) * cap);
-    }
     if (slope != 0) {
         for (int i = first; i < last; i += VEC_LANES) {
             ivec after =
@@ -68,7 +69,8 @@ bool KERNEL(hides)(const wh_head *head, const wh_row *row, int begin, int end) {
     return vec_max_of((vec)(shown & (ivec)vec_splat(1))) == 0;
 }
 
-void KERNEL(trim)(const wh_head *head, wh_row *row) {
+/* Takes the tiles that its mask wholly hides off both ends of the row's keys. */
+static void trim(const wh_head *head, wh_row *row) {
     for (int inner; row->begin < row->end; row->end = inner) {
         inner = (int)wh_max((row->end - 1) & -WH_TILE, row->begin);
         if (!KERNEL(hides)(head, row, inner, row->end)) break;
@@ -76,5 +78,24 @@ void KERNEL(trim)(const wh_head *head, wh_row *row) {
     for (int inner; row->begin < row->end; row->begin = inner) {
         inner = (int)wh_min((row->begin & -WH_TILE) + WH_TILE, row->end);
         if (!KERNEL(hides)(head, row, row->begin, inner)) break;
+    }
+}
+
+void KERNEL(find_keys)(wh_job *job) {
+    job->begin = INT32_MAX;
+    job->end = 0;
+    wh_row given = {0};
+    for (wh_row *row = job->rows; row < job->rows + job->row_count; row++) {
+        if (row->mask && row->mask == given.mask && row->mask_begin == given.mask_begin &&
+            row->begin == given.begin && row->end == given.end) {
+            row->begin = row[-1].begin;
+            row->end = row[-1].end;
+        } else if (row->mask) {
+            given = *row;
+            trim(job->head, row);
+        }
+        if (row->begin >= row->end) continue;
+        job->begin = (int)wh_min(job->begin, row->begin);
+        job->end = (int)wh_max(job->end, row->end);
     }
 }

@@ -39,4 +39,13 @@ VEC_INLINE void store_elements(wh_type type, void *to, vec x, int64_t count) {
     if (count < VEC_LANES) memcpy(to, &part, count * wh_type_bytes(type));
 }
 
+/* Makes row r of a product's left-hand matrix, and gives its address. */
+VEC_INLINE char *load_operand(char *rows, int r, wh_type type, const char *from, wh_type from_type,
+                              int width) {
+    char *row = rows + r * wh_operand_bytes(width, type);
+    KERNEL(convert)(row, type, from, from_type, width);
+    memset(row + width * wh_type_bytes(type), 0, sizeof(float));
+    return row;
+}
+
 #endif

@@ -4,6 +4,7 @@
 #define WH_KERNELS_EXP2_H
 
 #include "simd/vec.h"
+#include "writehead/base.h"
 
 #define LOG2_E 1.44269504f
 
@@ -23,6 +24,10 @@ VEC_INLINE vec exp2_for_8_bits(vec x) {
     vec p = vec_fma(f, vec_splat(0.0770677332f), vec_splat(0.227644239f));
     p = vec_fma(p, f, vec_splat(0.695116956f));
     return vec_scale2(vec_fma(p, f, vec_splat(1)), x);
+}
+
+VEC_INLINE vec exp2_for(wh_type type, vec x) {
+    return type == WH_F32 ? exp2_for_f32(x) : exp2_for_8_bits(x);
 }
 
 #endif

@@ -21,6 +21,10 @@ void KERNEL(attend)(wh_job *job);
 void KERNEL(fold)(const wh_head *head, float *left, const float *right);
 void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);
 
+void KERNEL(begin_band)(wh_band *band);
+void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_span prefetch);
+void KERNEL(end_band)(wh_band *band);
+
 /* A job's keys within one segment. */
 typedef struct wh_segment {
     int start;      /* the segment's fixed position */
@@ -51,14 +55,16 @@ void KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, const char *ke
 void KERNEL(scale_weights)(const wh_job *job, const wh_tile *tile, float *weights, bool accumulate,
                            float *states);
 
-/* Applies the softcap, ALiBi and the mask to a row's keys begin to end - 1. scores[0] is for key
+/* Applies the softcap to scores begin to end - 1, and to the rest of their vectors. */
+void KERNEL(cap)(const wh_head *head, float *scores, int begin, int end);
+/* Applies ALiBi and the mask to a row's keys begin to end - 1. scores[0] is for key
  * `start`. The scores of other keys are left meaningless. */
 void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int start, int begin,
                   int end);
 /* Whether the row's mask hides all of keys begin to end - 1. */
 bool KERNEL(hides)(const wh_head *head, const wh_row *row, int begin, int end);
-/* Takes the tiles that its mask wholly hides off both ends of the row's keys. */
-void KERNEL(trim)(const wh_head *head, wh_row *row);
+/* Narrows each row past the whole tiles that its mask hides, and sets the job's begin and end. */
+void KERNEL(find_keys)(wh_job *job);
 
 /* Turns each row's scores into weights of the operand type, in place, and sets its state's maximum
  * and sum. A key that the row does not see gets weight 0. */

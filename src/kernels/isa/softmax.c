@@ -25,10 +25,6 @@ VEC_INLINE float largest(const float *scores, int begin, int end) {
     return vec_max_of(vec_max(vec_max(most[0], most[1]), vec_max(most[2], most[3])));
 }
 
-VEC_INLINE vec exp2_for(wh_type type, vec x) {
-    return type == WH_F32 ? exp2_for_f32(x) : exp2_for_8_bits(x);
-}
-
 /* Replaces scores by exp(scale * (score - row_max)), and returns their sum. Weights that will
  * become int8 stay f32 for now. */
 VEC_INLINE float weigh(wh_type type, float *scores, int begin, int end, float row_max,
@@ -71,7 +67,8 @@ VEC_INLINE seen look_at(const wh_job *job, int row, wh_segment s) {
     if (begin >= end) return (seen){0, 0, -INFINITY};
     float *scores = job->scores + row * WH_SCORE_STRIDE;
     const wh_row *r = &job->rows[row];
-    if (r->mask || r->slope != 0 || job->head->softcap != 0)
+    if (job->head->softcap != 0) KERNEL(cap)(job->head, scores, begin, end);
+    if (r->mask || r->slope != 0)
         KERNEL(bias)(job->head, r, scores, s.start, s.start + begin, s.start + end);
     int first = begin & -STRIDE, last = (end + STRIDE - 1) & -STRIDE;
     if (first < begin) hide_outside(scores, first, begin, end);

@@ -18,6 +18,18 @@ VEC_INLINE side side_of(const wh_job *job, bool values) {
                   : (side){&job->keys, &head->keys, head->head_dim};
 }
 
+VEC_INLINE bool misses(const wh_row *row, int begin, int end) {
+    return row->end <= begin || row->begin >= end;
+}
+
+/* The tile at `start`, for rows first to end_row - 1. It keeps one even if none sees it. */
+VEC_INLINE wh_tile tile_for(const wh_job *job, int start, int first, int end_row) {
+    int end = (int)wh_min(start + WH_TILE, job->end), last = end_row - 1;
+    while (first < last && misses(&job->rows[first], start, end)) first++;
+    while (first < last && misses(&job->rows[last], start, end)) last--;
+    return (wh_tile){start, end - start, first, last + 1 - first};
+}
+
 VEC_INLINE wh_segment segment_at(const wh_job *job, int key) {
     int start = key & -WH_SEGMENT;
     return (wh_segment){start, (int)wh_max(start, job->begin & -WH_TILE),

@@ -1,0 +1,159 @@
+/* Checks a backward pass, cuts it into bands and runs them. */
+#include "attention/backward.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static wh_status bind(wh_backward *b, const wh_gradients *g) {
+    const wh_call *call = &b->call;
+    const wh_attention_desc *d = &call->plan->desc;
+    int64_t queries = call->plan->total_queries, keys = call->plan->total_keys;
+    if (!call->extras.lse && queries)
+        return WH_FAIL(WH_INVALID, "the backward pass needs the forward pass's extras->lse");
+    if (g->d_sinks && !call->extras.sinks)
+        return WH_FAIL(WH_INVALID, "d_sinks is given, but there are no sinks");
+    WH_TRY(wh_view_of("d_out", &g->d_out, queries, d->heads, d->value_dim, &b->d_out));
+    WH_TRY(wh_output_view_of("d_q", &g->d_q, queries, d->heads, d->head_dim, &b->d_q));
+    WH_TRY(wh_output_view_of("d_k", &g->d_k, keys, d->kv_heads, d->head_dim, &b->d_k));
+    WH_TRY(wh_output_view_of("d_v", &g->d_v, keys, d->kv_heads, d->value_dim, &b->d_v));
+    b->d_lse = g->d_lse;
+    bool all_bf16 = call->head.query_operand == WH_BF16 && call->head.weight_operand == WH_BF16 &&
+                    b->d_out.type == WH_BF16;
+    b->operand = all_bf16 ? WH_BF16 : WH_F32;
+    return WH_OK;
+}
+
+/* As many whole blocks as stay in a small second-level cache. */
+static int rows_in_band(const wh_backward *b) {
+    enum { BAND_BYTES = 600 << 10, MOST_BLOCKS = 8 };
+    const wh_head *head = &b->call.head;
+    int row_bytes = 2 * (head->head_dim + head->value_dim) * wh_type_bytes(b->operand) +
+                    head->head_dim * (int)sizeof(float);
+    return WH_BAND_BLOCK *
+           (int)wh_min(wh_max(BAND_BYTES / row_bytes / WH_BAND_BLOCK, 1), MOST_BLOCKS);
+}
+
+/* A unit with keys but no queries has one empty band, to write their gradients of 0. */
+static int bands_of(const wh_backward *b, const wh_member *member) {
+    return (int)wh_max(wh_ceil_div(member->queries * b->call.plan->group, b->band_rows),
+                       member->keys > 0);
+}
+
+static wh_band_task task_of(const wh_backward *b, const wh_member *member, int band) {
+    const wh_plan *plan = b->call.plan;
+    int first = band * b->band_rows;
+    int rows = (int)wh_min(b->band_rows, member->queries * plan->group - first);
+    bool is_last = band == bands_of(b, member) - 1;
+    wh_range seen =
+        wh_keys_seen(plan, member, first / plan->group, (first + rows - 1) / plan->group);
+    wh_range tiles = {band ? seen.begin / WH_TILE : 0,
+                      (int)wh_ceil_div(is_last ? member->keys : seen.end, WH_TILE)};
+    return (wh_band_task){member,         .first_row = first, .rows = rows,
+                          .tiles = tiles, .is_last = is_last, .after = -1};
+}
+
+/* last_users is [threads]: the band that last had each array of totals. */
+static void list_tasks(wh_backward *b, int threads, int64_t *last_users) {
+    const wh_plan *plan = b->call.plan;
+    int64_t count = 0, borrowers = 0;
+    for (const wh_member *m = plan->members; m < plan->members + plan->desc.batch; m++) {
+        int bands = bands_of(b, m);
+        for (int kv_head = 0; bands && kv_head < plan->desc.kv_heads; kv_head++) {
+            int totals = (int)(borrowers % threads);
+            for (int band = 0; band < bands; band++) {
+                wh_band_task *task = &b->tasks[count++];
+                *task = task_of(b, m, band);
+                task->kv_head = kv_head;
+                task->totals = totals;
+                if (bands > 1 && borrowers >= threads) task->after = last_users[totals];
+            }
+            if (bands > 1) last_users[totals] = count - 1, borrowers++;
+        }
+    }
+}
+
+static wh_status divide(wh_backward *b, bool wants_deltas, wh_buffer *memory) {
+    const wh_plan *plan = b->call.plan;
+    const wh_attention_desc *d = &plan->desc;
+    int64_t borrowers = 0, most_keys = 0, most_rows = 1, rows = plan->total_queries * d->heads;
+    for (const wh_member *m = plan->members; m < plan->members + d->batch; m++)
+        most_rows = wh_max(most_rows, m->queries * plan->group);
+    b->band_rows = (int)wh_min(rows_in_band(b), most_rows);
+    for (const wh_member *m = plan->members; m < plan->members + d->batch; m++) {
+        b->task_count += (int64_t)bands_of(b, m) * d->kv_heads;
+        if (bands_of(b, m) > 1) borrowers += d->kv_heads, most_keys = wh_max(most_keys, m->keys);
+    }
+    b->totals_floats = (size_t)wh_round_up(most_keys, WH_TILE) * (d->head_dim + d->value_dim);
+    b->worker_bytes = wh_band_bytes(b);
+
+    size_t bytes = 0, tasks = wh_carve(&bytes, b->task_count, sizeof *b->tasks);
+    size_t last_users = wh_carve(&bytes, plan->threads, sizeof(int64_t));
+    size_t normalizers = wh_carve(&bytes, rows, sizeof *b->normalizers);
+    size_t deltas = wh_carve(&bytes, wants_deltas ? rows : 0, sizeof *b->deltas);
+    size_t workers = wh_carve(&bytes, wh_min(plan->threads, b->task_count), b->worker_bytes);
+    size_t totals =
+        wh_carve(&bytes, wh_min(plan->threads, borrowers), b->totals_floats * sizeof(float));
+    WH_TRY(wh_buffer_reserve(memory, bytes, "the backward pass"));
+    char *data = memory->data;
+    b->tasks = (wh_band_task *)(data + tasks);
+    b->normalizers = (wh_normalizer *)(data + normalizers);
+    b->deltas = wants_deltas ? (float *)(data + deltas) : NULL;
+    b->workers = data + workers;
+    b->totals = (float *)(data + totals);
+    list_tasks(b, plan->threads, (int64_t *)(data + last_users));
+    return WH_OK;
+}
+
+/* A very large lse, as under a mask of -1e9, has no digits left for the sum. The forward pass is
+ * then run again, for the largest score and the sum apart. Only such rows take those. */
+static void find_normalizers(wh_backward *b) {
+    const wh_call *call = &b->call;
+    bool any_coarse = false;
+    for (int64_t row = 0; row < call->plan->total_queries * call->plan->desc.heads; row++) {
+        b->normalizers[row] = (wh_normalizer){0, call->extras.lse[row]};
+        any_coarse |= wh_is_coarse(call->extras.lse[row]);
+    }
+    if (!any_coarse) return;
+    wh_call again = *call;
+    again.normalizers = b->normalizers;
+    wh_run_call(&again);
+}
+
+static void differentiate_sinks(const wh_backward *b, float *d_sinks) {
+    const wh_call *call = &b->call;
+    int heads = call->plan->desc.heads;
+    for (int head = 0; head < heads; head++) {
+        double sum = 0, sink = call->extras.sinks[head];
+        for (int64_t row = head; row < call->plan->total_queries * heads; row += heads)
+            if (sink != -INFINITY) sum -= exp(sink - call->extras.lse[row]) * b->deltas[row];
+        d_sinks[head] = (float)sum;
+    }
+}
+
+static wh_status run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,
+                     const wh_extras *extras, const wh_gradients *gradients) {
+    wh_backward b = {0};
+    wh_buffer memory = {0};
+    WH_TRY(wh_call_of(plan, q, kv, out, extras, &b.call));
+    WH_TRY(bind(&b, gradients));
+    WH_TRY(divide(&b, gradients->d_sinks, &memory));
+    find_normalizers(&b);
+    wh_parallel_for(plan->threads, b.task_count, wh_run_band, &b);
+    if (gradients->d_sinks) differentiate_sinks(&b, gradients->d_sinks);
+    wh_buffer_free(&memory);
+    return WH_OK;
+}
+
+wh_status wh_attention_backward(const wh_attention_desc *desc, const wh_tensor *q, const wh_kv *kv,
+                                const wh_tensor *out, const wh_extras *extras,
+                                const wh_gradients *gradients) {
+    WH_REQUIRE(kv);
+    WH_REQUIRE(gradients);
+    if (wh_kv_has_pages(kv))
+        return WH_FAIL(WH_UNSUPPORTED, "the backward pass takes k and v as tensors, not in pages");
+    wh_plan plan = {0};
+    wh_status status = wh_plan_prepare(&plan, desc, kv);
+    if (status == WH_OK) status = run(&plan, q, kv, out, extras, gradients);
+    wh_plan_free_memory(&plan);
+    return status;
+}

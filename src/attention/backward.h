@@ -1,0 +1,48 @@
+/* A backward pass, divided into bands.
+ *
+ * A unit is one sequence's KV head, and its query rows are cut into bands by their widths alone.
+ * Threads take the bands in order. A unit's bands add to each tile's running totals in that order
+ * too, each waiting for the one before, so no bit depends on the threads. */
+#ifndef WH_ATTENTION_BACKWARD_H
+#define WH_ATTENTION_BACKWARD_H
+
+#include "attention/rows.h"
+#include "base/parallel.h"
+
+typedef struct wh_band_task {
+    const wh_member *member;
+    int kv_head;
+    int first_row, rows; /* among the unit's */
+    wh_range tiles;      /* those that it sees, widened so that the unit's bands cover them all */
+    bool is_last;
+    /* A unit of several bands borrows one of the arrays of totals, once an earlier unit's last band
+     * is done with it. */
+    int totals;
+    int64_t after;        /* that band, or -1 */
+    wh_progress progress; /* the tiles passed, and INT_MAX once this and all earlier bands end */
+} wh_band_task;
+
+typedef struct wh_backward {
+    wh_call call;
+    const float *d_lse;
+    wh_view d_out, d_q, d_k, d_v;
+    wh_type operand;
+    wh_normalizer *normalizers; /* [rows of the batch] */
+    float *deltas;              /* the same; NULL unless the sinks' gradients are wanted */
+
+    int band_rows; /* at most */
+    int64_t task_count;
+    wh_band_task *tasks;
+    size_t totals_floats;
+    float *totals; /* [some][tiles][head_dim + value_dim][WH_TILE] */
+    size_t worker_bytes;
+    char *workers;
+} wh_backward;
+
+/* The scratch memory of one thread. */
+size_t wh_band_bytes(const wh_backward *backward);
+
+/* A loop body over a wh_backward's tasks. */
+void wh_run_band(void *backward, int64_t task, int worker);
+
+#endif

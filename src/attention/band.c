@@ -1,0 +1,141 @@
+/* Runs one band of a backward pass, and adds its part to the keys' and values' gradients. */
+#include <limits.h>
+#include <math.h>
+#include <string.h>
+
+#include "attention/backward.h"
+
+static size_t tile_floats(const wh_head *head) {
+    return (size_t)(head->head_dim + head->value_dim) * WH_TILE;
+}
+
+/* With no memory it only counts. */
+typedef struct carver {
+    char *memory;
+    size_t bytes;
+} carver;
+
+static void *take(carver *c, size_t count, size_t size) {
+    size_t offset = wh_carve(&c->bytes, count, size);
+    return c->memory ? c->memory + offset : NULL;
+}
+
+static wh_band_operand take_operand(carver *c, size_t rows, int width, wh_type type) {
+    char *by_row = take(c, rows, wh_operand_bytes(width, type));
+    size_t padded_rows = wh_round_up((int64_t)rows, WH_BAND_BLOCK);
+    return (wh_band_operand){by_row, take(c, padded_rows * width, wh_type_bytes(type))};
+}
+
+static float *lay_out(const wh_backward *b, carver *c, wh_band *band) {
+    const wh_head *head = &b->call.head;
+    size_t rows = b->band_rows, widest = wh_max(head->head_dim, head->value_dim);
+    band->job.rows = take(c, rows, sizeof(wh_row));
+    band->gradients = take(c, rows, sizeof(wh_gradient_row));
+    band->queries = take_operand(c, rows, head->head_dim, b->operand);
+    band->d_outs = take_operand(c, rows, head->value_dim, b->operand);
+    band->d_queries = take(c, rows, wh_sum_stride(head->head_dim) * sizeof(float));
+    band->scores = take(c, WH_BAND_BLOCK, WH_TILE_STRIDE * sizeof(float));
+    band->d_scores = take(c, WH_BAND_BLOCK, WH_TILE_STRIDE * sizeof(float));
+    band->cap_slopes = take(c, WH_TILE, sizeof(float));
+    band->key_columns = take(c, 1, wh_key_panel(b->operand, head->head_dim).bytes);
+    band->value_columns = take(c, 1, wh_key_panel(b->operand, head->value_dim).bytes);
+    band->keys = take(c, 1, wh_value_panel(b->operand, head->head_dim).bytes);
+    band->spare =
+        take(c, WH_BAND_BLOCK, wh_sum_stride((int)wh_max(widest, WH_TILE)) * sizeof(float));
+    float *sums = take(c, tile_floats(head), sizeof(float));
+    band->earlier_d_queries = take(c, rows, wh_sum_stride(head->head_dim) * sizeof(float));
+    return sums;
+}
+
+size_t wh_band_bytes(const wh_backward *backward) {
+    carver c = {0};
+    lay_out(backward, &c, &(wh_band){0});
+    return c.bytes;
+}
+
+static wh_place first_place(const wh_backward *b, const wh_band_task *task) {
+    return wh_place_in(b->call.plan, task->member, task->kv_head, task->first_row);
+}
+
+static void describe_rows(const wh_backward *b, const wh_band_task *task, wh_band *band) {
+    const wh_call *call = &b->call;
+    wh_place p = first_place(b, task);
+    for (int r = 0; r < task->rows; r++, wh_next_place(call->plan, &p)) {
+        int64_t index = wh_row_index(call->plan, &p);
+        bool sees_any = b->normalizers[index].log_sum != -INFINITY;
+        wh_describe_row(call, &p, (wh_range){0, sees_any ? task->member->keys : 0},
+                        &band->job.rows[r]);
+        band->gradients[r] = (wh_gradient_row){.out = wh_row_in(&call->out, &p),
+                                               .d_out = wh_row_in(&b->d_out, &p),
+                                               .d_query = wh_row_in(&b->d_q, &p),
+                                               .normalizer = b->normalizers[index],
+                                               .delta = b->d_lse ? -b->d_lse[index] : 0};
+    }
+}
+
+/* sums is [width][WH_TILE], and the gradient has a row for each key. */
+static void write_tile(const wh_backward *b, const wh_band_task *task, int start, const float *sums,
+                       int width, const wh_view *gradient, char *spare) {
+    const wh_kernels *kernels = b->call.plan->kernels;
+    const wh_member *member = task->member;
+    int count = (int)wh_min(WH_TILE, member->keys - start);
+    wh_panel rows = wh_panel_of(WH_F32, count, width);
+    kernels->pack_columns(&(wh_packing){(const char *)sums, WH_F32, WH_TILE * sizeof(float), width,
+                                        count, spare, &rows});
+    char *to = wh_view_row(gradient, member->sequence, member->earlier_keys, start, task->kv_head);
+    for (int64_t i = 0; i < count; i++)
+        kernels->convert(to + i * gradient->token_stride, gradient->type,
+                         spare + i * rows.step_bytes, WH_F32, width);
+}
+
+/* A tile's first band starts its totals, and its last writes them out. */
+static void run_tile(const wh_backward *b, wh_band_task *task, wh_band *band, int tile,
+                     float *sums) {
+    const wh_kernels *kernels = b->call.plan->kernels;
+    const wh_head *head = &b->call.head;
+    bool first = task->first_row == 0 || tile >= task[-1].tiles.end;
+    bool last = task->is_last || tile < task[1].tiles.begin;
+    size_t floats = tile_floats(head);
+    float *totals =
+        first && last ? sums : b->totals + task->totals * b->totals_floats + tile * floats;
+    wh_span prefetch = {(char *)totals, first ? 0 : (int64_t)(floats * sizeof(float))};
+    kernels->band_tile(band, tile * WH_TILE, first ? totals : sums, prefetch);
+    if (!first) {
+        wh_progress_await(&task[-1].progress, tile + 1);
+        kernels->add(totals, sums, (int)floats, totals);
+    }
+    wh_progress_set(&task->progress, tile + 1);
+    if (!last) return;
+    write_tile(b, task, tile * WH_TILE, totals, head->head_dim, &b->d_k, band->spare);
+    write_tile(b, task, tile * WH_TILE, totals + head->head_dim * WH_TILE, head->value_dim, &b->d_v,
+               band->spare);
+}
+
+void wh_run_band(void *backward, int64_t index, int worker) {
+    const wh_backward *b = backward;
+    const wh_plan *plan = b->call.plan;
+    wh_band_task *task = &b->tasks[index];
+    const wh_member *member = task->member;
+    wh_band band = {.job = {.head = &b->call.head, .row_count = task->rows},
+                    .operand = b->operand,
+                    .out_type = b->call.out.type,
+                    .d_out_type = b->d_out.type,
+                    .d_query_type = b->d_q.type};
+    float *sums = lay_out(b, &(carver){b->workers + worker * b->worker_bytes}, &band);
+    describe_rows(b, task, &band);
+    if (member->keys)
+        wh_source_tiles(&b->call.source, member->sequence, member->earlier_keys, task->kv_head,
+                        &band.job.keys, &band.job.values);
+
+    plan->kernels->begin_band(&band);
+    if (task->after >= 0) wh_progress_await(&b->tasks[task->after].progress, INT_MAX);
+    for (int tile = task->tiles.begin; tile < task->tiles.end; tile++)
+        run_tile(b, task, &band, tile, sums);
+    plan->kernels->end_band(&band);
+
+    wh_place p = first_place(b, task);
+    for (int r = 0; b->deltas && r < task->rows; r++, wh_next_place(plan, &p))
+        b->deltas[wh_row_index(plan, &p)] = band.gradients[r].delta;
+    if (task->first_row) wh_progress_await(&task[-1].progress, INT_MAX);
+    wh_progress_set(&task->progress, INT_MAX);
+}

@@ -1,0 +1,50 @@
+/* Whose each query row of a call is, and where it lies. */
+#ifndef WH_ATTENTION_ROWS_H
+#define WH_ATTENTION_ROWS_H
+
+#include "attention/call.h"
+
+typedef struct wh_place {
+    const wh_member *member;
+    int query, head;
+    int first_head; /* of the KV head's group */
+} wh_place;
+
+/* row counts from the member's first. */
+static inline wh_place wh_place_in(const wh_plan *plan, const wh_member *member, int kv_head,
+                                   int row) {
+    int first_head = kv_head * plan->group;
+    return (wh_place){member, row / plan->group, first_head + row % plan->group, first_head};
+}
+
+static inline void wh_next_place(const wh_plan *plan, wh_place *p) {
+    if (++p->head < p->first_head + plan->group) return;
+    p->head = p->first_head;
+    if (++p->query < p->member->queries) return;
+    p->query = 0;
+    p->member++;
+}
+
+static inline char *wh_row_in(const wh_view *view, const wh_place *p) {
+    return wh_view_row(view, p->member->sequence, p->member->earlier_queries, p->query, p->head);
+}
+
+/* In an array like lse. */
+static inline int64_t wh_row_index(const wh_plan *plan, const wh_place *p) {
+    return (p->member->earlier_queries + p->query) * plan->desc.heads + p->head;
+}
+
+static inline void wh_describe_row(const wh_call *call, const wh_place *p, wh_range keys,
+                                   wh_row *row) {
+    const wh_extras *extras = &call->extras;
+    wh_range seen = wh_keys_seen(call->plan, p->member, p->query, p->query);
+    row->query = wh_row_in(&call->q, p);
+    row->begin = (int)wh_max(seen.begin, keys.begin);
+    row->end = (int)wh_min(seen.end, keys.end);
+    row->position = p->member->offset + p->query;
+    row->slope = extras->alibi_slopes ? extras->alibi_slopes[p->head] : 0;
+    row->mask = call->mask.data ? wh_row_in(&call->mask, p) : NULL;
+    row->mask_begin = extras->mask.width ? p->member->keys - extras->mask.width : 0;
+}
+
+#endif

@@ -1,0 +1,283 @@
+/* The gradients of attention for one band. With P the softmax's weights and S the scores:
+ *
+ *   dS = P (dO V^T - delta)      dQ = dS K      dK^T = Q^T dS      dV^T = dO^T P */
+#include <math.h>
+
+#include "kernels/isa/elements.h"
+#include "kernels/isa/exp2.h"
+#include "kernels/isa/tiles.h"
+
+/* f32 sums of many more keys than this, taken in one run, would lose the fifth digit. */
+enum { RUN_KEYS = 8192 };
+
+/* A hidden key or query meets a gradient of 0, but 0 times NaN or infinity is NaN. One that is not
+ * hidden has already spoilt its score, and so the gradients that it should. */
+static void erase_non_finite(wh_type type, char *data, int64_t bytes) {
+    for (char *at = data; at < data + bytes; at += VEC_BYTES) {
+        uvec x = (uvec)vec_load(at), erased = (uvec)((x & 0x7f800000) == 0x7f800000);
+        if (type == WH_BF16) erased = erased << 16 | (uvec)((x & 0x7f80) == 0x7f80) >> 16;
+        vec_store(at, (vec)(x & ~erased));
+    }
+}
+
+static float dot(wh_type a_type, const char *a, wh_type b_type, const char *b, int width) {
+    vec sums = {0};
+    for (int i = 0; i < width; i += VEC_LANES)
+        sums = vec_fma(load_elements(a_type, a + i * wh_type_bytes(a_type), width - i),
+                       load_elements(b_type, b + i * wh_type_bytes(b_type), width - i), sums);
+    return vec_sum_of(sums);
+}
+
+static int64_t columns_bytes(const wh_band *band, int width) {
+    return (int64_t)width * WH_BAND_BLOCK * wh_type_bytes(band->operand);
+}
+
+/* Two bf16 rows are zipped first, so that only whole lanes need be turned. */
+static void transpose(const wh_band *band, const wh_band_operand *operand, int width) {
+    wh_panel zipped = wh_panel_of(band->operand, WH_BAND_BLOCK, width);
+    wh_panel columns = wh_panel_of(WH_F32, width, WH_BAND_BLOCK / zipped.pack);
+    int64_t stride = wh_operand_bytes(width, band->operand);
+    for (int first = 0; first < band->job.row_count; first += WH_BAND_BLOCK) {
+        wh_packing p = {.from = operand->rows + first * stride,
+                        .from_type = band->operand,
+                        .from_stride = stride,
+                        .count = (int)wh_min(WH_BAND_BLOCK, band->job.row_count - first),
+                        .width = width,
+                        .to = band->spare,
+                        .panel = &zipped};
+        if (band->operand == WH_BF16) {
+            KERNEL(pack_depths)(&p);
+            p.from = band->spare, p.from_type = WH_F32, p.from_stride = zipped.step_bytes;
+            p.count = (p.count + 1) / 2;
+        }
+        p.to = operand->columns + first / WH_BAND_BLOCK * columns_bytes(band, width);
+        p.panel = &columns;
+        KERNEL(pack_columns)(&p);
+    }
+}
+
+static void load_rows(const wh_band *band) {
+    const wh_head *head = band->job.head;
+    wh_type type = band->operand;
+    for (int r = 0; r < band->job.row_count; r++) {
+        const wh_row *row = &band->job.rows[r];
+        wh_gradient_row *g = &band->gradients[r];
+        load_operand(band->queries.rows, r, type, row->query, head->query_type, head->head_dim);
+        char *d_out =
+            load_operand(band->d_outs.rows, r, type, g->d_out, band->d_out_type, head->value_dim);
+        if (row->begin >= row->end) memset(d_out, 0, (size_t)head->value_dim * wh_type_bytes(type));
+        else g->delta += dot(band->out_type, g->out, type, d_out, head->value_dim);
+    }
+}
+
+static size_t d_queries_bytes(const wh_band *band) {
+    return sizeof(float) * band->job.row_count * wh_sum_stride(band->job.head->head_dim);
+}
+
+void KERNEL(begin_band)(wh_band *band) {
+    const wh_head *head = band->job.head;
+    KERNEL(find_keys)(&band->job);
+    load_rows(band);
+    transpose(band, &band->queries, head->head_dim);
+    transpose(band, &band->d_outs, head->value_dim);
+    erase_non_finite(band->operand, band->queries.columns,
+                     wh_ceil_div(band->job.row_count, WH_BAND_BLOCK) *
+                         columns_bytes(band, head->head_dim));
+    memset(band->d_queries, 0, d_queries_bytes(band));
+    band->has_earlier = false;
+}
+
+/* Readies a row's scores for the exponential, and gives the slope of the softcap at each. */
+static void bias_scores(const wh_head *head, const wh_row *row, const wh_tile *t, float *scores,
+                        float *cap_slopes) {
+    int begin = (int)wh_max(row->begin, t->start), end = (int)wh_min(row->end, t->start + t->count);
+    if (head->softcap != 0) {
+        KERNEL(cap)(head, scores, 0, t->count);
+        for (int i = 0; i < WH_TILE; i += VEC_LANES) {
+            vec tangent = vec_load(scores + i) * (head->scale / head->softcap);
+            vec_store(cap_slopes + i, vec_fma(-tangent, tangent, vec_splat(1)) * head->scale);
+        }
+    }
+    if (row->mask || row->slope != 0) KERNEL(bias)(head, row, scores, t->start, begin, end);
+    for (int i = 0; end - begin < WH_TILE && i < WH_TILE; i += VEC_LANES) {
+        ivec seen = vec_lanes(begin - t->start - i, end - t->start - i);
+        vec_store(scores + i, vec_select(seen, vec_load(scores + i), vec_splat(-INFINITY)));
+    }
+}
+
+VEC_INLINE void store_pair(wh_type type, float *row, int key, const vec x[2]) {
+#ifdef VEC_BF16_DOT
+    if (type == WH_BF16) {
+        vec_store(row + key / 2, vec_round_bf16(x[0], x[1]));
+        return;
+    }
+#endif
+    (void)type;
+    vec_store(row + key, x[0]);
+    vec_store(row + key + VEC_LANES, x[1]);
+}
+
+/* Turns a row's S into P and its dO V^T into dS, in place and as operands. */
+VEC_INLINE void differentiate_row(wh_type type, const wh_head *head, const wh_gradient_row *g,
+                                  float *scores, float *d_scores, const float *cap_slopes) {
+    vec shift = vec_splat(g->normalizer.shift), delta = vec_splat(g->delta);
+    vec log2_sum = vec_splat(g->normalizer.log_sum * LOG2_E);
+    vec scale = vec_splat(head->scale), scale_log2 = vec_splat(head->scale_log2);
+    UNROLLED_FOR (int pair = 0; pair < WH_TILE; pair += 2 * VEC_LANES) {
+        vec weights[2], gradients[2];
+        UNROLLED_FOR (int v = 0; v < 2; v++) {
+            int key = pair + v * VEC_LANES;
+            vec fall = vec_fma(shift - vec_load(scores + key), scale_log2, log2_sum);
+            weights[v] = exp2_for(type, -vec_max(vec_splat(0), fall));
+            vec slope = cap_slopes ? vec_load(cap_slopes + key) : scale;
+            vec gradient = (vec_load(d_scores + key) - delta) * slope * weights[v];
+            gradients[v] = vec_select(weights[v] == 0, vec_splat(0), gradient);
+        }
+        store_pair(type, scores, pair, weights);
+        store_pair(type, d_scores, pair, gradients);
+    }
+}
+
+VEC_INLINE void differentiate(wh_type type, const wh_band *band, const wh_tile *t) {
+    const wh_head *head = band->job.head;
+    for (int i = 0, r = t->first_row; i < t->rows; i++, r++) {
+        const wh_row *row = &band->job.rows[r];
+        float *scores = band->scores + i * WH_TILE_STRIDE;
+        float *d_scores = band->d_scores + i * WH_TILE_STRIDE;
+        if (row->begin >= row->end || misses(row, t->start, t->start + t->count)) {
+            memset(scores, 0, WH_TILE * sizeof *scores);
+            memset(d_scores, 0, WH_TILE * sizeof *d_scores);
+            continue;
+        }
+        if (head->softcap != 0 || row->mask || row->slope != 0 || row->begin > t->start ||
+            row->end < t->start + WH_TILE)
+            bias_scores(head, row, t, scores, band->cap_slopes);
+        differentiate_row(type, head, &band->gradients[r], scores, d_scores,
+                          head->softcap != 0 ? band->cap_slopes : NULL);
+    }
+}
+
+/* to = the tile's rows of `left`, times a panel of the tile's keys or values */
+static void multiply_by_tile(const wh_band *band, const wh_tile *t, const wh_band_operand *left,
+                             int width, const char *right, float *to, wh_span prefetch) {
+    wh_panel panel = wh_key_panel(band->operand, width);
+    int64_t stride = wh_operand_bytes(width, band->operand);
+    KERNEL(multiply)
+    (&(wh_product){.rows = t->rows,
+                   .columns = t->count,
+                   .depth = width,
+                   .a = left->rows + t->first_row * stride,
+                   .a_type = band->operand,
+                   .a_stride = stride,
+                   .b = right,
+                   .panel = &panel,
+                   .c = to,
+                   .c_stride = WH_TILE_STRIDE,
+                   .prefetch = prefetch});
+}
+
+/* sums += left^T right, over the tile's rows. f32 rows are a panel as they are. */
+static void sum_over_rows(const wh_band *band, const wh_tile *t, const wh_band_operand *left,
+                          int width, const float *right, float *sums, bool accumulate) {
+    wh_type type = band->operand;
+    wh_panel panel = wh_panel_of(type, t->rows, type == WH_F32 ? WH_TILE_STRIDE : WH_TILE);
+    if (type != WH_F32) KERNEL(pack_depths)
+    (&(wh_packing){(const char *)right, type, WH_TILE_STRIDE * sizeof(float), t->rows, WH_TILE,
+                   band->spare, &panel});
+    const char *block = left->columns + t->first_row / WH_BAND_BLOCK * columns_bytes(band, width);
+    KERNEL(multiply)
+    (&(wh_product){.rows = width,
+                   .columns = WH_TILE,
+                   .depth = t->rows,
+                   .a = block + t->first_row % WH_BAND_BLOCK * wh_type_bytes(type),
+                   .a_type = type,
+                   .a_stride = WH_BAND_BLOCK * wh_type_bytes(type),
+                   .b = type == WH_F32 ? (const char *)right : band->spare,
+                   .panel = &panel,
+                   .c = sums,
+                   .c_stride = WH_TILE,
+                   .accumulate = accumulate});
+}
+
+/* dQ += dS K */
+static void add_to_queries(const wh_band *band, const wh_tile *t) {
+    int width = band->job.head->head_dim;
+    wh_panel panel = wh_value_panel(band->operand, width);
+    KERNEL(multiply)
+    (&(wh_product){.rows = t->rows,
+                   .columns = width,
+                   .depth = t->count,
+                   .a = (const char *)band->d_scores,
+                   .a_type = band->operand,
+                   .a_stride = WH_TILE_STRIDE * sizeof(float),
+                   .b = band->keys,
+                   .panel = &panel,
+                   .c = band->d_queries + t->first_row * wh_sum_stride(width),
+                   .c_stride = wh_sum_stride(width),
+                   .accumulate = true});
+}
+
+static void pack_tile(const wh_band *band, int start, int count) {
+    for (int values = 1; values >= 0; values--) {
+        side s = side_of(&band->job, values);
+        wh_panel panel = wh_key_panel(band->operand, s.width);
+        wh_packing p = {.from = wh_row_address(s.tiles, start),
+                        .from_type = s.panel->type,
+                        .from_stride = s.tiles->token_stride,
+                        .count = count,
+                        .width = s.width,
+                        .to = values ? band->value_columns : band->key_columns,
+                        .panel = &panel,
+                        .ahead = WH_TILE * s.tiles->token_stride};
+        KERNEL(pack_columns)(&p);
+        if (values) continue;
+        panel = wh_value_panel(band->operand, s.width);
+        p.to = band->keys, p.ahead = 0;
+        KERNEL(pack_depths)(&p);
+        erase_non_finite(band->operand, band->keys,
+                         wh_ceil_div(count, panel.pack) * panel.step_bytes);
+    }
+}
+
+/* Moves the sums so far to earlier_d_queries. */
+static void end_run(wh_band *band) {
+    size_t bytes = d_queries_bytes(band);
+    float *earlier = band->earlier_d_queries;
+    if (band->has_earlier) KERNEL(add)(earlier, band->d_queries, (int)(bytes / 4), earlier);
+    else memcpy(earlier, band->d_queries, bytes);
+    memset(band->d_queries, 0, bytes);
+    band->has_earlier = true;
+}
+
+void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_span prefetch) {
+    const wh_job *job = &band->job;
+    int head_dim = job->head->head_dim, value_dim = job->head->value_dim;
+    bool started = false;
+    for (int first = 0; first < job->row_count && start < job->end; first += WH_BAND_BLOCK) {
+        wh_tile t = tile_for(job, start, first, (int)wh_min(first + WH_BAND_BLOCK, job->row_count));
+        if (misses(&job->rows[t.first_row], start, start + t.count)) continue;
+        if (t.first_row % 2) t.first_row--, t.rows++; /* bf16 rows are paired */
+        if (!started) pack_tile(band, start, t.count);
+        multiply_by_tile(band, &t, &band->queries, head_dim, band->key_columns, band->scores,
+                         started ? (wh_span){0} : prefetch);
+        multiply_by_tile(band, &t, &band->d_outs, value_dim, band->value_columns, band->d_scores,
+                         (wh_span){0});
+        if (band->operand == WH_BF16) differentiate(WH_BF16, band, &t);
+        else differentiate(WH_F32, band, &t);
+        sum_over_rows(band, &t, &band->d_outs, value_dim, band->scores, sums + head_dim * WH_TILE,
+                      started);
+        sum_over_rows(band, &t, &band->queries, head_dim, band->d_scores, sums, started);
+        add_to_queries(band, &t);
+        started = true;
+    }
+    if (!started) memset(sums, 0, sizeof *sums * (head_dim + value_dim) * WH_TILE);
+    if (start % RUN_KEYS == RUN_KEYS - WH_TILE && start + WH_TILE < job->end) end_run(band);
+}
+
+void KERNEL(end_band)(wh_band *band) {
+    int width = band->job.head->head_dim;
+    if (band->has_earlier) end_run(band);
+    const float *sums = band->has_earlier ? band->earlier_d_queries : band->d_queries;
+    for (int r = 0; r < band->job.row_count; r++, sums += wh_sum_stride(width))
+        KERNEL(convert)(band->gradients[r].d_query, band->d_query_type, sums, WH_F32, width);
+}
