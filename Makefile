@@ -7,6 +7,7 @@ VENV ?= .venv
 
 export CMAKE_GENERATOR ?= Ninja
 export WRITEHEAD_BUILD := $(BUILD)
+export WRITEHEAD_LIBRARY := $(BUILD)/libwritehead.so
 configure = cmake -S . -B "$(BUILD)" --log-level=WARNING $(CMAKE_FLAGS)
 python = "$(VENV)/bin/python"
 # An environment that the user names is theirs, and is used as it is.
@@ -41,7 +42,8 @@ lint: $(environment)
 	scripts/lint "$(BUILD)" $(python)
 
 bench: all $(environment)
-	$(python) -m bench --program "$(BUILD)/writehead" $(addprefix --ggml ,$(GGML)) $(BENCH_FLAGS)
+	PYTHONPATH=python $(python) -m bench --program "$(BUILD)/writehead" \
+	    $(addprefix --ggml ,$(GGML)) $(BENCH_FLAGS)
 
 install: all
 	cmake --install "$(BUILD)" --prefix "$(PREFIX)"

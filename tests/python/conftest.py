@@ -9,11 +9,13 @@ import pytest
 from program import Program
 
 ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("WRITEHEAD_BUILD", ROOT / "build")).resolve()
+os.environ["WRITEHEAD_LIBRARY"] = str(BUILD / "libwritehead.so")  # for the package in python/
 
 
 @pytest.fixture(scope="session")
 def build():
-    return Path(os.environ.get("WRITEHEAD_BUILD", ROOT / "build")).resolve()
+    return BUILD
 
 
 @pytest.fixture(scope="session")

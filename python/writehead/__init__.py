@@ -1,0 +1,12 @@
+"""Attention with shared keys and values, on NumPy arrays and PyTorch tensors.
+
+Importing this package does not import PyTorch. writehead.torch, writehead.distributed and
+writehead.transformers do.
+"""
+
+from writehead._abi import CacheFullError, isa, version
+from writehead._attention import attention, merge
+from writehead._cache import CacheUsage, KVCache
+
+__version__ = version()
+__all__ = ["CacheFullError", "CacheUsage", "KVCache", "attention", "isa", "merge"]

@@ -1,0 +1,157 @@
+"""libwritehead through ctypes: its structs, its constants, and its statuses as exceptions."""
+
+import ctypes
+import os
+import struct
+import sys
+from ctypes import Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+F32, F16, BF16, INT8, INT4, BOOL = range(1, 7)
+BROADCAST = -(2**63)
+MAX_BATCH = 2**20
+MAX_THREADS = 1024
+
+STRUCTS: list[type[Structure]] = []  # A test compares each with the headers.
+
+
+def mirror(name: str, *groups: tuple[Any, str]) -> type[Structure]:
+    """Each group is a C type and the names of the next fields, which have it."""
+    fields = [(field, kind) for kind, names in groups for field in names.split()]
+    STRUCTS.append(type(name, (Structure,), {"_fields_": fields}))
+    return STRUCTS[-1]
+
+
+def packer(kind: type[Structure]) -> struct.Struct:
+    """Makes a struct's bytes from its fields in order, with nested structs flattened. That is
+    several times quicker than filling a Structure."""
+
+    def layout(kind: Any) -> str:
+        if not issubclass(kind, Structure):
+            return str(kind._type_)
+        align = {4: "0i", 8: "0q"}[ctypes.alignment(kind)]
+        return align + "".join(layout(field[1]) for field in kind._fields_) + align
+
+    return struct.Struct(layout(kind))
+
+
+Tensor = mirror(
+    "wh_tensor",
+    (c_void_p, "data"),
+    (c_int, "type"),
+    (c_int64, "batch_stride token_stride head_stride"),
+)
+KvShape = mirror(
+    "wh_kv_shape", (c_int, "kv_heads head_dim value_dim type value_type"), (c_bool, "latent")
+)
+NewTokens = mirror(
+    "wh_new_tokens",
+    (c_int, "batch tokens"),
+    (c_void_p, "token_counts"),
+    (Tensor, "k v"),
+    (c_int, "threads"),
+)
+CacheDesc = mirror(
+    "wh_cache_desc",
+    (c_int, "layers"),
+    (KvShape, "shape"),
+    (c_int, "window"),
+    (c_void_p, "shapes windows"),
+    (c_int64, "max_tokens max_window_tokens"),
+    (c_int, "max_rewind"),
+)
+CacheUsage = mirror(
+    "wh_cache_usage",
+    (c_int64, "live_pages cached_pages free_pages total_pages"),
+    (c_size_t, "live_bytes cached_bytes total_bytes touched_bytes"),
+)
+CacheSize = mirror(
+    "wh_cache_size",
+    (c_size_t, "token_bytes window_token_bytes exact_bytes peak_bytes"),
+    (c_int64, "max_tokens max_window_tokens"),
+)
+SnapshotDesc = mirror("wh_snapshot_desc", (c_char_p, "model"), (c_void_p, "tokens"))
+SnapshotInfo = mirror(
+    "wh_snapshot_info", (c_char_p, "model"), (c_void_p, "tokens"), (c_int, "length min_length")
+)
+AttentionDesc = mirror(
+    "wh_attention_desc",
+    (c_int, "batch heads kv_heads head_dim value_dim queries keys"),
+    (c_void_p, "query_counts key_counts query_offsets"),
+    (c_bool, "causal"),
+    (c_int, "window"),
+    (c_float, "scale softcap"),
+    (c_int, "threads"),
+)
+PageTable = mirror("wh_page_table", (c_void_p, "pages"), (c_int, "count"))
+RowPages = mirror(
+    "wh_row_pages", (Tensor, "k v"), (c_int, "page_tokens page_count"), (c_void_p, "tables")
+)
+Kv = mirror(
+    "wh_kv",
+    (Tensor, "k v"),
+    (c_void_p, "sequences"),
+    (c_int, "layer"),
+    (c_void_p, "pages row_pages"),
+)
+Mask = mirror(
+    "wh_mask",
+    (c_void_p, "data"),
+    (c_int, "type width"),
+    (c_int64, "batch_stride head_stride query_stride"),
+)
+Extras = mirror("wh_extras", (Mask, "mask"), (c_void_p, "alibi_slopes sinks lse"))
+Partial = mirror("wh_partial", (c_void_p, "out"), (c_int, "type"), (c_void_p, "lse"))
+
+
+def _load() -> ctypes.CDLL:
+    if path := os.environ.get("WRITEHEAD_LIBRARY"):
+        return ctypes.CDLL(os.path.abspath(path))
+    for folder in sys.modules["writehead"].__path__:  # An editable install has two.
+        if (file := Path(folder, "libwritehead.so")).exists():
+            return ctypes.CDLL(str(file))
+    raise ImportError(
+        "writehead's package lacks libwritehead.so: install it with pip, or set "
+        "WRITEHEAD_LIBRARY to the library's path"
+    )
+
+
+# Its calls release the GIL. They have no argtypes, which would double their cost, so a bare int is
+# passed as a C int, and a pointer must be bytes or a ctypes object.
+library = _load()
+library.wh_last_error.restype = c_char_p
+library.wh_version.restype = c_char_p
+library.wh_cache_get_usage.restype = CacheUsage
+library.wh_snapshot_get_info.restype = ctypes.POINTER(SnapshotInfo)
+
+
+class CacheFullError(MemoryError):
+    """A KVCache has too few free pages. The call changed nothing."""
+
+
+_ERRORS: dict[int, type[Exception]] = {
+    1: ValueError,
+    2: NotImplementedError,
+    3: MemoryError,
+    4: CacheFullError,
+    5: FileNotFoundError,
+    6: OSError,
+    7: ValueError,
+}
+
+
+def check(status: int) -> None:
+    if status:
+        raise _ERRORS.get(status, RuntimeError)(os.fsdecode(library.wh_last_error()))
+
+
+def version() -> str:
+    return str(library.wh_version().decode())
+
+
+def isa() -> str:
+    """The instruction set in use, such as "avx2". The variable WRITEHEAD_ISA caps it."""
+    name = c_char_p()
+    check(library.wh_isa(ctypes.byref(name)))
+    return (name.value or b"").decode()

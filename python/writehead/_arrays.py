@@ -1,0 +1,115 @@
+"""What the binding needs of an array library, and NumPy's version of it."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from writehead import _abi
+
+Result = TypeVar("Result")
+Shape = tuple[int, ...]
+# The array that owns the memory, then its address, wh_type, shape, and strides in elements.
+Borrowed = tuple[Any, int, int, Shape, Shape]
+
+
+class Arrays(ABC):
+    float32: Any
+
+    @abstractmethod
+    def borrow(self, name: str, x: Any) -> Borrowed:
+        """x in place, or a copy if C cannot read it so. Its last axis is then contiguous."""
+
+    @abstractmethod
+    def strides(self, x: Any) -> Shape:
+        """In any unit."""
+
+    @abstractmethod
+    def dense(self, x: Any) -> Any:
+        """x in row-major order, with no gaps."""
+
+    @abstractmethod
+    def broadcast(self, x: Any, shape: Shape) -> Any: ...
+
+    @abstractmethod
+    def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
+        """A dense array, by default of like's type."""
+
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @abstractmethod
+    def run(self, name: str, function: Callable[[], Result], inputs: Sequence[Any]) -> Result:
+        """Calls a function that reads the inputs' memory, and has no gradient."""
+
+    def copy_rows(self, x: Any, strides: Shape) -> Any:
+        """A copy with contiguous rows, in which the other axes stay broadcast if they were."""
+        distinct = x[tuple(slice(None if stride else 1) for stride in strides[:-1])]
+        return self.broadcast(self.dense(distinct), x.shape)
+
+
+def refuse_type(name: str, dtype: Any) -> TypeError:
+    allowed = "bool, " if name == "mask" else ""
+    return TypeError(f"{name} is {dtype}; convert it to {allowed}float32, float16 or bfloat16")
+
+
+class NumPyArrays(Arrays):
+    float32 = np.dtype(np.float32)
+    types: dict[Any, int] = {
+        float32: _abi.F32,
+        np.dtype(np.float16): _abi.F16,
+        np.dtype(np.bool_): _abi.BOOL,
+    }
+
+    def borrow(self, name: str, x: Any) -> Borrowed:
+        if type(x) is not np.ndarray:
+            if not isinstance(x, np.ndarray):
+                raise TypeError(f"{name} is a {type(x).__name__} among NumPy arrays")
+            x = np.asarray(x)
+        kind = self.types.get(x.dtype)
+        if kind is None:
+            if not x.dtype.isnative:
+                return self.borrow(name, x.astype(x.dtype.newbyteorder("=")))
+            if x.dtype.name != "bfloat16":  # of the ml_dtypes package
+                raise refuse_type(name, x.dtype)
+            kind = self.types[x.dtype] = _abi.BF16
+        size, shape = x.itemsize, x.shape
+        # An aligned array's strides are whole elements.
+        if not x.flags.aligned or (shape and shape[-1] > 1 and x.strides[-1] != size):
+            x = self.copy_rows(x, x.strides)
+        return x, x.ctypes.data, kind, shape, tuple([stride // size for stride in x.strides])
+
+    def strides(self, x: np.ndarray[Any, Any]) -> Shape:
+        return x.strides
+
+    def dense(self, x: Any) -> Any:
+        return np.require(x, x.dtype.newbyteorder("="), "CAE")
+
+    def broadcast(self, x: Any, shape: Shape) -> Any:
+        return np.broadcast_to(x, shape)
+
+    def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
+        made = np.empty(shape, like.dtype if dtype is None else dtype)
+        return made if made.dtype.isnative else made.view(made.dtype.newbyteorder("="))
+
+    def threads(self) -> int:
+        return 0
+
+    def run(self, name: str, function: Callable[[], Result], inputs: Sequence[Any]) -> Result:
+        return function()
+
+
+NUMPY = NumPyArrays()
+
+
+def arrays_of(name: str, x: Any) -> Arrays:
+    if isinstance(x, np.ndarray):
+        return NUMPY
+    if "torch" in sys.modules:
+        import writehead._tensors as tensors
+
+        if isinstance(x, tensors.Tensor):
+            return tensors.TORCH
+    raise TypeError(f"{name} is a {type(x).__name__}; it must be a NumPy array or a PyTorch tensor")

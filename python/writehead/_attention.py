@@ -1,0 +1,174 @@
+"""The operation, and the merging of its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from ctypes import c_int64
+from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
+
+from writehead import _abi
+from writehead._abi import check, library, packer
+from writehead._arguments import integer
+from writehead._arrays import Arrays, arrays_of
+from writehead._call import Call, Options, with_positive_scale
+
+
+class AnyArray(Protocol):
+    """A NumPy array or a PyTorch tensor, named without importing PyTorch."""
+
+    def swapaxes(self, first: int, second: int, /) -> Any: ...
+
+
+Array = TypeVar("Array", bound=AnyArray)
+Integers = Sequence[int] | AnyArray
+Floats = Sequence[float] | AnyArray
+
+
+class QueryKeywords(TypedDict, total=False):
+    """The options that do not depend on where the keys are."""
+
+    causal: bool
+    scale: float | None
+    mask: AnyArray | None
+    window: int | None
+    softcap: float | None
+    alibi_slopes: Floats | None
+    sinks: Floats | None
+    tail_mask: bool
+    query_counts: Integers | None
+    query_offsets: int | Integers | None
+    out_dtype: Any
+    threads: int | None
+
+
+class Keywords(QueryKeywords, total=False):
+    key_counts: Integers | None
+    page_table: Sequence[Sequence[int]] | AnyArray | None
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Unpack[Keywords]
+) -> Array: ...
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[Keywords]
+) -> tuple[Array, Array]: ...
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    mask: AnyArray | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    alibi_slopes: Floats | None = None,
+    sinks: Floats | None = None,
+    tail_mask: bool = False,
+    query_counts: Integers | None = None,
+    key_counts: Integers | None = None,
+    query_offsets: int | Integers | None = None,
+    page_table: Sequence[Sequence[int]] | AnyArray | None = None,
+    out_dtype: Any = None,
+    threads: int | None = None,
+) -> Any:
+    """softmax(softcap(scale * q k^T) + ALiBi + mask) v, on NumPy arrays or PyTorch tensors.
+
+    Query head h reads KV head h // (heads // kv_heads). A query that sees no key gives 0.
+
+    Args:
+        q: [batch, heads, queries, head_dim], of float32, float16 or bfloat16.
+        k: [batch, kv_heads, keys, head_dim].
+        v: [batch, kv_heads, keys, value_dim].
+        causal: hides the keys after a query's position. The last query stands on the last key.
+        scale: by default 1 / sqrt(head_dim).
+        mask: broadcasts to [batch, heads, queries, keys]. False hides a key; a float is added.
+        window: a query sees this many keys up to its position, counting its own.
+        softcap: a score x becomes softcap * tanh(x / softcap).
+        return_lse: also return each softmax's log-sum-exp, as float32 [batch, heads, queries].
+        alibi_slopes: [heads]. Adds -slope * the distance between the query and the key.
+        sinks: [heads]. One more logit in each softmax, whose value is 0.
+        tail_mask: the mask covers only each sequence's last mask.shape[-1] keys.
+        query_counts, key_counts: [batch] lengths of a ragged batch. Its arrays are padded on the
+            right, or have a batch of 1 that holds the sequences end to end.
+        query_offsets: the first query's position among the keys, for all sequences or for each.
+        page_table: [batch, pages] indices into k and v, which are then pools of
+            [pages, kv_heads, page_tokens, dim]. It needs key_counts.
+        out_dtype: by default q's.
+        threads: by default torch.get_num_threads() for tensors, and every usable CPU for arrays.
+
+    Returns:
+        [batch, heads, queries, value_dim], or that and the log-sum-exp.
+    """
+    arrays = arrays_of("q", q)
+    q, scale = with_positive_scale(q, scale)
+    options = Options(
+        mask,
+        alibi_slopes,
+        sinks,
+        query_counts,
+        key_counts,
+        query_offsets,
+        causal,
+        window,
+        scale,
+        softcap,
+        tail_mask,
+        out_dtype,
+        threads,
+    )
+    if page_table is not None:
+
+        def on_pages() -> Any:
+            call = Call(arrays, q, options)
+            call.read_pages(k, v, page_table)
+            return call.forward(return_lse)
+
+        return arrays.run("attention with page_table", on_pages, (q, k, v, *options[:3]))
+    call = Call(arrays, q, options)
+    call.read_tensors(k, v)
+    return call.forward(return_lse)
+
+
+_pack_partial = packer(_abi.Partial).pack
+
+
+def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Joins (out, lse) pairs, taken over disjoint keys, into the pair over all of them.
+
+    Each out is [..., value_dim], and each lse is float32 [...]. Give sinks to only one part.
+    """
+    pairs = list(parts)
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("merge takes a sequence of one or more (out, lse) pairs")
+    arrays = arrays_of("a part's out", pairs[0][0])
+    inputs = [x for pair in pairs for x in pair]
+    return arrays.run("writehead.merge", lambda: _merge(arrays, pairs), inputs)
+
+
+def _merge(arrays: Arrays, pairs: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
+    first = pairs[0][0]
+    shape = tuple(first.shape)
+    kept = []
+
+    def partial(name: str, out: Any, lse: Any) -> bytes:
+        out, _, kind, out_shape, _ = arrays.borrow(f"the out of {name}", out)
+        lse, _, lse_kind, lse_shape, _ = arrays.borrow(f"the lse of {name}", lse)
+        if not shape or out_shape != shape or lse_shape != shape[:-1] or lse_kind != _abi.F32:
+            raise ValueError(
+                f"{name} has an out of {tuple(out_shape)} and a {lse.dtype} lse of "
+                f"{tuple(lse_shape)}; they must be {shape}, and float32 {shape[:-1]}"
+            )
+        out, lse = arrays.borrow(name, arrays.dense(out)), arrays.borrow(name, arrays.dense(lse))
+        kept.append((out, lse))
+        return _pack_partial(out[1], kind, lse[1])
+
+    parts = b"".join(partial(f"part {i}", *pair) for i, pair in enumerate(pairs))
+    merged = arrays.empty(first, shape), arrays.empty(first, shape[:-1], arrays.float32)
+    rows, value_dim = c_int64(math.prod(shape[:-1])), integer("value_dim", shape[-1])
+    check(library.wh_merge(parts, len(pairs), rows, value_dim, partial("the result", *merged)))
+    return merged

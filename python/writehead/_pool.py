@@ -1,0 +1,98 @@
+"""A C cache: its layers, its room, and the lock that keeps to its rules on threads."""
+
+import os
+import threading
+import weakref
+from array import array
+from collections import deque
+from collections.abc import Iterable, Sequence
+from ctypes import addressof, byref, c_int32, c_void_p
+from typing import Any, NamedTuple
+
+from writehead import _abi
+from writehead._abi import check, library
+
+MOST_DEFAULT_TOKENS = 2**24  # Even unused room costs a list entry for each page.
+
+
+class Layer(NamedTuple):
+    """A wh_kv_shape, and then a window or 0."""
+
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    type: int
+    value_type: int
+    latent: bool
+    window: int
+
+
+def _create_with_default_room(desc: Any, handle: c_void_p) -> None:
+    """Room is address space until it is used, so take enough to fill the machine's memory."""
+    size = _abi.CacheSize()
+    check(library.wh_cache_measure(byref(desc), 1, 1, byref(size)))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    token_bytes = size.token_bytes - size.window_token_bytes, size.window_token_bytes
+    while True:
+        desc.max_tokens, desc.max_window_tokens = (
+            min(memory // max(part, 1) + 1, MOST_DEFAULT_TOKENS) for part in token_bytes
+        )
+        try:
+            return check(library.wh_cache_create(byref(desc), byref(handle)))
+        except MemoryError:  # The address space is limited, as by ulimit -v.
+            memory //= 4
+            if memory < size.peak_bytes:
+                raise
+
+
+class Pool:
+    """Every call on the cache or on one of its sequences is made under `lock`."""
+
+    def __init__(self, layers: Sequence[Layer], max_tokens: int | None, max_rewind: int) -> None:
+        self.layers = layers
+        self.lock = threading.Lock()
+        self.handle = c_void_p()
+        self._abandoned: deque[int] = deque()
+        shapes = (_abi.KvShape * len(layers))(*(layer[:-1] for layer in layers))
+        windows = (c_int32 * len(layers))(*(layer.window for layer in layers))
+        desc = _abi.CacheDesc(
+            layers=len(layers),
+            shapes=addressof(shapes),
+            windows=addressof(windows),
+            max_tokens=max_tokens or 0,
+            max_rewind=max_rewind,
+        )
+        if max_tokens is None:
+            _create_with_default_room(desc, self.handle)
+        else:
+            check(library.wh_cache_create(byref(desc), byref(self.handle)))
+        # At exit, a daemon thread may still be in a call.
+        weakref.finalize(self, library.wh_cache_destroy, self.handle).atexit = False
+
+    def new_sequence(self, parent: int | None) -> int:
+        """An empty one, or a fork."""
+        made = c_void_p()
+        if parent is None:
+            check(library.wh_sequence_create(self.handle, byref(made)))
+        else:
+            check(library.wh_sequence_fork(c_void_p(parent), byref(made)))
+        return made.value or 0
+
+    def release(self, sequences: Iterable[int]) -> None:
+        for sequence in sequences:
+            library.wh_sequence_release(c_void_p(sequence))
+
+    def abandon(self, sequences: "array[int]") -> None:
+        """Releases sequences for the garbage collector, which may run in a thread that holds the
+        lock, and so must not wait for it. What is left waits for the next `collect`."""
+        while sequences:
+            self._abandoned.append(sequences.pop())
+        if self.lock.acquire(blocking=False):
+            try:
+                self.collect()
+            finally:
+                self.lock.release()
+
+    def collect(self) -> None:
+        while self._abandoned:
+            self.release([self._abandoned.pop()])

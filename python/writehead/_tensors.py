@@ -1,0 +1,88 @@
+"""PyTorch's tensors as the binding's arrays."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor as Tensor
+
+from writehead import _abi
+from writehead._arrays import Arrays, Borrowed, Result, Shape, refuse_type
+
+TYPES = {
+    torch.float32: _abi.F32,
+    torch.float16: _abi.F16,
+    torch.bfloat16: _abi.BF16,
+    torch.bool: _abi.BOOL,
+}
+
+
+def _check_subclass(name: str, x: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__} among PyTorch tensors")
+    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} is a {type(x).__name__}, whose memory cannot be read directly")
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets inference run outside no_grad, and fails where a gradient would be silently lost."""
+
+    @staticmethod
+    def forward(context: Any, name: str, function: Callable[[], Any], *inputs: Tensor) -> Any:
+        context.operation = name
+        return function()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Any:
+        raise NotImplementedError(
+            f"{context.operation} has no gradient; train with writehead.attention on plain tensors"
+        )
+
+
+class TorchArrays(Arrays):
+    float32 = torch.float32
+
+    def borrow(self, name: str, x: Any) -> Borrowed:
+        if type(x) is not Tensor:
+            _check_subclass(name, x)
+        if not x.is_cpu:
+            raise ValueError(f"{name} is on the device {x.device}; it must be on the CPU")
+        if x.layout is not torch.strided or x.is_nested:
+            raise TypeError(f"{name} is sparse or nested; it must be a plain strided tensor")
+        kind = TYPES.get(x.dtype)
+        if kind is None:
+            raise refuse_type(name, x.dtype)
+        shape, strides = x.shape, x.stride()
+        if x.is_neg() or (strides and strides[-1] != 1 and shape[-1] > 1):
+            x = self.copy_rows(x, strides)
+            strides = x.stride()
+        return x, x.data_ptr(), kind, shape, strides
+
+    def strides(self, x: Tensor) -> Shape:
+        return x.stride()
+
+    def dense(self, x: Any) -> Any:
+        return x.resolve_neg().contiguous()
+
+    def broadcast(self, x: Any, shape: Shape) -> Any:
+        return x.expand(shape)
+
+    def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
+        return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
+
+    def threads(self) -> int:
+        threads = torch.get_num_threads()
+        return threads if threads < _abi.MAX_THREADS else _abi.MAX_THREADS
+
+    def run(self, name: str, function: Callable[[], Result], inputs: Sequence[Any]) -> Result:
+        if torch.compiler.is_compiling():
+            # Traced code could free a tensor between the taking of its address and its use.
+            return cast(Result, cast(Any, torch.compiler.disable)(self.run)(name, function, inputs))
+        if torch.is_grad_enabled():
+            trained = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+            if trained:
+                return cast(Result, cast(Any, _NoGradient).apply(name, function, *trained))
+        return function()
+
+
+TORCH = TorchArrays()
