@@ -70,6 +70,14 @@ typedef struct wh_layer_desc {
     int window;
 
     int threads; /* for packing the weights */
+
+    /* [head_dim] each, or NULL: the weights of an RMSNorm of each query or key, before RoPE. */
+    const float *q_norm, *k_norm;
+    float norm_epsilon; /* 0: 1e-6 */
+    float rope_gain;    /* multiplies the dimensions that turn, as YaRN does; 0: 1 */
+    /* For a fused matrix that keeps each KV head beside its queries: q, k and v point at the first
+     * group's outputs, and each next group's lie this many outputs on. 0: each is in one piece. */
+    int group_stride;
 } wh_layer_desc;
 
 typedef struct wh_layer wh_layer;

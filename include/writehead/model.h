@@ -23,9 +23,10 @@ typedef struct wh_model_desc {
 
 typedef struct wh_model_info {
     const char *family; /* config.json's model_type */
-    int layers, hidden, heads, kv_heads, head_dim;
-    int vocabulary; /* logits in a row; the tokenizer may have fewer tokens */
-    int context;    /* the most tokens in a sequence */
+    int layers, hidden, heads;
+    int kv_heads, head_dim; /* as cached: with MLA, one head as wide as the latent and its RoPE */
+    int vocabulary;         /* logits in a row; the tokenizer may have fewer tokens */
+    int context;            /* the most tokens in a sequence */
 
     int32_t start_id;        /* the token that begins a text; negative if there is none */
     const int32_t *stop_ids; /* [stop_count]: the tokens that end one */

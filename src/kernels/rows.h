@@ -12,6 +12,6 @@ typedef struct wh_norm {
     float *bias;   /* [width], or NULL */
 } wh_norm;
 
-typedef enum wh_activation { WH_SILU, WH_GELU_TANH } wh_activation;
+typedef enum wh_activation { WH_SILU, WH_GELU_TANH, WH_GELU } wh_activation;
 
 #endif

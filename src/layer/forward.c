@@ -100,14 +100,21 @@ static const float *expand_outputs(const wh_layer *layer, const wh_step *step) {
 
 /* ---- Every layer ---- */
 
-/* Turns a token's queries and keys, and rounds its queries if need be. In MLA the dimensions that
- * turn follow the latent's. */
+static void normalize_heads(const pass *p, const wh_norm *norm, float *x, int heads) {
+    for (int head = 0; norm->weight && head < heads; head++, x += norm->width)
+        p->kernels->normalize(norm, x, NULL, x);
+}
+
+/* Normalises and turns a token's queries and keys, and rounds its queries if need be. In MLA the
+ * dimensions that turn follow the latent's. */
 static void rotate_token(void *context, int64_t token) {
     const pass *p = context;
     const wh_layer_shape *s = &p->step->shape;
     int turning = 2 * s->rotation.pairs, dim = s->attention.head_dim, heads = s->attention.heads;
     const float *angles = p->step->angles + token * turning;
     float *keys = p->step->projected + token * wh_projected_width(s) + wh_keys_offset(s);
+    normalize_heads(p, &p->layer->k_head_norm, keys, s->attention.kv_heads);
+    normalize_heads(p, &p->layer->q_head_norm, wh_row_of(p->queries, token, 0), heads);
     for (int head = 0; turning && head < s->attention.kv_heads; head++)
         wh_rotate(p->kernels, &s->rotation, angles, keys + head * dim + s->kv_rank);
     for (int head = 0; turning && head < heads; head++) {

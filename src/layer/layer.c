@@ -2,6 +2,7 @@
 #include "layer/layer.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "attention/plan.h"
 #include "base/parallel.h"
@@ -15,6 +16,8 @@ static wh_status absorb_shape(const wh_layer_desc *desc, wh_layer_shape *shape) 
     int shared = 2 * shape->rotation.pairs;
     if (desc->k.data || desc->v.data || desc->kv_heads)
         return WH_FAIL(WH_INVALID, "a latent layer takes no k, v or kv_heads; leave them zero");
+    if (desc->q_norm || desc->k_norm || desc->group_stride)
+        return WH_FAIL(WH_INVALID, "a latent layer takes no q_norm, k_norm or group_stride");
     if (shared == shape->head_dim)
         return WH_FAIL(WH_INVALID, "a latent layer needs rope.dims below its head_dim of %d",
                        shape->head_dim);
@@ -50,11 +53,15 @@ static wh_status shape_of(const wh_layer_desc *desc, wh_layer_shape *shape) {
     shape->head_dim = shape->attention.head_dim;
     shape->value_dim = shape->attention.value_dim;
     WH_TRY(wh_rotation_of(&desc->rope, shape->head_dim, &shape->rotation));
+    if (desc->rope_gain != 0) shape->rotation.gain = desc->rope_gain;
+    if (!(shape->rotation.gain > 0 && isfinite(shape->rotation.gain)))
+        return WH_FAIL(WH_INVALID, "rope_gain must be positive and finite");
     return desc->latent ? absorb_shape(desc, shape) : WH_OK;
 }
 
 /* ---- The weights ---- */
 
+/* Reads only from's rank, norm, epsilon and types. */
 static wh_status copy_norm(const wh_store *store, const char *name, const wh_low_rank *from,
                            wh_norm *norm) {
     *norm = (wh_norm){.width = from->rank, .epsilon = from->epsilon != 0 ? from->epsilon : 1e-6f};
@@ -64,6 +71,33 @@ static wh_status copy_norm(const wh_store *store, const char *name, const wh_low
     wh_type type = from->norm_type ? from->norm_type : from->down.type;
     WH_TRY(wh_resolve_type(name, type, WH_F32, &type));
     return wh_arena_copy_floats(store->arena, from->norm, type, from->rank, &norm->weight);
+}
+
+static wh_status copy_head_norms(const wh_store *store, const wh_layer_desc *desc,
+                                 wh_layer *layer) {
+    wh_low_rank q = {layer->shape.head_dim, .norm = desc->q_norm, WH_F32, desc->norm_epsilon};
+    wh_low_rank k = {layer->shape.head_dim, .norm = desc->k_norm, WH_F32, desc->norm_epsilon};
+    if (q.norm) WH_TRY(copy_norm(store, "q_norm", &q, &layer->q_head_norm));
+    return k.norm ? copy_norm(store, "k_norm", &k, &layer->k_head_norm) : WH_OK;
+}
+
+/* Stacks W_Q, W_K and W_V, each gathered from its piece of every group. */
+static wh_status pack_groups(const wh_store *store, wh_linear_part in[3], int group_stride,
+                             wh_layer *layer) {
+    int groups = layer->shape.attention.kv_heads, hidden = layer->shape.hidden;
+    for (int i = 0; i < 3; i++) {
+        WH_TRY(wh_resolve_part(&in[i], hidden));
+        WH_TRY(wh_check_range("group_stride", group_stride, in[i].outputs / groups,
+                              WH_MAX_FEATURES / groups));
+    }
+    wh_linear_part *pieces = wh_calloc(3 * groups, sizeof *pieces, "a layer's groups");
+    if (!pieces) return WH_NO_MEMORY;
+    for (int i = 0; i < 3 * groups; i++)
+        pieces[i] = wh_slice_part(in[i / groups], (int64_t)(i % groups) * group_stride,
+                                  in[i / groups].outputs / groups);
+    wh_status status = wh_linear_create(store, pieces, 3 * groups, hidden, &layer->in);
+    free(pieces);
+    return status;
 }
 
 /* Splits kv_up into each head's W_UK, transposed, and its W_UV. */
@@ -109,8 +143,10 @@ wh_status wh_layer_create_in(wh_arena *arena, const wh_layer_desc *desc, wh_laye
                            {"W_K", desc->k, kv_heads * s->head_dim},
                            {"W_V", desc->v, kv_heads * s->value_dim}};
     wh_linear_part out = {"W_O", desc->o, s->hidden};
-    WH_TRY(desc->latent ? pack_latent(&store, desc->latent, in[0], &made)
-                        : wh_linear_create(&store, in, 3, s->hidden, &made.in));
+    if (desc->latent) WH_TRY(pack_latent(&store, desc->latent, in[0], &made));
+    else if (desc->group_stride) WH_TRY(pack_groups(&store, in, desc->group_stride, &made));
+    else WH_TRY(wh_linear_create(&store, in, 3, s->hidden, &made.in));
+    WH_TRY(copy_head_norms(&store, desc, &made));
     WH_TRY(wh_linear_create(&store, &out, 1, heads * s->value_dim, &made.out));
     WH_TRY(wh_arena_copy_floats(arena, desc->alibi_slopes, WH_F32, heads, &made.alibi_slopes));
     WH_TRY(wh_arena_copy_floats(arena, desc->sinks, WH_F32, heads, &made.sinks));

@@ -36,7 +36,8 @@ struct wh_layer {
     wh_arena own_arena; /* holds the layer itself too; empty if it is in another's */
     wh_layer_shape shape;
     const wh_linear *in, *out;
-    float *alibi_slopes, *sinks; /* [heads] each, or NULL */
+    float *alibi_slopes, *sinks;      /* [heads] each, or NULL */
+    wh_norm q_head_norm, k_head_norm; /* unused if they have no weight */
 
     /* MLA */
     wh_norm q_norm, kv_norm;

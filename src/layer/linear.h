@@ -3,6 +3,7 @@
 #ifndef WH_LAYER_LINEAR_H
 #define WH_LAYER_LINEAR_H
 
+#include "base/sizes.h"
 #include "kernels/rows.h"
 #include "layer/arena.h"
 #include "writehead/layer.h"
@@ -17,6 +18,15 @@ typedef struct wh_linear_part {
 
 /* Checks a part, and fills in its defaults. */
 wh_status wh_resolve_part(wh_linear_part *part, int inputs);
+
+/* Outputs first .. first + count - 1 of a part whose defaults are filled in. */
+static inline wh_linear_part wh_slice_part(wh_linear_part part, int64_t first, int count) {
+    wh_weight *w = &part.weight;
+    w->data = (const char *)w->data + first * w->output_stride * wh_type_bytes(w->type);
+    if (w->bias) w->bias = (const char *)w->bias + first * wh_type_bytes(w->bias_type);
+    part.outputs = count;
+    return part;
+}
 
 /* How matrices are kept. They last as long as the arena, and so does the memory of a failed one. */
 typedef struct wh_store {

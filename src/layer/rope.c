@@ -9,7 +9,7 @@
 
 wh_status wh_rotation_of(const wh_rope *rope, int head_dim, wh_rotation *rotation) {
     WH_TRY(wh_check_range("rope.style", rope->style, WH_ROPE_NONE, WH_ROPE_INTERLEAVED));
-    *rotation = (wh_rotation){.style = rope->style};
+    *rotation = (wh_rotation){.style = rope->style, .gain = 1};
     if (rope->style == WH_ROPE_NONE) {
         if (!rope->dims && rope->theta == 0 && !rope->frequencies) return WH_OK;
         return WH_FAIL(WH_INVALID, "rope has settings but no style; set rope.style");
@@ -33,7 +33,7 @@ wh_status wh_rotation_of(const wh_rope *rope, int head_dim, wh_rotation *rotatio
 }
 
 bool wh_rotation_equal(const wh_rotation *a, const wh_rotation *b) {
-    return a->style == b->style && a->pairs == b->pairs &&
+    return a->style == b->style && a->pairs == b->pairs && a->gain == b->gain &&
            memcmp(a->frequencies, b->frequencies, a->pairs * sizeof(float)) == 0;
 }
 
@@ -42,7 +42,7 @@ void wh_rotation_angles(const wh_rotation *rotation, int position, float *angles
     for (int i = 0; i < rotation->pairs; i++) {
         double angle = (double)position * rotation->frequencies[i];
         if (position > -EXACT_POSITIONS && position < EXACT_POSITIONS) angle = (float)angle;
-        angles[i] = (float)cos(angle);
-        angles[rotation->pairs + i] = (float)sin(angle);
+        angles[i] = (float)cos(angle) * rotation->gain;
+        angles[rotation->pairs + i] = (float)sin(angle) * rotation->gain;
     }
 }

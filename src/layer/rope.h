@@ -7,7 +7,8 @@
 
 typedef struct wh_rotation {
     wh_rope_style style;
-    int pairs; /* 0 without RoPE */
+    int pairs;  /* 0 without RoPE */
+    float gain; /* of the cosines and sines */
     float frequencies[WH_MAX_DIM / 2];
 } wh_rotation;
 

@@ -23,6 +23,23 @@ void wh_add_and_normalize(const wh_norm *norm, float *x, const float *addend, in
     wh_spread_rows(rows, norm->width, threads, normalize_row, &n);
 }
 
+typedef struct adding {
+    const wh_kernels *kernels;
+    float *x;
+    const float *addend;
+    int width;
+} adding;
+
+static void add_row(void *context, int64_t row) {
+    const adding *a = context;
+    int64_t at = row * a->width;
+    a->kernels->add(a->x + at, a->addend + at, a->width, a->x + at);
+}
+
+void wh_add_rows(float *x, const float *addend, int64_t rows, int width, int threads) {
+    wh_spread_rows(rows, width, threads, add_row, &(adding){wh_chosen_kernels(), x, addend, width});
+}
+
 double wh_log_sum_exp(const float *x, int count) {
     return wh_chosen_kernels()->log_sum_exp(x, count);
 }

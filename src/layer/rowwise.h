@@ -11,6 +11,10 @@
 WH_PRIVATE_API void wh_add_and_normalize(const wh_norm *norm, float *x, const float *addend,
                                          int64_t rows, float *y, int threads);
 
+/* x += addend. Both are [rows][width]. */
+WH_PRIVATE_API void wh_add_rows(float *x, const float *addend, int64_t rows, int width,
+                                int threads);
+
 /* log(sum(exp(x[count]))) */
 WH_PRIVATE_API double wh_log_sum_exp(const float *x, int count);
 

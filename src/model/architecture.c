@@ -1,115 +1,174 @@
-/* Reads a model's architecture from config.json, in its family's spellings. */
+/* Reads a model's architecture from config.json: its outline, and the rest in its family's
+ * spellings. */
 #include "model/architecture.h"
 
 #include <string.h>
 
 #include "base/sizes.h"
-#include "model/rope.h"
-
-enum { MAX_LAYERS = 4096 };
-
-static wh_status read_heads(const wh_config *config, wh_architecture *a) {
-    const wh_config_keys *keys = a->family->keys;
-    WH_TRY(wh_config_int(config, keys->heads, 1, WH_MAX_HEADS, &a->heads));
-    a->kv_heads = a->heads;
-    WH_TRY(wh_config_int(config, keys->kv_heads, 1, WH_MAX_HEADS, &a->kv_heads));
-    if (a->heads % a->kv_heads != 0)
-        return WH_FAIL(WH_CORRUPT, "%s: %s is %d, which does not divide %s, %d", config->path,
-                       keys->kv_heads, a->kv_heads, keys->heads, a->heads);
-
-    if (wh_config_get(config, keys->head_dim))
-        return wh_config_int(config, keys->head_dim, 1, WH_MAX_DIM, &a->head_dim);
-    a->head_dim = a->hidden / a->heads;
-    if (a->hidden % a->heads == 0 && a->head_dim <= WH_MAX_DIM) return WH_OK;
-    return WH_FAIL(WH_CORRUPT, "%s: %s is %d; it must divide %s, %d, into heads at most %d wide",
-                   config->path, keys->heads, a->heads, keys->hidden, a->hidden, WH_MAX_DIM);
-}
-
-static wh_status read_sizes(const wh_config *config, wh_architecture *a) {
-    const wh_config_keys *keys = a->family->keys;
-    WH_TRY(wh_config_int(config, keys->layers, 1, MAX_LAYERS, &a->layers));
-    WH_TRY(wh_config_int(config, keys->hidden, 1, WH_MAX_FEATURES, &a->hidden));
-    WH_TRY(wh_config_int(config, "vocab_size", 1, WH_MAX_FEATURES, &a->vocabulary));
-    a->mlp_width = a->family->defaults.mlp_ratio * a->hidden;
-    WH_TRY(wh_config_int(config, keys->mlp_width, 1, WH_MAX_FEATURES / 2, &a->mlp_width));
-    a->context = a->family->defaults.context;
-    WH_TRY(wh_config_int(config, keys->context, 1, WH_MAX_TOKENS, &a->context));
-    return read_heads(config, a);
-}
-
-static wh_status read_activation(const wh_config *config, wh_architecture *a) {
-    static const struct {
-        const char *name;
-        wh_activation function;
-    } known[] = {
-        {"silu", WH_SILU},           {"swish", WH_SILU},
-        {"gelu_new", WH_GELU_TANH},  {"gelu_pytorch_tanh", WH_GELU_TANH},
-        {"gelu_fast", WH_GELU_TANH}, {"gelu_python_tanh", WH_GELU_TANH},
-    };
-    const char *key = a->family->keys->activation, *name = a->family->defaults.activation;
-    WH_TRY(wh_config_string(config, key, &name));
-    for (size_t i = 0; i < WH_COUNT(known); i++) {
-        a->activation = known[i].function;
-        if (strcmp(name, known[i].name) == 0) return WH_OK;
-    }
-    return wh_config_refuse(
-        config, WH_UNSUPPORTED, key,
-        "only \"silu\" and tanh forms of GELU, such as \"gelu_new\", are supported");
-}
-
-static wh_status read_options(const wh_config *config, wh_architecture *a) {
-    const wh_family *family = a->family;
-    double epsilon = family->defaults.epsilon;
-    WH_TRY(wh_config_positive(config, family->keys->epsilon, &epsilon));
-    a->epsilon = (float)epsilon;
-
-    a->attention_bias = a->mlp_bias = family->defaults.biases;
-    WH_TRY(wh_config_bool(config, family->keys->attention_bias, &a->attention_bias));
-    WH_TRY(wh_config_bool(config, family->keys->mlp_bias, &a->mlp_bias));
-    a->tied = family->defaults.tied;
-    WH_TRY(wh_config_bool(config, "tie_word_embeddings", &a->tied));
-
-    const char *type = "";
-    WH_TRY(wh_config_string(config, "torch_dtype", &type));
-    WH_TRY(wh_config_string(config, "dtype", &type));
-    a->declares_f32 = strcmp(type, "float32") == 0;
-    return read_activation(config, a);
-}
 
 static wh_status refuse_unsupported(const wh_config *config) {
     static const struct {
         const char *key;
-        json_type harmless;   /* the one value, besides null, that changes nothing */
-        const char *disabler; /* a key that turns the setting off by being false */
+        json_type harmless; /* the one value, besides null, that changes nothing */
     } settings[] = {
-        {"quantization_config", JSON_NULL, NULL},
-        {"quantization", JSON_NULL, NULL},
-        {"per_layer_config", JSON_NULL, NULL},
-        {"sliding_window", JSON_NULL, "use_sliding_window"},
-        {"attention_chunk_size", JSON_NULL, NULL},
-        {"is_causal", JSON_TRUE, NULL},
-        {"rope_interleaved", JSON_FALSE, NULL},
-        {"add_cross_attention", JSON_FALSE, NULL},
-        {"scale_attn_weights", JSON_TRUE, NULL},
-        {"scale_attn_by_inverse_layer_idx", JSON_FALSE, NULL},
+        {"quantization_config", JSON_NULL},
+        {"quantization", JSON_NULL},
+        {"per_layer_config", JSON_NULL},
+        {"attention_chunk_size", JSON_NULL},
+        {"dual_chunk_attention_config", JSON_NULL},
+        {"attn_logit_softcapping", JSON_NULL},
+        {"final_logit_softcapping", JSON_NULL},
+        {"is_causal", JSON_TRUE},
+        {"use_bidirectional_attention", JSON_FALSE},
+        {"rope_interleaved", JSON_FALSE},
+        {"add_cross_attention", JSON_FALSE},
+        {"scale_attn_weights", JSON_TRUE},
+        {"scale_attn_by_inverse_layer_idx", JSON_FALSE},
+        {"apply_residual_connection_post_layernorm", JSON_FALSE},
+        {"post_layer_norm", JSON_TRUE},
+        {"interleaved_qkv", JSON_FALSE},
+        {"pre_seq_len", JSON_NULL},
+        {"position_encoding_2d", JSON_NULL},
     };
     for (size_t i = 0; i < WH_COUNT(settings); i++) {
         const json_t *value = wh_config_get(config, settings[i].key);
-        const json_t *disabler = wh_config_get(config, settings[i].disabler);
-        if (value && json_typeof(value) != settings[i].harmless && !json_is_false(disabler))
+        if (value && json_typeof(value) != settings[i].harmless)
             return wh_config_refuse(config, WH_UNSUPPORTED, settings[i].key,
                                     "that is not supported");
     }
     return WH_OK;
 }
 
-wh_status wh_architecture_read(const wh_config *config, wh_architecture *architecture) {
-    *architecture = (wh_architecture){0};
-    WH_TRY(wh_family_find(config, &architecture->family));
+/* ---- From the outline ---- */
+
+static bool same_heads(const wh_layer_outline *a, const wh_layer_outline *b) {
+    return a->heads == b->heads && a->kv_heads == b->kv_heads && a->head_dim == b->head_dim &&
+           a->value_dim == b->value_dim && a->latent == b->latent;
+}
+
+/* An outline can describe more than a family's checkpoints hold. */
+static wh_status check_layers(const wh_outline *outline, const wh_architecture *a) {
+    const wh_config *config = &outline->text;
+    if (outline->layers[0].latent != (a->family->attention->kv_down != NULL))
+        return wh_config_refuse(config, WH_UNSUPPORTED, "kv_lora_rank",
+                                "DeepSeek's families need it, and the others have none");
+    int window = 0;
+    for (int i = 0; i < outline->layer_count; i++) {
+        const wh_layer_outline *layer = &outline->layers[i];
+        if (layer->window && !a->family->windowed)
+            return wh_config_refuse(config, WH_UNSUPPORTED, "sliding_window",
+                                    "this family has no window");
+        if (!window) window = layer->window;
+        if (layer->kind != WH_LAYER_CACHED || layer->chunked || layer->recurrent ||
+            !same_heads(layer, outline->layers) || (layer->window && layer->window != window))
+            return WH_FAIL(WH_UNSUPPORTED,
+                           "%s: layer_types, or a setting like it, gives layer %d a kind of "
+                           "attention that %s does not have",
+                           config->path, i, a->model_type);
+    }
+    return WH_OK;
+}
+
+static wh_status take_outline(const wh_outline *outline, wh_architecture *a) {
+    WH_TRY(check_layers(outline, a));
+    const wh_layer_outline *layer = &outline->layers[0];
+    a->layers = outline->layer_count;
+    a->hidden = outline->hidden;
+    a->context = outline->context;
+    a->declares_f32 = outline->type == WH_F32;
+    a->latent = outline->latent;
+    a->heads = layer->heads;
+    a->kv_heads = layer->latent ? layer->heads : layer->kv_heads;
+    a->head_dim = layer->latent ? a->latent.nope_dim + a->latent.rope_dim : layer->head_dim;
+    a->value_dim = layer->latent ? a->latent.value_dim : layer->value_dim;
+    return wh_outline_describe_cache(outline, WH_F32, WH_F32, &a->cache);
+}
+
+/* ---- In the family's spellings ---- */
+
+static wh_status read_activation(const wh_config *config, const wh_family *family,
+                                 wh_activation *activation) {
+    static const struct {
+        const char *name;
+        wh_activation function;
+    } known[] = {
+        {"silu", WH_SILU},
+        {"swish", WH_SILU},
+        {"gelu", WH_GELU},
+        {"gelu_python", WH_GELU},
+        {"gelu_new", WH_GELU_TANH},
+        {"gelu_pytorch_tanh", WH_GELU_TANH},
+        {"gelu_fast", WH_GELU_TANH},
+        {"gelu_python_tanh", WH_GELU_TANH},
+        {"gelu_accurate", WH_GELU_TANH},
+    };
+    const char *key = family->keys->activation, *name = family->defaults.activation;
+    WH_TRY(wh_config_string(config, key, &name));
+    if (family->gelu_is_tanh && strcmp(name, "gelu") == 0) name = "gelu_pytorch_tanh";
+    for (size_t i = 0; i < WH_COUNT(known); i++) {
+        *activation = known[i].function;
+        if (strcmp(name, known[i].name) == 0) return WH_OK;
+    }
+    return wh_config_refuse(
+        config, WH_UNSUPPORTED, key,
+        "only \"silu\", \"gelu\" and its tanh forms, such as \"gelu_new\", are supported");
+}
+
+static wh_status read_mlp(const wh_config *config, wh_architecture *a) {
+    const wh_family *family = a->family;
+    a->dense_layers = a->layers;
+    a->dense = (wh_feed_forward_shape){
+        .hidden = a->hidden,
+        .width = family->defaults.mlp_width + family->defaults.mlp_ratio * a->hidden,
+        .gated = family->mlp->gate || family->mlp->gate_up,
+    };
+    WH_TRY(wh_config_int(config, family->keys->mlp_width, 1, WH_MAX_FEATURES / 2, &a->dense.width));
+    return read_activation(config, family, &a->dense.activation);
+}
+
+static wh_status read_options(const wh_config *config, wh_architecture *a) {
+    const wh_config_keys *keys = a->family->keys;
+    a->vocabulary = a->family->defaults.vocabulary;
+    WH_TRY(wh_config_int(config, keys->vocabulary, 1, WH_MAX_FEATURES, &a->vocabulary));
+    double epsilon = a->family->defaults.epsilon;
+    WH_TRY(wh_config_positive(config, keys->epsilon, &epsilon));
+    a->epsilon = (float)epsilon;
+    WH_TRY(wh_config_bool(config, keys->qkv_bias, &a->traits.qkv_bias));
+    WH_TRY(wh_config_bool(config, keys->o_bias, &a->traits.o_bias));
+    return wh_config_bool(config, keys->mlp_bias, &a->traits.mlp_bias);
+}
+
+static wh_status read_text_model(const wh_outline *outline, wh_architecture *a) {
+    const wh_config *config = &outline->text;
     WH_TRY(refuse_unsupported(config));
-    WH_TRY(read_sizes(config, architecture));
-    WH_TRY(read_options(config, architecture));
-    if (architecture->family->rope == WH_ROPE_NONE) return WH_OK;
-    return wh_rope_read_frequencies(config, architecture->head_dim, architecture->context,
-                                    architecture->frequencies);
+    const wh_family *family = a->family;
+    if (wh_config_get(config, "model_type"))
+        WH_TRY(wh_family_find(config, &family, &(const char *){NULL}));
+    if (family != a->family)
+        return wh_config_refuse(config, WH_UNSUPPORTED, "model_type",
+                                "the text model must be of its checkpoint's own family");
+    WH_TRY(take_outline(outline, a));
+    WH_TRY(read_options(config, a));
+    WH_TRY(read_mlp(config, a));
+    return family->read ? family->read(config, a) : WH_OK;
+}
+
+wh_status wh_architecture_read(const wh_config *config, wh_architecture *architecture) {
+    wh_architecture *a = architecture;
+    *a = (wh_architecture){0};
+    WH_TRY(wh_family_find(config, &a->family, &a->model_type));
+    WH_TRY(refuse_unsupported(config));
+    a->traits = a->family->traits;
+    a->norms = a->family->norms;
+    WH_TRY(wh_config_bool(config, "tie_word_embeddings", &a->traits.tied));
+
+    wh_outline outline;
+    wh_status status = wh_outline_read(config, &outline);
+    if (status == WH_OK) status = read_text_model(&outline, a);
+    wh_outline_free(&outline);
+    return status;
+}
+
+void wh_architecture_free(wh_architecture *architecture) {
+    wh_outline_free_cache_desc(&architecture->cache);
 }

@@ -2,21 +2,45 @@
 #ifndef WH_MODEL_ARCHITECTURE_H
 #define WH_MODEL_ARCHITECTURE_H
 
-#include "kernels/rows.h"
+#include "layer/feed_forward.h"
 #include "model/family.h"
+#include "model/outline.h"
+#include "model/rope.h"
+
+/* A model's layers differ in their attention only by this. */
+typedef enum wh_reach { WH_GLOBAL, WH_WINDOWED, WH_REACHES } wh_reach;
 
 typedef struct wh_architecture {
     const wh_family *family;
-    int layers, hidden, heads, kv_heads, head_dim, mlp_width, vocabulary, context;
+    const char *model_type;
+    wh_traits traits;
+    const wh_norm_names *norms;
+
+    int layers, hidden, vocabulary, context;
+    int heads, kv_heads, head_dim, value_dim; /* in MLA, as if keys and values were expanded */
+    wh_latent_outline latent;
+    float scale; /* 0: 1 / sqrt(head_dim) */
+    wh_rope_settings rope[WH_REACHES];
+    wh_cache_desc cache; /* each layer's shape and window */
+
+    int dense_layers; /* the first ones; the others are sparse: they have experts */
+    wh_feed_forward_shape dense, sparse;
+
     float epsilon;
-    wh_activation activation;
-    bool attention_bias, mlp_bias;
-    bool tied;                         /* the head is the embedding table */
-    bool declares_f32;                 /* the model is meant to run in f32, however it is stored */
-    float frequencies[WH_MAX_DIM / 2]; /* [head_dim / 2], if the family has RoPE */
+    bool declares_f32; /* the model is meant to run in f32, however it is stored */
 } wh_architecture;
 
-/* Refuses, by name, a setting that would change the output and is not implemented. */
+/* Refuses, by name, a setting that would change the output and is not implemented. The caller
+ * frees the architecture, even after a failure. */
 wh_status wh_architecture_read(const wh_config *config, wh_architecture *architecture);
+void wh_architecture_free(wh_architecture *architecture);
+
+static inline wh_reach wh_reach_of(const wh_architecture *a, int layer) {
+    return a->cache.windows[layer] ? WH_WINDOWED : WH_GLOBAL;
+}
+
+static inline const wh_feed_forward_shape *wh_feed_forward_of(const wh_architecture *a, int layer) {
+    return layer < a->dense_layers ? &a->dense : &a->sparse;
+}
 
 #endif

@@ -1,4 +1,5 @@
 /* The forward pass of every family, over a ragged batch. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -6,39 +7,41 @@
 #include "base/parallel.h"
 #include "base/sizes.h"
 #include "layer/rowwise.h"
+#include "model/alibi.h"
 #include "model/model.h"
 
 struct wh_pass {
-    wh_step *step;
+    wh_step *steps[WH_REACHES];
     wh_buffer starts;   /* [batch]: each sequence's length before the pass */
+    wh_buffer alibi;    /* its mask */
     wh_buffer residual; /* [rows][hidden] */
     wh_buffer branch;   /* [rows][hidden]: what goes into attention or the MLP, and comes out */
-    wh_buffer raised;   /* [rows][mlp_width], twice as wide with a gate */
-    wh_buffer scratch;  /* for wh_linear_apply */
+    wh_buffer beside;   /* [rows][hidden]: attention's output, if the MLP runs beside it */
+    wh_buffer scratch;  /* for the MLP and the head */
 };
 
 wh_status wh_pass_create(wh_pass **pass) {
     WH_REQUIRE(pass);
     wh_pass *made = wh_calloc(1, sizeof *made, "a pass");
-    if (!made) return WH_NO_MEMORY;
-    wh_status status = wh_step_create(&made->step);
+    wh_status status = made ? WH_OK : WH_NO_MEMORY;
+    for (int i = 0; status == WH_OK && i < WH_REACHES; i++)
+        status = wh_step_create(&made->steps[i]);
     if (status == WH_OK) *pass = made;
-    else free(made);
+    else wh_pass_destroy(made);
     return status;
 }
 
 void wh_pass_destroy(wh_pass *pass) {
     if (!pass) return;
-    wh_step_destroy(pass->step);
+    for (int i = 0; i < WH_REACHES; i++) wh_step_destroy(pass->steps[i]);
     wh_buffer_free(&pass->starts);
+    wh_buffer_free(&pass->alibi);
     wh_buffer_free(&pass->residual);
     wh_buffer_free(&pass->branch);
-    wh_buffer_free(&pass->raised);
+    wh_buffer_free(&pass->beside);
     wh_buffer_free(&pass->scratch);
     free(pass);
 }
-
-static bool is_gated(const wh_architecture *a) { return a->family->names->gate != NULL; }
 
 /* ---- Before the pass ---- */
 
@@ -77,14 +80,43 @@ static wh_status check_outputs(const wh_batch *batch, int64_t rows) {
 
 static wh_status reserve(const wh_architecture *a, wh_pass *pass, int sequences, int64_t rows) {
     const char *what = "a forward pass";
-    size_t narrow = wh_size_mul(rows, a->hidden * sizeof(float));
-    size_t wide = wh_size_mul(rows, a->mlp_width * sizeof(float));
+    size_t bytes = wh_size_mul(rows, a->hidden * sizeof(float));
     WH_TRY(wh_buffer_reserve(&pass->starts, sequences * sizeof(int), what));
-    WH_TRY(wh_buffer_reserve(&pass->residual, narrow, what));
-    WH_TRY(wh_buffer_reserve(&pass->branch, narrow, what));
-    WH_TRY(wh_buffer_reserve(&pass->raised, wh_size_mul(wide, is_gated(a) ? 2 : 1), what));
-    int most_inputs = (int)wh_max(a->hidden, a->mlp_width);
-    return wh_buffer_reserve(&pass->scratch, wh_linear_scratch_bytes(most_inputs, rows), what);
+    WH_TRY(wh_buffer_reserve(&pass->residual, bytes, what));
+    WH_TRY(wh_buffer_reserve(&pass->branch, bytes, what));
+    if (a->traits.parallel) WH_TRY(wh_buffer_reserve(&pass->beside, bytes, what));
+    WH_TRY(wh_buffer_reserve(&pass->scratch, wh_linear_scratch_bytes(a->hidden, rows), what));
+    WH_TRY(wh_buffer_reserve(&pass->scratch, wh_feed_forward_scratch_bytes(&a->dense, rows), what));
+    if (a->dense_layers == a->layers) return WH_OK;
+    return wh_buffer_reserve(&pass->scratch, wh_feed_forward_scratch_bytes(&a->sparse, rows), what);
+}
+
+/* Notes where each sequence starts, and prepares a step for each reach that the model has. */
+static wh_status prepare(const wh_model *model, wh_pass *pass, const wh_batch *batch, int threads) {
+    const wh_architecture *a = &model->architecture;
+    int *starts = pass->starts.data, longest = 0;
+    for (int b = 0; b < batch->count; b++) {
+        starts[b] = wh_sequence_length(batch->sequences[b]);
+        longest = (int)wh_max(longest, starts[b] + batch->token_counts[b]);
+    }
+    wh_step_desc step = {
+        .batch = batch->count,
+        .token_counts = batch->token_counts,
+        .sequences = batch->sequences,
+        .causal = true,
+        .threads = threads,
+    };
+    if (a->traits.alibi)
+        WH_TRY(wh_alibi_mask(a->heads, a->head_dim, longest, &pass->alibi, &step.mask));
+    bool prepared[WH_REACHES] = {false};
+    for (int layer = 0; layer < a->layers; layer++) {
+        wh_reach reach = wh_reach_of(a, layer);
+        if (prepared[reach]) continue;
+        prepared[reach] = true;
+        step.cache_layer = layer;
+        WH_TRY(wh_step_prepare(pass->steps[reach], model->weights->blocks[layer].attention, &step));
+    }
+    return WH_OK;
 }
 
 /* ---- The pass ---- */
@@ -102,6 +134,9 @@ static void embed(const wh_model *model, wh_pass *pass, const wh_batch *batch) {
                 wh_linear_get_row(weights->positions, starts[b] + t, branch + row * hidden);
         }
     }
+    if (!model->architecture.family->scaled_embedding) return;
+    float scale = sqrtf((float)hidden);
+    for (int64_t i = 0; i < row * hidden; i++) residual[i] *= scale;
 }
 
 /* Moves the output rows of x, which is [rows][width], to its front. */
@@ -110,37 +145,51 @@ static void keep_outputs(const wh_batch *batch, float *x, int64_t width) {
         memmove(x + i * width, x + batch->output_rows[i] * width, width * sizeof *x);
 }
 
-/* branch = W_down f(W_up branch) */
-static void apply_mlp(const wh_architecture *a, const wh_block *block, wh_pass *pass, int64_t rows,
-                      int threads) {
-    float *branch = pass->branch.data, *raised = pass->raised.data;
-    wh_linear_apply(block->up, branch, rows, raised, pass->scratch.data, threads);
-    wh_linear_apply_activated(block->down, a->activation, is_gated(a), raised, rows, branch,
-                              pass->scratch.data, threads);
+/* y = norm(x), if the family has that norm. */
+static void normalize(const wh_norm *norm, float *x, int64_t rows, float *y, int threads) {
+    if (norm->weight) wh_add_and_normalize(norm, x, NULL, rows, y, threads);
 }
 
-/* Each norm first adds the branch before it to the residual. */
+/* Adds attention's output to the residual, and leaves the MLP's input in the branch. In a parallel
+ * block that is a norm of the layer's input: the MLP's own, or else the one that attention read. */
+static void join_attention(const wh_architecture *a, const wh_block *block, wh_pass *pass,
+                           float *attended, int64_t rows, int threads) {
+    float *residual = pass->residual.data, *branch = pass->branch.data;
+    normalize(&block->attention_output_norm, attended, rows, attended, threads);
+    if (a->traits.parallel) {
+        normalize(&block->mlp_norm, residual, rows, branch, threads);
+        wh_add_rows(residual, attended, rows, a->hidden, threads);
+    } else {
+        wh_add_and_normalize(&block->mlp_norm, residual, attended, rows, branch, threads);
+    }
+}
+
+/* The MLP's output stays in the branch until the next norm adds it to the residual. */
 static wh_status run(const wh_model *model, wh_pass *pass, const wh_batch *batch, int64_t rows,
                      int threads) {
     const wh_architecture *a = &model->architecture;
     const wh_weights *weights = model->weights;
     float *residual = pass->residual.data, *branch = pass->branch.data;
+    float *attended = a->traits.parallel ? pass->beside.data : branch;
 
     embed(model, pass, batch);
     for (int layer = 0; layer < a->layers; layer++) {
         const wh_block *block = &weights->blocks[layer];
         const float *addend = layer > 0 || weights->positions ? branch : NULL;
         wh_add_and_normalize(&block->attention_norm, residual, addend, rows, branch, threads);
-        WH_TRY(wh_layer_forward(block->attention, pass->step, layer, branch, branch));
+        wh_step *step = pass->steps[wh_reach_of(a, layer)];
+        WH_TRY(wh_layer_forward(block->attention, step, layer, branch, attended));
 
         if (layer == a->layers - 1) { /* no row reads another from here on */
             if (batch->outputs == 0) return WH_OK;
             keep_outputs(batch, residual, a->hidden);
             keep_outputs(batch, branch, a->hidden);
+            if (attended != branch) keep_outputs(batch, attended, a->hidden);
             rows = batch->outputs;
         }
-        wh_add_and_normalize(&block->mlp_norm, residual, branch, rows, branch, threads);
-        apply_mlp(a, block, pass, rows, threads);
+        join_attention(a, block, pass, attended, rows, threads);
+        wh_feed_forward_apply(&block->feed_forward, branch, rows, pass->scratch.data, threads);
+        normalize(&block->mlp_output_norm, branch, rows, branch, threads);
     }
     wh_add_and_normalize(&weights->final_norm, residual, branch, rows, branch, threads);
     wh_linear_apply(weights->head, branch, rows, batch->logits, pass->scratch.data, threads);
@@ -157,17 +206,9 @@ wh_status wh_model_forward(const wh_model *model, wh_pass *pass, const wh_batch 
     WH_TRY(check_tokens(&model->architecture, batch, &rows));
     WH_TRY(check_outputs(batch, rows));
     WH_TRY(reserve(&model->architecture, pass, batch->count, rows));
-    wh_step_desc step = {
-        .batch = batch->count,
-        .token_counts = batch->token_counts,
-        .sequences = batch->sequences,
-        .causal = true,
-        .threads = threads,
-    };
-    WH_TRY(wh_step_prepare(pass->step, model->weights->blocks[0].attention, &step));
+    WH_TRY(prepare(model, pass, batch, threads));
 
-    int *starts = pass->starts.data;
-    for (int b = 0; b < batch->count; b++) starts[b] = wh_sequence_length(batch->sequences[b]);
+    const int *starts = pass->starts.data;
     wh_status status = run(model, pass, batch, rows, threads);
     /* A sequence's length counts the tokens that every layer holds, so it has not moved if the pass
      * failed, or if the cache has layers that the model lacks. */

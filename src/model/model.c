@@ -31,12 +31,12 @@ static wh_status read_settings(wh_model *model, const wh_config *config) {
     const wh_architecture *a = &model->architecture;
     WH_TRY(wh_architecture_read(config, &model->architecture));
     model->info = (wh_model_info){
-        .family = a->family->model_type,
+        .family = a->model_type,
         .layers = a->layers,
         .hidden = a->hidden,
         .heads = a->heads,
-        .kv_heads = a->kv_heads,
-        .head_dim = a->head_dim,
+        .kv_heads = a->cache.shapes[0].kv_heads,
+        .head_dim = a->cache.shapes[0].head_dim,
         .vocabulary = a->vocabulary,
         .context = a->context,
     };
@@ -70,6 +70,7 @@ wh_status wh_model_open(const wh_model_desc *desc, wh_model **model) {
 void wh_model_destroy(wh_model *model) {
     if (!model) return;
     wh_weights_destroy(model->weights);
+    wh_architecture_free(&model->architecture);
     wh_checkpoint_destroy(model->checkpoint);
     free(model->stop_ids);
     free(model);
@@ -120,7 +121,7 @@ wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
     if (status == WH_OK && model->identify) set_identity(model, hash);
     if (status == WH_CORRUPT)
         wh_set_error("%s: %s", wh_checkpoint_name(model->checkpoint), wh_last_error());
-    free(tensors.blocks);
+    wh_tensors_free(&tensors);
     wh_safetensors_destroy(store);
     return status;
 }
@@ -130,14 +131,10 @@ wh_status wh_model_describe_cache(const wh_model *model, wh_type type, wh_type v
     WH_REQUIRE(model);
     WH_REQUIRE(desc);
     if (!type) WH_TRY(wh_model_check_loaded(model));
-    const wh_model_info *info = &model->info;
-    *desc = (wh_cache_desc){
-        .layers = info->layers,
-        .shape = {.kv_heads = info->kv_heads,
-                  .head_dim = info->head_dim,
-                  .type = type ? type : info->checkpoint_type,
-                  .value_type = value_type},
-    };
+    const wh_cache_desc *own = &model->architecture.cache;
+    *desc = (wh_cache_desc){own->layers, .shape = own->shapes[0], .windows = own->windows};
+    desc->shape.type = type ? type : model->info.checkpoint_type;
+    desc->shape.value_type = value_type;
     return WH_OK;
 }
 

@@ -5,34 +5,47 @@
 #include <math.h>
 #include <string.h>
 
-/* A setting may stand beside the RoPE section or inside it, where it wins. */
-static wh_status read_shared(const wh_config *config, const wh_config *rope, const char *key,
-                             double *value) {
-    return wh_config_positive(wh_config_get(rope, key) ? rope : config, key, value);
+/* The context that the model was first trained for. A value beside the section wins. */
+static wh_status read_original_context(const wh_rope_source *source, double *original) {
+    static const char key[] = "original_max_position_embeddings";
+    *original = source->context;
+    WH_TRY(wh_config_positive(&source->section, key, original));
+    return wh_config_positive(source->config, key, original);
 }
 
-static wh_status scale_linear(const wh_config *rope, int pairs, float *frequencies) {
+/* For the settings in which 0 stands for the default. */
+static wh_status read_unless_zero(const wh_config *config, const char *key, double *value) {
+    const json_t *found = wh_config_get(config, key);
+    if (!found || (json_is_number(found) && json_number_value(found) == 0)) return WH_OK;
+    return wh_config_positive(config, key, value);
+}
+
+static float period_of(double theta, int pair, int dims) {
+    return powf((float)theta, (float)(2 * pair) / (float)dims);
+}
+
+static wh_status scale_linear(const wh_config *section, wh_rope_settings *rope) {
     double factor = 0;
-    WH_TRY(wh_config_positive(rope, "factor", &factor));
-    for (int i = 0; i < pairs; i++) frequencies[i] /= (float)factor;
+    WH_TRY(wh_config_positive(section, "factor", &factor));
+    for (int i = 0; i < rope->dims / 2; i++) rope->frequencies[i] /= (float)factor;
     return WH_OK;
 }
 
 /* A pair that turns fewer than `low` times over the original context slows by `factor`. One that
  * turns more than `high` times keeps its speed, and those between get a blend. */
-static wh_status scale_llama3(const wh_config *config, const wh_config *rope, int context,
-                              int pairs, float *frequencies) {
-    double factor = 0, low = 0, high = 0, original = context;
-    WH_TRY(wh_config_positive(rope, "factor", &factor));
-    WH_TRY(wh_config_positive(rope, "low_freq_factor", &low));
-    WH_TRY(wh_config_positive(rope, "high_freq_factor", &high));
-    /* For this key alone, the value beside the section wins. */
-    WH_TRY(read_shared(rope, config, "original_max_position_embeddings", &original));
+static wh_status scale_llama3(const wh_rope_source *source, wh_rope_settings *rope) {
+    const wh_config *section = &source->section;
+    double factor = 0, low = 0, high = 0, original;
+    WH_TRY(wh_config_positive(section, "factor", &factor));
+    WH_TRY(wh_config_positive(section, "low_freq_factor", &low));
+    WH_TRY(wh_config_positive(section, "high_freq_factor", &high));
+    WH_TRY(read_original_context(source, &original));
     if (high < low)
-        return wh_config_refuse(rope, WH_CORRUPT, "high_freq_factor",
+        return wh_config_refuse(section, WH_CORRUPT, "high_freq_factor",
                                 "it must be at least low_freq_factor");
 
-    for (int i = 0; i < pairs; i++) {
+    float *frequencies = rope->frequencies;
+    for (int i = 0; i < rope->dims / 2; i++) {
         float turns = (float)original / ((float)(2 * M_PI) / frequencies[i]);
         if (turns >= (float)high) continue;
         float kept = turns <= (float)low ? 0 : (turns - (float)low) / (float)(high - low);
@@ -41,37 +54,114 @@ static wh_status scale_llama3(const wh_config *config, const wh_config *rope, in
     return WH_OK;
 }
 
-wh_status wh_rope_read_frequencies(const wh_config *config, int head_dim, int context,
-                                   float *frequencies) {
-    if (head_dim % 2 != 0)
-        return WH_FAIL(WH_CORRUPT, "%s: a head is %d wide; RoPE needs an even width", config->path,
-                       head_dim);
-    wh_config rope;
-    WH_TRY(wh_config_section(config, "rope_scaling", &rope));
-    if (json_object_size(rope.object) == 0)
-        WH_TRY(wh_config_section(config, "rope_parameters", &rope));
+/* ---- YaRN ---- */
 
-    double theta = 10000, fraction = 1;
-    WH_TRY(read_shared(config, &rope, "rope_theta", &theta));
-    WH_TRY(read_shared(config, &rope, "partial_rotary_factor", &fraction));
-    if (fraction != 1)
-        return WH_FAIL(WH_UNSUPPORTED, "%s: partial_rotary_factor is not 1; that is not supported",
-                       config->path);
-    int pairs = head_dim / 2;
-    for (int i = 0; i < pairs; i++)
-        frequencies[i] = 1 / powf((float)theta, (float)(2 * i) / (float)head_dim);
+/* How much longer YaRN makes queries and keys, so that attention over more tokens stays as sharp.
+ */
+static double yarn_gain(double factor, double weight) {
+    return factor > 1 ? 0.1 * weight * log(factor) + 1 : 1;
+}
+
+static wh_status read_yarn_gain(const wh_config *section, double factor, float *gain) {
+    double turning = 0, all = 0;
+    WH_TRY(read_unless_zero(section, "mscale", &turning));
+    WH_TRY(read_unless_zero(section, "mscale_all_dim", &all));
+    double value = turning > 0 && all > 0 ? yarn_gain(factor, turning) / yarn_gain(factor, all)
+                                          : yarn_gain(factor, 1);
+    WH_TRY(wh_config_positive(section, "attention_factor", &value));
+    *gain = (float)value;
+    return WH_OK;
+}
+
+/* The pair, with a fraction, that turns this many times over the original context. */
+static double pair_turning(double turns, double original, double theta, int dims) {
+    return dims * log(original / (turns * 2 * M_PI)) / (2 * log(theta));
+}
+
+/* As llama3, but the blend is linear in the pair's number. */
+static wh_status scale_yarn(const wh_rope_source *source, double theta, wh_rope_settings *rope) {
+    const wh_config *section = &source->section;
+    double original, fast = 32, slow = 1;
+    bool truncate = true;
+    WH_TRY(read_original_context(source, &original));
+    double factor = json_object_get(section->object, "factor") ? source->context / original : 0;
+    WH_TRY(wh_config_positive(section, "factor", &factor));
+    WH_TRY(read_unless_zero(section, "beta_fast", &fast));
+    WH_TRY(read_unless_zero(section, "beta_slow", &slow));
+    WH_TRY(wh_config_bool(section, "truncate", &truncate));
+    WH_TRY(read_yarn_gain(section, factor, &rope->gain));
+    rope->context = (int)fmin(fmax(source->context, original * factor), WH_MAX_TOKENS);
+
+    double first = pair_turning(fast, original, theta, rope->dims);
+    double last = pair_turning(slow, original, theta, rope->dims);
+    first = fmax(truncate ? floor(first) : first, 0);
+    last = fmin(truncate ? ceil(last) : last, rope->dims - 1);
+    float span = last == first ? 0.001F : (float)(last - first);
+    for (int i = 0; i < rope->dims / 2; i++) {
+        float kept = 1 - fminf(fmaxf(((float)i - (float)first) / span, 0), 1);
+        float slowed = 1 / ((float)factor * period_of(theta, i, rope->dims));
+        rope->frequencies[i] = slowed * (1 - kept) + rope->frequencies[i] * kept;
+    }
+    return WH_OK;
+}
+
+wh_status wh_rope_read_score_gain(const wh_config *section, double *gain) {
+    double weight = 0, factor = 0;
+    *gain = 1;
+    WH_TRY(read_unless_zero(section, "mscale_all_dim", &weight));
+    if (weight == 0) return WH_OK;
+    WH_TRY(wh_config_positive(section, "factor", &factor));
+    *gain = yarn_gain(factor, weight) * yarn_gain(factor, weight);
+    return WH_OK;
+}
+
+/* ---- Every kind ---- */
+
+wh_status wh_rope_find_section(const wh_config *config, wh_config *section) {
+    WH_TRY(wh_config_section(config, "rope_scaling", section));
+    if (json_object_size(section->object) > 0) return WH_OK;
+    return wh_config_section(config, "rope_parameters", section);
+}
+
+static wh_status read_dims(const wh_rope_source *source, int *dims) {
+    static const char key[] = "partial_rotary_factor";
+    const wh_config *from =
+        wh_config_get(&source->section, key) ? &source->section : source->config;
+    double fraction = source->fraction > 0 ? source->fraction : 1;
+    WH_TRY(wh_config_positive(from, key, &fraction));
+    if (source->fraction == 0 && fraction != 1)
+        return wh_config_refuse(from, WH_UNSUPPORTED, key, "this family supports only 1");
+    if (fraction > 1) return wh_config_refuse(from, WH_CORRUPT, key, "it must be at most 1");
+    *dims = (int)(source->head_dim * fraction);
+    if (*dims > 0 && *dims % 2 == 0) return WH_OK;
+    return WH_FAIL(WH_CORRUPT,
+                   "%s: RoPE would turn %d of a head's dimensions; it needs an even number",
+                   source->config->path, *dims);
+}
+
+wh_status wh_rope_read(const wh_rope_source *source, wh_rope_settings *rope) {
+    const wh_config *section = &source->section;
+    *rope = (wh_rope_settings){.gain = 1, .context = source->context};
+    WH_TRY(read_dims(source, &rope->dims));
+    double theta = source->theta;
+    WH_TRY(wh_config_positive(source->config, source->theta_key, &theta));
+    WH_TRY(wh_config_positive(section, "rope_theta", &theta));
+    for (int i = 0; i < rope->dims / 2; i++)
+        rope->frequencies[i] = 1 / period_of(theta, i, rope->dims);
 
     /* A section that holds more than the shared settings must say what kind of RoPE it means. */
-    size_t shared = (wh_config_get(&rope, "rope_theta") != NULL) +
-                    (wh_config_get(&rope, "partial_rotary_factor") != NULL);
-    const char *type = json_object_size(rope.object) > shared ? NULL : "default";
-    const char *key =
-        wh_config_get(&rope, "type") && !wh_config_get(&rope, "rope_type") ? "type" : "rope_type";
-    WH_TRY(wh_config_string(&rope, key, &type));
-    if (strcmp(type, "default") == 0) return WH_OK;
-    if (strcmp(type, "linear") == 0) return scale_linear(&rope, pairs, frequencies);
-    if (strcmp(type, "llama3") == 0)
-        return scale_llama3(config, &rope, context, pairs, frequencies);
-    return wh_config_refuse(&rope, WH_UNSUPPORTED, key,
-                            "the supported kinds of RoPE are default, linear and llama3");
+    size_t shared = (wh_config_get(section, "rope_theta") != NULL) +
+                    (wh_config_get(section, "partial_rotary_factor") != NULL);
+    const char *type = json_object_size(section->object) > shared ? NULL : "default";
+    const char *key = wh_config_get(section, "type") && !wh_config_get(section, "rope_type")
+                          ? "type"
+                          : "rope_type";
+    WH_TRY(wh_config_string(section, key, &type));
+    rope->scaled = strcmp(type, "default") != 0;
+    if (!rope->scaled) return WH_OK;
+    if (strcmp(type, "linear") == 0) return scale_linear(section, rope);
+    if (strcmp(type, "llama3") == 0) return scale_llama3(source, rope);
+    if (strcmp(type, "yarn") == 0) return scale_yarn(source, theta, rope);
+    return wh_config_refuse(section, WH_UNSUPPORTED, key,
+                            "the supported kinds of RoPE are default, linear, llama3 and yarn");
 }

@@ -4,8 +4,30 @@
 
 #include "checkpoint/config.h"
 
-/* Fills frequencies[head_dim / 2]. */
-wh_status wh_rope_read_frequencies(const wh_config *config, int head_dim, int context,
-                                   float *frequencies);
+/* Where one kind of layer's settings are, and what holds where they are silent. */
+typedef struct wh_rope_source {
+    const wh_config *config;
+    wh_config section;
+    const char *theta_key; /* in config; the section's rope_theta wins */
+    double theta;
+    double fraction; /* of a head that turns; 0: all, and no other is supported */
+    int head_dim, context;
+} wh_rope_source;
+
+typedef struct wh_rope_settings {
+    int dims;                          /* that turn */
+    bool scaled;                       /* its kind is not "default" */
+    float gain;                        /* of those dimensions */
+    int context;                       /* the source's, unless YaRN extends it */
+    float frequencies[WH_MAX_DIM / 2]; /* [dims / 2] */
+} wh_rope_settings;
+
+/* rope_scaling, or else rope_parameters. */
+wh_status wh_rope_find_section(const wh_config *config, wh_config *section);
+
+wh_status wh_rope_read(const wh_rope_source *source, wh_rope_settings *rope);
+
+/* The factor that DeepSeek puts on attention's scale when its RoPE is scaled. */
+wh_status wh_rope_read_score_gain(const wh_config *section, double *gain);
 
 #endif

@@ -2,30 +2,46 @@
 #include "model/tensors.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/sizes.h"
 
-typedef struct finder {
-    const wh_architecture *architecture;
-    const wh_safetensors *store;
-    char scope[64]; /* what goes before a module's name */
-    wh_type type;   /* of the matrices so far */
-} finder;
-
 typedef struct label {
     char text[192];
 } label;
 
-static label tensor_name(const finder *f, const char *module, const char *kind) {
-    label name;
-    snprintf(name.text, sizeof name.text, "%s%s.%s", f->scope, module, kind);
-    return name;
+typedef struct finder {
+    const wh_architecture *architecture;
+    const wh_safetensors *store;
+    label scope;   /* what goes before a module's name */
+    wh_type *type; /* of the matrices so far */
+} finder;
+
+static label joined(label start, const char *more) {
+    size_t used = strlen(start.text);
+    snprintf(start.text + used, sizeof start.text - used, "%s", more);
+    return start;
 }
 
-static bool has(const finder *f, const char *module, const char *kind) {
-    return wh_safetensors_has(f->store, tensor_name(f, module, kind).text);
+static finder within(finder f, const char *scope) {
+    f.scope = joined(f.scope, scope);
+    return f;
+}
+
+static finder within_number(finder f, int number) {
+    char scope[16];
+    snprintf(scope, sizeof scope, "%d.", number);
+    return within(f, scope);
+}
+
+static label tensor_name(const finder *f, const char *module, const char *suffix) {
+    return joined(joined(f->scope, module), suffix);
+}
+
+static bool has(const finder *f, const char *module, const char *suffix) {
+    return wh_safetensors_has(f->store, tensor_name(f, module, suffix).text);
 }
 
 static label format_shape(const int64_t *shape, int rank) {
@@ -37,9 +53,9 @@ static label format_shape(const int64_t *shape, int rank) {
     return list;
 }
 
-static wh_status find_tensor(const finder *f, const char *module, const char *kind,
+static wh_status find_tensor(const finder *f, const char *module, const char *suffix,
                              const int64_t *shape, int rank, wh_stored_tensor *tensor) {
-    label name = tensor_name(f, module, kind);
+    label name = tensor_name(f, module, suffix);
     WH_TRY(wh_safetensors_find(f->store, name.text, tensor));
     if (tensor->rank == rank && memcmp(tensor->shape, shape, rank * sizeof *shape) == 0)
         return WH_OK;
@@ -47,96 +63,199 @@ static wh_status find_tensor(const finder *f, const char *module, const char *ki
                    format_shape(tensor->shape, tensor->rank).text, format_shape(shape, rank).text);
 }
 
-static wh_status refuse_unexpected(const finder *f, const char *module, const char *kind) {
-    if (!has(f, module, kind)) return WH_OK;
+static wh_status refuse_unexpected(const finder *f, const char *module, const char *suffix) {
+    if (!has(f, module, suffix)) return WH_OK;
     return WH_FAIL(WH_CORRUPT, "the checkpoint has a tensor %s, but config.json implies none",
-                   tensor_name(f, module, kind).text);
+                   tensor_name(f, module, suffix).text);
 }
 
 /* ---- Modules ---- */
 
-enum { PLAIN = 0, BIASED = 1, TRANSPOSED = 2, VECTOR = 4 };
+/* A matrix that is APART has no say in the checkpoint's type. */
+enum { PLAIN = 0, BIASED = 1, TRANSPOSED = 2, VECTOR = 4, APART = 8 };
 
-static wh_status find_module(finder *f, const char *name, int outputs, int inputs, int form,
+static wh_module module_of(const finder *f, const char *name, const wh_stored_tensor *weight,
+                           int outputs, int inputs, int form) {
+    if (!(form & (VECTOR | APART)))
+        *f->type = !*f->type || *f->type == weight->type ? weight->type : WH_F32;
+    wh_weight view = {
+        .data = weight->data,
+        .type = weight->type,
+        .output_stride = form & TRANSPOSED ? 1 : inputs,
+        .input_stride = form & TRANSPOSED ? outputs : 1,
+        .evict = wh_safetensors_evict,
+    };
+    return (wh_module){{name, view, outputs}, inputs};
+}
+
+static wh_status find_module(const finder *f, const char *name, int outputs, int inputs, int form,
                              wh_module *module) {
     if (!name) return WH_OK;
     bool transposed = form & TRANSPOSED;
     int64_t shape[] = {transposed ? inputs : outputs, transposed ? outputs : inputs};
     wh_stored_tensor weight, bias = {0};
-    WH_TRY(find_tensor(f, name, "weight", shape, form & VECTOR ? 1 : 2, &weight));
-    WH_TRY(form & BIASED ? find_tensor(f, name, "bias", (int64_t[]){outputs}, 1, &bias)
-                         : refuse_unexpected(f, name, "bias"));
-    if (!(form & VECTOR)) f->type = !f->type || f->type == weight.type ? weight.type : WH_F32;
-
-    wh_weight view = {
-        .data = weight.data,
-        .type = weight.type,
-        .output_stride = transposed ? 1 : inputs,
-        .input_stride = transposed ? outputs : 1,
-        .bias = bias.data,
-        .bias_type = bias.type,
-        .evict = wh_safetensors_evict,
-    };
-    *module = (wh_module){{name, view, outputs}, inputs, weight};
+    WH_TRY(find_tensor(f, name, ".weight", shape, form & VECTOR ? 1 : 2, &weight));
+    WH_TRY(form & BIASED ? find_tensor(f, name, ".bias", (int64_t[]){outputs}, 1, &bias)
+                         : refuse_unexpected(f, name, ".bias"));
+    *module = module_of(f, name, &weight, outputs, inputs, form);
+    module->part.weight.bias = bias.data;
+    module->part.weight.bias_type = bias.type;
     return WH_OK;
 }
 
-static wh_status find_norm(finder *f, const char *name, wh_module *norm) {
-    int form = VECTOR | (f->architecture->family->layer_norm ? BIASED : PLAIN);
-    return find_module(f, name, f->architecture->hidden, 1, form, norm);
+static wh_status find_norm(const finder *f, const char *name, int width, wh_module *norm) {
+    int form = VECTOR | (f->architecture->traits.layer_norm ? BIASED : PLAIN);
+    return find_module(f, name, width, 1, form, norm);
 }
 
 static int projection_form(const wh_architecture *a, bool biased) {
     return (a->family->transposed ? TRANSPOSED : PLAIN) | (biased ? BIASED : PLAIN);
 }
 
-/* Outputs first .. first + count - 1 of a fused matrix. */
-static wh_module slice(wh_module module, int first, int count) {
-    wh_weight *w = &module.part.weight;
-    w->data = (const char *)w->data + first * w->output_stride * wh_type_bytes(w->type);
-    if (w->bias) w->bias = (const char *)w->bias + (int64_t)first * wh_type_bytes(w->bias_type);
-    module.part.outputs = count;
+static wh_module slice(wh_module module, int64_t first, int count) {
+    module.part = wh_slice_part(module.part, first, count);
     return module;
+}
+
+/* ---- Attention ---- */
+
+static wh_status find_fused_qkv(const finder *f, int form, wh_attention_tensors *t) {
+    const wh_architecture *a = f->architecture;
+    int q_width = a->heads * a->head_dim, kv_width = a->kv_heads * a->head_dim;
+    wh_module fused;
+    WH_TRY(
+        find_module(f, a->family->attention->qkv, q_width + 2 * kv_width, a->hidden, form, &fused));
+    int groups = a->traits.fused_by_group ? a->kv_heads : 1;
+    if (groups > 1) t->group_stride = fused.part.outputs / groups;
+    t->q = slice(fused, 0, q_width);
+    t->k = slice(fused, q_width / groups, kv_width);
+    t->v = slice(fused, (q_width + kv_width) / groups, kv_width);
+    return WH_OK;
+}
+
+/* Only the projections that read the layer's input into a bottleneck can have a bias. */
+static wh_status find_latent(const finder *f, int form, wh_attention_tensors *t) {
+    const wh_architecture *a = f->architecture;
+    const wh_attention_names *names = a->family->attention;
+    const wh_latent_outline *l = &a->latent;
+    int q_width = a->heads * a->head_dim, up_width = a->heads * (l->nope_dim + l->value_dim);
+    WH_TRY(find_module(f, names->kv_down, l->kv_rank + l->rope_dim, a->hidden, form, &t->kv_down));
+    WH_TRY(find_norm(f, names->kv_norm, l->kv_rank, &t->kv_norm));
+    WH_TRY(find_module(f, names->kv_up, up_width, l->kv_rank, PLAIN, &t->kv_up));
+    if (!l->query_rank) return find_module(f, names->q, q_width, a->hidden, PLAIN, &t->q);
+    WH_TRY(find_module(f, names->q_down, l->query_rank, a->hidden, form, &t->q_down));
+    WH_TRY(find_norm(f, names->q_norm, l->query_rank, &t->q_down_norm));
+    return find_module(f, names->q_up, q_width, l->query_rank, PLAIN, &t->q);
+}
+
+static wh_status find_attention(const finder *f, wh_attention_tensors *t) {
+    const wh_architecture *a = f->architecture;
+    const wh_attention_names *names = a->family->attention;
+    int form = projection_form(a, a->traits.qkv_bias);
+    if (names->kv_down) {
+        WH_TRY(find_latent(f, form, t));
+    } else if (names->qkv) {
+        WH_TRY(find_fused_qkv(f, form, t));
+    } else {
+        WH_TRY(find_module(f, names->q, a->heads * a->head_dim, a->hidden, form, &t->q));
+        WH_TRY(find_module(f, names->k, a->kv_heads * a->head_dim, a->hidden, form, &t->k));
+        WH_TRY(find_module(f, names->v, a->kv_heads * a->value_dim, a->hidden, form, &t->v));
+    }
+    WH_TRY(find_norm(f, a->norms->q, a->head_dim, &t->q_norm));
+    WH_TRY(find_norm(f, a->norms->k, a->head_dim, &t->k_norm));
+    return find_module(f, names->o, a->hidden, a->heads * a->value_dim,
+                       projection_form(a, a->traits.o_bias), &t->o);
+}
+
+/* ---- MLPs and experts ---- */
+
+static void split_gate_up(wh_module fused, int width, wh_mlp_tensors *t) {
+    t->gate = slice(fused, 0, width);
+    t->up = slice(fused, width, width);
+}
+
+static wh_status find_mlp(const finder *f, int width, bool biased, wh_mlp_tensors *t) {
+    const wh_architecture *a = f->architecture;
+    const wh_mlp_names *names = a->family->mlp;
+    int form = projection_form(a, biased);
+    WH_TRY(find_module(f, names->gate, width, a->hidden, form, &t->gate));
+    WH_TRY(find_module(f, names->up, width, a->hidden, form, &t->up));
+    if (names->gate_up) {
+        WH_TRY(find_module(f, names->gate_up, 2 * width, a->hidden, form, &t->gate));
+        split_gate_up(t->gate, width, t);
+    }
+    return find_module(f, names->down, a->hidden, width, form, &t->down);
+}
+
+static wh_status find_stacked_experts(const finder *f, wh_mlp_tensors *experts) {
+    const wh_mlp_names *names = f->architecture->family->mlp;
+    const wh_feed_forward_shape *s = &f->architecture->sparse;
+    int count = s->routing.experts, width = s->expert_width, hidden = s->hidden;
+    wh_stored_tensor ups, downs;
+    WH_TRY(
+        find_tensor(f, names->stacked_gate_up, "", (int64_t[]){count, 2 * width, hidden}, 3, &ups));
+    WH_TRY(find_tensor(f, names->stacked_down, "", (int64_t[]){count, hidden, width}, 3, &downs));
+    wh_module up = module_of(f, names->stacked_gate_up, &ups, 2 * width, hidden, PLAIN);
+    wh_module down = module_of(f, names->stacked_down, &downs, hidden, width, PLAIN);
+    for (int64_t e = 0; e < count; e++) {
+        split_gate_up(slice(up, e * 2 * width, 2 * width), width, &experts[e]);
+        experts[e].down = slice(down, e * hidden, hidden);
+    }
+    return WH_OK;
+}
+
+static wh_status find_router(const finder *f, wh_block_tensors *t) {
+    const wh_mlp_names *names = f->architecture->family->mlp;
+    const wh_feed_forward_shape *s = &f->architecture->sparse;
+    int experts = s->routing.experts;
+    WH_TRY(find_module(f, names->router, experts, s->hidden, APART, &t->router));
+    if (!s->routing.sigmoid) return refuse_unexpected(f, names->router_bias, "");
+    wh_stored_tensor bias;
+    WH_TRY(find_tensor(f, names->router_bias, "", (int64_t[]){experts}, 1, &bias));
+    t->router_bias = module_of(f, names->router_bias, &bias, experts, 1, VECTOR);
+    return WH_OK;
+}
+
+static wh_status find_sparse(const finder *f, wh_block_tensors *t) {
+    const wh_architecture *a = f->architecture;
+    const wh_mlp_names *names = a->family->mlp;
+    WH_TRY(find_router(f, t));
+    finder shared = within(*f, names->shared_experts);
+    if (a->sparse.width) WH_TRY(find_mlp(&shared, a->sparse.width, a->traits.mlp_bias, &t->shared));
+
+    t->experts = wh_calloc(a->sparse.routing.experts, sizeof *t->experts, "the experts");
+    if (!t->experts) return WH_NO_MEMORY;
+    if (has(f, names->stacked_gate_up, "")) return find_stacked_experts(f, t->experts);
+    for (int e = 0; e < a->sparse.routing.experts; e++) {
+        finder expert = within_number(within(*f, names->experts), e);
+        WH_TRY(find_mlp(&expert, a->sparse.expert_width, false, &t->experts[e]));
+    }
+    return WH_OK;
 }
 
 /* ---- The model ---- */
 
-static wh_status find_attention(finder *f, wh_block_tensors *block) {
+static wh_status find_block(const finder *f, int layer, wh_block_tensors *t) {
     const wh_architecture *a = f->architecture;
-    const wh_tensor_names *names = a->family->names;
-    int q_width = a->heads * a->head_dim, kv_width = a->kv_heads * a->head_dim;
-    int form = projection_form(a, a->attention_bias);
-    WH_TRY(find_norm(f, names->attention_norm, &block->attention_norm));
-    WH_TRY(find_module(f, names->q, q_width, a->hidden, form, &block->q));
-    WH_TRY(find_module(f, names->k, kv_width, a->hidden, form, &block->k));
-    WH_TRY(find_module(f, names->v, kv_width, a->hidden, form, &block->v));
-    if (names->qkv) {
-        wh_module fused;
-        WH_TRY(find_module(f, names->qkv, q_width + 2 * kv_width, a->hidden, form, &fused));
-        block->q = slice(fused, 0, q_width);
-        block->k = slice(fused, q_width, kv_width);
-        block->v = slice(fused, q_width + kv_width, kv_width);
-    }
-    return find_module(f, names->o, a->hidden, q_width, form, &block->o);
+    WH_TRY(find_norm(f, a->norms->attention, a->hidden, &t->attention_norm));
+    WH_TRY(find_attention(f, &t->attention));
+    WH_TRY(find_norm(f, a->norms->attention_output, a->hidden, &t->attention_output_norm));
+    WH_TRY(find_norm(f, a->norms->mlp, a->hidden, &t->mlp_norm));
+    WH_TRY(find_norm(f, a->norms->mlp_output, a->hidden, &t->mlp_output_norm));
+    finder mlp = within(*f, a->family->mlp->scope);
+    if (layer >= a->dense_layers) return find_sparse(&mlp, t);
+    return find_mlp(&mlp, a->dense.width, a->traits.mlp_bias, &t->shared);
 }
 
-static wh_status find_mlp(finder *f, wh_block_tensors *block) {
-    const wh_architecture *a = f->architecture;
-    const wh_tensor_names *names = a->family->names;
-    int form = projection_form(a, a->mlp_bias);
-    WH_TRY(find_norm(f, names->mlp_norm, &block->mlp_norm));
-    WH_TRY(find_module(f, names->gate, a->mlp_width, a->hidden, form, &block->gate));
-    WH_TRY(find_module(f, names->up, a->mlp_width, a->hidden, form, &block->up));
-    return find_module(f, names->down, a->hidden, a->mlp_width, form, &block->down);
-}
-
-/* Compares in pieces, so that neither tensor becomes resident as a whole. */
-static bool same_values(const wh_stored_tensor *a, const wh_stored_tensor *b) {
+/* Compares in pieces, so that neither table becomes resident as a whole. */
+static bool same_values(const wh_module *first, const wh_module *second) {
     enum { PIECE = 8 << 20 };
+    const wh_weight *a = &first->part.weight, *b = &second->part.weight;
+    int64_t total = (int64_t)first->part.outputs * first->inputs * wh_type_bytes(a->type);
     bool same = a->type == b->type;
-    for (size_t done = 0; same && done < a->bytes; done += PIECE) {
+    for (int64_t done = 0; same && done < total; done += PIECE) {
         const char *from_a = (const char *)a->data + done, *from_b = (const char *)b->data + done;
-        size_t bytes = wh_min(PIECE, (int64_t)(a->bytes - done));
+        size_t bytes = wh_min(PIECE, total - done);
         same = memcmp(from_a, from_b, bytes) == 0;
         wh_safetensors_evict(from_a, bytes);
         wh_safetensors_evict(from_b, bytes);
@@ -146,40 +265,58 @@ static bool same_values(const wh_stored_tensor *a, const wh_stored_tensor *b) {
 
 /* A tied checkpoint may hold either table or both. If the two differ, both are used, as in
  * transformers. */
-static wh_status find_tables(finder *f, const char *prefix, wh_tensors *t) {
+static wh_status find_tables(const finder *outer, const finder *f, wh_tensors *t) {
     const wh_architecture *a = f->architecture;
-    const wh_tensor_names *names = a->family->names;
-    f->scope[0] = '\0';
-    bool has_head = has(f, names->head, "weight");
-    if (has_head || !a->tied)
-        WH_TRY(find_module(f, names->head, a->vocabulary, a->hidden, PLAIN, &t->head));
+    const wh_model_names *names = a->family->model;
+    bool tied = a->traits.tied, has_head = has(outer, names->head, ".weight");
+    if (has_head || !tied)
+        WH_TRY(find_module(outer, names->head, a->vocabulary, a->hidden, PLAIN, &t->head));
 
-    snprintf(f->scope, sizeof f->scope, "%s", prefix);
-    bool only_head = a->tied && has_head && !has(f, names->embedding, "weight");
+    bool only_head = tied && has_head && !has(f, names->embedding, ".weight");
     if (only_head) t->embedding = t->head;
     else WH_TRY(find_module(f, names->embedding, a->vocabulary, a->hidden, PLAIN, &t->embedding));
-    if (only_head || (a->tied && has_head && same_values(&t->embedding.stored, &t->head.stored)))
+    if (only_head || (tied && has_head && same_values(&t->embedding, &t->head)))
         t->head = (wh_module){0};
     return find_module(f, names->positions, a->context, a->hidden, PLAIN, &t->positions);
 }
 
+/* The first of the scopes that holds the module, or else the first of all. Beside a vision model,
+ * the language model is in a scope of its own, either inside the prefix or around it. */
+static finder locate(finder root, const char *module, bool prefixed) {
+    static const char text[] = "language_model.";
+    const char *prefix = root.architecture->family->model->prefix;
+    finder scopes[] = {within(root, prefixed ? prefix : ""), within(root, prefixed ? "" : prefix),
+                       within(root, text), within(within(root, text), prefix),
+                       within(within(root, prefix), text)};
+    for (size_t i = 0; i < WH_COUNT(scopes); i++)
+        if (has(&scopes[i], module, ".weight")) return scopes[i];
+    return scopes[0];
+}
+
 wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetensors *store,
                           wh_tensors *tensors) {
-    const wh_tensor_names *names = architecture->family->names;
+    const wh_model_names *names = architecture->family->model;
     *tensors = (wh_tensors){0};
     tensors->blocks = wh_calloc(architecture->layers, sizeof *tensors->blocks, "the layers");
     if (!tensors->blocks) return WH_NO_MEMORY;
+    tensors->layers = architecture->layers;
 
-    finder f = {.architecture = architecture, .store = store};
-    const char *prefix = has(&f, names->final_norm, "weight") ? "" : names->prefix;
-    WH_TRY(find_tables(&f, prefix, tensors));
-    WH_TRY(find_norm(&f, names->final_norm, &tensors->final_norm));
-    for (int layer = 0;; layer++) {
-        snprintf(f.scope, sizeof f.scope, "%s%s.%d.", prefix, names->layer, layer);
-        if (layer == architecture->layers) break;
-        WH_TRY(find_attention(&f, &tensors->blocks[layer]));
-        WH_TRY(find_mlp(&f, &tensors->blocks[layer]));
+    finder root = {architecture, store, .type = &tensors->type};
+    finder outer = locate(root, names->head, false), f = locate(root, names->final_norm, true);
+    WH_TRY(find_tables(&outer, &f, tensors));
+    WH_TRY(find_norm(&f, names->final_norm, architecture->hidden, &tensors->final_norm));
+    finder layers = within(within(f, names->layer), ".");
+    for (int layer = 0; layer < tensors->layers; layer++) {
+        f = within_number(layers, layer);
+        WH_TRY(find_block(&f, layer, &tensors->blocks[layer]));
     }
-    tensors->type = f.type;
-    return refuse_unexpected(&f, names->attention_norm, "weight");
+    /* DeepSeek-V3 ends with a layer that only drafts further tokens, and has this norm. */
+    f = within_number(layers, tensors->layers);
+    if (has(&f, "enorm", ".weight")) return WH_OK;
+    return refuse_unexpected(&f, architecture->norms->attention, ".weight");
+}
+
+void wh_tensors_free(wh_tensors *tensors) {
+    for (int layer = 0; layer < tensors->layers; layer++) free(tensors->blocks[layer].experts);
+    free(tensors->blocks);
 }

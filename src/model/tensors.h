@@ -10,24 +10,38 @@
 typedef struct wh_module {
     wh_linear_part part;
     int inputs;
-    wh_stored_tensor stored; /* what part.weight points into */
 } wh_module;
 
+typedef struct wh_attention_tensors {
+    wh_module q, k, v, o, q_norm, k_norm;
+    int group_stride;                                       /* as in wh_layer_desc */
+    wh_module kv_down, kv_norm, kv_up, q_down, q_down_norm; /* MLA */
+} wh_attention_tensors;
+
+typedef struct wh_mlp_tensors {
+    wh_module gate, up, down;
+} wh_mlp_tensors;
+
 typedef struct wh_block_tensors {
-    wh_module attention_norm, q, k, v, o;
-    wh_module mlp_norm, gate, up, down;
+    wh_module attention_norm, attention_output_norm, mlp_norm, mlp_output_norm;
+    wh_attention_tensors attention;
+    wh_mlp_tensors shared;
+    wh_module router, router_bias;
+    wh_mlp_tensors *experts; /* [experts] */
 } wh_block_tensors;
 
 typedef struct wh_tensors {
     wh_module embedding, positions, final_norm;
-    wh_module head;           /* absent if it is the embedding table */
+    wh_module head; /* absent if it is the embedding table */
+    int layers;
     wh_block_tensors *blocks; /* [layers] */
-    wh_type type;             /* the one type of the matrices, or else f32 */
+    wh_type type;             /* the one type of the matrices, routers apart, or else f32 */
 } wh_tensors;
 
-/* The tensors borrow the store. The caller frees tensors->blocks, even after a failure. */
+/* The tensors borrow the store. The caller frees them, even after a failure. */
 wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetensors *store,
                           wh_tensors *tensors);
+void wh_tensors_free(wh_tensors *tensors);
 
 static inline bool wh_module_exists(const wh_module *module) { return module->part.outputs > 0; }
 

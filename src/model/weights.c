@@ -13,71 +13,125 @@ typedef struct packer {
     size_t bytes; /* packed so far */
 } packer;
 
-static void count_bytes(packer *p, const wh_module *module) {
-    p->bytes += (size_t)module->part.outputs * module->inputs * wh_type_bytes(p->store.type);
+static void count_bytes(packer *p, const wh_module *module, wh_type type) {
+    p->bytes += (size_t)module->part.outputs * module->inputs * wh_type_bytes(type);
+}
+
+/* Stacks modules[count] into one matrix. */
+static wh_status pack_linear(packer *p, const wh_module *modules, int count, wh_type type,
+                             const wh_linear **linear) {
+    if (!wh_module_exists(modules)) return WH_OK;
+    wh_linear_part parts[2];
+    for (int i = 0; i < count; i++) {
+        parts[i] = modules[i].part;
+        count_bytes(p, &modules[i], type);
+    }
+    wh_store store = p->store;
+    store.type = type;
+    return wh_linear_create(&store, parts, count, modules->inputs, linear);
+}
+
+/* Leaves *floats NULL if data is. */
+static wh_status copy_floats(packer *p, const void *data, wh_type type, int count, float **floats) {
+    if (data) p->bytes += count * sizeof **floats;
+    return wh_arena_copy_floats(p->store.arena, data, type, count, floats);
 }
 
 static wh_status pack_norm(packer *p, const wh_module *module, wh_norm *norm) {
     const wh_architecture *a = p->architecture;
     const wh_weight *from = &module->part.weight;
-    *norm = (wh_norm){.width = a->hidden, .centered = a->family->layer_norm, .epsilon = a->epsilon};
-    p->bytes += (from->bias ? 2 : 1) * sizeof(float) * a->hidden;
-    WH_TRY(wh_arena_copy_floats(p->store.arena, from->data, from->type, a->hidden, &norm->weight));
-    return wh_arena_copy_floats(p->store.arena, from->bias, from->bias_type, a->hidden,
-                                &norm->bias);
+    *norm = (wh_norm){module->part.outputs, a->traits.layer_norm, .epsilon = a->epsilon};
+    WH_TRY(copy_floats(p, from->data, from->type, norm->width, &norm->weight));
+    for (int i = 0; a->family->offset_norms && i < norm->width; i++) norm->weight[i] += 1;
+    return copy_floats(p, from->bias, from->bias_type, norm->width, &norm->bias);
 }
 
-static wh_status pack_linear(packer *p, const wh_module *module, const wh_linear **linear) {
-    if (!wh_module_exists(module)) return WH_OK;
-    count_bytes(p, module);
-    return wh_linear_create(&p->store, &module->part, 1, module->inputs, linear);
+/* Its norm keeps the layer's default epsilon, whatever the config's is, as in transformers. */
+static wh_low_rank low_rank_of(const wh_module *down, const wh_module *norm) {
+    return (wh_low_rank){.rank = norm->part.outputs,
+                         .down = down->part.weight,
+                         .norm = norm->part.weight.data,
+                         .norm_type = norm->part.weight.type};
 }
 
-static wh_status pack_attention(packer *p, const wh_block_tensors *from, wh_layer **layer) {
+static wh_status pack_attention(packer *p, const wh_attention_tensors *from, int index,
+                                wh_layer **layer) {
     const wh_architecture *a = p->architecture;
+    const wh_rope_settings *rope = &a->rope[wh_reach_of(a, index)];
+    wh_norm q_norm, k_norm;
+    WH_TRY(pack_norm(p, &from->q_norm, &q_norm));
+    WH_TRY(pack_norm(p, &from->k_norm, &k_norm));
+    wh_latent latent = {low_rank_of(&from->kv_down, &from->kv_norm), from->kv_up.part.weight,
+                        low_rank_of(&from->q_down, &from->q_down_norm)};
     wh_layer_desc desc = {
         .hidden = a->hidden,
         .heads = a->heads,
-        .kv_heads = a->kv_heads,
+        .kv_heads = latent.kv.rank ? 0 : a->kv_heads,
         .head_dim = a->head_dim,
+        .value_dim = a->value_dim,
+        .weight_type = p->store.type,
         .q = from->q.part.weight,
         .k = from->k.part.weight,
         .v = from->v.part.weight,
         .o = from->o.part.weight,
-        .weight_type = p->store.type,
-        .rope = {.style = a->family->rope, .frequencies = a->family->rope ? a->frequencies : NULL},
+        .latent = latent.kv.rank ? &latent : NULL,
+        .rope = {a->traits.rope, rope->dims, .frequencies = rope->dims ? rope->frequencies : NULL},
+        .scale = a->scale,
+        .window = a->cache.windows[index],
         .threads = p->store.threads,
+        .q_norm = q_norm.weight,
+        .k_norm = k_norm.weight,
+        .norm_epsilon = a->epsilon,
+        .rope_gain = rope->gain,
+        .group_stride = from->group_stride,
     };
-    count_bytes(p, &from->q);
-    count_bytes(p, &from->k);
-    count_bytes(p, &from->v);
-    count_bytes(p, &from->o);
+    const wh_module *matrices[] = {&from->q,       &from->k,     &from->v,     &from->o,
+                                   &from->kv_down, &from->kv_up, &from->q_down};
+    for (size_t i = 0; i < WH_COUNT(matrices); i++) count_bytes(p, matrices[i], p->store.type);
     return wh_layer_create_in(p->store.arena, &desc, layer);
 }
 
-static wh_status pack_up(packer *p, const wh_block_tensors *from, const wh_linear **linear) {
-    if (!wh_module_exists(&from->gate)) return pack_linear(p, &from->up, linear);
-    wh_linear_part parts[] = {from->gate.part, from->up.part};
-    count_bytes(p, &from->gate);
-    count_bytes(p, &from->up);
-    return wh_linear_create(&p->store, parts, 2, from->up.inputs, linear);
+static wh_status pack_mlp(packer *p, const wh_mlp_tensors *from, wh_mlp *mlp) {
+    wh_module pair[] = {from->gate, from->up};
+    bool gated = wh_module_exists(&from->gate);
+    WH_TRY(pack_linear(p, gated ? pair : &from->up, gated ? 2 : 1, p->store.type, &mlp->up));
+    return pack_linear(p, &from->down, 1, p->store.type, &mlp->down);
+}
+
+static wh_status pack_feed_forward(packer *p, const wh_block_tensors *from, int index,
+                                   wh_feed_forward *f) {
+    f->shape = *wh_feed_forward_of(p->architecture, index);
+    WH_TRY(pack_mlp(p, &from->shared, &f->shared));
+    int experts = f->shape.routing.experts;
+    if (!experts) return WH_OK;
+
+    /* A small error in a router's scores can choose another expert, so it is never rounded. */
+    WH_TRY(pack_linear(p, &from->router, 1, WH_F32, &f->router));
+    const wh_weight *bias = &from->router_bias.part.weight;
+    WH_TRY(copy_floats(p, bias->data, bias->type, experts, &f->router_bias));
+    f->experts = wh_arena_take(p->store.arena, experts * sizeof *f->experts, "the experts");
+    if (!f->experts) return WH_NO_MEMORY;
+    for (int e = 0; e < experts; e++) WH_TRY(pack_mlp(p, &from->experts[e], &f->experts[e]));
+    return WH_OK;
+}
+
+static wh_status pack_block(packer *p, const wh_block_tensors *from, int index, wh_block *block) {
+    WH_TRY(pack_norm(p, &from->attention_norm, &block->attention_norm));
+    WH_TRY(pack_norm(p, &from->attention_output_norm, &block->attention_output_norm));
+    WH_TRY(pack_norm(p, &from->mlp_norm, &block->mlp_norm));
+    WH_TRY(pack_norm(p, &from->mlp_output_norm, &block->mlp_output_norm));
+    WH_TRY(pack_attention(p, &from->attention, index, &block->attention));
+    return pack_feed_forward(p, from, index, &block->feed_forward);
 }
 
 static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights) {
-    WH_TRY(pack_linear(p, &from->embedding, &weights->embedding));
-    WH_TRY(pack_linear(p, &from->head, &weights->head));
+    WH_TRY(pack_linear(p, &from->embedding, 1, p->store.type, &weights->embedding));
+    WH_TRY(pack_linear(p, &from->head, 1, p->store.type, &weights->head));
     if (!weights->head) weights->head = weights->embedding;
-    WH_TRY(pack_linear(p, &from->positions, &weights->positions));
+    WH_TRY(pack_linear(p, &from->positions, 1, p->store.type, &weights->positions));
     WH_TRY(pack_norm(p, &from->final_norm, &weights->final_norm));
-    for (int layer = 0; layer < weights->layers; layer++) {
-        const wh_block_tensors *tensors = &from->blocks[layer];
-        wh_block *block = &weights->blocks[layer];
-        WH_TRY(pack_norm(p, &tensors->attention_norm, &block->attention_norm));
-        WH_TRY(pack_norm(p, &tensors->mlp_norm, &block->mlp_norm));
-        WH_TRY(pack_attention(p, tensors, &block->attention));
-        WH_TRY(pack_up(p, tensors, &block->up));
-        WH_TRY(pack_linear(p, &tensors->down, &block->down));
-    }
+    for (int layer = 0; layer < weights->layers; layer++)
+        WH_TRY(pack_block(p, &from->blocks[layer], layer, &weights->blocks[layer]));
     weights->bytes = p->bytes;
     return WH_OK;
 }

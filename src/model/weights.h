@@ -4,11 +4,11 @@
 
 #include "model/tensors.h"
 
+/* A norm that the family lacks has no weight. */
 typedef struct wh_block {
-    wh_norm attention_norm, mlp_norm;
+    wh_norm attention_norm, attention_output_norm, mlp_norm, mlp_output_norm;
     wh_layer *attention;
-    const wh_linear *up; /* in a gated MLP, the gate's outputs and then its own */
-    const wh_linear *down;
+    wh_feed_forward feed_forward;
 } wh_block;
 
 typedef struct wh_weights {

@@ -120,6 +120,9 @@ LayerDesc = struct(
     (c_void_p, "alibi_slopes sinks"),
     (c_float, "scale softcap"),
     (c_int, "window threads"),
+    (c_void_p, "q_norm k_norm"),
+    (c_float, "norm_epsilon rope_gain"),
+    (c_int, "group_stride"),
 )
 StepDesc = struct(
     "wh_step_desc",

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from ctypes import Structure, byref, c_bool, c_char_p, c_int, c_int64, c_void_p
 
 import torch
+from tiny_models import VOCABULARY, load_reference, reference_logits
 
 DEFAULT, F32, F16, BF16, INT8, INT4 = range(6)
 
@@ -59,3 +60,20 @@ def our_logits(engine, folder, ids, vocabulary, kind=F32, decoded=4, kv=None):
         check(engine.wh_pass_create(byref(working)))
         steps = [ids[:-decoded], *([token] for token in ids[-decoded:])]
         return torch.cat([forward(engine, model, working, sequence, s, vocabulary) for s in steps])
+
+
+def random_ids(count):
+    generator = torch.Generator().manual_seed(count)
+    return torch.randint(VOCABULARY, (count,), generator=generator).tolist()
+
+
+def assert_close(engine, folder, ids, expected):
+    error = (our_logits(engine, folder, ids, VOCABULARY) - expected).abs().max().item()
+    assert error < 1e-4
+
+
+def assert_matches(engine, folder, tokens=130, reference=None):
+    """A tiny model's logits are those of transformers, on the same folder unless it is given."""
+    ids = random_ids(tokens)
+    expected = reference_logits(reference or load_reference(folder), ids)
+    assert_close(engine, folder, ids, expected)

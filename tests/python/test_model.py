@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from model_binding import DEFAULT, our_logits
+from model_binding import DEFAULT, assert_matches, our_logits, random_ids
 from tiny_models import (
     VOCABULARY,
     edit_json,
@@ -20,17 +20,6 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-
-
-def random_ids(count):
-    generator = torch.Generator().manual_seed(count)
-    return torch.randint(VOCABULARY, (count,), generator=generator).tolist()
-
-
-def assert_matches(engine, folder, tokens=130, reference=None, tolerance=1e-4):
-    ids = random_ids(tokens)
-    expected = reference_logits(reference or load_reference(folder), ids)
-    assert (our_logits(engine, folder, ids, VOCABULARY) - expected).abs().max() < tolerance
 
 
 @pytest.mark.parametrize(
@@ -97,7 +86,7 @@ def test_unaligned_tensors_give_the_same_logits(engine, tmp_path, family, dtype)
 def test_rope_settings_in_every_spelling_hold_at_long_positions(engine, tmp_path, rope, tokens):
     folder = save_model(tmp_path, num_attention_heads=2, max_position_embeddings=16384)
     edit_json(folder / "config.json", remove=["rope_parameters"], **rope)
-    assert_matches(engine, folder, tokens, tolerance=1e-3)
+    assert_matches(engine, folder, tokens)
 
 
 @pytest.mark.parametrize(

@@ -14,9 +14,9 @@ def refusal(program, folder):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"model_type": "mamba"}, ["model_type", "mamba", "gpt2, llama"]),
+        ({"model_type": "mamba"}, ["model_type", "mamba", "gpt2, ", "llama, "]),
         ({"model_type": None}, ["model_type is missing"]),
-        ({"hidden_act": "gelu"}, ["hidden_act", '"gelu"']),
+        ({"hidden_act": "relu"}, ["hidden_act", '"relu"']),
         ({"quantization_config": {"quant_method": "awq"}}, ["quantization_config", "awq"]),
         ({"sliding_window": 16}, ["sliding_window is 16"]),
         ({"is_causal": False}, ["is_causal is false"]),
@@ -26,7 +26,7 @@ def refusal(program, folder):
         ({"scale_attn_by_inverse_layer_idx": True}, ["scale_attn_by_inverse_layer_idx"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["type", "dynamic"]),
-        ({"rope_parameters": {"rope_type": "yarn"}}, ["rope_type", "yarn"]),
+        ({"rope_parameters": {"rope_type": "longrope"}}, ["rope_type", "longrope"]),
         ({"rope_parameters": {"full_attention": {"rope_theta": 5}}}, ["rope_type is missing"]),
         ({"rope_scaling": {"type": "linear"}}, ["factor is missing"]),
         ({"rope_scaling": "linear"}, ["rope_scaling", "object"]),

@@ -1,5 +1,6 @@
 """Small random checkpoints saved by transformers, and what transformers makes of a checkpoint."""
 
+import copy
 import json
 import struct
 
@@ -12,16 +13,49 @@ END = 256  # Ids below this are bytes, and those above it have no token.
 VOCABULARY = 300
 CONTEXT = 256
 
+LLAMA = {
+    "hidden_size": 96,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+GPT2 = {"n_embd": 72, "n_layer": 2, "n_head": 3, "n_positions": CONTEXT}
+DEEPSEEK = LLAMA | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+}
 SIZES = {
-    "llama": {
-        "hidden_size": 96,
-        "intermediate_size": 100,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT,
+    "gpt2": GPT2,
+    "gpt_bigcode": GPT2,
+    "starcoder2": LLAMA | {"sliding_window": 40},
+    "falcon": {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 6},
+    "glm": LLAMA | {"head_dim": 24, "pad_token_id": None},
+    "llama": LLAMA,
+    "mistral": LLAMA | {"sliding_window": 40},
+    "qwen2": LLAMA,
+    "qwen3": LLAMA | {"head_dim": 24},
+    "gemma": LLAMA | {"head_dim": 24, "num_key_value_heads": 1},
+    "gemma3_text": LLAMA
+    | {
+        "num_hidden_layers": 3,
+        "head_dim": 24,
+        "query_pre_attn_scalar": 40,
+        "sliding_window": 40,
+        "sliding_window_pattern": 2,
     },
-    "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 3, "n_positions": CONTEXT},
+    "deepseek_v2": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK | {"n_group": 4, "topk_group": 2},
 }
 
 
@@ -34,17 +68,28 @@ def save_byte_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def save_model(folder, family="llama", dtype=torch.float32, shard="1GB", **settings):
+@torch.no_grad()
+def randomize(model):
     """Every parameter is random, norms and biases too, and large enough to show in the logits."""
-    common = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END}
-    config = AutoConfig.for_model(family, **(common | SIZES[family] | settings))
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            is_gain = parameter.dim() == 1 and name.endswith("weight")
-            parameter.normal_(float(is_gain), 0.15)
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.dim() == 1 and name.endswith("weight")
+        parameter.normal_(float(is_gain and "gemma" not in model.config.model_type), 0.15)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.15)
+    return model
+
+
+def tiny_config(family, **settings):
+    common = {"vocab_size": VOCABULARY, "bos_token_id": END, "eos_token_id": END}
+    return AutoConfig.for_model(family, **copy.deepcopy(common | SIZES[family] | settings))
+
+
+def save_model(folder, family="llama", dtype=torch.float32, shard="1GB", stacked=False, **settings):
+    """With `stacked`, each layer's experts are saved as two tensors."""
+    model = randomize(AutoModelForCausalLM.from_config(tiny_config(family, **settings)))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard, save_original_format=not stacked)
     save_byte_tokenizer(folder)
     return folder
 

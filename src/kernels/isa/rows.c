@@ -44,12 +44,28 @@ VEC_INLINE vec sigmoid(vec x) {
     return vec_select(x < 0, small, vec_splat(1)) / (1 + small);
 }
 
+/* The normal distribution's cumulative function, to 1e-7: Abramowitz and Stegun's 26.2.17. */
+VEC_INLINE vec normal_cdf(vec x) {
+    vec t = 1 / vec_fma((vec)((uvec)x & 0x7fffffff), vec_splat(0.2316419f), vec_splat(1));
+    vec p = vec_fma(t, vec_splat(1.330274429f), vec_splat(-1.821255978f));
+    p = vec_fma(p, t, vec_splat(1.781477937f));
+    p = vec_fma(p, t, vec_splat(-0.356563782f));
+    p = vec_fma(p, t, vec_splat(0.319381530f));
+    vec density = 0.39894228f * exp2_for_f32(x * x * (-LOG2_E / 2)), tail = p * t * density;
+    return vec_select(x < 0, tail, 1 - tail);
+}
+
+/* f(x) / x */
+VEC_INLINE vec gate_of(wh_activation f, vec x) {
+    if (f == WH_GELU) return normal_cdf(x);
+    /* GELU's (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3). */
+    return sigmoid(f == WH_SILU ? x : x * (1.59576912f + 0.0713548163f * x * x));
+}
+
 void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int width, float *y) {
     for (int i = 0; i < width; i += VEC_LANES) {
         vec value = load(x, i, width);
-        /* GELU's (1 + tanh(u)) / 2 is sigmoid(2u), with u = sqrt(2 / pi) (x + 0.044715 x^3). */
-        vec gate = f == WH_SILU ? value : value * (1.59576912f + 0.0713548163f * value * value);
-        value *= sigmoid(gate);
+        value *= gate_of(f, value);
         store(y, i, width, factor ? value * load(factor, i, width) : value);
     }
 }

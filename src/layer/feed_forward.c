@@ -1,0 +1,132 @@
+/* Runs a batch through an MLP and through experts.
+ *
+ * Each of a row's choices gets a slot, and the slots are sorted by expert. So an expert's rows lie
+ * together, and its weights are read once for them all. */
+#include "layer/feed_forward.h"
+
+#include <string.h>
+
+#include "layer/spread.h"
+
+typedef struct mixing {
+    const wh_feed_forward *f;
+    float *x; /* [rows][hidden] */
+    int64_t rows;
+    int threads;
+
+    float *logits;      /* [rows][experts] */
+    wh_choice *choices; /* [rows][chosen] */
+    int64_t *slots;     /* [rows][chosen]: each choice's */
+    int64_t *ends;      /* [experts]: of each one's slots */
+    float *routed;      /* [slots][hidden]: what goes into the experts, and comes out */
+    float *raised;      /* [rows or slots][the width of `up`] */
+    void *scratch;      /* for the matrices */
+} mixing;
+
+static int64_t raised_width(const wh_feed_forward_shape *s, int width) {
+    return (s->gated ? 2 : 1) * (int64_t)width;
+}
+
+static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
+
+/* Returns the scratch memory's size, and points m's arrays into it unless it is NULL. */
+static size_t lay_out(const wh_feed_forward_shape *s, int64_t rows, char *memory, mixing *m) {
+    size_t bytes = 0, slot_count = rows * s->routing.chosen;
+    size_t logits = wh_carve(&bytes, rows, s->routing.experts * sizeof(float));
+    size_t choices = wh_carve(&bytes, slot_count, sizeof(wh_choice));
+    size_t slots = wh_carve(&bytes, slot_count, sizeof(int64_t));
+    size_t ends = wh_carve(&bytes, s->routing.experts, sizeof(int64_t));
+    size_t routed = wh_carve(&bytes, slot_count, s->hidden * sizeof(float));
+    size_t raised = wh_carve(&bytes,
+                             larger(wh_size_mul(rows, raised_width(s, s->width)),
+                                    wh_size_mul(slot_count, raised_width(s, s->expert_width))),
+                             sizeof(float));
+    int most_inputs = (int)wh_max(s->hidden, wh_max(s->width, s->expert_width));
+    size_t scratch = wh_carve(&bytes, 1, wh_linear_scratch_bytes(most_inputs, rows));
+    if (!memory) return bytes;
+    m->logits = (float *)(memory + logits);
+    m->choices = (wh_choice *)(memory + choices);
+    m->slots = (int64_t *)(memory + slots);
+    m->ends = (int64_t *)(memory + ends);
+    m->routed = (float *)(memory + routed);
+    m->raised = (float *)(memory + raised);
+    m->scratch = memory + scratch;
+    return bytes;
+}
+
+size_t wh_feed_forward_scratch_bytes(const wh_feed_forward_shape *shape, int64_t rows) {
+    return lay_out(shape, rows, NULL, NULL);
+}
+
+/* x = W_down f(W_up x) */
+static void apply_mlp(const mixing *m, const wh_mlp *mlp, float *x, int64_t rows) {
+    const wh_feed_forward_shape *s = &m->f->shape;
+    wh_linear_apply(mlp->up, x, rows, m->raised, m->scratch, m->threads);
+    wh_linear_apply_activated(mlp->down, s->activation, s->gated, m->raised, rows, x, m->scratch,
+                              m->threads);
+}
+
+static void route_row(void *context, int64_t row) {
+    const mixing *m = context;
+    const wh_routing *routing = &m->f->shape.routing;
+    wh_route(routing, m->logits + row * routing->experts, m->f->router_bias,
+             m->choices + row * routing->chosen);
+}
+
+/* A counting sort. */
+static void assign_slots(const mixing *m) {
+    const wh_routing *routing = &m->f->shape.routing;
+    int64_t slot_count = m->rows * routing->chosen, start = 0;
+    memset(m->ends, 0, routing->experts * sizeof *m->ends);
+    for (int64_t i = 0; i < slot_count; i++) m->ends[m->choices[i].expert]++;
+    for (int e = 0; e < routing->experts; e++) {
+        int64_t count = m->ends[e];
+        m->ends[e] = start;
+        start += count;
+    }
+    for (int64_t i = 0; i < slot_count; i++) m->slots[i] = m->ends[m->choices[i].expert]++;
+}
+
+static void scatter_row(void *context, int64_t row) {
+    const mixing *m = context;
+    int64_t hidden = m->f->shape.hidden, chosen = m->f->shape.routing.chosen;
+    for (int64_t i = row * chosen; i < (row + 1) * chosen; i++)
+        memcpy(m->routed + m->slots[i] * hidden, m->x + row * hidden, hidden * sizeof(float));
+}
+
+static void apply_experts(const mixing *m) {
+    const wh_feed_forward_shape *s = &m->f->shape;
+    for (int64_t e = 0, start = 0; e < s->routing.experts; start = m->ends[e++])
+        if (m->ends[e] > start)
+            apply_mlp(m, &m->f->experts[e], m->routed + start * s->hidden, m->ends[e] - start);
+}
+
+/* Adds the experts' outputs in the order of the row's own choices. */
+static void gather_row(void *context, int64_t row) {
+    const mixing *m = context;
+    int64_t hidden = m->f->shape.hidden, chosen = m->f->shape.routing.chosen;
+    float *restrict y = m->x + row * hidden;
+    if (!m->f->shape.width) memset(y, 0, hidden * sizeof *y);
+    for (int64_t i = row * chosen; i < (row + 1) * chosen; i++) {
+        const float *output = m->routed + m->slots[i] * hidden, weight = m->choices[i].weight;
+        for (int64_t j = 0; j < hidden; j++) y[j] += weight * output[j];
+    }
+}
+
+void wh_feed_forward_apply(const wh_feed_forward *f, float *x, int64_t rows, void *scratch,
+                           int threads) {
+    const wh_feed_forward_shape *s = &f->shape;
+    mixing m = {f, x, rows, .threads = threads};
+    lay_out(s, rows, scratch, &m);
+    int64_t routed_width = (int64_t)s->routing.chosen * s->hidden;
+    if (f->router) {
+        wh_linear_apply(f->router, x, rows, m.logits, m.scratch, threads);
+        wh_spread_rows(rows, (int64_t)s->routing.chosen * s->routing.experts, threads, route_row,
+                       &m);
+        assign_slots(&m);
+        wh_spread_rows(rows, routed_width, threads, scatter_row, &m);
+        apply_experts(&m);
+    }
+    if (s->width) apply_mlp(&m, &f->shared, x, rows);
+    if (f->router) wh_spread_rows(rows, routed_width, threads, gather_row, &m);
+}

@@ -1,0 +1,38 @@
+/* A model's feed-forward part: one MLP, a mixture of routed experts, or their sum.
+ * A row's result does not depend on the other rows or on the thread count. */
+#ifndef WH_LAYER_FEED_FORWARD_H
+#define WH_LAYER_FEED_FORWARD_H
+
+#include "layer/linear.h"
+#include "layer/router.h"
+
+typedef struct wh_mlp {
+    const wh_linear *up; /* if it is gated, the gate's outputs and then its own */
+    const wh_linear *down;
+} wh_mlp;
+
+typedef struct wh_feed_forward_shape {
+    int hidden;
+    int width; /* of the MLP that every row goes through; 0: there is none */
+    wh_activation activation;
+    bool gated;
+    wh_routing routing; /* zeroed without experts */
+    int expert_width;
+} wh_feed_forward_shape;
+
+typedef struct wh_feed_forward {
+    wh_feed_forward_shape shape;
+    wh_mlp shared;
+    const wh_linear *router; /* [experts][hidden] */
+    float *router_bias;      /* [experts], or NULL */
+    wh_mlp *experts;         /* [experts] */
+} wh_feed_forward;
+
+WH_PRIVATE_API size_t wh_feed_forward_scratch_bytes(const wh_feed_forward_shape *shape,
+                                                    int64_t rows);
+
+/* x is [rows][hidden], and is replaced by the result. threads is at least 1. */
+WH_PRIVATE_API void wh_feed_forward_apply(const wh_feed_forward *f, float *x, int64_t rows,
+                                          void *scratch, int threads);
+
+#endif

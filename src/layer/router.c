@@ -1,0 +1,59 @@
+/* Scores the experts for one token, and picks the best of the best groups. */
+#include "layer/router.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "layer/rowwise.h"
+
+static void score(const wh_routing *r, float *x) {
+    double total = r->sigmoid ? 0 : wh_log_sum_exp(x, r->experts);
+    for (int e = 0; e < r->experts; e++)
+        x[e] = r->sigmoid ? 1 / (1 + expf(-x[e])) : expf((float)(x[e] - total));
+}
+
+/* Marks and returns the first greatest value that is not marked yet. NaN counts as greatest, so
+ * that it reaches the output. */
+static int take_best(const float *values, bool *marked, int count) {
+    int best = -1;
+    for (int i = 0; i < count; i++)
+        if (!marked[i] && (best < 0 || values[i] > values[best] || isnan(values[i]))) best = i;
+    marked[best] = true;
+    return best;
+}
+
+/* Marks the experts of all but the best groups. */
+static void close_groups(const wh_routing *r, const float *merits, bool *marked) {
+    int size = r->experts / r->groups;
+    float group_merits[WH_MAX_EXPERTS];
+    bool open[WH_MAX_EXPERTS];
+    for (int g = 0; g < r->groups; g++) {
+        const float *own = merits + g * size;
+        group_merits[g] = 0;
+        open[g] = false;
+        for (int i = 0; i < r->judges; i++)
+            group_merits[g] += own[take_best(own, marked + g * size, size)];
+    }
+    for (int i = 0; i < r->open_groups; i++) take_best(group_merits, open, r->groups);
+    for (int g = 0; g < r->groups; g++) memset(marked + g * size, !open[g], size);
+}
+
+void wh_route(const wh_routing *routing, float *logits, const float *bias, wh_choice *choices) {
+    float merits[WH_MAX_EXPERTS], *scores = logits;
+    bool marked[WH_MAX_EXPERTS];
+    score(routing, scores);
+    for (int e = 0; e < routing->experts; e++) {
+        merits[e] = bias ? scores[e] + bias[e] : scores[e];
+        marked[e] = false;
+    }
+    if (routing->open_groups < routing->groups) close_groups(routing, merits, marked);
+
+    float sum = 1e-20f; /* every score may have underflowed */
+    for (int i = 0; i < routing->chosen; i++) {
+        int expert = take_best(merits, marked, routing->experts);
+        choices[i] = (wh_choice){expert, scores[expert]};
+        sum += scores[expert];
+    }
+    for (int i = 0; i < routing->chosen; i++)
+        choices[i].weight = choices[i].weight / (routing->normalized ? sum : 1) * routing->scale;
+}
