@@ -16,6 +16,7 @@
 #define WH_MAX_TOP_LOGPROBS 64 /* for one token */
 #define WH_MAX_STOPS 64        /* stop strings in one request, and stop ids */
 #define WH_MAX_STOP_BYTES 4096 /* of one stop string */
+#define WH_DEFAULT_PREFILL_CHUNK 256
 
 /* ---- The engine ---- */
 
@@ -29,12 +30,13 @@ typedef struct wh_engine_desc {
 
     wh_type kv_type, kv_value_type; /* as in wh_model_create_cache */
     /* The most bytes of pages, which take memory only as they are used. 0: room for max_running
-     * whole contexts, but at most a quarter of the memory that the process may use. */
+     * whole contexts, but at most half of the free memory, unless `context` is set and needs more.
+     */
     size_t kv_bytes;
 
     int context;       /* the most tokens in a prompt and its answer. 0: the model's */
     int max_running;   /* the most choices that advance in one step. 0: 64 */
-    int prefill_chunk; /* the most prompt tokens in one step. 0: 256 */
+    int prefill_chunk; /* the most prompt tokens in one step. 0: WH_DEFAULT_PREFILL_CHUNK */
     int threads;
 } wh_engine_desc;
 
@@ -66,10 +68,9 @@ typedef struct wh_sampling {
     /* Divides a positive logit, and multiplies a negative one, of each token that is in the prompt
      * or the answer so far. 0: 1 */
     double repetition_penalty;
-    /* Subtracted from the logit of each token in the answer so far: once, and once for each time.
-     */
+    /* Subtracted from the logit of each token in the answer so far: once, and for each use. */
     double presence_penalty, frequency_penalty;
-    const wh_logit_bias *biases; /* [bias_count], with distinct ids */
+    const wh_logit_bias *biases; /* [bias_count] */
     int bias_count;
 
     double temperature; /* 0: always the likeliest token */
@@ -88,13 +89,13 @@ typedef struct wh_request_desc {
     int choices;      /* answers, which share the prompt's pages. 0: 1 */
     int max_tokens;   /* in each answer. 0: until the context is full */
     bool prompt_only; /* make no answer: only score, cache or save the prompt */
+    bool chat_reply;  /* an answer starts a text, so the tokenizer may drop its first space */
     wh_sampling sampling;
 
     bool ignore_eos;         /* go on past the model's own stop ids */
     const int32_t *stop_ids; /* [stop_id_count], which stop an answer even so */
     int stop_id_count;
-    /* [stop_string_count], UTF-8 and not empty. The text ends before the first that it completes.
-     */
+    /* [stop_string_count], UTF-8 and not empty. The text ends before the first to appear in it. */
     const char *const *stop_strings;
     int stop_string_count;
 
@@ -126,13 +127,13 @@ WH_API wh_status wh_engine_submit(wh_engine *engine, const wh_request_desc *desc
  * it. */
 WH_API void wh_request_release(wh_request *request);
 
-/* A paused request does not advance, and keeps its pages only until another needs them. Pausing
- * loses neither its place in the queue nor an event. */
+/* A paused request does not advance, and holds no pages: it resumes from what the prefix index
+ * still has. Pausing loses neither its place in the queue nor an event. */
 WH_API void wh_request_pause(wh_request *request, bool paused);
 
 typedef struct wh_request_usage {
     int prompt_tokens;
-    int cached_tokens;        /* of those, the ones that it did not have to compute */
+    int cached_tokens;        /* of those, the ones that it did not compute; 0 until all are done */
     int64_t generated_tokens; /* so far, by all its choices, with stop ids */
 } wh_request_usage;
 
@@ -180,8 +181,8 @@ typedef struct wh_event {
 
     /* WH_EVENT_TOKEN */
     int choice;
-    /* What the token adds to the choice's text: whole UTF-8, and never NULL. Part of a character,
-     * or what may be the start of a stop string, comes with a later token. */
+    /* What the token adds to the choice's text: whole UTF-8, never NULL, and with no NUL after it.
+     * Part of a character, or what may be the start of a stop string, comes with a later token. */
     const char *text;
     size_t text_bytes;
     wh_finish finish; /* set on a choice's last token */
@@ -208,6 +209,8 @@ typedef struct wh_engine_stats {
     int64_t generated_tokens;
     int64_t computed_tokens; /* the rows of all forward passes, recomputed ones included */
     int64_t preemptions;     /* of a choice, which gave its pages to another */
+    size_t peak_live_bytes;  /* of pages */
+    double forward_seconds;  /* in the model, without scheduling, sampling or snapshots */
 } wh_engine_stats;
 
 WH_API wh_engine_stats wh_engine_get_stats(const wh_engine *engine);

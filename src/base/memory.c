@@ -1,7 +1,9 @@
 /* Heap blocks, scratch buffers and huge-page mappings. */
 #include "base/memory.h"
 
+#include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -56,4 +58,25 @@ void *wh_map(size_t bytes, const char *what) {
 
 void wh_unmap(void *data, size_t bytes) {
     if (data) munmap(data, bytes);
+}
+
+/* The number after `label` in a file, times unit; `absent` if there is none, as for "max". */
+static int64_t read_bytes(const char *path, const char *label, int64_t unit, int64_t absent) {
+    FILE *file = fopen(path, "re");
+    if (!file) return absent;
+    int64_t number = 0;
+    for (char line[256]; !number && fgets(line, sizeof line, file);)
+        if (strncmp(line, label, strlen(label)) == 0)
+            number = strtoll(line + strlen(label), NULL, 10);
+    fclose(file);
+    return number ? number * unit : absent;
+}
+
+size_t wh_available_memory(void) {
+    int64_t container =
+        wh_min(read_bytes("/sys/fs/cgroup/memory.max", "", 1, MAX_BYTES),
+               read_bytes("/sys/fs/cgroup/memory/memory.limit_in_bytes", "", 1, MAX_BYTES));
+    int64_t own = read_bytes("/proc/self/status", "RssAnon:", 1024, 0);
+    int64_t machine = read_bytes("/proc/meminfo", "MemAvailable:", 1024, MAX_BYTES);
+    return wh_max(0, wh_min(container - own, machine));
 }

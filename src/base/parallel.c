@@ -4,9 +4,9 @@
 #include <omp.h>
 #include <pthread.h>
 #include <sched.h>
-#include <time.h>
 
 #include "base/cgroup.h"
+#include "base/clock.h"
 #include "base/sizes.h"
 
 /* A forked child inherits libgomp's record of its workers but not the workers, and would wait for
@@ -35,12 +35,6 @@ wh_status wh_resolve_threads(int requested, int *threads) {
     return WH_OK;
 }
 
-static int64_t nanoseconds(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000L + time.tv_nsec;
-}
-
 /* When other programs keep the cores busy, an OpenMP loop waits a whole time slice for any thread
  * that is not running, and a model's short loops become a hundred times slower than on one thread.
  * So a caller whose loops keep stalling runs them alone for a while, and for longer each time. */
@@ -63,7 +57,7 @@ static void note_loss(int64_t start, int64_t end, int64_t lost) {
 
 void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *context) {
     bool alone = threads <= 1 || count <= 1;
-    int64_t start = alone ? 0 : nanoseconds(), own_work = 0;
+    int64_t start = alone ? 0 : wh_nanoseconds(), own_work = 0;
     if (alone || start < stalled.alone_until) {
         for (int64_t index = 0; index < count; index++) body(context, index, 0);
         return;
@@ -72,15 +66,15 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
 #pragma omp parallel num_threads(threads)
     {
         int worker = omp_get_thread_num(), team = omp_get_num_threads();
-        int64_t begun = worker == 0 ? nanoseconds() : 0;
+        int64_t begun = worker == 0 ? wh_nanoseconds() : 0;
         for (int64_t index = worker; index < count;) {
             body(context, index, worker);
             if (count <= team) break;
             index = team + atomic_fetch_add_explicit(&taken, 1, memory_order_relaxed);
         }
-        if (worker == 0) own_work = nanoseconds() - begun;
+        if (worker == 0) own_work = wh_nanoseconds() - begun;
     }
-    int64_t end = nanoseconds();
+    int64_t end = wh_nanoseconds();
     note_loss(start, end, end - start - own_work * wh_min(threads, count));
 }
 

@@ -59,13 +59,12 @@ static wh_status measure(const wh_geometry *geometry, int length, int step_token
                          wh_cache_size *size) {
     WH_TRY(wh_check_range("length", length, 0, WH_MAX_TOKENS));
     WH_TRY(wh_check_range("step_tokens", step_tokens, 1, WH_MAX_TOKENS));
-    int step_pages = wh_pages_for(WH_PAGE_TOKENS - 1 + step_tokens); /* from a page's last slot */
     wh_cache_size sum = {0};
     for (int g = 0; g < geometry->group_count; g++) {
         const wh_group *group = &geometry->groups[g];
         size_t token_bytes = group->page_bytes / WH_PAGE_TOKENS;
         int64_t seen = group->window ? wh_min(length, group->window) : length;
-        int64_t pages = wh_min(wh_pages_for(length), group->back_pages + step_pages);
+        int64_t pages = wh_min(wh_pages_for(length), wh_peak_pages(group, step_tokens));
         int64_t *room = group->window ? &sum.max_window_tokens : &sum.max_tokens;
         *room = wh_max(*room, pages * WH_PAGE_TOKENS);
         sum.token_bytes += token_bytes;

@@ -37,6 +37,11 @@ static inline int wh_first_kept_page(const wh_group *group, int length) {
     return (int)wh_max(0, length / WH_PAGE_TOKENS - group->back_pages);
 }
 
+/* The most pages that a sequence holds in a step, which may start from a page's last slot. */
+static inline int64_t wh_peak_pages(const wh_group *group, int64_t step_tokens) {
+    return group->back_pages + wh_pages_for(WH_PAGE_TOKENS - 1 + step_tokens);
+}
+
 /* The least length whose next query sees nothing before first_page. */
 static inline int64_t wh_min_length(int window, int first_page) {
     return first_page ? (int64_t)first_page * WH_PAGE_TOKENS + window - 1 : 0;

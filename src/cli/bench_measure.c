@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "cli/bench_workload.h"
 #include "cli/cli.h"
@@ -21,10 +22,10 @@ static int by_value(const void *left, const void *right) {
 /* Runs at least min_passes, for at least this long, and notes the seconds that each took. */
 static wh_status time_passes(bench_workload *workload, double seconds, int min_passes,
                              double times[MAX_PASSES], int *passes) {
-    double start = cli_seconds(), deadline = start + seconds;
+    double start = wh_seconds(), deadline = start + seconds;
     for (*passes = 0; *passes < min_passes || (start < deadline && *passes < MAX_PASSES);) {
         WH_TRY(bench_workload_run(workload));
-        double end = cli_seconds();
+        double end = wh_seconds();
         times[(*passes)++] = end - start;
         start = end;
     }

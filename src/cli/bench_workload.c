@@ -73,25 +73,6 @@ static const array *values_of(const bench_workload *w) { return w->shape.latent 
 
 /* ---- Memory ---- */
 
-/* The number after `label` in a file, times unit. Infinite if there is none, as for "max". */
-static double read_limit(const char *path, const char *label, double unit) {
-    FILE *file = fopen(path, "re");
-    if (!file) return INFINITY;
-    long long number = 0;
-    for (char line[256]; !number && fgets(line, sizeof line, file);)
-        if (strncmp(line, label, strlen(label)) == 0)
-            number = strtoll(line + strlen(label), NULL, 10);
-    fclose(file);
-    return number ? (double)number * unit : INFINITY;
-}
-
-/* Mappings succeed beyond this, and the process is killed once it writes them. */
-static double available_memory(void) {
-    double container = fmin(read_limit("/sys/fs/cgroup/memory.max", "", 1),
-                            read_limit("/sys/fs/cgroup/memory/memory.limit_in_bytes", "", 1));
-    return fmin(container, read_limit("/proc/meminfo", "MemAvailable:", 1024));
-}
-
 static wh_cache_desc cache_desc(const bench_case *shape) {
     return (wh_cache_desc){
         .layers = shape->layers,
@@ -109,7 +90,7 @@ static wh_status check_memory(const bench_workload *w, bool plain) {
         WH_TRY(wh_page_bytes(&desc.shape, &page_bytes));
         needed += (double)desc.max_tokens / WH_PAGE_TOKENS * desc.layers * page_bytes;
     }
-    double available = available_memory();
+    double available = (double)wh_available_memory();
     if (needed <= 0.9 * available) return WH_OK;
     return WH_FAIL(WH_NO_MEMORY,
                    "this shape needs %.1f GiB of memory, over 90%% of the %.1f GiB available; "

@@ -7,10 +7,10 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "cli/quantity.h"
 
 cli_option cli_threads_option(int *threads) {
     return (cli_option){
@@ -76,6 +76,8 @@ static wh_status store(const cli_option *option, const char *word) {
     else if (option->type) return find_type(option, text, strlen(text), WH_INT4, option->type);
     else if (option->float_type)
         return find_type(option, text, strlen(text), WH_BF16, option->float_type);
+    else if (option->bytes)
+        return quantity_parse(option->name, text, QUANTITY_BYTES, option->high, option->bytes);
     else return option->kv_types ? store_kv_types(option, text) : store_number(option, text);
     return WH_OK;
 }
@@ -199,12 +201,6 @@ wh_status cli_print_json(json_t *value) {
     json_decref(value);
     putchar('\n');
     return cli_flush();
-}
-
-double cli_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 cli_kv_name cli_format_kv_types(cli_kv_types types) {

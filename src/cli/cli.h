@@ -27,6 +27,7 @@ typedef struct cli_option {
     int *integer;
     int64_t *long_integer;
     double *real;
+    int64_t *bytes;    /* a size with a unit, from 1 on */
     int64_t low, high; /* the range of a number, ends included */
 } cli_option;
 
@@ -63,9 +64,6 @@ wh_status cli_flush(void);
 /* Prints value on one line of stdout and frees it. NULL, as from a failed json_pack, is an error.
  */
 wh_status cli_print_json(json_t *value);
-
-/* A monotonic clock. */
-double cli_seconds(void);
 
 typedef struct cli_kv_name {
     char text[16];

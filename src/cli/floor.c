@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "base/parallel.h"
 #include "cli/cli.h"
@@ -21,9 +22,9 @@ static double best_rate(probe *p, int threads, wh_loop_body *body) {
     enum { ROUNDS = 8 };
     double best = 0;
     for (int round = 0; round < ROUNDS; round++) {
-        double start = cli_seconds();
+        double start = wh_seconds();
         wh_parallel_for(threads, threads, body, p);
-        best = fmax(best, p->amounts[0] * threads / (cli_seconds() - start));
+        best = fmax(best, p->amounts[0] * threads / (wh_seconds() - start));
     }
     return best;
 }

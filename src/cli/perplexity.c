@@ -1,21 +1,39 @@
 /* writehead perplexity: how well a model predicts a text. */
 #include <math.h>
+#include <stdlib.h>
 
-#include "base/error.h"
+#include "base/memory.h"
 #include "base/sizes.h"
 #include "cli/commands.h"
 #include "cli/runner.h"
+#include "cli/text_file.h"
+#include "engine/sampler.h"
 #include "layer/rowwise.h"
 
 enum { DEFAULT_CONTEXT = 2048, MAX_LOGIT_BYTES = 64 << 20 };
 
+/* The text so far in one type of cache, and what the model makes of it. */
+typedef struct reading {
+    cli_kv_types kv; /* a baseline that was not asked for has none */
+    wh_cache *cache;
+    wh_sequence *sequence;
+    float *logits; /* [chunk][vocabulary] */
+    double loss;   /* the sum of the predicted tokens' negative log-probabilities */
+} reading;
+
 typedef struct score {
-    int context;    /* tokens in a window */
-    int chunk;      /* tokens in a pass */
-    int64_t tokens; /* predicted so far */
-    int64_t total;  /* to predict */
-    double loss;    /* the sum of their negative log-probabilities */
-    double baseline_loss;
+    runner runner;
+    char *text;
+    int32_t *ids; /* [id_count] */
+    size_t id_count;
+    int context; /* tokens in a window */
+    int chunk;   /* tokens in a pass */
+    wh_pass *pass;
+    int32_t *rows; /* [chunk]: 0, 1, 2... */
+
+    reading ours, baseline;
+    int64_t tokens;    /* predicted so far */
+    int64_t total;     /* to predict */
     double divergence; /* the sum of KL(baseline || ours) */
 } score;
 
@@ -29,74 +47,120 @@ static double divergence(const float *p, const float *q, int count) {
     return fmax(sum, 0); /* rounding can leave it just below */
 }
 
-static wh_status score_token(const runner *r, int row, int32_t id, score *s) {
-    size_t at = (size_t)row * r->info->vocabulary;
-    double logprob;
-    WH_TRY(runner_logprob(r, r->state.logits + at, id, &logprob));
-    s->loss -= logprob;
-    s->tokens++;
-    if (!r->baseline.cache) return WH_OK;
-    WH_TRY(runner_logprob(r, r->baseline.logits + at, id, &logprob));
-    s->baseline_loss -= logprob;
-    s->divergence += divergence(r->baseline.logits + at, r->state.logits + at, r->info->vocabulary);
+/* Appends ids[count] in one pass, and scores the token after each. */
+static wh_status read_chunk(const score *s, reading *r, const int32_t *ids, int32_t count) {
+    wh_batch batch = {.count = 1,
+                      .sequences = &r->sequence,
+                      .token_counts = &count,
+                      .ids = ids,
+                      .outputs = count,
+                      .output_rows = s->rows,
+                      .logits = r->logits,
+                      .threads = s->runner.options.threads};
+    WH_TRY(wh_model_forward(s->runner.model, s->pass, &batch));
+    int vocabulary = s->runner.info->vocabulary;
+    for (int row = 0; row < count; row++) {
+        const float *logits = r->logits + (size_t)row * vocabulary;
+        r->loss -= logits[ids[row + 1]] - wh_log_sum_exp(logits, vocabulary);
+    }
+    if (isfinite(r->loss)) return WH_OK;
+    return WH_FAIL(WH_INVALID, "a logit is not a finite number; " WH_NOT_FINITE_CAUSES);
+}
+
+static wh_status score_chunk(score *s, const int32_t *ids, int count) {
+    WH_TRY(read_chunk(s, &s->ours, ids, count));
+    s->tokens += count;
+    if (!s->baseline.cache) return WH_OK;
+    WH_TRY(read_chunk(s, &s->baseline, ids, count));
+    int vocabulary = s->runner.info->vocabulary;
+    for (size_t at = 0; at < (size_t)count * vocabulary; at += vocabulary)
+        s->divergence += divergence(s->baseline.logits + at, s->ours.logits + at, vocabulary);
     return WH_OK;
 }
 
 /* Predicts each token of ids[count] but the first, from those before it. */
-static wh_status score_window(runner *r, const int32_t *ids, int count, score *s) {
-    WH_TRY(wh_sequence_truncate(r->state.sequence, 0));
-    if (r->baseline.cache) WH_TRY(wh_sequence_truncate(r->baseline.sequence, 0));
-    for (int done = 0, rows; done < count - 1; done += rows) {
-        rows = (int)wh_min(s->chunk, count - 1 - done);
-        WH_TRY(runner_feed(r, ids + done, rows, rows));
-        for (int row = 0; row < rows; row++) WH_TRY(score_token(r, row, ids[done + row + 1], s));
-
+static wh_status score_window(score *s, const int32_t *ids, int count) {
+    WH_TRY(wh_sequence_truncate(s->ours.sequence, 0));
+    if (s->baseline.cache) WH_TRY(wh_sequence_truncate(s->baseline.sequence, 0));
+    for (int done = 0; done < count - 1; done += s->chunk) {
+        WH_TRY(score_chunk(s, ids + done, (int)wh_min(s->chunk, count - 1 - done)));
         char detail[32];
-        snprintf(detail, sizeof detail, "perplexity %.6g", exp(s->loss / (double)s->tokens));
-        progress_show(&r->progress, "scoring", s->tokens, s->total, detail);
+        snprintf(detail, sizeof detail, "perplexity %.6g", exp(s->ours.loss / (double)s->tokens));
+        progress_show(&s->runner.progress, "scoring", s->tokens, s->total, detail);
     }
     return WH_OK;
 }
 
-static wh_status score_file(runner *r, const char *path, score *s) {
-    int64_t count = (int64_t)r->id_count;
-    if (!s->context) s->context = (int)wh_max(2, wh_min(DEFAULT_CONTEXT, r->info->context));
-    if (s->context > r->info->context)
-        return WH_FAIL(WH_INVALID, "--context is %d, but the model's context is %d", s->context,
-                       r->info->context);
-    if (count < 2) return WH_FAIL(WH_INVALID, "%s is too short: it must have 2 tokens", path);
+static wh_status open_reading(const score *s, int max_tokens, reading *r) {
+    WH_TRY(wh_model_create_cache(s->runner.model, r->kv.keys, r->kv.values, max_tokens, &r->cache));
+    WH_TRY(wh_sequence_create(r->cache, &r->sequence));
+    r->logits = wh_calloc(s->chunk, s->runner.info->vocabulary * sizeof(float), "the logits");
+    return r->logits ? WH_OK : WH_NO_MEMORY;
+}
 
-    int longest = (int)wh_min(s->context, count);
-    int64_t row_bytes =
-        r->info->vocabulary * (r->options.baseline_kv.keys ? 2L : 1L) * (int)sizeof(float);
+static wh_status load(score *s) {
+    runner *r = &s->runner;
+    int longest = (int)wh_min(s->context, (int64_t)s->id_count);
+    int64_t row_bytes = r->info->vocabulary * (s->baseline.kv.keys ? 2L : 1L) * (int)sizeof(float);
     int64_t logit_rows = wh_max(1, MAX_LOGIT_BYTES / row_bytes);
     s->chunk = (int)wh_min(wh_min(r->options.prefill_chunk, longest), logit_rows);
+    WH_TRY(runner_load(r));
+    s->ours.kv = r->options.kv;
+    WH_TRY(open_reading(s, longest, &s->ours));
+    if (s->baseline.kv.keys) WH_TRY(open_reading(s, longest, &s->baseline));
+    s->rows = wh_calloc(s->chunk, sizeof *s->rows, "the logits");
+    if (!s->rows) return WH_NO_MEMORY;
+    for (int row = 0; row < s->chunk; row++) s->rows[row] = row;
+    return wh_pass_create(&s->pass);
+}
+
+static wh_status score_file(score *s, const runner_options *options, const char *path) {
+    WH_TRY(text_file_read(path, &s->text));
+    WH_TRY(runner_open(&s->runner, options));
+    WH_TRY(runner_encode(&s->runner, s->text, path, &s->ids, &s->id_count));
+    int64_t count = (int64_t)s->id_count;
+    if (count < 2) return WH_FAIL(WH_INVALID, "%s is too short: it must have 2 tokens", path);
+    s->context = options->context;
+    if (!s->context) s->context = (int)wh_max(2, wh_min(DEFAULT_CONTEXT, s->runner.info->context));
     s->total = count - wh_ceil_div(count, s->context);
-    WH_TRY(runner_load(r, longest, s->chunk));
+    WH_TRY(load(s));
     for (int64_t start = 0; start < count; start += s->context)
-        WH_TRY(score_window(r, r->ids + start, (int)wh_min(s->context, count - start), s));
+        WH_TRY(score_window(s, s->ids + start, (int)wh_min(s->context, count - start)));
     return WH_OK;
 }
 
-static double bytes_ratio(const runner *r) {
-    return (double)wh_cache_get_usage(r->state.cache).total_bytes /
-           (double)wh_cache_get_usage(r->baseline.cache).total_bytes;
+static void close_score(score *s) {
+    reading *readings[] = {&s->ours, &s->baseline};
+    for (size_t i = 0; i < WH_COUNT(readings); i++) {
+        free(readings[i]->logits);
+        wh_cache_destroy(readings[i]->cache);
+    }
+    wh_pass_destroy(s->pass);
+    free(s->rows);
+    free(s->ids);
+    free(s->text);
+    runner_close(&s->runner);
 }
 
-static wh_status print_json(const runner *r, const score *s) {
+static double bytes_ratio(const score *s) {
+    return (double)wh_cache_get_usage(s->ours.cache).total_bytes /
+           (double)wh_cache_get_usage(s->baseline.cache).total_bytes;
+}
+
+static wh_status print_json(const score *s) {
     double tokens = (double)s->tokens;
     /* clang-format off */
     json_t *result = json_pack("{sf sI sI si ss}",
-        "perplexity", exp(s->loss / tokens),
+        "perplexity", exp(s->ours.loss / tokens),
         "tokens", (json_int_t)s->tokens,
-        "file_tokens", (json_int_t)r->id_count,
+        "file_tokens", (json_int_t)s->id_count,
         "context", s->context,
-        "kv", cli_format_kv_types(r->options.kv).text);
-    if (r->baseline.cache && json_object_update_new(result, json_pack("{ss sf sf sf}",
-        "baseline_kv", cli_format_kv_types(r->options.baseline_kv).text,
-        "baseline_perplexity", exp(s->baseline_loss / tokens),
+        "kv", cli_format_kv_types(s->ours.kv).text);
+    if (s->baseline.cache && json_object_update_new(result, json_pack("{ss sf sf sf}",
+        "baseline_kv", cli_format_kv_types(s->baseline.kv).text,
+        "baseline_perplexity", exp(s->baseline.loss / tokens),
         "kl", s->divergence / tokens,
-        "bytes_ratio", bytes_ratio(r))) != 0) {
+        "bytes_ratio", bytes_ratio(s))) != 0) {
         json_decref(result);
         result = NULL;
     }
@@ -104,16 +168,15 @@ static wh_status print_json(const runner *r, const score *s) {
     return cli_print_json(result);
 }
 
-static wh_status print_text(const runner *r, const score *s) {
+static wh_status print_text(const score *s) {
     double tokens = (double)s->tokens;
-    printf("perplexity %.4f over %lld tokens, in windows of %d\n", exp(s->loss / tokens),
+    printf("perplexity %.4f over %lld tokens, in windows of %d\n", exp(s->ours.loss / tokens),
            (long long)s->tokens, s->context);
-    if (r->baseline.cache)
+    if (s->baseline.cache)
         printf("%s against %s: perplexity %+.2f%% from %.4f, mean KL %.3g, %.1f%% of the bytes\n",
-               cli_format_kv_types(r->options.kv).text,
-               cli_format_kv_types(r->options.baseline_kv).text,
-               100 * expm1((s->loss - s->baseline_loss) / tokens), exp(s->baseline_loss / tokens),
-               s->divergence / tokens, 100 * bytes_ratio(r));
+               cli_format_kv_types(s->ours.kv).text, cli_format_kv_types(s->baseline.kv).text,
+               100 * expm1((s->ours.loss - s->baseline.loss) / tokens),
+               exp(s->baseline.loss / tokens), s->divergence / tokens, 100 * bytes_ratio(s));
     return WH_OK;
 }
 
@@ -131,11 +194,11 @@ int cli_perplexity(int argc, const char **argv) {
         .options =
             {
                 {"context", "N", "tokens in a window (default: the model's context, up to 2048)",
-                 .integer = &s.context, .low = 2, .high = WH_MAX_TOKENS},
+                 .integer = &options.context, .low = 2, .high = WH_MAX_TOKENS},
                 runner_weights_option(&options),
                 runner_kv_option(&options),
                 {"baseline-kv", "TYPE", "also run a cache of this type, and compare --kv with it",
-                 .kv_types = &options.baseline_kv},
+                 .kv_types = &s.baseline.kv},
                 runner_chunk_option(&options),
                 cli_threads_option(&options.threads),
                 cli_json_option(&json),
@@ -144,10 +207,8 @@ int cli_perplexity(int argc, const char **argv) {
     int code;
     if (!cli_parse(&syntax, argc, argv, &code)) return code;
 
-    runner r = {0};
-    wh_status status = runner_open(&r, &options, NULL, path);
-    if (status == WH_OK) status = score_file(&r, path, &s);
-    if (status == WH_OK) status = json ? print_json(&r, &s) : print_text(&r, &s);
-    runner_close(&r);
+    wh_status status = score_file(&s, &options, path);
+    if (status == WH_OK) status = json ? print_json(&s) : print_text(&s);
+    close_score(&s);
     return cli_finish(status);
 }

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/sizes.h"
 #include "cli/cli.h"
 
@@ -11,7 +12,7 @@ void progress_show(progress_bar *bar, const char *label, int64_t done, int64_t t
     static const char full[] = "####################";
     enum { WIDTH = sizeof full - 1 };
     bool terminal = isatty(STDERR_FILENO), finished = total > 0 && done >= total;
-    double now = cli_seconds();
+    double now = wh_seconds();
     if (!bar->active) *bar = (progress_bar){.active = true, .shown_at = now};
     if (!finished && now - bar->shown_at < (terminal ? 0.1 : 5)) return;
     bar->shown_at = now;

@@ -1,127 +1,166 @@
-/* Greedy, temperature, top-k and top-p sampling, by selection instead of sorting. */
+/* Penalties, temperature and cuts. Top-k, top-p, min-p and the draw itself each keep a start of one
+ * ranking, so nothing is sorted or normalised. */
 #include "engine/sampler.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
-
-typedef struct candidate {
-    float logit, weight;
-    int32_t id;
-} candidate;
+#include "base/sizes.h"
+#include "engine/random.h"
+#include "engine/ranking.h"
+#include "kernels/kernels.h"
 
 struct wh_sampler {
-    wh_sampler_desc desc;
-    uint64_t random;
-    candidate candidates[]; /* [vocabulary], unless the temperature is 0 */
+    wh_ranking ranking;
+    wh_cut cut; /* what may be drawn */
+    wh_buffer memory;
+    float *adjusted, *weights; /* [vocabulary] */
 };
 
-wh_status wh_sampler_create(const wh_sampler_desc *desc, wh_sampler **sampler) {
-    WH_TRY(wh_check_range("vocabulary", desc->vocabulary, 1, INT32_MAX));
-    WH_TRY(wh_check_range("top_k", desc->top_k, 0, INT32_MAX));
-    if (!(desc->temperature >= 0 && isfinite(desc->temperature)))
-        return WH_FAIL(WH_INVALID, "temperature must be a finite number, and not negative");
-    if (!(desc->top_p >= 0 && desc->top_p <= 1))
-        return WH_FAIL(WH_INVALID, "top_p must be from 0 to 1");
-
-    size_t candidates = desc->temperature > 0 ? desc->vocabulary : 0;
-    wh_sampler *made = wh_calloc(1, sizeof *made + candidates * sizeof(candidate), "a sampler");
+wh_status wh_sampler_create(int vocabulary, wh_sampler **sampler) {
+    const wh_kernels *kernels;
+    WH_TRY(wh_get_kernels(&kernels));
+    wh_sampler *made = wh_calloc(1, sizeof *made, "a sampler");
     if (!made) return WH_NO_MEMORY;
-    made->desc = *desc;
-    made->random = desc->seed;
+    size_t bytes = 0;
+    size_t adjusted = wh_carve(&bytes, vocabulary, sizeof(float));
+    size_t weights = wh_carve(&bytes, vocabulary, sizeof(float));
+    size_t ids = wh_carve(&bytes, vocabulary, sizeof(int32_t));
+    size_t candidates = wh_carve(&bytes, vocabulary, sizeof(wh_candidate));
+    if (wh_buffer_reserve(&made->memory, bytes, "a sampler") != WH_OK) {
+        free(made);
+        return WH_NO_MEMORY;
+    }
+    char *memory = made->memory.data;
+    made->adjusted = (float *)(memory + adjusted);
+    made->weights = (float *)(memory + weights);
+    made->ranking = (wh_ranking){.kernels = kernels->logits,
+                                 .vocabulary = vocabulary,
+                                 .ids = (int32_t *)(memory + ids),
+                                 .candidates = (wh_candidate *)(memory + candidates)};
     *sampler = made;
     return WH_OK;
 }
 
-void wh_sampler_destroy(wh_sampler *sampler) { free(sampler); }
-
-/* SplitMix64: unlike libc's generators, it gives unrelated streams for neighbouring seeds. */
-static uint64_t next_random(uint64_t *state) {
-    uint64_t bits = *state += 0x9e3779b97f4a7c15;
-    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-    return bits ^ (bits >> 31);
+void wh_sampler_destroy(wh_sampler *sampler) {
+    if (sampler) wh_buffer_free(&sampler->memory);
+    free(sampler);
 }
 
-static void swap(candidate *a, candidate *b) {
-    candidate held = *a;
-    *a = *b;
-    *b = held;
+/* ---- Settings ---- */
+
+static wh_status check_real(const char *name, double value, double low, double high,
+                            const char *rule) {
+    if (value >= low && value <= high) return WH_OK;
+    return WH_FAIL(WH_INVALID, "%s must be %s", name, rule);
 }
 
-/* Moves to the front the fewest top-ranked candidates whose weights reach `target`, and counts
- * them. The lowest-ranked of them comes last. This is quickselect, with weights for ranks. */
-static int keep_best(candidate *c, int count, double target) {
-    uint64_t pivots = 0;
-    int low = 0, high = count; /* all before low are kept, and none from high on */
-    while (high - low > 1) {
-        swap(&c[low + (int)(next_random(&pivots) % (uint64_t)(high - low))], &c[high - 1]);
-        candidate pivot = c[high - 1];
-        int split = low;
-        for (int i = low; i < high - 1; i++) { /* no branch: it would be mispredicted */
-            candidate next = c[i];
-            swap(&c[split], &c[i]);
-            split +=
-                (next.logit > pivot.logit) | ((next.logit == pivot.logit) & (next.id < pivot.id));
-        }
-        swap(&c[split], &c[high - 1]);
-
-        double ahead = 0;
-        for (int i = low; i < split; i++) ahead += c[i].weight;
-        if (split > low && ahead >= target) {
-            high = split;
-            continue;
-        }
-        target -= ahead + pivot.weight;
-        low = split + 1;
-        if (target <= 0) return low;
+wh_status wh_sampling_check(const wh_sampling *sampling, int vocabulary) {
+    const wh_sampling *s = sampling;
+    const char *finite = "a finite number", *magnitude = "a finite number, and not negative";
+    WH_TRY(check_real("repetition_penalty", s->repetition_penalty, 0, DBL_MAX, magnitude));
+    WH_TRY(check_real("presence_penalty", s->presence_penalty, -DBL_MAX, DBL_MAX, finite));
+    WH_TRY(check_real("frequency_penalty", s->frequency_penalty, -DBL_MAX, DBL_MAX, finite));
+    WH_TRY(check_real("temperature", s->temperature, 0, DBL_MAX, magnitude));
+    WH_TRY(wh_check_range("top_k", s->top_k, 0, INT32_MAX));
+    WH_TRY(check_real("top_p", s->top_p, 0, 1, "from 0 to 1"));
+    WH_TRY(check_real("min_p", s->min_p, 0, 1, "from 0 to 1"));
+    WH_TRY(wh_check_range("bias_count", s->bias_count, 0, vocabulary));
+    if (s->bias_count && !s->biases) return WH_FAIL(WH_INVALID, "biases is NULL");
+    for (int i = 0; i < s->bias_count; i++) {
+        WH_TRY(wh_check_range("biases: an id", s->biases[i].id, 0, vocabulary - 1));
+        WH_TRY(check_real("biases: a bias", s->biases[i].bias, -INFINITY, FLT_MAX,
+                          "a finite number or -infinity"));
     }
-    return high;
-}
-
-static double total_weight(const candidate *c, int count) {
-    double total = 0;
-    for (int i = 0; i < count; i++) total += c[i].weight;
-    return total;
-}
-
-static bool is_allowed(const wh_sampler_desc *desc, int32_t id) {
-    return !desc->allowed || desc->allowed[id];
-}
-
-/* Top-k, top-p and the draw itself are each a cut through the ranking at some running weight. */
-static int32_t draw(wh_sampler *sampler, const float *logits, float highest) {
-    const wh_sampler_desc *desc = &sampler->desc;
-    candidate *c = sampler->candidates;
-    int count = 0;
-    for (int32_t id = 0; id < desc->vocabulary; id++)
-        if (is_allowed(desc, id) && logits[id] > -INFINITY)
-            c[count++] = (candidate){logits[id], 1, id};
-    if (desc->top_k > 0 && desc->top_k < count) count = keep_best(c, count, desc->top_k);
-
-    for (int i = 0; i < count; i++)
-        c[i].weight = expf((float)(((double)c[i].logit - highest) / desc->temperature));
-    if (desc->top_p > 0 && desc->top_p < 1)
-        count = keep_best(c, count, desc->top_p * total_weight(c, count));
-
-    double uniform = (double)(next_random(&sampler->random) >> 11) * 0x1p-53;
-    return c[keep_best(c, count, uniform * total_weight(c, count)) - 1].id;
-}
-
-wh_status wh_sampler_pick(wh_sampler *sampler, const float *logits, int32_t *id) {
-    const wh_sampler_desc *desc = &sampler->desc;
-    int32_t best = -1;
-    float highest = -INFINITY;
-    for (int32_t i = 0; i < desc->vocabulary; i++) {
-        if (logits[i] <= highest) continue;
-        if (!isfinite(logits[i]))
-            return WH_FAIL(WH_INVALID, "the logit of token %d is not a finite number", i);
-        if (!is_allowed(desc, i)) continue;
-        best = i;
-        highest = logits[i];
-    }
-    if (best < 0) return WH_FAIL(WH_INVALID, "no allowed token has a finite logit");
-    *id = desc->temperature > 0 ? draw(sampler, logits, highest) : best;
     return WH_OK;
+}
+
+/* ---- The distribution ---- */
+
+/* A token's entry is set from its own logit each time that it occurs, so a penalty applies once. */
+static const float *adjust(wh_sampler *sampler, const wh_sampling *s, wh_history h,
+                           const float *logits) {
+    double repetition = s->repetition_penalty ? s->repetition_penalty : 1;
+    if (repetition == 1 && !s->presence_penalty && !s->frequency_penalty && !s->bias_count)
+        return logits;
+    float *adjusted = sampler->adjusted;
+    memcpy(adjusted, logits, sampler->ranking.vocabulary * sizeof *logits);
+    for (int i = repetition == 1 ? h.prompt_count : 0; i < h.count; i++) {
+        double logit = logits[h.tokens[i]];
+        logit = logit > 0 ? logit / repetition : logit * repetition;
+        adjusted[h.tokens[i]] = (float)(i < h.prompt_count ? logit : logit - s->presence_penalty);
+    }
+    for (int i = h.prompt_count; i < h.count; i++)
+        adjusted[h.tokens[i]] -= (float)s->frequency_penalty;
+    for (int i = 0; i < s->bias_count; i++) adjusted[s->biases[i].id] += s->biases[i].bias;
+    return adjusted;
+}
+
+static wh_status rank(wh_ranking *r, const float *logits) {
+    r->logits = logits;
+    r->weights = NULL;
+    r->highest = r->kernels->highest(logits, r->vocabulary);
+    if (isfinite(r->highest)) return WH_OK;
+    if (r->highest < 0) return WH_FAIL(WH_INVALID, "no allowed token has a finite logit");
+    int id = 0;
+    while (logits[id] < INFINITY) id++;
+    return WH_FAIL(WH_INVALID,
+                   "the logit of token %d is not a finite number; " WH_NOT_FINITE_CAUSES, id);
+}
+
+static wh_tally tally_above(const wh_ranking *r, float low) {
+    return r->kernels->tally(r->logits, r->weights, r->vocabulary, low);
+}
+
+/* Of two starts of a ranking, the shorter. */
+static wh_cut shorter(wh_cut a, wh_cut b) { return a.kept.count < b.kept.count ? a : b; }
+
+static wh_cut apply_cuts(const wh_ranking *r, const wh_sampling *s) {
+    wh_cut cut = {r->all};
+    if (s->top_k && s->top_k < r->all.count) cut = wh_cut_at_count(r, s->top_k);
+    if (s->top_p > 0 && s->top_p < 1)
+        cut = shorter(cut, wh_cut_at_weight(r, s->top_p * cut.kept.weight));
+    if (s->min_p > 0) {
+        float least = (float)(r->highest + s->temperature * log(s->min_p));
+        int count = tally_above(r, nextafterf(least, -INFINITY)).count;
+        if (count < cut.kept.count) cut = wh_cut_at_count(r, count);
+    }
+    return cut;
+}
+
+wh_status wh_sampler_prepare(wh_sampler *sampler, const wh_sampling *sampling, wh_history history,
+                             const float *logits) {
+    wh_ranking *r = &sampler->ranking;
+    WH_TRY(rank(r, adjust(sampler, sampling, history, logits)));
+    if (sampling->temperature == 0 || sampling->top_k == 1) {
+        sampler->cut = (wh_cut){{.count = 1}, wh_ranking_best(r)};
+        return WH_OK;
+    }
+    r->kernels->weigh(r->logits, r->vocabulary, r->highest, sampling->temperature,
+                      sampler->weights);
+    r->weights = sampler->weights;
+    r->all = tally_above(r, -INFINITY);
+    sampler->cut = apply_cuts(r, sampling);
+    return WH_OK;
+}
+
+int32_t wh_sampler_draw(const wh_sampler *sampler, uint64_t *random) {
+    double weight = wh_random_fraction(random) * sampler->cut.kept.weight;
+    if (!sampler->ranking.weights) return sampler->cut.last;
+    /* Rounding may carry the draw past what was kept. */
+    return shorter(sampler->cut, wh_cut_at_weight(&sampler->ranking, weight)).last;
+}
+
+int wh_sampler_top(wh_sampler *sampler, const float *logits, double log_total, int count,
+                   wh_logprob *top) {
+    wh_ranking *r = &sampler->ranking;
+    if (count == 0 || rank(r, logits) != WH_OK) return 0;
+    r->all = tally_above(r, -INFINITY);
+    count = wh_ranking_list(r, count);
+    for (int i = 0; i < count; i++)
+        top[i] = (wh_logprob){r->candidates[i].id, r->candidates[i].logit - log_total};
+    return count;
 }

@@ -1,27 +1,37 @@
-/* Choosing the next token from a row of logits. */
+/* Choosing the next token from a row of logits, and scoring tokens under it. */
 #ifndef WH_ENGINE_SAMPLER_H
 #define WH_ENGINE_SAMPLER_H
 
-#include "writehead/base.h"
+#include "writehead/engine.h"
 
-/* One request's settings and random numbers. */
+/* One thread's working memory. Every call takes time in proportion to the vocabulary. */
 typedef struct wh_sampler wh_sampler;
 
-/* The order is temperature, top-k, top-p. Among equal logits the lower id ranks first. */
-typedef struct wh_sampler_desc {
-    int vocabulary;
-    int top_k;           /* keep this many of the likeliest; 0: all */
-    const bool *allowed; /* [vocabulary], kept until the sampler is destroyed; NULL: every id */
-    double temperature;  /* 0: always the likeliest token */
-    double top_p;        /* keep the fewest likeliest whose probabilities reach this; 0: 1 */
-    uint64_t seed;
-} wh_sampler_desc;
-
-wh_status wh_sampler_create(const wh_sampler_desc *desc, wh_sampler **sampler);
+wh_status wh_sampler_create(int vocabulary, wh_sampler **sampler);
 void wh_sampler_destroy(wh_sampler *sampler);
 
-/* Takes time in proportion to the vocabulary. Fails if a logit is NaN or +inf, or if all the
- * allowed ones are -inf. */
-wh_status wh_sampler_pick(wh_sampler *sampler, const float *logits, int32_t *id);
+wh_status wh_sampling_check(const wh_sampling *sampling, int vocabulary);
+
+/* What to tell the user about a logit that is NaN or infinite. */
+#define WH_NOT_FINITE_CAUSES "the weights are broken, or f16 overflowed (try f32 weights and cache)"
+
+/* What the penalties look back on. */
+typedef struct wh_history {
+    const int32_t *tokens; /* [count]: the prompt, and then the answer */
+    int count, prompt_count;
+} wh_history;
+
+/* Works out the next token's distribution. Fails if a logit is NaN or +infinity, or if all are
+ * -infinity. logits[vocabulary] must stay as they are for as long as tokens are drawn. */
+wh_status wh_sampler_prepare(wh_sampler *sampler, const wh_sampling *sampling, wh_history history,
+                             const float *logits);
+
+/* A token from that distribution. Each choice has its own `random`. */
+int32_t wh_sampler_draw(const wh_sampler *sampler, uint64_t *random);
+
+/* Writes the `count` likeliest tokens to top, or as many as have a finite logit, and counts them.
+ * log_total is the finite log of the sum of e ^ logit. This undoes wh_sampler_prepare. */
+int wh_sampler_top(wh_sampler *sampler, const float *logits, double log_total, int count,
+                   wh_logprob *top);
 
 #endif

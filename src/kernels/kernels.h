@@ -3,7 +3,9 @@
 #ifndef WH_KERNELS_KERNELS_H
 #define WH_KERNELS_KERNELS_H
 
+#include "base/error.h"
 #include "kernels/band.h"
+#include "kernels/logits.h"
 #include "kernels/rows.h"
 
 /* `count` row-major rows of `width` elements, on their way into a panel. */
@@ -79,13 +81,15 @@ typedef struct wh_kernels {
     double (*log_sum_exp)(const float *x, int count);
     void (*rotate)(float *x, const float *cosines, const float *sines, int pairs, bool interleaved);
 
+    const wh_logit_kernels *logits;
+
     /* The machine's limits: a loop that only multiplies, and one that only reads. */
     double (*only_multiply)(wh_type a_type, int64_t rounds, float *sink); /* counts operations */
     void (*only_read)(wh_span span, float *sink);
 } wh_kernels;
 
 /* Fails only if WRITEHEAD_ISA names no instruction set. */
-wh_status wh_get_kernels(const wh_kernels **kernels);
+WH_PRIVATE_API wh_status wh_get_kernels(const wh_kernels **kernels);
 
 /* For code that runs only after wh_get_kernels has succeeded. */
 const wh_kernels *wh_chosen_kernels(void);

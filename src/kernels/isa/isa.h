@@ -11,6 +11,7 @@
 #define KERNEL(name) KERNEL_OF(name, WH_ISA)
 
 extern const wh_kernels KERNEL(kernels);
+extern const wh_logit_kernels KERNEL(logit_kernels);
 
 void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
 void KERNEL(pack_columns)(const wh_packing *packing);

@@ -23,6 +23,7 @@ const wh_kernels KERNEL(kernels) = {
     .activate = KERNEL(activate),
     .log_sum_exp = KERNEL(log_sum_exp),
     .rotate = KERNEL(rotate),
+    .logits = &KERNEL(logit_kernels),
     .only_multiply = KERNEL(only_multiply),
     .only_read = KERNEL(only_read),
 };

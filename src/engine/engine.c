@@ -1,0 +1,115 @@
+/* Creates an engine, and says how it stands. */
+#include <stdlib.h>
+
+#include "base/parallel.h"
+#include "base/sizes.h"
+#include "engine/pool_size.h"
+#include "engine/state.h"
+
+enum { DEFAULT_MAX_RUNNING = 64 };
+
+static wh_status read_settings(wh_engine *engine, const wh_engine_desc *desc) {
+    const wh_model_info *model = engine->model_info;
+    if (!model->weight_type)
+        return WH_FAIL(WH_INVALID, "the model has no weights yet; call wh_model_load first");
+    WH_TRY(wh_check_range("context", desc->context, 0, model->context));
+    WH_TRY(wh_check_range("max_running", desc->max_running, 0, WH_MAX_BATCH));
+    WH_TRY(wh_check_range("prefill_chunk", desc->prefill_chunk, 0, WH_MAX_TOKENS));
+    wh_type kv_type = desc->kv_type ? desc->kv_type : model->checkpoint_type;
+    engine->info = (wh_engine_info){
+        .kv_type = kv_type,
+        .kv_value_type = desc->kv_value_type ? desc->kv_value_type : kv_type,
+        .context = desc->context ? desc->context : model->context,
+        .max_running = desc->max_running ? desc->max_running : DEFAULT_MAX_RUNNING,
+        .prefill_chunk = desc->prefill_chunk ? desc->prefill_chunk : WH_DEFAULT_PREFILL_CHUNK,
+    };
+    return wh_resolve_threads(desc->threads, &engine->info.threads);
+}
+
+static wh_status create_cache(wh_engine *engine, const wh_engine_desc *desc) {
+    wh_engine_info *info = &engine->info;
+    wh_cache_desc cache;
+    WH_TRY(wh_model_describe_cache(engine->model, info->kv_type, info->kv_value_type, &cache));
+    WH_TRY(wh_size_pool(desc, info, &cache));
+    WH_TRY(wh_cache_create(&cache, &engine->cache));
+    info->kv_bytes = wh_cache_get_usage(engine->cache).total_bytes;
+    return WH_OK;
+}
+
+static wh_status find_missing_ids(wh_engine *engine) {
+    int vocabulary = engine->model_info->vocabulary;
+    engine->missing_ids = wh_calloc(vocabulary, sizeof *engine->missing_ids, "the vocabulary");
+    if (!engine->missing_ids) return WH_NO_MEMORY;
+    size_t length;
+    for (int32_t id = 0; id < vocabulary; id++)
+        if (!wh_tokenizer_bytes(engine->tokenizer, id, &length))
+            engine->missing_ids[engine->missing_count++] = id;
+    return WH_OK;
+}
+
+static wh_status build(wh_engine *engine, const wh_engine_desc *desc) {
+    WH_TRY(read_settings(engine, desc));
+    WH_TRY(create_cache(engine, desc));
+    WH_TRY(wh_pass_create(&engine->pass));
+    if (engine->tokenizer) WH_TRY(find_missing_ids(engine));
+    engine->sequences = wh_calloc(engine->info.max_running, sizeof(wh_sequence *), "a batch");
+    engine->lengths = wh_calloc(engine->info.max_running, sizeof *engine->lengths, "a batch");
+    engine->samplers = wh_calloc(engine->info.threads, sizeof(wh_sampler *), "the samplers");
+    if (!engine->sequences || !engine->lengths || !engine->samplers) return WH_NO_MEMORY;
+    for (int i = 0; i < engine->info.threads; i++)
+        WH_TRY(wh_sampler_create(engine->model_info->vocabulary, &engine->samplers[i]));
+    return WH_OK;
+}
+
+wh_status wh_engine_create(const wh_engine_desc *desc, wh_engine **engine) {
+    WH_REQUIRE(desc);
+    WH_REQUIRE(desc->model);
+    WH_REQUIRE(engine);
+    wh_engine *made = wh_calloc(1, sizeof *made, "an engine");
+    if (!made) return WH_NO_MEMORY;
+    made->model = desc->model;
+    made->model_info = wh_model_get_info(desc->model);
+    made->tokenizer = desc->tokenizer;
+    wh_link *lists[] = {&made->open, &made->ending, &made->ended, &made->running, &made->waiting};
+    for (size_t i = 0; i < WH_COUNT(lists); i++) wh_list_init(lists[i]);
+    wh_status status = build(made, desc);
+    if (status == WH_OK) *engine = made;
+    else wh_engine_destroy(made);
+    return status;
+}
+
+void wh_engine_destroy(wh_engine *engine) {
+    if (!engine) return;
+    wh_link *lists[] = {&engine->open, &engine->ending, &engine->ended};
+    for (size_t i = 0; i < WH_COUNT(lists); i++)
+        while (wh_list_first(lists[i])) wh_request_release(wh_list_first(lists[i]));
+    for (int i = 0; engine->samplers && i < engine->info.threads; i++)
+        wh_sampler_destroy(engine->samplers[i]);
+    free(engine->samplers);
+    free(engine->lengths);
+    free(engine->sequences);
+    free(engine->missing_ids);
+    wh_buffer_free(&engine->step_memory);
+    wh_pass_destroy(engine->pass);
+    wh_cache_destroy(engine->cache);
+    free(engine);
+}
+
+const wh_engine_info *wh_engine_get_info(const wh_engine *engine) { return &engine->info; }
+
+bool wh_engine_has_work(const wh_engine *engine) {
+    return engine->open_count > engine->paused_count;
+}
+
+wh_engine_stats wh_engine_get_stats(const wh_engine *engine) {
+    wh_engine_stats stats = engine->stats;
+    const wh_request *previous = NULL; /* a request's choices are neighbours */
+    WH_EACH_CHOICE (choice, &engine->running) {
+        stats.running_requests += choice->request != previous;
+        previous = choice->request;
+    }
+    stats.paused_requests = engine->paused_count;
+    stats.waiting_requests = engine->open_count - engine->paused_count - stats.running_requests;
+    stats.cache = wh_cache_get_usage(engine->cache);
+    return stats;
+}

@@ -1,0 +1,25 @@
+/* Which choices hold pages, and how many tokens each is fed in a step. */
+#ifndef WH_ENGINE_SCHEDULE_H
+#define WH_ENGINE_SCHEDULE_H
+
+#include "engine/state.h"
+
+/* Puts a choice that is in no list into the waiting one, at the place that its age gives it. */
+void wh_schedule_wait(wh_choice *choice);
+
+/* The same, unless there is room for it to run on a fork of its running sibling. */
+void wh_schedule_fork(wh_choice *choice, const wh_choice *sibling);
+
+/* Takes a choice out of its list, if it is in one, and gives its pages back. */
+void wh_schedule_withdraw(wh_choice *choice);
+
+/* Sets `feed` of every running choice, and starts the waiting ones for which there is room. */
+void wh_schedule_step(wh_engine *engine);
+
+/* Makes the youngest running choice wait. */
+void wh_schedule_preempt(wh_engine *engine);
+
+/* Records that a choice's sequence has been fed. */
+void wh_schedule_advance(wh_choice *choice);
+
+#endif

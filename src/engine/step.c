@@ -1,0 +1,299 @@
+/* One step: a forward pass over the running choices, then a token or a score from each row of
+ * logits, on all threads, and then the events. */
+#include <math.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/parallel.h"
+#include "base/sizes.h"
+#include "engine/prompt_snapshot.h"
+#include "engine/request.h"
+#include "engine/schedule.h"
+#include "layer/rowwise.h"
+
+/* A row whose logits are wanted, and what was made of them. */
+typedef struct output {
+    wh_choice *choice;
+    int position; /* of the token that it predicts */
+    /* [count]: a prompt's token, an answer's, or the first of each of the request's choices */
+    wh_logprob *tokens;
+    int count;
+    wh_logprob *top; /* [top_count] */
+    int top_count;
+    bool failed;
+} output;
+
+typedef struct step {
+    wh_engine *engine;
+    int choice_count, rows, output_count, token_count, top_count;
+    /* All NULL while the step is only being measured. */
+    wh_choice **choices;
+    int32_t *ids, *output_rows;
+    output *outputs;
+    wh_logprob *tokens, *tops;
+    float *logits;
+} step;
+
+/* ---- The batch ---- */
+
+static bool is_scored(const output *o) {
+    return o->position < o->choice->request->desc.prompt.count;
+}
+
+static void add_output(step *s, wh_choice *choice, int position) {
+    const wh_request_desc *desc = &choice->request->desc;
+    int count = position == desc->prompt.count ? desc->choices : 1;
+    if (s->outputs) {
+        s->output_rows[s->output_count] = s->rows + position - 1 - choice->held;
+        s->outputs[s->output_count] =
+            (output){choice, position, s->tokens + s->token_count, count, s->tops + s->top_count};
+    }
+    s->output_count++;
+    s->token_count += count;
+    s->top_count += desc->top_logprobs;
+}
+
+static void add_choices(step *s) {
+    s->rows = s->output_count = s->token_count = s->top_count = 0;
+    WH_EACH_CHOICE (choice, &s->engine->running) {
+        const wh_request *request = choice->request;
+        int end = choice->held + choice->feed;
+        for (int scored = request->scored; scored <= end && scored < request->desc.prompt.count;)
+            add_output(s, choice, scored++);
+        if (end == choice->token_count && !request->desc.prompt_only) add_output(s, choice, end);
+        if (s->ids)
+            memcpy(s->ids + s->rows, choice->tokens + choice->held, choice->feed * sizeof *s->ids);
+        s->rows += choice->feed;
+    }
+}
+
+static wh_status allocate(step *s) {
+    wh_engine *engine = s->engine;
+    size_t bytes = 0, row_bytes = engine->model_info->vocabulary * sizeof *s->logits;
+    size_t logits = wh_carve(&bytes, s->output_count, row_bytes);
+    size_t choices = wh_carve(&bytes, s->choice_count, sizeof(wh_choice *));
+    size_t ids = wh_carve(&bytes, s->rows, sizeof *s->ids);
+    size_t output_rows = wh_carve(&bytes, s->output_count, sizeof *s->output_rows);
+    size_t outputs = wh_carve(&bytes, s->output_count, sizeof *s->outputs);
+    size_t tokens = wh_carve(&bytes, s->token_count, sizeof *s->tokens);
+    size_t tops = wh_carve(&bytes, s->top_count, sizeof *s->tops);
+    size_t events = wh_carve(&bytes, s->token_count, sizeof *engine->events);
+    WH_TRY(wh_buffer_reserve(&engine->step_memory, bytes, "a step's logits"));
+    char *memory = engine->step_memory.data;
+    s->logits = (float *)(memory + logits);
+    s->choices = (wh_choice **)(memory + choices);
+    s->ids = (int32_t *)(memory + ids);
+    s->output_rows = (int32_t *)(memory + output_rows);
+    s->outputs = (output *)(memory + outputs);
+    s->tokens = (wh_logprob *)(memory + tokens);
+    s->tops = (wh_logprob *)(memory + tops);
+    engine->events = (wh_event *)(memory + events);
+    return WH_OK;
+}
+
+static wh_status forward(wh_engine *engine, step *s) {
+    *s = (step){engine, engine->running_count};
+    add_choices(s);
+    WH_TRY(allocate(s));
+    add_choices(s);
+    wh_batch batch = {.sequences = engine->sequences,
+                      .token_counts = engine->lengths,
+                      .ids = s->ids,
+                      .outputs = s->output_count,
+                      .output_rows = s->output_rows,
+                      .logits = s->logits,
+                      .threads = engine->info.threads};
+    WH_EACH_CHOICE (choice, &engine->running) {
+        s->choices[batch.count] = choice;
+        engine->sequences[batch.count] = choice->sequence;
+        engine->lengths[batch.count++] = choice->feed;
+    }
+    double start = wh_seconds();
+    wh_status status = wh_model_forward(engine->model, engine->pass, &batch);
+    engine->stats.forward_seconds += wh_seconds() - start;
+    return status;
+}
+
+/* A pass that lacks pages or memory changes nothing, so it is tried again with fewer choices. */
+static bool forward_most(wh_engine *engine, step *s) {
+    wh_status status;
+    while ((status = forward(engine, s)) != WH_OK && engine->running_count > 1)
+        wh_schedule_preempt(engine);
+    if (status != WH_OK) wh_request_end(((wh_choice *)engine->running.next)->request, status);
+    return status == WH_OK;
+}
+
+/* ---- From logits to tokens ---- */
+
+static wh_status draw(const output *o, wh_sampler *sampler, const float *logits) {
+    const wh_request_desc *desc = &o->choice->request->desc;
+    wh_history history = {o->choice->tokens, o->position, desc->prompt.count};
+    WH_TRY(wh_sampler_prepare(sampler, &desc->sampling, history, logits));
+    for (int i = 0; i < o->count; i++)
+        o->tokens[i] = (wh_logprob){wh_sampler_draw(sampler, &o->choice[i].random)};
+    return WH_OK;
+}
+
+/* After a failure, a second call fails too. */
+static wh_status read_logits(const step *s, int64_t index, wh_sampler *sampler) {
+    const wh_engine *engine = s->engine;
+    output *o = &s->outputs[index];
+    const wh_request_desc *desc = &o->choice->request->desc;
+    float *logits = s->logits + index * engine->model_info->vocabulary;
+
+    bool with_logprobs = is_scored(o) || desc->logprobs;
+    double log_total = with_logprobs ? wh_log_sum_exp(logits, engine->model_info->vocabulary) : 0;
+    if (is_scored(o)) {
+        int32_t id = o->choice->tokens[o->position];
+        o->tokens[0] = (wh_logprob){id, logits[id] - log_total};
+    }
+    if (!isfinite(is_scored(o) ? o->tokens[0].logprob : log_total))
+        return WH_FAIL(WH_INVALID, "a logit is not a finite number; " WH_NOT_FINITE_CAUSES);
+
+    for (int i = 0; i < engine->missing_count; i++) logits[engine->missing_ids[i]] = -INFINITY;
+    if (!is_scored(o)) WH_TRY(draw(o, sampler, logits));
+    if (!with_logprobs) return WH_OK;
+    for (int i = 0; i < o->count && !is_scored(o); i++)
+        o->tokens[i].logprob = logits[o->tokens[i].id] - log_total;
+    o->top_count = wh_sampler_top(sampler, logits, log_total, desc->top_logprobs, o->top);
+    return WH_OK;
+}
+
+static void read_row(void *context, int64_t index, int worker) {
+    const step *s = context;
+    s->outputs[index].failed = read_logits(s, index, s->engine->samplers[worker]) != WH_OK;
+}
+
+/* ---- From tokens to events ---- */
+
+static wh_event event_of(const output *o, wh_event_kind kind, int index) {
+    wh_request *request = o->choice->request;
+    return (wh_event){.kind = kind,
+                      .request = request,
+                      .user = request->desc.user,
+                      .token = o->tokens[index],
+                      .top = o->top,
+                      .top_count = o->top_count,
+                      .choice = o->choice[index].index,
+                      .text = ""};
+}
+
+static bool contains(const int32_t *ids, int count, int32_t id) {
+    for (int i = 0; i < count; i++)
+        if (ids[i] == id) return true;
+    return false;
+}
+
+static wh_finish finish_of(const wh_choice *choice, int32_t id) {
+    const wh_request_desc *desc = &choice->request->desc;
+    const wh_model_info *model = choice->request->engine->model_info;
+    if (contains(desc->stop_ids, desc->stop_id_count, id) ||
+        (!desc->ignore_eos && contains(model->stop_ids, model->stop_count, id)))
+        return WH_FINISH_STOP_ID;
+    bool full = choice->token_count - desc->prompt.count == desc->max_tokens;
+    return full ? choice->request->at_limit : WH_FINISH_NONE;
+}
+
+static wh_status add_token(wh_engine *engine, wh_choice *choice, wh_event event) {
+    if (choice->token_count == 0) WH_TRY(wh_choice_begin(choice));
+    WH_TRY(wh_choice_append(choice, &event.token.id, 1));
+    event.finish = finish_of(choice, event.token.id);
+    if (choice->text) WH_TRY(wh_answer_text_push(choice->text, &event));
+    engine->events[engine->event_count++] = event;
+    engine->stats.generated_tokens++;
+    choice->request->usage.generated_tokens++;
+    choice->finished = event.finish != WH_FINISH_NONE;
+    choice->request->answering -= choice->finished;
+    return WH_OK;
+}
+
+/* The first tokens of a request's other choices come from this choice's row. */
+static wh_status add_tokens(wh_engine *engine, const output *o) {
+    for (int i = 0; i < o->count; i++)
+        WH_TRY(add_token(engine, o->choice + i, event_of(o, WH_EVENT_TOKEN, i)));
+    for (int i = 1; i < o->count; i++)
+        if (!o->choice[i].finished) wh_schedule_fork(o->choice + i, o->choice);
+    return WH_OK;
+}
+
+static wh_status close_prompt(wh_engine *engine, wh_choice *choice) {
+    wh_request *request = choice->request;
+    request->prompt_done = true;
+    request->usage.cached_tokens = request->reused;
+    engine->stats.prompt_tokens += request->usage.prompt_tokens;
+    engine->stats.cached_tokens += request->usage.cached_tokens;
+    if (request->desc.prompt_only) request->answering = 0;
+    return wh_prompt_save(request, choice->sequence);
+}
+
+/* Takes in what the pass made for a choice, which is in outputs begin to end - 1. */
+static wh_status settle(const step *s, wh_choice *choice, int begin, int end) {
+    wh_engine *engine = s->engine;
+    wh_request *request = choice->request;
+    for (int i = begin; i < end; i++) /* again, for a message on this thread */
+        if (s->outputs[i].failed) WH_TRY(read_logits(s, i, engine->samplers[0]));
+    wh_schedule_advance(choice);
+    for (; begin < end && is_scored(&s->outputs[begin]); begin++, request->scored++)
+        engine->events[engine->event_count++] = event_of(&s->outputs[begin], WH_EVENT_PROMPT, 0);
+    if (!request->prompt_done && choice->held == choice->token_count)
+        WH_TRY(close_prompt(engine, choice));
+    if (begin < end) WH_TRY(add_tokens(engine, &s->outputs[begin]));
+    if (choice->finished) wh_schedule_withdraw(choice);
+    return WH_OK;
+}
+
+static void settle_all(const step *s) {
+    for (int c = 0, begin = 0, end = 0; c < s->choice_count; c++, begin = end) {
+        wh_request *request = s->choices[c]->request;
+        while (end < s->output_count && s->outputs[end].choice == s->choices[c]) end++;
+        if (request->ended) continue; /* another of its choices failed */
+        wh_status status = settle(s, s->choices[c], begin, end);
+        if (status != WH_OK || request->answering == 0) wh_request_end(request, status);
+    }
+}
+
+/* ---- The step ---- */
+
+static bool has_token_event(wh_engine *engine) {
+    while (engine->events_read < engine->event_count &&
+           !engine->events[engine->events_read].request)
+        engine->events_read++;
+    return engine->events_read < engine->event_count;
+}
+
+wh_status wh_engine_step(wh_engine *engine) {
+    WH_REQUIRE(engine);
+    if (has_token_event(engine) || wh_list_first(&engine->ending))
+        return WH_FAIL(WH_INVALID, "the last step's events are unread; call wh_engine_next_event");
+    engine->event_count = engine->events_read = 0;
+    wh_schedule_step(engine);
+    step s;
+    if (engine->running_count == 0 || !forward_most(engine, &s)) return WH_OK;
+
+    wh_engine_stats *stats = &engine->stats;
+    size_t live_bytes = wh_cache_get_usage(engine->cache).live_bytes;
+    if (live_bytes > stats->peak_live_bytes) stats->peak_live_bytes = live_bytes;
+    stats->computed_tokens += s.rows;
+    stats->steps++;
+    wh_parallel_for(engine->info.threads, s.output_count, read_row, &s);
+    settle_all(&s);
+    return WH_OK;
+}
+
+bool wh_engine_next_event(wh_engine *engine, wh_event *event) {
+    if (has_token_event(engine)) {
+        *event = engine->events[engine->events_read++];
+        return true;
+    }
+    wh_request *request = wh_list_first(&engine->ending);
+    if (!request) return false;
+    wh_list_remove(&request->link);
+    wh_list_append(&engine->ended, &request->link);
+    *event = (wh_event){.kind = WH_EVENT_END,
+                        .request = request,
+                        .user = request->desc.user,
+                        .text = "",
+                        .status = request->status};
+    if (request->status != WH_OK) event->error = request->error ? request->error : "out of memory";
+    return true;
+}
