@@ -4,6 +4,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/memory.h"
 #include "checkpoint/json_file.h"
@@ -31,6 +32,12 @@ const char *wh_config_spelling(const wh_config *config, const char *const *keys)
     for (const char *const *key = keys; *key; key++)
         if (wh_config_has(config, *key)) return *key;
     return keys[0];
+}
+
+bool wh_is_among(const char *name, const char *const *names) {
+    for (; name && *names; names++)
+        if (strcmp(name, *names) == 0) return true;
+    return false;
 }
 
 wh_status wh_config_refuse(const wh_config *config, wh_status status, const char *key,

@@ -27,6 +27,9 @@ bool wh_config_has(const wh_config *config, const char *key);
 const char *wh_config_spelling(const wh_config *config, const char *const *keys);
 #define WH_KEYS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
+/* Whether name, which may be NULL, is one of WH_KEYS(...). */
+bool wh_is_among(const char *name, const char *const *names);
+
 /* For an absent key, these leave *value at the default that the caller put there. A default that
  * is not itself a valid value makes the key required. */
 wh_status wh_config_int(const wh_config *config, const char *key, int low, int high, int *value);

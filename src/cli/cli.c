@@ -118,7 +118,7 @@ static wh_status read_words(const cli_syntax *syntax, poptContext popt, const ch
         else if (operands < count_operands(syntax)) *syntax->operands[operands++].text = word;
         else return WH_FAIL(WH_INVALID, "unexpected argument '%s'", word);
     }
-    if (operands < count_operands(syntax))
+    if (operands < count_operands(syntax) && !syntax->operands[operands].optional)
         return WH_FAIL(WH_INVALID, "%s is missing", syntax->operands[operands].name);
     return WH_OK;
 }
@@ -130,7 +130,8 @@ static void print_help(const cli_syntax *syntax, const char *command, poptContex
     if (stream) {
         fprintf(stream, "writehead %s", command);
         for (int i = 0; i < count_operands(syntax); i++)
-            fprintf(stream, " %s", syntax->operands[i].name);
+            fprintf(stream, syntax->operands[i].optional ? " [%s]" : " %s",
+                    syntax->operands[i].name);
         fprintf(stream, " [OPTION...]\n\n%s\n", syntax->about);
         if (fclose(stream) == 0) poptSetOtherOptionHelp(popt, usage);
         free(usage);

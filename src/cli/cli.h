@@ -39,6 +39,7 @@ typedef struct cli_syntax {
     struct {
         const char *name;
         const char **text; /* points into argv */
+        bool optional;     /* only the last may be */
     } operands[CLI_MAX_OPERANDS];
     cli_option options[CLI_MAX_OPTIONS];
 } cli_syntax;

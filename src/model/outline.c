@@ -73,7 +73,7 @@ static wh_status read_layer_count(const wh_outline_reader *reader, int *count) {
     if ((reader->type->traits & WH_TWIN_LAYERS) && wh_config_get(text, "num_layers")) {
         key = "num_layers";
         factor = 2;
-    } else if (reader->sizes_may_default && !(reader->type->traits & WH_TWIN_LAYERS)) {
+    } else if (reader->outline->sizes_may_default && !(reader->type->traits & WH_TWIN_LAYERS)) {
         *count = reader->type->layers;
     }
     WH_TRY(wh_outline_int(reader->outline, text, key, 1, WH_MAX_LAYERS / factor, count));
@@ -85,7 +85,7 @@ static wh_status read_sizes(const wh_outline_reader *reader) {
     wh_outline *outline = reader->outline;
     const wh_config *text = reader->text;
     WH_TRY(read_layer_count(reader, &outline->layer_count));
-    outline->hidden = reader->sizes_may_default ? reader->type->hidden : 0;
+    outline->hidden = outline->sizes_may_default ? reader->type->hidden : 0;
     WH_TRY(wh_outline_int(outline, text, reader->hidden_key, 1, WH_MAX_FEATURES, &outline->hidden));
 
     const char *key = wh_config_spelling(
@@ -101,11 +101,12 @@ wh_status wh_outline_read(const wh_config *config, wh_outline *outline) {
     WH_TRY(find_text_model(config, outline));
     const wh_model_type *type = wh_model_type_find(outline->model_type);
     outline->known_type = type->name;
+    outline->sizes_may_default =
+        outline->text.object != config->object || (type->traits & WH_SPARSE);
     const wh_outline_reader reader = {
         .outline = outline,
         .text = &outline->text,
         .type = type,
-        .sizes_may_default = outline->text.object != config->object || (type->traits & WH_SPARSE),
         .hidden_key =
             wh_config_spelling(&outline->text, WH_KEYS("hidden_size", "n_embd", "n_embed",
                                                        "d_model", "model_dim", "embed_dim", "dim")),
@@ -124,6 +125,23 @@ void wh_outline_free(wh_outline *outline) {
     free(outline->layers);
     json_decref(outline->assumed);
     json_decref(outline->notes);
+}
+
+const wh_layer_outline *wh_typical_layer(const wh_outline *outline) {
+    const wh_layer_outline *end = outline->layers + outline->layer_count,
+                           *typical = outline->layers;
+    int most = 0;
+    for (const wh_layer_outline *layer = outline->layers; end - layer > most; layer++) {
+        if (layer->kind != WH_LAYER_CACHED) continue;
+        int alike = 0;
+        for (const wh_layer_outline *other = layer; other < end; other++)
+            alike += other->kind == WH_LAYER_CACHED && other->heads == layer->heads &&
+                     other->kv_heads == layer->kv_heads && other->head_dim == layer->head_dim;
+        if (alike <= most) continue;
+        typical = layer;
+        most = alike;
+    }
+    return typical;
 }
 
 wh_status wh_outline_describe_cache(const wh_outline *outline, wh_type type, wh_type value_type,

@@ -20,6 +20,7 @@ typedef struct wh_layer_outline {
     wh_layer_kind kind;
     bool recurrent; /* keeps a state of fixed size, beside or in place of attention */
     bool cross;     /* attends to an image in place of the text */
+    bool experts;   /* is a block of experts and nothing else */
     int heads, kv_heads;
     /* As stored. In a latent layer, kv_heads is 1, head_dim is kv_lora_rank + qk_rope_head_dim,
      * and value_dim is kv_lora_rank. */
@@ -44,6 +45,10 @@ typedef struct wh_outline {
     const char *model_type; /* the text model's; "" if the config names none */
     const char *known_type; /* the name under which its defaults were found; NULL if none were */
 
+    /* transformers saves every size of a model, but of a nested one only those that differ from
+     * its type's. Elsewhere a missing size is a mistake, and no default stands in. */
+    bool sizes_may_default;
+
     int layer_count, hidden;
     int context;  /* 0: the config sets no limit */
     wh_type type; /* of dtype or torch_dtype; 0 unless that is f32, f16 or bf16 */
@@ -59,6 +64,9 @@ typedef struct wh_outline {
  */
 wh_status wh_outline_read(const wh_config *config, wh_outline *outline);
 void wh_outline_free(wh_outline *outline);
+
+/* The cached layer whose heads most others have too. It stands for the model. */
+const wh_layer_outline *wh_typical_layer(const wh_outline *outline);
 
 /* wh_config_int, which records the default in `assumed` if it is used. */
 wh_status wh_outline_int(wh_outline *outline, const wh_config *config, const char *key, int low,

@@ -69,7 +69,7 @@ static wh_status read_query_heads(const layer_reader *layer, int *heads) {
         *heads *= experts;
         return WH_OK;
     }
-    *heads = model->sizes_may_default ? model->type->heads : 0;
+    *heads = model->outline->sizes_may_default ? model->type->heads : 0;
     return read_number(layer, find_heads(layer), WH_MAX_HEADS, heads);
 }
 

@@ -8,9 +8,6 @@ typedef struct wh_outline_reader {
     wh_outline *outline;
     const wh_config *text;
     const wh_model_type *type;
-    /* transformers saves every size of a model, but of a nested one only those that differ from
-     * its type's. Elsewhere a missing size is a mistake, and no default stands in. */
-    bool sizes_may_default;
     const char *hidden_key;
 } wh_outline_reader;
 

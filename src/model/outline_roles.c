@@ -19,13 +19,13 @@ static const struct {
     {WH_ROLE_HYBRID, WH_KEYS("hybrid")},
     {WH_ROLE_HYBRID_SLIDING, WH_KEYS("hybrid_sliding")},
     {WH_ROLE_CROSS, WH_KEYS("cross_attention")},
-    {WH_ROLE_MLP, WH_KEYS("mlp", "moe")},
+    {WH_ROLE_MLP, WH_KEYS("mlp")},
+    {WH_ROLE_EXPERTS, WH_KEYS("moe")},
 };
 
 static wh_role role_named(const char *name) {
-    for (size_t i = 0; name && i < WH_COUNT(role_names); i++)
-        for (const char *const *known = role_names[i].names; *known; known++)
-            if (strcmp(name, *known) == 0) return role_names[i].role;
+    for (size_t i = 0; i < WH_COUNT(role_names); i++)
+        if (wh_is_among(name, role_names[i].names)) return role_names[i].role;
     return WH_ROLE_UNKNOWN;
 }
 
@@ -47,7 +47,7 @@ static const role_list role_lists[] = {
     {"layers_block_type"},
     {"attention_layers"},
     {"block_types", .repeats = true},
-    {"hybrid_override_pattern", "*M-E", "FRMM"},
+    {"hybrid_override_pattern", "*M-E", "FRME"},
     {"sliding_window_pattern", "GL", "FS", .repeats = true},
     {"attn_type_list", "10", "FR"},
     {"hybrid_layer_pattern", "01", "FS"},
@@ -277,6 +277,7 @@ static wh_layer_outline layer_of(wh_role role, int sliding, int chunk) {
     case WH_ROLE_RECURRENT: return (wh_layer_outline){WH_LAYER_UNCACHED, .recurrent = true};
     case WH_ROLE_CROSS: return (wh_layer_outline){WH_LAYER_UNCACHED, .cross = true};
     case WH_ROLE_MLP: return (wh_layer_outline){WH_LAYER_UNCACHED};
+    case WH_ROLE_EXPERTS: return (wh_layer_outline){WH_LAYER_UNCACHED, .experts = true};
     default: return (wh_layer_outline){WH_LAYER_CACHED};
     }
 }

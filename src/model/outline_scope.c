@@ -5,12 +5,6 @@
 #include "base/sizes.h"
 #include "model/outline_reader.h"
 
-static bool is_among(const char *name, const char *const *names) {
-    for (; name && *names; names++)
-        if (strcmp(name, *names) == 0) return true;
-    return false;
-}
-
 static bool contains_any(const char *name, const char *const *parts) {
     for (; name && *parts; parts++)
         if (strstr(name, *parts)) return true;
@@ -28,7 +22,7 @@ static wh_status check_decoder(const wh_config *config, const wh_model_type *typ
     const char *name = json_string_value(wh_config_get(config, "model_type"));
     const char *architecture =
         json_string_value(json_array_get(wh_config_get(config, "architectures"), 0));
-    if (is_among(name, recurrent))
+    if (wh_is_among(name, recurrent))
         return wh_config_refuse(config, WH_UNSUPPORTED, "model_type",
                                 "that is a recurrent model, which has no KV cache");
     if (json_is_true(wh_config_get(config, "is_encoder_decoder")))
@@ -37,13 +31,13 @@ static wh_status check_decoder(const wh_config *config, const wh_model_type *typ
 
     const char *rule = "that is an encoder, which sees its whole input at once and has no KV cache";
     const json_t *both_ways = wh_config_get(config, "use_bidirectional_attention");
-    if (json_is_true(both_ways) || is_among(json_string_value(both_ways), WH_KEYS("all")))
+    if (json_is_true(both_ways) || wh_is_among(json_string_value(both_ways), WH_KEYS("all")))
         return wh_config_refuse(config, WH_UNSUPPORTED, "use_bidirectional_attention", rule);
     if (json_is_false(wh_config_get(config, "is_causal")))
         return wh_config_refuse(config, WH_UNSUPPORTED, "is_causal", rule);
     if (type->name || json_is_true(wh_config_get(config, "is_decoder"))) return WH_OK;
     if (contains_any(architecture, WH_KEYS("ForCausalLM"))) return WH_OK;
-    if (is_among(name, encoders) || wh_config_get(config, "type_vocab_size"))
+    if (wh_is_among(name, encoders) || wh_config_get(config, "type_vocab_size"))
         return wh_config_refuse(config, WH_UNSUPPORTED, "model_type", rule);
     if (contains_any(architecture, WH_KEYS("ForMaskedLM", "ForImageClassification", "ForCTC")))
         return wh_config_refuse(config, WH_UNSUPPORTED, "architectures", rule);

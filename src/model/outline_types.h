@@ -14,6 +14,7 @@ typedef enum wh_role {
     WH_ROLE_HYBRID_SLIDING = 'W', /* recurrent and sliding */
     WH_ROLE_CROSS = 'X',          /* attends to an image */
     WH_ROLE_MLP = 'M',
+    WH_ROLE_EXPERTS = 'E',
     WH_ROLE_UNKNOWN = '?',
 } wh_role;
 
