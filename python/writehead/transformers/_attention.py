@@ -1,0 +1,80 @@
+"""The two functions that transformers calls for an attn_implementation."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import sdpa_mask
+
+from writehead import attention
+from writehead.transformers._layer import NewTokens
+
+NAME = "writehead"
+
+# Models pass these to kernels that choose keys themselves, and then leave the choice out of the mask.
+UNSUPPORTED = ("indices", "block_indices")
+
+
+def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
+    """sdpa's mask: booleans, or None where causality alone, from the top left, says the same."""
+    model = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
+    is_builtin = model is not None and model.__name__.startswith("transformers.models.")
+    # Such a model would add our booleans to its own scores, and its output would be wrong.
+    if is_builtin and _has_own_attention(vars(model)):
+        raise ValueError(
+            f"{config.model_type} models compute attention themselves, so they cannot take "
+            f'attn_implementation="{NAME}"'
+        )
+    return sdpa_mask(**options)
+
+
+def _has_own_attention(names: dict[str, Any]) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" not in names and any(n.endswith("Attention") for n in names)
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
+    if mask is None:
+        return bias
+    return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor | NewTokens,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [batch, heads, tokens, dim] tensors, and gives [batch, tokens, heads, dim]."""
+    if dropout:
+        raise NotImplementedError(
+            f"writehead has no attention dropout, and this model's is {dropout}: set it to 0 in "
+            "the config, or call model.eval()"
+        )
+    for name in UNSUPPORTED:
+        if others.get(name) is not None:
+            raise NotImplementedError(f"writehead has no sparse attention, which `{name}` asks for")
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    mask, sinks = attention_mask, sinks if s_aux is None else s_aux
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap}
+    if is_causal and mask is None and query.shape[2] > 1:
+        options.update(causal=True, query_offsets=0)
+    if sinks is not None:
+        options["sinks"] = sinks.reshape(-1)
+    options["mask"] = mask if position_bias is None else _with_bias(mask, position_bias)
+    if isinstance(key, NewTokens):
+        out = key.attend(query, options)
+    else:
+        out = attention(query, key, value, **options)
+    return out.transpose(1, 2).contiguous(), None

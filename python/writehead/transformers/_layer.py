@@ -1,0 +1,123 @@
+"""One layer of a transformers cache, held in pages."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+
+from writehead import KVCache
+
+
+class NewTokens:
+    """What a layer's `update` gives the model for both keys and values.
+
+    Pages are not tensors, so this goes through the model unopened, to the attention function. That
+    stores the tokens, since only it is told which of them are padding.
+    """
+
+    def __init__(self, layer: "PagedLayer", keys: Tensor, values: Tensor) -> None:
+        self._layer = layer
+        self._unstored: tuple[Tensor, Tensor] | None = keys, values
+
+    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
+        """Later layers may read these keys too."""
+        if self._unstored:
+            self._layer.append(*self._unstored, options["mask"])
+            self._unstored = None
+        return self._layer.attend(query, options)
+
+    def to(self, device: torch.device) -> "NewTokens":
+        return self if torch.device(device).type == "cpu" else self._refuse()
+
+    @staticmethod
+    def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError(
+            "a PagedCache's keys and values can be read only by attn_implementation=\"writehead\". "
+            "If that is set, this model works on them itself, and needs its default cache"
+        )
+
+    __torch_function__ = __getitem__ = __getattr__ = _refuse
+
+
+def _without_padding(keys: Tensor, mask: Tensor) -> Tensor:
+    """A quantised page codes its keys against its first, so a real key stands in for padding."""
+    batch, heads, tokens, dim = keys.shape
+    new = mask[..., -tokens:]
+    shown = new if new.dtype == torch.bool else new > torch.finfo(new.dtype).min
+    real = shown.any(2).any(1).expand(batch, tokens)
+    first = real.int().argmax(1).view(batch, 1, 1, 1).expand(batch, heads, 1, dim)
+    return torch.where(real[:, None, :, None], keys, keys.gather(2, first))
+
+
+class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
+    """All its sequences have the same length, padding included, as in transformers' own layers."""
+
+    is_croppable = True
+
+    def __init__(self, window: int | None, settings: dict[str, Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.window, self.settings = window, settings
+        self.is_sliding = window is not None
+        self.pages: KVCache | None = None
+        self.length = 0
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        _, kv_heads, _, head_dim = key_states.shape
+        settings = self.settings | {"dtype": self.settings["dtype"] or key_states.dtype}
+        self.pages = KVCache(
+            kv_heads, head_dim, value_dim=value_states.shape[3], window=self.window, **settings
+        )
+        self.is_initialized = True
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.pages is None:
+            self.lazy_initialization(key_states, value_states)
+        new = NewTokens(self, key_states, value_states)
+        return new, new
+
+    def append(self, keys: Tensor, values: Tensor, mask: Tensor | None) -> None:
+        assert self.pages is not None
+        is_quantised = str(self.settings["dtype"]).endswith(("int8", "int4"))
+        if is_quantised and mask is not None and keys.shape[2] > 1:
+            keys = _without_padding(keys, mask)
+        self.pages.append(keys, values)
+        self.length += keys.shape[2]
+
+    def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
+        assert self.pages is not None
+        out: Tensor = self.pages.attend(query, tail_mask=self.is_sliding, **options)
+        return out
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        offset = 0 if self.window is None else max(self.length + 1 - self.window, 0)
+        return self.length + query_length - offset, offset
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return self.window or -1
+
+    def reset(self) -> None:
+        self.pages, self.length, self.is_initialized = None, 0, False
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """transformers gives the count as a negative number."""
+        if tokens_to_remove > 0:
+            raise ValueError(f"crop takes minus the tokens to remove, not {tokens_to_remove}")
+        if self.pages is not None and tokens_to_remove:
+            length = max(self.length + int(tokens_to_remove), 0)
+            self.pages.truncate(length)
+            self.length = length
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if self.pages is not None and self.length:
+            self.pages.select(torch.arange(self.pages.batch)[indices])
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.pages is not None:
+            self.batch_select_indices(torch.arange(self.pages.batch).repeat_interleave(repeats))
