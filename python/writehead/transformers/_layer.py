@@ -33,7 +33,7 @@ class NewTokens:
     @staticmethod
     def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
         raise TypeError(
-            "a PagedCache's keys and values can be read only by attn_implementation=\"writehead\". "
+            'a PagedCache\'s keys and values can be read only by attn_implementation="writehead". '
             "If that is set, this model works on them itself, and needs its default cache"
         )
 

@@ -1,0 +1,185 @@
+"""attn_implementation="writehead" and PagedCache, against transformers' own attention and cache."""
+
+import copy
+
+import pytest
+import torch
+from test_model_real import MODELS, fetch
+from tiny_models import SIZES
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+from writehead.transformers import PagedCache
+
+COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+LLAMA = SIZES["llama"]
+CONFIGS = {
+    **{name: SIZES[name] for name in ["llama", "gpt_bigcode", "mistral", "gemma3_text"]},
+    "gemma2": LLAMA | {"head_dim": 16, "sliding_window": 40, "attn_logit_softcapping": 0.5},
+    "gpt_oss": LLAMA | {"head_dim": 16, "sliding_window": 40, "num_local_experts": 4},
+    "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"]},
+}
+
+
+def pair(name, sizes=None, auto=AutoModelForCausalLM, **changes):
+    """A random model with eager attention, and the same with ours."""
+    torch.manual_seed(0)
+    settings = (sizes or CONFIGS[name]) | COMMON | {"initializer_range": 0.15} | changes
+    theirs = auto.from_config(AutoConfig.for_model(name, **settings), attn_implementation="eager")
+    ours = auto.from_config(AutoConfig.for_model(name, **settings), attn_implementation="writehead")
+    ours.load_state_dict(theirs.state_dict())
+    return theirs.eval(), ours.eval()
+
+
+def batch(*lengths):
+    """Padded on the left."""
+    mask = torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]
+    ids = torch.randint(2, 99, mask.shape, generator=torch.Generator().manual_seed(1))
+    return {"input_ids": ids * mask, "attention_mask": mask.long()}
+
+
+def generate(model, inputs, tokens=6, **options):
+    options |= {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    return model.generate(**inputs, max_new_tokens=tokens, **options)
+
+
+def assert_same(got, want):
+    assert torch.equal(got.sequences, want.sequences)
+    torch.testing.assert_close(got.logits, want.logits, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("lengths", [(130,), (130, 3, 70)], ids=["alone", "padded"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_generation_equals_eager_attention(name, lengths):
+    theirs, ours = pair(name)
+    inputs = batch(*lengths)
+    want = generate(theirs, inputs)
+    assert_same(generate(ours, inputs), want)
+    assert_same(generate(ours, inputs, cache=PagedCache(ours.config)), want)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_beams_share_their_pages(name):
+    theirs, ours = pair(name)
+    inputs, cache, alone = batch(200, 150), PagedCache(ours.config), PagedCache(ours.config)
+    want = generate(theirs, inputs, num_beams=4)
+    assert_same(generate(ours, inputs, num_beams=4, cache=cache), want)
+    generate(ours, inputs, cache=alone)
+    assert 0 < cache.nbytes <= 2.5 * alone.nbytes
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_assisted_decoding_takes_back_rejected_tokens(name):
+    theirs, ours = pair(name)
+    _, assistant = pair(name, rope_parameters={"rope_type": "default", "rope_theta": 8000.0})
+    assistant.generation_config.assistant_confidence_threshold = 0
+    inputs, cache, crops = batch(120), PagedCache(ours.config), []
+    crop = cache.crop
+    cache.crop = lambda count: (crops.append(int(count)), crop(count))
+    got = generate(ours, inputs, 25, assistant_model=assistant, cache=cache)
+    assert_same(got, generate(theirs, inputs, 25))
+    assert min(crops) < 0
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_copied_prompt_is_continued_in_chunks_and_left_intact(name):
+    theirs, ours = pair(name)
+    inputs, prompt = batch(150), PagedCache(ours.config)
+    for chunk in inputs["input_ids"][:, :100].split(60, dim=1):
+        ours(chunk, cache=prompt)
+    want = generate(theirs, inputs)
+    for _ in range(2):
+        assert_same(generate(ours, inputs, cache=copy.deepcopy(prompt)), want)
+    assert prompt.get_seq_length() == 100
+    prompt.reset()
+    assert_same(generate(ours, inputs, cache=prompt), want)
+
+
+def test_a_static_cache_and_a_custom_mask_work():
+    theirs, ours = pair("llama")
+    inputs = batch(20)
+    assert_same(generate(ours, inputs, cache_implementation="static"), generate(theirs, inputs))
+    mask = torch.randn(1, 1, 20, 20)
+    got, want = (m(inputs["input_ids"], attention_mask=mask).logits for m in (ours, theirs))
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-4)
+
+
+def test_windowed_layers_give_their_pages_back():
+    _, model = pair("mistral")
+    cache, sizes = PagedCache(model.config), []
+    for _ in range(8):
+        model(batch(64)["input_ids"], cache=cache)
+        sizes.append(cache.nbytes)
+    assert sizes[-1] == sizes[2] > 0
+
+
+@pytest.mark.parametrize(("dtype", "share", "limit"), [("int8", 0.45, 0.04), ("int4", 0.3, 0.4)])
+def test_quantised_pages_are_small_and_ignore_their_padding(dtype, share, limit):
+    _, model = pair("llama", head_dim=32)
+    inputs = batch(90, 50)
+
+    def run(kind):
+        cache = PagedCache(model.config, kind)
+        with torch.no_grad():
+            return model(**inputs, cache=cache).logits[1, -50:], cache.nbytes
+
+    (want, full_bytes), (got, small_bytes) = run("f32"), run(dtype)
+    assert 0 < (got - want).norm() < limit * want.norm()
+    assert small_bytes < share * full_bytes
+    model.get_input_embeddings().weight.data[0] = torch.randn(96)
+    assert torch.equal(run(dtype)[0], got)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
+def test_training_gives_eager_attentions_gradients(name):
+    inputs = batch(60, 45)
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"].roll(1, 1) == 0, -100)
+    gradients = []
+    for model in pair(name):
+        model.train()(**inputs, labels=labels).loss.backward()
+        gradients.append({key: value.grad for key, value in model.named_parameters()})
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_encoders_and_position_biases_work():
+    inputs = batch(30, 12)
+    t5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    for name, sizes, more in [
+        ("bert", LLAMA, {}),
+        ("t5", t5, {"decoder_input_ids": inputs["input_ids"]}),
+    ]:
+        with torch.no_grad():
+            want, got = (
+                m(**inputs, **more).last_hidden_state for m in pair(name, sizes, AutoModel)
+            )
+        torch.testing.assert_close(got, want, rtol=0, atol=2e-4)
+
+
+def test_what_cannot_work_is_refused_by_name():
+    inputs = batch(5)
+    theirs, ours = pair("llama", attention_dropout=0.1)
+    with pytest.raises(NotImplementedError, match="dropout"):
+        ours.train()(**inputs)
+    for implementation in ["eager", "sdpa"]:
+        theirs.set_attn_implementation(implementation)
+        with pytest.raises(TypeError, match='attn_implementation="writehead"'):
+            theirs(**inputs, cache=PagedCache(theirs.config))
+    with pytest.raises(ValueError, match="int3"):
+        PagedCache(ours.config, "int3")
+    _, latent = pair("deepseek_v3", SIZES["deepseek_v3"])
+    with pytest.raises(TypeError, match="default cache"):
+        latent(**inputs, cache=PagedCache(latent.config))
+    with pytest.raises(ValueError, match="bloom models compute attention themselves"):
+        pair("bloom", {"hidden_size": 16, "n_head": 2})[1](**inputs)
+
+
+def test_a_real_models_greedy_text_equals_sdpas():
+    folder = fetch(MODELS[0])
+    tokenizer = AutoTokenizer.from_pretrained(MODELS[0], padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    prompts = ["The lighthouse keeper wrote in her log that the winter of 1887", "Two plus"]
+    for texts in prompts[:1], prompts:
+        inputs = tokenizer(texts, return_tensors="pt", padding=True)
+        model.set_attn_implementation("sdpa")
+        want = generate(model, inputs, 16)
+        model.set_attn_implementation("writehead")
+        assert_same(generate(model, inputs, 16, cache=PagedCache(model.config)), want)
