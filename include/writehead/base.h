@@ -45,7 +45,7 @@ typedef enum wh_type {
     WH_F32,
     WH_F16,
     WH_BF16,
-    WH_INT8, /* only in pages */
+    WH_INT8, /* only in pages, and as a weight_type */
     WH_INT4, /* only in pages */
     WH_BOOL, /* only in masks: one byte an element */
 } wh_type;

@@ -74,8 +74,8 @@ static wh_status store(const cli_option *option, const char *word) {
     if (option->flag) *option->flag = true;
     else if (option->text) *option->text = text;
     else if (option->type) return find_type(option, text, strlen(text), WH_INT4, option->type);
-    else if (option->float_type)
-        return find_type(option, text, strlen(text), WH_BF16, option->float_type);
+    else if (option->weight_type)
+        return find_type(option, text, strlen(text), WH_INT8, option->weight_type);
     else if (option->bytes)
         return quantity_parse(option->name, text, QUANTITY_BYTES, option->high, option->bytes);
     else return option->kv_types ? store_kv_types(option, text) : store_number(option, text);

@@ -22,7 +22,7 @@ typedef struct cli_option {
 
     bool *flag;
     const char **text; /* points into argv */
-    wh_type *type, *float_type;
+    wh_type *type, *weight_type;
     cli_kv_types *kv_types; /* one type for both, or KEYS,VALUES */
     int *integer;
     int64_t *long_integer;

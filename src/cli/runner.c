@@ -6,8 +6,8 @@
 #include "base/parallel.h"
 
 cli_option runner_weights_option(runner_options *options) {
-    return (cli_option){"weights", "TYPE", "f32, f16 or bf16 (default: the checkpoint's)",
-                        .float_type = &options->weights};
+    return (cli_option){"weights", "TYPE", "f32, f16, bf16 or int8 (default: the checkpoint's)",
+                        .weight_type = &options->weights};
 }
 
 cli_option runner_kv_option(runner_options *options) {

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "kernels/band.h"
+#include "kernels/group.h"
 #include "kernels/logits.h"
 #include "kernels/rows.h"
 
@@ -50,17 +51,26 @@ typedef struct wh_product {
      * unsigned A. */
     const wh_factors *factors; /* [rows] */
     const char *column_scales;
+    bool grouped;           /* B is a group of an int8 matrix, and A is from encode_inputs */
     wh_span prefetch;       /* spread over the arithmetic */
     wh_scattered scattered; /* likewise */
 } wh_product;
 
 typedef struct wh_kernels {
     bool bf16_dot, int8_dot;
+    int input_code_bytes; /* what encode_inputs writes for each */
 
     void (*convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
     void (*pack_columns)(const wh_packing *packing); /* each row becomes a column, as keys do */
     void (*pack_depths)(const wh_packing *packing);  /* each row becomes a depth, as values do */
     void (*multiply)(const wh_product *product);
+
+    /* One group of an int8 matrix. Each row becomes an output, from the panel's first on. */
+    void (*encode_weights)(const wh_input_group *group, const wh_packing *packing);
+    void (*decode_weights)(const wh_input_group *group, const char *panel, int output,
+                           float *weights);
+    void (*encode_inputs)(const wh_input_group *group, const float *x, char *codes,
+                          wh_factors *factors);
 
     /* Leaves the state of each of the job's rows in job->states. */
     void (*attend)(wh_job *job);

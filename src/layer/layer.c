@@ -132,22 +132,21 @@ static wh_status pack_latent(const wh_store *store, const wh_latent *latent, wh_
     return pack_up_projections(store, latent->kv_up, layer);
 }
 
-wh_status wh_layer_create_in(wh_arena *arena, const wh_layer_desc *desc, wh_layer **layer) {
+wh_status wh_layer_create_in(const wh_store *store, const wh_layer_desc *desc, wh_layer **layer) {
     wh_layer made = {0};
     const wh_layer_shape *s = &made.shape;
-    wh_store store = {arena, desc->weight_type ? desc->weight_type : desc->q.type, 0};
+    wh_arena *arena = store->arena;
     WH_TRY(shape_of(desc, &made.shape));
-    WH_TRY(wh_resolve_threads(desc->threads, &store.threads));
     int heads = s->attention.heads, kv_heads = s->attention.kv_heads;
     wh_linear_part in[] = {{"W_Q", desc->q, heads * s->head_dim},
                            {"W_K", desc->k, kv_heads * s->head_dim},
                            {"W_V", desc->v, kv_heads * s->value_dim}};
     wh_linear_part out = {"W_O", desc->o, s->hidden};
-    if (desc->latent) WH_TRY(pack_latent(&store, desc->latent, in[0], &made));
-    else if (desc->group_stride) WH_TRY(pack_groups(&store, in, desc->group_stride, &made));
-    else WH_TRY(wh_linear_create(&store, in, 3, s->hidden, &made.in));
-    WH_TRY(copy_head_norms(&store, desc, &made));
-    WH_TRY(wh_linear_create(&store, &out, 1, heads * s->value_dim, &made.out));
+    if (desc->latent) WH_TRY(pack_latent(store, desc->latent, in[0], &made));
+    else if (desc->group_stride) WH_TRY(pack_groups(store, in, desc->group_stride, &made));
+    else WH_TRY(wh_linear_create(store, in, 3, s->hidden, &made.in));
+    WH_TRY(copy_head_norms(store, desc, &made));
+    WH_TRY(wh_linear_create(store, &out, 1, heads * s->value_dim, &made.out));
     WH_TRY(wh_arena_copy_floats(arena, desc->alibi_slopes, WH_F32, heads, &made.alibi_slopes));
     WH_TRY(wh_arena_copy_floats(arena, desc->sinks, WH_F32, heads, &made.sinks));
     wh_layer *kept = wh_arena_take(arena, sizeof made, "a layer");
@@ -161,7 +160,9 @@ wh_status wh_layer_create(const wh_layer_desc *desc, wh_layer **layer) {
     WH_REQUIRE(desc);
     WH_REQUIRE(layer);
     wh_arena arena = {0};
-    wh_status status = wh_layer_create_in(&arena, desc, layer);
+    wh_store store = {&arena, desc->weight_type ? desc->weight_type : desc->q.type};
+    WH_TRY(wh_resolve_threads(desc->threads, &store.threads));
+    wh_status status = wh_layer_create_in(&store, desc, layer);
     if (status == WH_OK) (*layer)->own_arena = arena;
     else wh_arena_free(&arena);
     return status;

@@ -45,8 +45,8 @@ struct wh_layer {
     const wh_linear *absorb, *expand; /* for each head: W_UK^T, and W_UV */
 };
 
-/* A layer that lasts as long as the arena. */
-WH_PRIVATE_API wh_status wh_layer_create_in(wh_arena *arena, const wh_layer_desc *desc,
+/* A layer that lasts as long as the store's arena. The store gives its type and threads. */
+WH_PRIVATE_API wh_status wh_layer_create_in(const wh_store *store, const wh_layer_desc *desc,
                                             wh_layer **layer);
 
 struct wh_step {

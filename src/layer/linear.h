@@ -28,11 +28,21 @@ static inline wh_linear_part wh_slice_part(wh_linear_part part, int64_t first, i
     return part;
 }
 
+/* Checks a type to keep weights in, and replaces 0 by f32. */
+WH_PRIVATE_API wh_status wh_resolve_weight_type(wh_type given, wh_type *type);
+
+/* What this many weights take in that type, without the padding of tiles. It sticks at SIZE_MAX. */
+WH_PRIVATE_API size_t wh_weight_bytes(wh_type type, size_t weights);
+
 /* How matrices are kept. They last as long as the arena, and so does the memory of a failed one. */
 typedef struct wh_store {
     wh_arena *arena;
     wh_type type;
     int threads; /* for packing; at least 1 */
+    /* Optional. Called on the caller's thread, with the count of weights packed since its last
+     * call. */
+    void (*packed)(void *context, int64_t weights);
+    void *context;
 } wh_store;
 
 /* Stacks parts[count] into one matrix, so that one pass gives all their outputs side by side. */

@@ -14,7 +14,7 @@ typedef struct packer {
 } packer;
 
 static void count_bytes(packer *p, const wh_module *module, wh_type type) {
-    p->bytes += (size_t)module->part.outputs * module->inputs * wh_type_bytes(type);
+    p->bytes += wh_weight_bytes(type, (size_t)module->part.outputs * module->inputs);
 }
 
 /* Stacks modules[count] into one matrix. */
@@ -78,7 +78,6 @@ static wh_status pack_attention(packer *p, const wh_attention_tensors *from, int
         .rope = {a->traits.rope, rope->dims, .frequencies = rope->dims ? rope->frequencies : NULL},
         .scale = a->scale,
         .window = a->cache.windows[index],
-        .threads = p->store.threads,
         .q_norm = q_norm.weight,
         .k_norm = k_norm.weight,
         .norm_epsilon = a->epsilon,
@@ -88,7 +87,7 @@ static wh_status pack_attention(packer *p, const wh_attention_tensors *from, int
     const wh_module *matrices[] = {&from->q,       &from->k,     &from->v,     &from->o,
                                    &from->kv_down, &from->kv_up, &from->q_down};
     for (size_t i = 0; i < WH_COUNT(matrices); i++) count_bytes(p, matrices[i], p->store.type);
-    return wh_layer_create_in(p->store.arena, &desc, layer);
+    return wh_layer_create_in(&p->store, &desc, layer);
 }
 
 static wh_status pack_mlp(packer *p, const wh_mlp_tensors *from, wh_mlp *mlp) {

@@ -7,6 +7,12 @@ VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
     return c;
 }
 
+VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
+    vec pairs;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "x"(b));
+    return sum;
+}
+
 VEC_INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 
 VEC_INLINE float vec_max_of(vec x) {

@@ -82,7 +82,14 @@ VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
 
 #include "simd/transpose.h"
 
-#ifndef WH_ISA_avx512
+#ifdef WH_ISA_avx512
+/* As assembly for the reason given at vec_dot_bf16. */
+VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
+    vec pairs;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(a), "v"(b));
+    return sum;
+}
+#else
 #define VEC_INT8_DOT
 
 /* As assembly for the reason given at vec_dot_bf16. */

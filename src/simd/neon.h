@@ -33,7 +33,11 @@ VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
 
 #include "simd/one_block.h"
 
-#ifndef WH_ISA_neon
+#ifdef WH_ISA_neon
+VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
+    return (vec)vpadalq_s16((ivec)sum, vmulq_s16((int16x8_t)a, (int16x8_t)b));
+}
+#else
 #define VEC_INT8_DOT
 
 /* The instruction takes two signed operands, so u * s is (u - 128) * s - (-128 * s). */

@@ -25,6 +25,11 @@
  *   vec_round_u8(a, b, c, d)       4 * VEC_LANES values from 0 to 255, in order, as bytes; NaN
  * gives 0
  *
+ * or else:
+ *
+ *   vec_dot_i16(sum, a, b)         the int32 sum + the dot product of each lane's two int16 values;
+ *                                  each product must fit in an int16
+ *
  * and, if it defines VEC_BF16_DOT:
  *
  *   vec_dot_bf16(sum, a, b)        sum + the dot product of each lane's two bf16 values
@@ -56,6 +61,7 @@ enum { VEC_BYTES = VEC_LANES * 4 };
 typedef float vec __attribute__((vector_size(VEC_BYTES)));
 typedef int32_t ivec __attribute__((vector_size(VEC_BYTES))); /* also a comparison's result */
 typedef uint32_t uvec __attribute__((vector_size(VEC_BYTES)));
+typedef uint16_t hvec __attribute__((vector_size(VEC_BYTES))); /* two to a lane */
 
 /* For functions whose constant arguments must be folded away, and loops over registers. */
 #define VEC_INLINE static inline __attribute__((always_inline))

@@ -1,8 +1,17 @@
-/* The int8 and int4 formats' rotation and levels. docs/numerics.md gives the reasons. */
+/* The int8 and int4 formats' rotation, levels and rounding. docs/numerics.md gives the reasons. */
 #ifndef WH_KERNELS_CODES_H
 #define WH_KERNELS_CODES_H
 
+#include <math.h>
+
 #include "kernels/isa/elements.h"
+
+/* A matrix's inputs are int8 codes, widened to int16 where there is no product of bytes. */
+#ifdef VEC_INT8_DOT
+enum { INPUT_CODE_BYTES = 1 };
+#else
+enum { INPUT_CODE_BYTES = 2 };
+#endif
 
 /* The same 16 bytes in every block of a vector. */
 #define EVERY_BLOCK(...)                                                                           \
@@ -56,6 +65,41 @@ VEC_INLINE int load_padded(float *to, wh_type type, const char *from, int width)
     for (int i = 0; i < padded; i += VEC_LANES)
         vec_store(to + i, load_elements(type, from + i * wh_type_bytes(type), width - i));
     return padded;
+}
+
+#define SMALLEST 1e-30f /* keeps a reciprocal finite */
+
+/* For sizes below 2^22. */
+VEC_INLINE vec nearest_integer(vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+
+/* The largest size among x[width], or infinity if any is not finite. */
+VEC_INLINE float largest_size(const float *x, int width) {
+    vec most = vec_splat(SMALLEST), zeros = vec_splat(0);
+    for (int i = 0; i < width; i += VEC_LANES) {
+        most = vec_max(absolute(vec_load(x + i)), most);
+        zeros = vec_fma(vec_load(x + i), vec_splat(0), zeros);
+    }
+    return vec_max_of(vec_select(zeros == 0, most, vec_splat(INFINITY)));
+}
+
+/* Writes a byte for each of x[width] and returns their scale. A row that is not finite gets an
+ * infinite scale, so that it spoils exactly the outputs that see it. */
+VEC_INLINE float encode_int8(const float *x, int width, uint8_t *codes) {
+    float largest = largest_size(x, width), inverse = 127 / largest;
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec code = inverse > 0 ? nearest_integer(vec_load(x + i) * inverse) : vec_splat(0);
+        vec_store_u8(codes + i, (uvec) __builtin_convertvector(code, ivec));
+    }
+    return largest / 127;
+}
+
+/* The same for a row of A, in a product whose B has 128 added to every code. */
+VEC_INLINE wh_factors encode_operand(const float *x, int width, int8_t *codes) {
+    wh_factors factors = {.scale = encode_int8(x, width, (uint8_t *)codes)};
+    ivec totals = {0};
+    for (int i = 0; i < width; i += VEC_LANES) totals += (ivec)(vec_load_u8(codes + i) << 24) >> 24;
+    factors.start = -128 * (int32_t)vec_sum_of(__builtin_convertvector(totals, vec));
+    return factors;
 }
 
 #endif

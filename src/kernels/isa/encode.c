@@ -3,34 +3,8 @@
 
 #include "kernels/isa/codes.h"
 
-#define SMALLEST 1e-30f /* keeps a reciprocal finite */
-
-/* For sizes below 2^22. */
-VEC_INLINE vec nearest_integer(vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
-
-/* The largest size among x[width], or infinity if any is not finite. */
-VEC_INLINE float largest_size(const float *x, int width) {
-    vec most = vec_splat(SMALLEST), zeros = vec_splat(0);
-    for (int i = 0; i < width; i += VEC_LANES) {
-        most = vec_max(absolute(vec_load(x + i)), most);
-        zeros = vec_fma(vec_load(x + i), vec_splat(0), zeros);
-    }
-    return vec_max_of(vec_select(zeros == 0, most, vec_splat(INFINITY)));
-}
-
-/* Each encoder writes a byte for each of x[width] and returns their scale. A row that is not finite
- * gets an infinite scale, so that it spoils exactly the outputs that see it. */
-
-static float encode_int8(const float *x, int width, uint8_t *codes) {
-    float largest = largest_size(x, width), inverse = 127 / largest;
-    for (int i = 0; i < width; i += VEC_LANES) {
-        vec code = inverse > 0 ? nearest_integer(vec_load(x + i) * inverse) : vec_splat(0);
-        vec_store_u8(codes + i, (uvec) __builtin_convertvector(code, ivec));
-    }
-    return largest / 127;
-}
-
-/* Takes each element's nearest level, and then the scale that fits those levels best. */
+/* Takes each element's nearest level, and then the scale that fits those levels best. The rest is
+ * as in encode_int8. */
 static float encode_int4(const float *x, int width, uint8_t *codes) {
     float largest = largest_size(x, width), inverse = 127 / largest;
     vec along = {0}, squares = {0};
@@ -123,11 +97,7 @@ void KERNEL(encode_queries)(const wh_job *job) {
         hadamard(rotated, width);
         wh_factors *factors = &job->key_factors[r];
         *factors = (wh_factors){.scale = 1};
-        if (head->query_operand != WH_INT8) continue;
-        int8_t *codes = (int8_t *)operand;
-        factors->scale = encode_int8(rotated, width, (uint8_t *)codes);
-        int32_t total = 0;
-        for (int i = 0; i < width; i++) total += codes[i];
-        factors->start = -128 * total; /* the product adds 128 to every key's code */
+        if (head->query_operand == WH_INT8)
+            *factors = encode_operand(rotated, width, (int8_t *)operand);
     }
 }

@@ -18,6 +18,12 @@ void KERNEL(pack_columns)(const wh_packing *packing);
 void KERNEL(pack_depths)(const wh_packing *packing);
 void KERNEL(multiply)(const wh_product *product);
 
+void KERNEL(encode_weights)(const wh_input_group *group, const wh_packing *packing);
+void KERNEL(decode_weights)(const wh_input_group *group, const char *panel, int output,
+                            float *weights);
+void KERNEL(encode_inputs)(const wh_input_group *group, const float *x, char *codes,
+                           wh_factors *factors);
+
 void KERNEL(attend)(wh_job *job);
 void KERNEL(fold)(const wh_head *head, float *left, const float *right);
 void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);

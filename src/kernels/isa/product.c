@@ -2,7 +2,8 @@
 #include "kernels/isa/codes.h"
 
 /* How a panel's lanes meet A: widened to f32 a part at a time, or in a dot-product instruction.
- * That takes one side unsigned: a key's codes plus 128, or else the weights. */
+ * That takes one side unsigned: a key's codes plus 128, a matrix's codes, which are stored so, or
+ * else the softmax's weights. */
 typedef enum format {
     F32,
     F16,
@@ -13,12 +14,14 @@ typedef enum format {
     INT8_KEYS,
     INT4_KEYS,
     INT8_VALUES,
-    INT4_VALUES
+    INT4_VALUES,
+    INT8_MATRIX
 } format;
 
 VEC_INLINE bool is_coded(format f) { return f >= INT8_WIDENED; }
 VEC_INLINE bool sums_integers(format f) { return f >= INT8_KEYS; }
 VEC_INLINE bool flips(format f) { return f == INT8_KEYS || f == INT4_KEYS; }
+VEC_INLINE bool has_unsigned_b(format f) { return flips(f) || f == INT8_MATRIX; }
 
 enum { MAX_ROWS = 6, MAX_VECTORS = 4 };
 
@@ -31,6 +34,7 @@ VEC_INLINE int vector_bytes(format f) { return f == F16 ? VEC_BYTES / 2 : VEC_BY
 
 /* The multiplications that each sum takes for one step of a panel. */
 VEC_INLINE int parts_of(format f) {
+    if (f == INT8_MATRIX) return INPUT_CODE_BYTES;
     if (f == BF16_WIDENED || f == INT4_KEYS || f == INT4_VALUES) return 2;
     return f == INT4_WIDENED ? 8 : f == INT8_WIDENED ? 4 : 1;
 }
@@ -44,6 +48,7 @@ VEC_INLINE vec load_part(format f, const char *b, int part) {
     vec x = vec_load(b);
     uint32_t flip = flips(f) ? 0x80808080 : 0;
     if (f == BF16_WIDENED) return (vec)(part ? (uvec)x & 0xffff0000 : (uvec)x << 16);
+    if (f == INT8_MATRIX && parts_of(f) == 2) return (vec)((hvec)x << (part ? 0 : 8) >> 8);
     if (f == INT8_WIDENED) return widen_byte(x, part);
     if (f == INT4_WIDENED) return widen_byte(expand_int4(x, part / 4, 0), part % 4);
     if (f == INT4_KEYS || f == INT4_VALUES) return expand_int4(x, part, flip);
@@ -52,7 +57,10 @@ VEC_INLINE vec load_part(format f, const char *b, int part) {
 
 VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
 #ifdef VEC_INT8_DOT
-    if (sums_integers(f)) return flips(f) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
+    if (sums_integers(f))
+        return has_unsigned_b(f) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
+#else
+    if (f == INT8_MATRIX) return vec_dot_i16(sum, a, b);
 #endif
 #ifdef VEC_BF16_DOT
     if (f == BF16_DOT) return vec_dot_bf16(sum, a, b);
@@ -74,21 +82,22 @@ typedef struct block {
 
 /* What a finished sum of codes stands for. */
 VEC_INLINE vec decode(format f, const block *k, vec sum, const float *c, int row, int vector,
-                      bool keys, bool accumulate) {
+                      bool by_column, bool accumulate) {
     vec real = sums_integers(f) ? __builtin_convertvector((ivec)sum, vec) : sum;
     vec scale = vec_splat(k->factors[row].scale);
-    if (!keys) return vec_fma(real, scale, accumulate ? vec_load(c) : vec_splat(0));
+    if (!by_column) return vec_fma(real, scale, accumulate ? vec_load(c) : vec_splat(0));
     return vec_fma(real * vec_load(k->column_scales + vector * VEC_BYTES), scale,
-                   vec_splat(k->factors[row].offset));
+                   accumulate ? vec_load(c) : vec_splat(k->factors[row].offset));
 }
 
 VEC_INLINE void store_sums(format f, int rows, int vectors, block k, vec sums[][MAX_VECTORS],
-                           bool keys, bool accumulate) {
+                           bool by_column, bool accumulate) {
     UNROLLED_FOR (int r = 0; r < rows; r++) {
         float *c = k.c + r * k.c_stride;
         if (is_coded(f))
             UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[r][v] = decode(f, &k, sums[r][v], c + v * VEC_LANES, r, v, keys, accumulate);
+                sums[r][v] =
+                    decode(f, &k, sums[r][v], c + v * VEC_LANES, r, v, by_column, accumulate);
         UNROLLED_FOR (int v = 0; v < vectors; v++) vec_store(c + v * VEC_LANES, sums[r][v]);
     }
 }
@@ -98,7 +107,7 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
     vec sums[MAX_ROWS][MAX_VECTORS];
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++)
-            sums[r][v] = flips(f) ? vec_broadcast(&k->factors[r].start) : vec_splat(0);
+            sums[r][v] = has_unsigned_b(f) ? vec_broadcast(&k->factors[r].start) : vec_splat(0);
     if (!is_coded(f) && k->accumulate)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int v = 0; v < vectors; v++)
@@ -129,7 +138,8 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_settle(sums[r][v]);
 
-    if (flips(f) || (is_coded(f) && !sums_integers(f) && k->column_scales))
+    if (f == INT8_MATRIX && k->accumulate) store_sums(f, rows, vectors, *k, sums, true, true);
+    else if (has_unsigned_b(f) || (is_coded(f) && !sums_integers(f) && k->column_scales))
         store_sums(f, rows, vectors, *k, sums, true, false);
     else if (is_coded(f) && k->accumulate) store_sums(f, rows, vectors, *k, sums, false, true);
     else store_sums(f, rows, vectors, *k, sums, false, false);
@@ -149,7 +159,8 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
 #define EACH_CODED(X, type) EACH_SIZE(X, type##_WIDENED)
 #endif
 #define EACH_BLOCK(X)                                                                              \
-    EACH_SIZE(X, F32) EACH_SIZE(X, F16) EACH_BF16(X) EACH_CODED(X, INT8) EACH_CODED(X, INT4)
+    EACH_SIZE(X, F32)                                                                              \
+    EACH_SIZE(X, F16) EACH_BF16(X) EACH_CODED(X, INT8) EACH_CODED(X, INT4) EACH_SIZE(X, INT8_MATRIX)
 #define DEFINE(f, rows, vectors)                                                                   \
     static void f##_##rows##x##vectors(block *k) {                                                 \
         if ((vectors) <= vectors_for(rows)) multiply_block(f, rows, vectors, k);                   \
@@ -159,6 +170,7 @@ EACH_BLOCK(DEFINE)
 static void (*const blocks[][MAX_ROWS][3])(block *) = {EACH_BLOCK(ENTRY)};
 
 static format format_of(const wh_product *p) {
+    if (p->grouped) return INT8_MATRIX;
     if (p->panel->type == WH_BF16) return p->a_type == WH_BF16 ? BF16_DOT : BF16_WIDENED;
     if (!wh_is_coded(p->panel->type)) return p->panel->type == WH_F16 ? F16 : F32;
     format int8 = p->a_type == WH_F32 ? INT8_WIDENED : p->column_scales ? INT8_KEYS : INT8_VALUES;

@@ -1,5 +1,5 @@
 /* One instruction set's table of kernels. */
-#include "kernels/isa/isa.h"
+#include "kernels/isa/codes.h"
 
 const wh_kernels KERNEL(kernels) = {
 #ifdef VEC_BF16_DOT
@@ -8,10 +8,14 @@ const wh_kernels KERNEL(kernels) = {
 #ifdef VEC_INT8_DOT
     .int8_dot = true,
 #endif
+    .input_code_bytes = INPUT_CODE_BYTES,
     .convert = KERNEL(convert),
     .pack_columns = KERNEL(pack_columns),
     .pack_depths = KERNEL(pack_depths),
     .multiply = KERNEL(multiply),
+    .encode_weights = KERNEL(encode_weights),
+    .decode_weights = KERNEL(decode_weights),
+    .encode_inputs = KERNEL(encode_inputs),
     .attend = KERNEL(attend),
     .fold = KERNEL(fold),
     .finish = KERNEL(finish),

@@ -1,0 +1,86 @@
+/* Rounds an int8 matrix's weights, and its inputs, a group at a time. */
+#include "kernels/isa/codes.h"
+
+/* group.h's H, in place: the blocks that hadamard leaves are joined in pairs while they fit. */
+VEC_INLINE void rotate_group(float *x, int width) {
+    hadamard(x, width);
+    for (int half = WH_ROTATED_BLOCK; 2 * half <= width; half *= 2) {
+        for (float *block = x; block + 2 * half <= x + width; block += 2 * half) {
+            for (int i = 0; i < half; i += VEC_LANES) {
+                vec low = vec_load(block + i) * (float)M_SQRT1_2, high = vec_load(block + half + i);
+                vec_store(block + i, vec_fma(high, vec_splat((float)M_SQRT1_2), low));
+                vec_store(block + half + i, vec_fma(high, vec_splat((float)-M_SQRT1_2), low));
+            }
+        }
+    }
+}
+
+void KERNEL(encode_weights)(const wh_input_group *group, const wh_packing *p) {
+    const wh_standards *s = group->standards;
+    int width = wh_coded_width(group->width);
+    _Alignas(WH_LINE) float x[WH_GROUP], inverses[WH_GROUP];
+    _Alignas(WH_LINE) uint8_t codes[WH_TILE][WH_GROUP];
+    for (int i = 0; i < width; i += VEC_LANES)
+        vec_store(inverses + i, 1 / vec_load(s->spreads + i));
+    for (int row = 0; row < p->count; row++) {
+        load_padded(x, p->from_type, p->from + row * p->from_stride, group->width);
+        for (int i = 0; i < width; i += VEC_LANES)
+            vec_store(x + i, (vec_load(x + i) - vec_load(s->means + i)) * vec_load(inverses + i));
+        rotate_group(x, width);
+        float scale = encode_int8(x, width, codes[row]);
+        memcpy(p->to + wh_group_scales_offset(width) + row * sizeof scale, &scale, sizeof scale);
+        for (int i = 0; i < width; i++) codes[row][i] ^= 0x80;
+    }
+    /* A lane's four codes move as one f32 would. */
+    wh_panel lanes = wh_panel_of(WH_F32, width / 4, WH_TILE);
+    KERNEL(pack_columns)
+    (&(wh_packing){(char *)codes, WH_F32, sizeof *codes, p->count, width / 4, p->to, &lanes});
+}
+
+void KERNEL(decode_weights)(const wh_input_group *group, const char *panel, int output,
+                            float *weights) {
+    const wh_standards *s = group->standards;
+    int width = wh_coded_width(group->width);
+    _Alignas(WH_LINE) float x[WH_GROUP];
+    uint8_t codes[WH_GROUP];
+    float scale;
+    memcpy(&scale, panel + wh_group_scales_offset(width) + output * sizeof scale, sizeof scale);
+    for (int i = 0; i < width; i += 4) memcpy(codes + i, panel + i * WH_TILE + 4 * output, 4);
+    for (int i = 0; i < width; i += VEC_LANES)
+        vec_store(x + i, __builtin_convertvector((ivec)vec_load_u8(codes + i) - 128, vec) * scale);
+    rotate_group(x, width);
+    for (int i = 0; i < group->width; i += VEC_LANES) {
+        vec weight = vec_fma(vec_load(x + i), vec_load(s->spreads + i), vec_load(s->means + i));
+        store_elements(WH_F32, weights + i, weight, group->width - i);
+    }
+}
+
+/* Each four codes become int16: the even two and then the odd two, as a lane of B is split. */
+VEC_INLINE void widen_codes(const int8_t *codes, int width, char *to) {
+    for (int i = 0; i < width; i += 4)
+        memcpy(to + 2 * i, (int16_t[]){codes[i], codes[i + 2], codes[i + 1], codes[i + 3]}, 8);
+}
+
+VEC_INLINE void encode_inputs(const wh_standards *s, const float *x, int count, char *codes,
+                              wh_factors *factors) {
+    int width = wh_coded_width(count);
+    _Alignas(WH_LINE) float rotated[WH_GROUP];
+    _Alignas(WH_LINE) int8_t narrow[WH_GROUP];
+    vec offsets = {0};
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec input = load_elements(WH_F32, x + i, count - i);
+        offsets = vec_fma(input, vec_load(s->means + i), offsets);
+        vec_store(rotated + i, input * vec_load(s->spreads + i));
+    }
+    rotate_group(rotated, width);
+    *factors = encode_operand(rotated, width, INPUT_CODE_BYTES == 1 ? (int8_t *)codes : narrow);
+    factors->offset = vec_sum_of(offsets);
+    if (INPUT_CODE_BYTES == 2) widen_codes(narrow, width, codes);
+}
+
+void KERNEL(encode_inputs)(const wh_input_group *group, const float *x, char *codes,
+                           wh_factors *factors) {
+    /* A whole group's loops unroll, and it stays in registers. */
+    if (group->width == WH_GROUP) encode_inputs(group->standards, x, WH_GROUP, codes, factors);
+    else encode_inputs(group->standards, x, group->width, codes, factors);
+}

@@ -1,0 +1,182 @@
+/* Copies a weight matrix into tiles, a band of its source at a time. */
+#include "base/parallel.h"
+#include "base/tensor.h"
+#include "layer/matrix.h"
+
+enum { BAND_BYTES = 8 << 20 }; /* of the source, packed between evictions */
+
+wh_status wh_resolve_weight_type(wh_type given, wh_type *type) {
+    *type = given ? given : WH_F32;
+    if (wh_is_float(*type) || *type == WH_INT8) return WH_OK;
+    if (!wh_type_name(given))
+        return WH_FAIL(WH_INVALID, "weight_type is %d; it must be a wh_type", (int)given);
+    return WH_FAIL(WH_INVALID, "weight_type is %s; it must be f32, f16, bf16 or int8",
+                   wh_type_name(given));
+}
+
+size_t wh_weight_bytes(wh_type type, size_t weights) {
+    if (type == WH_INT8) return wh_size_add(weights, weights / WH_GROUP * sizeof(float));
+    return wh_size_mul(weights, wh_type_bytes(type));
+}
+
+wh_status wh_resolve_part(wh_linear_part *part, int inputs) {
+    wh_weight *weight = &part->weight;
+    if (!weight->data) return WH_FAIL(WH_INVALID, "%s has no data", part->name);
+    if (!weight->output_stride) weight->output_stride = inputs;
+    if (!weight->input_stride) weight->input_stride = 1;
+    if (weight->output_stride != 1 && weight->input_stride != 1)
+        return WH_FAIL(WH_INVALID, "%s has strides %lld and %lld; one of them must be 1",
+                       part->name, (long long)weight->output_stride,
+                       (long long)weight->input_stride);
+    WH_TRY(wh_check_range("a weight's output_stride", weight->output_stride, 1, INT32_MAX));
+    WH_TRY(wh_check_range("a weight's input_stride", weight->input_stride, 1, INT32_MAX));
+    WH_TRY(wh_check_range("a matrix's outputs", part->outputs, 1, WH_MAX_FEATURES));
+    WH_TRY(wh_resolve_type(part->name, weight->type, WH_F32, &weight->type));
+    return wh_resolve_type(part->name, weight->bias_type, weight->type, &weight->bias_type);
+}
+
+/* A run of the source's lines, which are its outputs or, if it is transposed, its inputs. */
+typedef struct band {
+    const wh_linear *linear;
+    const wh_linear_part *part;
+    int head;
+    int64_t first_tile; /* the part's */
+    bool by_output;
+    int64_t line_bytes;
+    const char *from;
+    int first, count;
+} band;
+
+/* p holds some of a tile's weights, as floats would be packed. */
+static void encode_groups(const band *b, wh_packing p) {
+    const wh_kernels *kernels = b->linear->kernels;
+    int first = p.first, inputs = b->by_output ? p.width : p.count;
+    for (int done = 0; done < inputs; done += WH_GROUP) {
+        wh_input_group group = wh_group_of(b->linear, b->head, (first + done) / WH_GROUP);
+        wh_packing rows = p;
+        _Alignas(WH_LINE) float turned[WH_TILE][WH_GROUP];
+        if (b->by_output) {
+            rows.from += (int64_t)done * wh_type_bytes(p.from_type);
+        } else {
+            wh_panel floats = wh_panel_of(WH_F32, WH_TILE, WH_GROUP);
+            kernels->pack_columns(&(wh_packing){p.from + done * p.from_stride, p.from_type,
+                                                p.from_stride, group.width, p.width, (char *)turned,
+                                                &floats});
+            rows = (wh_packing){(char *)turned, WH_F32, sizeof *turned, .count = p.width};
+        }
+        rows.to = p.to + wh_grouped_bytes(first + done);
+        kernels->encode_weights(&group, &rows);
+    }
+}
+
+static void pack_tile(void *context, int64_t index, int worker) {
+    (void)worker;
+    const band *b = context;
+    const wh_linear *linear = b->linear;
+    int offset = (int)index * WH_TILE;
+    wh_packing packing = {.from_type = b->part->weight.type,
+                          .from_stride = b->line_bytes,
+                          .to = wh_panel_at(linear, b->head, b->first_tile + index),
+                          .panel = &linear->panel};
+    if (b->by_output) {
+        packing.from = b->from + offset * b->line_bytes;
+        packing.to += b->first / WH_TILE * linear->panel.bytes;
+        packing.count = (int)wh_min(WH_TILE, b->count - offset);
+        packing.width = linear->inputs;
+    } else {
+        packing.from = b->from + offset * wh_type_bytes(packing.from_type);
+        packing.first = b->first;
+        packing.count = b->count;
+        packing.width = (int)wh_min(WH_TILE, b->part->outputs - offset);
+    }
+    if (wh_is_grouped(linear)) encode_groups(b, packing);
+    else if (b->by_output) linear->kernels->pack_columns(&packing);
+    else linear->kernels->pack_depths(&packing);
+}
+
+/* b gives the matrix, the part, the head and the first tile. */
+static void pack_weights(const wh_store *store, band b, int64_t head_stride) {
+    const wh_weight *w = &b.part->weight;
+    int element = wh_type_bytes(w->type);
+    b.by_output = w->input_stride == 1;
+    b.line_bytes = (b.by_output ? w->output_stride : w->input_stride) * element;
+    int lines = b.by_output ? b.part->outputs : b.linear->inputs;
+    int width = b.by_output ? b.linear->inputs : b.part->outputs;
+    int multiple = wh_is_grouped(b.linear) && !b.by_output ? WH_GROUP : WH_TILE;
+    int64_t most = wh_round_up(wh_ceil_div(BAND_BYTES, b.line_bytes), multiple);
+    for (; b.first < lines; b.first += b.count) {
+        b.count = (int)wh_min(most, lines - b.first);
+        b.from = (const char *)w->data + b.head * head_stride * element + b.first * b.line_bytes;
+        int outputs = b.by_output ? b.count : b.part->outputs;
+        wh_parallel_for(store->threads, wh_ceil_div(outputs, WH_TILE), pack_tile, &b);
+        if (w->evict) w->evict(b.from, (b.count - 1) * b.line_bytes + width * element);
+        if (store->packed) store->packed(store->context, (int64_t)b.count * width);
+    }
+}
+
+/* Gives the part the tiles from `t` on, and returns the next free one. */
+static wh_outputs *add_tiles(wh_linear *linear, const wh_linear_part *part, wh_outputs *t) {
+    const wh_weight *w = &part->weight;
+    for (int first = 0; first < part->outputs; first += WH_TILE, t++) {
+        t->first = linear->outputs;
+        t->count = (int)wh_min(WH_TILE, part->outputs - first);
+        linear->outputs += t->count;
+        if (!w->bias) continue;
+        const char *bias = (const char *)w->bias + first * wh_type_bytes(w->bias_type);
+        linear->kernels->convert(t->bias, WH_F32, bias, w->bias_type, t->count);
+    }
+    return t;
+}
+
+static wh_status allocate(const wh_store *store, const wh_linear_part *parts, int count,
+                          wh_linear shape, wh_linear **linear) {
+    WH_TRY(wh_get_kernels(&shape.kernels));
+    WH_TRY(wh_check_range("a matrix's inputs", shape.inputs, 1, WH_MAX_FEATURES));
+    for (int i = 0; i < count; i++) {
+        wh_linear_part part = parts[i];
+        WH_TRY(wh_resolve_part(&part, shape.inputs));
+        shape.tile_count += (int)wh_ceil_div(part.outputs, WH_TILE);
+    }
+    wh_type type;
+    WH_TRY(wh_resolve_weight_type(store->type, &type));
+    shape.panel = wh_panel_of(type, shape.inputs, WH_TILE);
+    if (wh_is_grouped(&shape)) shape.panel.bytes = wh_grouped_bytes(shape.inputs);
+    size_t groups = wh_is_grouped(&shape) ? wh_ceil_div(shape.inputs, WH_GROUP) : 0;
+    size_t bytes = 0;
+    wh_carve(&bytes, 1, sizeof shape + shape.tile_count * sizeof(wh_outputs));
+    size_t standards = wh_carve(&bytes, shape.heads * groups, sizeof(wh_standards));
+    size_t weights = wh_carve(&bytes, (size_t)shape.heads * shape.tile_count, shape.panel.bytes);
+    *linear = wh_arena_take(store->arena, bytes, parts[0].name);
+    if (!*linear) return WH_NO_MEMORY;
+    shape.standards = (wh_standards *)((char *)*linear + standards);
+    shape.weights = (char *)*linear + weights;
+    **linear = shape;
+    return WH_OK;
+}
+
+static wh_status create(const wh_store *store, const wh_linear_part *parts, int count, int heads,
+                        int64_t head_stride, int inputs, const wh_linear **linear) {
+    wh_linear *made;
+    WH_TRY(allocate(store, parts, count, (wh_linear){.heads = heads, .inputs = inputs}, &made));
+    if (wh_is_grouped(made)) wh_find_standards(made, parts, count, head_stride);
+    wh_outputs *next = made->tiles;
+    for (int i = 0; i < count; i++) {
+        wh_linear_part part = parts[i];
+        wh_resolve_part(&part, inputs);
+        for (int head = 0; head < heads; head++)
+            pack_weights(store, (band){made, &part, head, next - made->tiles}, head_stride);
+        next = add_tiles(made, &part, next);
+    }
+    *linear = made;
+    return WH_OK;
+}
+
+wh_status wh_linear_create(const wh_store *store, const wh_linear_part *parts, int count,
+                           int inputs, const wh_linear **linear) {
+    return create(store, parts, count, 1, 0, inputs, linear);
+}
+
+wh_status wh_linear_create_per_head(const wh_store *store, const wh_linear_part *part, int heads,
+                                    int64_t head_stride, int inputs, const wh_linear **linear) {
+    return create(store, part, 1, heads, head_stride, inputs, linear);
+}
