@@ -222,6 +222,9 @@ static wh_status find_sparse(const finder *f, wh_block_tensors *t) {
     WH_TRY(find_router(f, t));
     finder shared = within(*f, names->shared_experts);
     if (a->sparse.width) WH_TRY(find_mlp(&shared, a->sparse.width, a->traits.mlp_bias, &t->shared));
+    else if (has(&shared, names->down, ".weight")) /* transformers saves empty ones */
+        WH_TRY(find_tensor(&shared, names->down, ".weight", (int64_t[]){a->hidden, 0}, 2,
+                           &(wh_stored_tensor){0}));
 
     t->experts = wh_calloc(a->sparse.routing.experts, sizeof *t->experts, "the experts");
     if (!t->experts) return WH_NO_MEMORY;

@@ -105,19 +105,30 @@ static void attend_row(const wh_layer_desc *d, const wh_step_desc *step, const h
     for (int i = 0; i < d->value_dim; i++) out[i] /= sum;
 }
 
+/* A head's norm, RoPE and gain. */
+static void place_head(const wh_layer_desc *d, wh_rope rope, const float *norm, int position,
+                       double *x) {
+    if (norm) {
+        wh_low_rank whole = {d->head_dim, .norm = norm, WH_F32, d->norm_epsilon};
+        memcpy(x, rms_norm(&whole, x, d->head_dim, 1), d->head_dim * sizeof *x);
+    }
+    if (d->latent) x += d->head_dim - rope.dims;
+    reference_rope(rope, position, x);
+    for (int i = 0; d->rope_gain != 0 && i < rope.dims; i++) x[i] *= d->rope_gain;
+}
+
 double *reference_layer(const wh_layer_desc *d, const wh_step_desc *step, const float *x) {
     int tokens = step->tokens;
     const double *inputs = doubles_of((wh_tensor){.data = (void *)x}, tokens * d->hidden);
     heads h = d->latent ? latent_heads(d, inputs, tokens) : plain_heads(d, inputs, tokens);
     wh_rope rope = d->rope;
     if (rope.style && !rope.dims) rope.dims = d->head_dim;
-    int first = d->latent ? d->head_dim - rope.dims : 0;
     for (int t = 0; t < tokens; t++) {
         int position = step->positions ? step->positions[t] : t;
         for (int i = 0; i < d->heads; i++)
-            reference_rope(rope, position, h.q + (t * d->heads + i) * d->head_dim + first);
+            place_head(d, rope, d->q_norm, position, h.q + (t * d->heads + i) * d->head_dim);
         for (int i = 0; i < h.kv_heads; i++)
-            reference_rope(rope, position, h.k + (t * h.kv_heads + i) * d->head_dim + first);
+            place_head(d, rope, d->k_norm, position, h.k + (t * h.kv_heads + i) * d->head_dim);
     }
     double *mixed = allocate((size_t)tokens * d->heads, d->value_dim * sizeof *mixed);
     for (int row = 0; row < tokens * d->heads; row++)

@@ -115,6 +115,54 @@ static void windows_softcaps_sinks_and_slopes_follow_the_equations(void **state)
     }
 }
 
+static void head_norms_and_ropes_gain_follow_the_equations(void **state) {
+    for (int seed = 0; seed < 20; seed++, clean_up_layers(state)) {
+        seed_random(seed);
+        wh_layer_desc d = random_layer(WH_F32, seed >= 16);
+        d.q_norm = !d.latent && seed & 1 ? random_floats(d.head_dim) : NULL;
+        d.k_norm = !d.latent && seed & 2 ? random_floats(d.head_dim) : NULL;
+        d.norm_epsilon = seed & 4 ? 0.3f : 0;
+        d.rope_gain = seed >= 8 ? 1.4f : 0;
+        wh_step_desc step = {.tokens = 9, .causal = true};
+        const float *x = random_floats(9 * d.hidden);
+        assert_close(run_layer(make_layer(&d), d.hidden, step, x), reference_layer(&d, &step, x),
+                     9 * d.hidden, 1e-5);
+    }
+}
+
+/* Copies one group's share of W_Q, W_K or W_V to the fused matrix's outputs from `to` on. */
+static void fuse(wh_weight from, int first, int count, int hidden, float *fused, float *bias,
+                 int to) {
+    memcpy(fused + to * hidden, (const float *)from.data + first * hidden,
+           count * hidden * sizeof *fused);
+    memcpy(bias + to, (const float *)from.bias + first, count * sizeof *bias);
+}
+
+static void a_matrix_fused_by_group_gives_the_bits_of_three_matrices(void **state) {
+    (void)state;
+    enum { HIDDEN = 20, GROUPS = 3, STRIDE = 2 * 40 + 40 + 7 };
+    seed_random(0);
+    wh_layer_desc apart = with_weights(
+        (wh_layer_desc){HIDDEN, 2 * GROUPS, GROUPS, .head_dim = 40, .value_dim = 7}, WH_F32);
+    wh_layer_desc together = apart;
+    together.group_stride = STRIDE;
+    float *fused = random_floats(GROUPS * STRIDE * HIDDEN), *bias = random_floats(GROUPS * STRIDE);
+    wh_weight *from[] = {&apart.q, &apart.k, &apart.v};
+    wh_weight *to[] = {&together.q, &together.k, &together.v};
+    const int counts[] = {2 * 40, 40, 7};
+    for (int i = 0, at = 0; i < 3; at += counts[i++]) {
+        *from[i] = (wh_weight){random_floats(GROUPS * counts[i] * HIDDEN),
+                               .bias = random_floats(GROUPS * counts[i])};
+        *to[i] = (wh_weight){fused + at * HIDDEN, .bias = bias + at};
+        for (int g = 0; g < GROUPS; g++)
+            fuse(*from[i], g * counts[i], counts[i], HIDDEN, fused, bias, g * STRIDE + at);
+    }
+    wh_step_desc step = {.tokens = 5, .causal = true};
+    const float *x = random_floats(5 * HIDDEN);
+    assert_same_bits(run_layer(make_layer(&together), HIDDEN, step, x),
+                     run_layer(make_layer(&apart), HIDDEN, step, x), 5 * HIDDEN);
+}
+
 static void an_additive_mask_and_positions_follow_the_equations(void **state) {
     enum { TOKENS = 20 };
     for (int seed = 0; seed < 8; seed++, clean_up_layers(state)) {
@@ -249,6 +297,8 @@ int main(void) {
         LAYER_TEST(default_sizes_are_those_of_mha_with_rope_on_the_whole_head),
         LAYER_TEST(deepseeks_sizes_cache_576_values_a_token),
         LAYER_TEST(windows_softcaps_sinks_and_slopes_follow_the_equations),
+        LAYER_TEST(head_norms_and_ropes_gain_follow_the_equations),
+        LAYER_TEST(a_matrix_fused_by_group_gives_the_bits_of_three_matrices),
         LAYER_TEST(an_additive_mask_and_positions_follow_the_equations),
         LAYER_TEST(each_node_of_a_speculative_tree_gives_what_its_path_would),
         LAYER_TEST(bits_do_not_depend_on_chunks_threads_or_batch),

@@ -61,12 +61,16 @@ static void a_bad_description_is_refused_by_name(void **state) {
     assert_bad_plain(d.scale = -1, "scale");
     assert_bad_plain(d.softcap = NAN, "softcap");
     assert_bad_plain(d.window = -1, "window is -1");
+    assert_bad_plain(d.rope_gain = -1, "rope_gain");
+    assert_bad_plain(d.group_stride = 11, "group_stride is 11");
+    assert_bad_plain((d.k_norm = random_floats(6), d.norm_epsilon = -1), "epsilon of k_norm");
     assert_bad_plain(d.threads = -1, "threads is -1");
 }
 
 static void a_bad_latent_is_refused_by_name(void **state) {
     (void)state;
     assert_bad_latent(d.k = d.q, WH_INVALID, "takes no k, v or kv_heads");
+    assert_bad_latent(d.q_norm = random_floats(6), WH_INVALID, "takes no q_norm");
     assert_bad_latent(d.rope.dims = 0, WH_INVALID, "rope.dims below its head_dim of 6");
     assert_bad_latent(l.kv.rank = 0, WH_INVALID, "latent.kv.rank is 0");
     assert_bad_latent(l.kv.rank = WH_MAX_DIM - 1, WH_INVALID, "from 1 to 1022");

@@ -1,7 +1,7 @@
 """Logits through the public C interface of writehead/model.h."""
 
 from contextlib import ExitStack
-from ctypes import Structure, byref, c_bool, c_char_p, c_int, c_int64, c_void_p
+from ctypes import Structure, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 import torch
 from tiny_models import VOCABULARY, load_reference, reference_logits
@@ -31,35 +31,65 @@ class Batch(Structure):
     ]
 
 
-def forward(engine, model, working, sequence, ids, vocabulary):
-    tables = [torch.tensor(v, dtype=torch.int32) for v in ([len(ids)], ids, range(len(ids)))]
-    counts, tokens, rows = (table.data_ptr() for table in tables)
-    sequences = torch.tensor([sequence.value])
-    logits = torch.empty(len(ids), vocabulary)
-    batch = Batch(1, sequences.data_ptr(), counts, tokens, len(ids), rows, logits.data_ptr())
-    status = engine.wh_model_forward(model, working, byref(batch))
-    assert status == 0, engine.wh_last_error().decode()
-    return logits
+class Usage(Structure):
+    _fields_ = [
+        ("pages", c_int64 * 4),
+        ("live_bytes", c_size_t),
+        ("cached_and_total_bytes", c_size_t * 2),
+        ("touched_bytes", c_size_t),
+    ]
+
+
+class Model(ExitStack):
+    """A loaded model with a cache and a pass, which are destroyed when it is closed."""
+
+    def __init__(self, engine, folder, room, kind=F32, kv=None, vocabulary=VOCABULARY):
+        super().__init__()
+        self.engine, self.vocabulary = engine, vocabulary
+        self.model, self.cache, self.working = (c_void_p() for _ in range(3))
+        self.callback(engine.wh_model_destroy, self.model)
+        self.callback(engine.wh_cache_destroy, self.cache)
+        self.callback(engine.wh_pass_destroy, self.working)
+        self.call("model_open", byref(ModelDesc(bytes(folder))), byref(self.model))
+        self.call("model_load", self.model, kind, 0)
+        self.call("model_create_cache", self.model, kv or kind, 0, c_int64(room), byref(self.cache))
+        self.call("pass_create", byref(self.working))
+
+    def call(self, function, *arguments):
+        status = getattr(self.engine, "wh_" + function)(*arguments)
+        assert status == 0, self.engine.wh_last_error().decode()
+
+    def sequence(self, parent=None):
+        made = c_void_p()
+        self.call(
+            "sequence_fork" if parent else "sequence_create", parent or self.cache, byref(made)
+        )
+        return made
+
+    def usage(self):
+        self.engine.wh_cache_get_usage.restype = Usage
+        return self.engine.wh_cache_get_usage(self.cache)
+
+    def forward(self, sequences, texts, rows=None, threads=0):
+        """Appends each list of ids to its sequence. The logits are of `rows`, or else of all."""
+        ids = [token for text in texts for token in text]
+        rows = range(len(ids)) if rows is None else rows
+        tables = [torch.tensor(v, dtype=torch.int32) for v in ([*map(len, texts)], ids, rows)]
+        counts, tokens, wanted = (table.data_ptr() for table in tables)
+        handles = torch.tensor([sequence.value for sequence in sequences])
+        logits = torch.empty(len(rows), self.vocabulary)
+        outputs = len(rows), wanted, logits.data_ptr()
+        batch = Batch(len(texts), handles.data_ptr(), counts, tokens, *outputs, threads)
+        self.call("model_forward", self.model, self.working, byref(batch))
+        return logits
 
 
 def our_logits(engine, folder, ids, vocabulary, kind=F32, decoded=4, kv=None):
     """[len(ids)][vocabulary], from one prefill and then `decoded` steps of one token."""
-
-    def check(status):
-        assert status == 0, engine.wh_last_error().decode()
-
-    model, cache, sequence, working = (c_void_p() for _ in range(4))
-    with ExitStack() as stack:
-        stack.callback(engine.wh_model_destroy, model)
-        stack.callback(engine.wh_cache_destroy, cache)
-        stack.callback(engine.wh_pass_destroy, working)
-        check(engine.wh_model_open(byref(ModelDesc(bytes(folder))), byref(model)))
-        check(engine.wh_model_load(model, kind, 0))
-        check(engine.wh_model_create_cache(model, kv or kind, 0, c_int64(len(ids)), byref(cache)))
-        check(engine.wh_sequence_create(cache, byref(sequence)))
-        check(engine.wh_pass_create(byref(working)))
+    with Model(engine, folder, len(ids), kind, kv, vocabulary) as model:
+        sequence = model.sequence()
         steps = [ids[:-decoded], *([token] for token in ids[-decoded:])]
-        return torch.cat([forward(engine, model, working, sequence, s, vocabulary) for s in steps])
+        return torch.cat([model.forward([sequence], [step]) for step in steps])
 
 
 def random_ids(count):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from model_binding import DEFAULT, assert_matches, our_logits, random_ids
 from tiny_models import (
+    SIZES,
     VOCABULARY,
     edit_json,
     edit_tensors,
@@ -50,8 +51,14 @@ def test_logits_match_through_prefill_and_decode(engine, tmp_path, settings):
     assert_matches(engine, save_model(tmp_path, **settings))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [
+        *((family, torch.bfloat16) for family in SIZES),
+        *((f, torch.float16) for f in ("llama", "gpt2", "falcon")),
+    ],
+    ids=str,
+)
 def test_16_bit_error_is_no_more_than_that_of_transformers(engine, tmp_path, family, dtype):
     folder, ids = save_model(tmp_path, family, dtype), random_ids(130)
     exact = reference_logits(load_reference(folder), ids)

@@ -4,7 +4,8 @@ import json
 
 import pytest
 import torch
-from tiny_models import edit_json, edit_tensors, save_model
+from chatglm_reference import CONFIG as CHATGLM
+from tiny_models import edit_json, edit_tensors, save_model, tiny_config
 
 
 def refusal(program, folder):
@@ -48,6 +49,97 @@ def test_a_bad_setting_is_named_before_the_weights_are_needed(program, llama, ch
     (llama / "model.safetensors").unlink()
     message = refusal(program, llama)
     assert all(word in message for word in ["config.json", *words]), message
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value", "others"),
+    [
+        ("gpt_bigcode", "scale_attn_weights", False, {}),
+        ("falcon", "apply_residual_connection_post_layernorm", True, {}),
+        ("falcon", "parallel_attn", False, {"new_decoder_architecture": True}),
+        ("falcon", "num_ln_in_parallel_attn", 2, {}),
+        ("chatglm", "quantization_bit", 4, {}),
+        ("chatglm", "pre_seq_len", 128, {}),
+        ("chatglm", "post_layer_norm", False, {}),
+        ("chatglm", "interleaved_qkv", True, {}),
+        ("chatglm", "position_encoding_2d", True, {}),
+        ("chatglm", "rope_ratio", 16, {"_name_or_path": "THUDM/chatglm2-6b-32k"}),
+        ("glm", "partial_rotary_factor", 1.5, {"rope_parameters": None}),
+        ("mistral", "attention_chunk_size", 8, {}),
+        (
+            "mistral",
+            "kv_lora_rank",
+            8,
+            {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+        ),
+        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 8}, {}),
+        ("qwen3", "layer_types", ["linear_attention", "full_attention"], {}),
+        ("qwen3", "per_layer_config", {"1": {"head_dim": 8}}, {}),
+        ("gemma", "use_bidirectional_attention", True, {}),
+        ("gemma3_text", "attn_logit_softcapping", 50, {}),
+        ("gemma3_text", "final_logit_softcapping", 30, {}),
+        ("gemma3_text", "sliding_window", None, {}),
+        ("gemma3_text", "use_sliding_window", False, {}),
+        ("gemma3_text", "rope_parameters", {"rope_theta": 5}, {}),
+        ("gemma3_text", "text_config", {"final_logit_softcapping": 30}, {"model_type": "gemma3"}),
+        ("gemma3_text", "text_config", {"model_type": "llama"}, {"model_type": "gemma3"}),
+        ("deepseek_v2", "norm_topk_prob", True, {}),
+        ("deepseek_v2", "scoring_func", "sigmoid", {}),
+        ("deepseek_v2", "topk_method", "noaux_tc", {}),
+        ("deepseek_v2", "n_group", None, {"topk_method": "group_limited_greedy"}),
+        ("deepseek_v2", "moe_layer_freq", 2, {}),
+        ("deepseek_v2", "n_routed_experts", 5000, {}),
+        ("deepseek_v3", "quantization_config", {"quant_method": "fp8"}, {}),
+        ("deepseek_v3", "topk_method", "greedy", {}),
+        ("deepseek_v3", "n_group", 5, {}),
+        ("deepseek_v3", "n_group", 12, {}),
+        ("deepseek_v3", "topk_group", 5, {}),
+        ("deepseek_v3", "num_experts_per_tok", 7, {}),
+    ],
+    ids=str,
+)
+def test_a_setting_that_a_family_cannot_run_is_named(program, tmp_path, family, key, value, others):
+    config = CHATGLM if family == "chatglm" else tiny_config(family).to_dict()
+    (tmp_path / "config.json").write_text(json.dumps(config | others | {key: value}))
+    named = next(iter(value)) if key == "text_config" else key
+    assert f"config.json: {named}" in refusal(program, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "name"),
+    [
+        ("falcon", {"multi_query": False}, "h.0.self_attention.query_key_value.weight"),
+        ("qwen2", {"model_type": "qwen3", "head_dim": 16}, "layers.0.self_attn.q_proj.bias"),
+        ("deepseek_v3", {"n_routed_experts": 8}, "layers.1.mlp.gate.weight"),
+        ("deepseek_v3", {"n_shared_experts": 0}, "layers.1.mlp.shared_experts.down_proj.weight"),
+        ("deepseek_v3", {"first_k_dense_replace": 2}, "layers.1.mlp.gate_proj.weight"),
+        ("deepseek_v3", {"model_type": "deepseek_v2", "norm_topk_prob": False}, "correction_bias"),
+    ],
+    ids=str,
+)
+def test_a_layout_that_contradicts_the_config_is_named(program, tmp_path, family, changes, name):
+    edit_json(save_model(tmp_path, family) / "config.json", **changes)
+    assert name in refusal(program, tmp_path)
+
+
+def test_fp8_weights_are_named_even_if_the_config_hides_them(program, tmp_path):
+    name = "model.layers.1.mlp.experts.3.up_proj.weight"
+    save_model(tmp_path, "deepseek_v3")
+    edit_tensors(tmp_path, lambda t: t | {name: t[name].to(torch.float8_e4m3fn)})
+    assert f"{name} is F8_E4M3" in refusal(program, tmp_path)
+
+
+def test_an_f32_router_leaves_a_checkpoint_bf16(program, tmp_path):
+    save_model(tmp_path, "deepseek_v3", torch.bfloat16)
+    edit_tensors(tmp_path, lambda t: {k: x.float() if ".gate." in k else x for k, x in t.items()})
+    assert program.json("generate", tmp_path, "--prompt=a", "--max-tokens=1")["weights"] == "bf16"
+
+
+def test_yarn_extends_the_context(program, llama):
+    command = ["generate", llama, "--prompt", "a" * 300, "--max-tokens=1"]
+    assert "256" in program.failure(*command)
+    edit_json(llama / "config.json", rope_scaling={"type": "yarn", "factor": 2})
+    assert len(program.json(*command)["logprobs"]) == 1
 
 
 @pytest.mark.parametrize(
