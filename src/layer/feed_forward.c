@@ -14,13 +14,14 @@ typedef struct mixing {
     int64_t rows;
     int threads;
 
-    float *logits;      /* [rows][experts] */
-    wh_choice *choices; /* [rows][chosen] */
-    int64_t *slots;     /* [rows][chosen]: each choice's */
-    int64_t *ends;      /* [experts]: of each one's slots */
-    float *routed;      /* [slots][hidden]: what goes into the experts, and comes out */
-    float *raised;      /* [rows or slots][the width of `up`] */
-    void *scratch;      /* for the matrices */
+    float *logits;       /* [rows][experts] */
+    wh_choice *choices;  /* [rows][chosen] */
+    int64_t *slots;      /* [rows][chosen]: each choice's */
+    int64_t *ends;       /* [experts]: of each one's slots */
+    wh_linear_run *runs; /* [up, down][experts] */
+    float *routed;       /* [slots][hidden]: what goes into the experts, and comes out */
+    float *raised;       /* [rows or slots][the width of `up`] */
+    void *scratch;       /* for the matrices */
 } mixing;
 
 static int64_t raised_width(const wh_feed_forward_shape *s, int width) {
@@ -36,18 +37,23 @@ static size_t lay_out(const wh_feed_forward_shape *s, int64_t rows, char *memory
     size_t choices = wh_carve(&bytes, slot_count, sizeof(wh_choice));
     size_t slots = wh_carve(&bytes, slot_count, sizeof(int64_t));
     size_t ends = wh_carve(&bytes, s->routing.experts, sizeof(int64_t));
+    size_t runs = wh_carve(&bytes, s->routing.experts, 2 * sizeof(wh_linear_run));
     size_t routed = wh_carve(&bytes, slot_count, s->hidden * sizeof(float));
     size_t raised = wh_carve(&bytes,
                              larger(wh_size_mul(rows, raised_width(s, s->width)),
                                     wh_size_mul(slot_count, raised_width(s, s->expert_width))),
                              sizeof(float));
-    int most_inputs = (int)wh_max(s->hidden, wh_max(s->width, s->expert_width));
-    size_t scratch = wh_carve(&bytes, 1, wh_linear_scratch_bytes(most_inputs, rows));
+    size_t scratch =
+        wh_carve(&bytes, 1,
+                 larger(wh_linear_scratch_bytes((int)wh_max(s->hidden, s->width), rows),
+                        wh_linear_scratch_bytes((int)wh_max(s->hidden, s->expert_width),
+                                                (int64_t)slot_count)));
     if (!memory) return bytes;
     m->logits = (float *)(memory + logits);
     m->choices = (wh_choice *)(memory + choices);
     m->slots = (int64_t *)(memory + slots);
     m->ends = (int64_t *)(memory + ends);
+    m->runs = (wh_linear_run *)(memory + runs);
     m->routed = (float *)(memory + routed);
     m->raised = (float *)(memory + raised);
     m->scratch = memory + scratch;
@@ -59,11 +65,11 @@ size_t wh_feed_forward_scratch_bytes(const wh_feed_forward_shape *shape, int64_t
 }
 
 /* x = W_down f(W_up x) */
-static void apply_mlp(const mixing *m, const wh_mlp *mlp, float *x, int64_t rows) {
-    const wh_feed_forward_shape *s = &m->f->shape;
-    wh_linear_apply(mlp->up, x, rows, m->raised, m->scratch, m->threads);
-    wh_linear_apply_activated(mlp->down, s->activation, s->gated, m->raised, rows, x, m->scratch,
-                              m->threads);
+static void apply_shared(const mixing *m) {
+    const wh_feed_forward *f = m->f;
+    wh_linear_apply(f->shared.up, m->x, m->rows, m->raised, m->scratch, m->threads);
+    wh_linear_apply_activated(f->shared.down, f->shape.activation, f->shape.gated, m->raised,
+                              m->rows, m->x, m->scratch, m->threads);
 }
 
 static void route_row(void *context, int64_t row) {
@@ -96,9 +102,16 @@ static void scatter_row(void *context, int64_t row) {
 
 static void apply_experts(const mixing *m) {
     const wh_feed_forward_shape *s = &m->f->shape;
-    for (int64_t e = 0, start = 0; e < s->routing.experts; start = m->ends[e++])
-        if (m->ends[e] > start)
-            apply_mlp(m, &m->f->experts[e], m->routed + start * s->hidden, m->ends[e] - start);
+    wh_linear_run *ups = m->runs, *downs = m->runs + s->routing.experts;
+    int count = 0;
+    for (int64_t e = 0, start = 0; e < s->routing.experts; start = m->ends[e++]) {
+        if (m->ends[e] == start) continue;
+        ups[count] = (wh_linear_run){m->f->experts[e].up, start, m->ends[e] - start};
+        downs[count++] = (wh_linear_run){m->f->experts[e].down, start, m->ends[e] - start};
+    }
+    wh_linear_apply_runs(ups, count, NULL, false, m->routed, m->raised, m->scratch, m->threads);
+    wh_linear_apply_runs(downs, count, &s->activation, s->gated, m->raised, m->routed, m->scratch,
+                         m->threads);
 }
 
 /* Adds the experts' outputs in the order of the row's own choices. */
@@ -127,6 +140,6 @@ void wh_feed_forward_apply(const wh_feed_forward *f, float *x, int64_t rows, voi
         wh_spread_rows(rows, routed_width, threads, scatter_row, &m);
         apply_experts(&m);
     }
-    if (s->width) apply_mlp(&m, &f->shared, x, rows);
+    if (s->width) apply_shared(&m);
     if (f->router) wh_spread_rows(rows, routed_width, threads, gather_row, &m);
 }

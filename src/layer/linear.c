@@ -148,13 +148,22 @@ static void choose_groups(application *a) {
 }
 
 /* `a` gives the matrix, x, y, the rows, the activation and the scratch memory. */
+static void divide(application *a) {
+    a->blocks = wh_ceil_div(a->rows, BLOCK_ROWS);
+    if (wh_is_grouped(a->linear)) choose_groups(a);
+    else choose_slices(a);
+}
+
+static int useful_threads(const wh_linear *linear, int64_t rows, int threads) {
+    return rows * linear->heads * linear->outputs < MIN_PARALLEL_COST / linear->inputs ? 1
+                                                                                       : threads;
+}
+
 static void apply(application a, int threads) {
     const wh_linear *linear = a.linear;
     int64_t heads = linear->heads;
-    if (a.rows * heads * linear->outputs < MIN_PARALLEL_COST / linear->inputs) threads = 1;
-    a.blocks = wh_ceil_div(a.rows, BLOCK_ROWS);
-    if (wh_is_grouped(linear)) choose_groups(&a);
-    else choose_slices(&a);
+    threads = useful_threads(linear, a.rows, threads);
+    divide(&a);
     wh_spread_rows(a.rows, heads * linear->inputs, threads, copy_row, &a);
     wh_spread(threads, a.blocks * heads * linear->tile_count, apply_tile, &a);
 }
@@ -174,6 +183,48 @@ void wh_linear_apply_activated(const wh_linear *linear, wh_activation f, bool ga
                                int64_t rows, float *y, void *scratch, int threads) {
     wh_rows from = {(float *)x, linear->inputs * (gated ? 2 : 1), 0}, to = {y, linear->outputs, 0};
     apply((application){linear, from, to, &f, gated, .rows = rows, .operands = scratch}, threads);
+}
+
+typedef struct run_list {
+    const wh_linear_run *runs;
+    application whole; /* of the first run's matrix, to all the rows */
+} run_list;
+
+static application application_of(const run_list *list, int64_t index) {
+    const wh_linear_run *run = &list->runs[index];
+    application a = list->whole;
+    a.linear = run->linear;
+    a.rows = run->rows;
+    a.x.data = wh_row_of(a.x, run->first_row, 0);
+    a.y.data = wh_row_of(a.y, run->first_row, 0);
+    a.operands += wh_linear_scratch_bytes(a.linear->inputs, run->first_row);
+    divide(&a);
+    return a;
+}
+
+static void copy_run(void *context, int64_t index) {
+    application a = application_of(context, index);
+    for (int64_t row = 0; row < a.rows; row++) copy_row(&a, row);
+}
+
+/* One of [runs][tiles]. */
+static void apply_run_tile(void *context, int64_t number) {
+    const run_list *list = context;
+    int tiles = list->whole.linear->tile_count;
+    application a = application_of(list, number / tiles);
+    for (int64_t block = 0; block < a.blocks; block++)
+        apply_tile(&a, block * tiles + number % tiles);
+}
+
+void wh_linear_apply_runs(const wh_linear_run *runs, int count, const wh_activation *f, bool gated,
+                          const float *x, float *y, void *scratch, int threads) {
+    const wh_linear *linear = runs->linear;
+    int64_t rows = runs[count - 1].first_row + runs[count - 1].rows;
+    wh_rows from = {(float *)x, linear->inputs * (gated ? 2 : 1), 0}, to = {y, linear->outputs, 0};
+    run_list list = {runs, {linear, from, to, f, gated, .operands = scratch}};
+    threads = useful_threads(linear, rows, threads);
+    wh_spread_rows(count, rows / count * linear->inputs, threads, copy_run, &list);
+    wh_spread(threads, (int64_t)count * linear->tile_count, apply_run_tile, &list);
 }
 
 static void gather_floats(const wh_linear *linear, const char *panel, int column, float *row) {

@@ -67,6 +67,17 @@ WH_PRIVATE_API void wh_linear_apply_activated(const wh_linear *linear, wh_activa
                                               const float *x, int64_t rows, float *y, void *scratch,
                                               int threads);
 
+/* Rows that lie together and go through one matrix. */
+typedef struct wh_linear_run {
+    const wh_linear *linear;
+    int64_t first_row, rows;
+} wh_linear_run;
+
+/* The same for runs[count], whose matrices have equal sizes, in one loop over all their tiles. The
+ * runs cover the rows in order. f is NULL for no activation. */
+void wh_linear_apply_runs(const wh_linear_run *runs, int count, const wh_activation *f, bool gated,
+                          const float *x, float *y, void *scratch, int threads);
+
 /* A [rows][heads][width] array. */
 typedef struct wh_rows {
     float *data;

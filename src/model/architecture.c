@@ -10,9 +10,10 @@ static wh_status refuse_unsupported(const wh_config *config) {
     static const struct {
         const char *key;
         json_type harmless; /* the one value, besides null, that changes nothing */
+        const char *rule;   /* NULL: it is just not supported */
     } settings[] = {
-        {"quantization_config", JSON_NULL},
-        {"quantization", JSON_NULL},
+        {"quantization_config", JSON_NULL, WH_QUANTIZED_RULE},
+        {"quantization", JSON_NULL, WH_QUANTIZED_RULE},
         {"per_layer_config", JSON_NULL},
         {"attention_chunk_size", JSON_NULL},
         {"dual_chunk_attention_config", JSON_NULL},
@@ -34,7 +35,7 @@ static wh_status refuse_unsupported(const wh_config *config) {
         const json_t *value = wh_config_get(config, settings[i].key);
         if (value && json_typeof(value) != settings[i].harmless)
             return wh_config_refuse(config, WH_UNSUPPORTED, settings[i].key,
-                                    "that is not supported");
+                                    settings[i].rule ? settings[i].rule : "that is not supported");
     }
     return WH_OK;
 }

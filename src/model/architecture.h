@@ -30,6 +30,9 @@ typedef struct wh_architecture {
     bool declares_f32; /* the model is meant to run in f32, however it is stored */
 } wh_architecture;
 
+#define WH_QUANTIZED_RULE                                                                          \
+    "quantised checkpoints are not supported; use the model's F32, F16 or BF16 weights"
+
 /* Refuses, by name, a setting that would change the output and is not implemented. The caller
  * frees the architecture, even after a failure. */
 wh_status wh_architecture_read(const wh_config *config, wh_architecture *architecture);

@@ -4,8 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/sizes.h"
-
 static wh_rope_source rope_source(const wh_config *config, const wh_architecture *a, double theta) {
     return (wh_rope_source){.config = config,
                             .theta_key = "rope_theta",
@@ -68,8 +66,7 @@ static wh_status read_rope_ratio(const wh_config *config, double *ratio) {
 wh_status wh_read_chatglm(const wh_config *config, wh_architecture *a) {
     const json_t *bits = wh_config_get(config, "quantization_bit");
     if (bits && !(json_is_number(bits) && json_number_value(bits) == 0))
-        return wh_config_refuse(config, WH_UNSUPPORTED, "quantization_bit",
-                                "that is not supported");
+        return wh_config_refuse(config, WH_UNSUPPORTED, "quantization_bit", WH_QUANTIZED_RULE);
     bool rms_norm = true, shared_heads = false;
     WH_TRY(wh_config_bool(config, "rmsnorm", &rms_norm));
     WH_TRY(wh_config_bool(config, "multi_query_attention", &shared_heads));

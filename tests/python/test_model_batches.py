@@ -23,7 +23,7 @@ def folders(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(("weights", "kv"), [(F32, F32), (BF16, BF16), (F32, INT8)])
+@pytest.mark.parametrize(("weights", "kv"), [(F32, F32), (BF16, BF16), (INT8, INT8)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_row_has_the_same_bits_in_any_batch(engine, folders, layout, weights, kv):
     ids, other = random_ids(700), random_ids(170)
