@@ -28,6 +28,10 @@ typedef struct wh_decoder wh_decoder;
 WH_API wh_status wh_decoder_create(const wh_tokenizer *tokenizer, wh_decoder **decoder);
 WH_API void wh_decoder_destroy(wh_decoder *decoder);
 
+/* Says that the tokens up to the next wh_decoder_finish continue a prompt. Otherwise they start a
+ * text, from which tokenizers such as Llama 2's drop the first space. */
+WH_API void wh_decoder_continue(wh_decoder *decoder);
+
 /* *text, which may be empty, is valid until the next call on this decoder. */
 WH_API wh_status wh_decoder_push(wh_decoder *decoder, int32_t id, const char **text,
                                  size_t *length);

@@ -2,6 +2,7 @@
 #include "text/added_tokens.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "text/unicode.h"
 #include "text/utf8.h"
@@ -12,6 +13,7 @@ typedef struct token {
     int32_t id;
     bool single_word;    /* not found next to a word character */
     bool lstrip, rstrip; /* swallows the white space on that side */
+    bool reserved;
 } token;
 
 typedef struct node {
@@ -46,7 +48,7 @@ typedef struct loader {
     wh_vocabulary *vocabulary;
     json_t *by_content; /* the last entry of each, in the order of the first */
     int32_t next_id;
-    wh_list scratch;
+    wh_normalizer_scratch scratch;
 } loader;
 
 static wh_status collect(loader *l, json_t *entry) {
@@ -61,18 +63,32 @@ static wh_status collect(loader *l, json_t *entry) {
     return WH_OK;
 }
 
+static bool lies_between(wh_span text, const char *opening, const char *closing) {
+    size_t length = strlen(opening); /* and the closing's */
+    return text.length > 2 * length && memcmp(text.data, opening, length) == 0 &&
+           memcmp(text.data + text.length - length, closing, length) == 0;
+}
+
+/* Some files do not call their control tokens special: DeepSeek's <｜User｜> opens a turn. */
+static bool is_spelled_as_control(wh_span content) {
+    return lies_between(content, "<|", "|>") || lies_between(content, "<｜", "｜>");
+}
+
 /* Like `tokenizers`, this numbers new tokens in order and does not read the entry's own id. */
 static wh_status add(loader *l, wh_span content, json_t *entry) {
-    int single_word, lstrip, rstrip, normalized;
-    WH_TRY(wh_fields_read(entry, "an added token", "{s:b, s:b, s:b, s:b}", "single_word",
+    int single_word, lstrip, rstrip, normalized, special = false;
+    WH_TRY(wh_fields_read(entry, "an added token", "{s:b, s:b, s:b, s:b, s?b}", "single_word",
                           &single_word, "lstrip", &lstrip, "rstrip", &rstrip, "normalized",
-                          &normalized));
+                          &normalized, "special", &special));
     int32_t id = wh_vocabulary_find(l->vocabulary, content);
     if (id == WH_NO_ID) id = l->next_id++;
-    if (normalized) WH_TRY(wh_normalize(l->normalizer, &l->scratch, &content));
-    WH_TRY(wh_vocabulary_define(l->vocabulary, id, content));
-    return insert(normalized ? &l->added->normalized : &l->added->raw, content,
-                  (token){id, single_word, lstrip, rstrip});
+    bool reserved = special || is_spelled_as_control(content);
+    if (reserved) WH_TRY(wh_vocabulary_reserve(l->vocabulary, id));
+    wh_passage sought = {content};
+    if (normalized) WH_TRY(wh_normalize(l->normalizer, &l->scratch, &sought));
+    WH_TRY(wh_token_table_set(&l->vocabulary->texts, id, sought.text));
+    return insert(normalized ? &l->added->normalized : &l->added->raw, sought.text,
+                  (token){id, single_word, lstrip, rstrip, reserved});
 }
 
 static wh_status load(loader *l, json_t *list) {
@@ -93,7 +109,7 @@ wh_status wh_added_tokens_load(wh_added_tokens *added, json_t *file,
     loader l = {added, normalizer, vocabulary, json_object(), .next_id = vocabulary->count};
     wh_status status = load(&l, list);
     json_decref(l.by_content);
-    free(l.scratch.data);
+    wh_normalizer_scratch_free(&l.scratch);
     return status;
 }
 
@@ -103,13 +119,17 @@ void wh_added_tokens_free(wh_added_tokens *added) {
 }
 
 /* The first token at or after *end, with its bounds; NULL if there is none. */
-static const token *find_next(const wh_token_set *set, wh_span text, size_t *start, size_t *end) {
+static const token *find_next(const wh_token_set *set, wh_passage passage, size_t *start,
+                              size_t *end) {
+    wh_span text = passage.text;
     const node *nodes = set->nodes.data;
     const token *found = NULL;
     for (size_t first = *end; first < text.length && !found; first++) {
         uint32_t at = set->roots[(uint8_t)text.data[first]];
+        bool quoted = false;
         for (size_t next = first + 1; at; next++) {
-            if (nodes[at].token.id != WH_NO_ID) {
+            quoted |= passage.quoted && passage.quoted[next - 1];
+            if (nodes[at].token.id != WH_NO_ID && !(quoted && nodes[at].token.reserved)) {
                 found = &nodes[at].token;
                 *start = first;
                 *end = next;
@@ -140,10 +160,12 @@ static size_t skip_spaces(wh_span text, size_t offset) {
 
 /* As in `tokenizers`, the search goes on from a token's own end, so white space that rstrip has
  * swallowed may still hold a token. */
-wh_status wh_token_set_split(const wh_token_set *set, wh_span text, wh_list *ids, wh_sink rest) {
+wh_status wh_token_set_split(const wh_token_set *set, wh_passage passage, wh_list *ids,
+                             wh_sink rest) {
+    wh_span text = passage.text;
     size_t done = 0, start = 0, searched = 0, spaces_end = 0;
     for (const token *found;
-         set->nodes.bytes && (found = find_next(set, text, &start, &searched));) {
+         set->nodes.bytes && (found = find_next(set, passage, &start, &searched));) {
         size_t end = searched;
         if (found->single_word && touches_word(text, start, end)) continue;
         if (found->lstrip) start = skip_spaces_back(text, start, done);

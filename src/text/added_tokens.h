@@ -20,7 +20,8 @@ wh_status wh_added_tokens_load(wh_added_tokens *added, json_t *file,
 void wh_added_tokens_free(wh_added_tokens *added);
 
 /* In the text's order, appends each token found to ids and gives the rest to the sink. The leftmost
- * token wins, and then the longest. */
-wh_status wh_token_set_split(const wh_token_set *set, wh_span text, wh_list *ids, wh_sink rest);
+ * token wins, and then the longest; a reserved one is not found where any of it is quoted. */
+wh_status wh_token_set_split(const wh_token_set *set, wh_passage passage, wh_list *ids,
+                             wh_sink rest);
 
 #endif

@@ -1,6 +1,7 @@
 /* Joins a word's neighbouring symbols, lowest rank first and then leftmost, in n log n time. */
 #include "text/bpe.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,7 +18,7 @@ static bool is_off(const json_t *value) {
 }
 
 static wh_status check_settings(json_t *model) {
-    static const char *const refused[] = {"byte_fallback", "dropout", "continuing_subword_prefix",
+    static const char *const refused[] = {"dropout", "continuing_subword_prefix",
                                           "end_of_word_suffix"};
     /* Older files, GPT-2's among them, do not name the type. */
     const char *type = json_object_get(model, "merges") ? "BPE" : "without merges";
@@ -28,6 +29,20 @@ static wh_status check_settings(json_t *model) {
         if (!is_off(json_object_get(model, refused[i])))
             return WH_FAIL(WH_UNSUPPORTED, "BPE with %s is not supported", refused[i]);
     return WH_OK;
+}
+
+static void find_first_symbols(wh_bpe *bpe, bool byte_fallback) {
+    for (int32_t code = 0; code < WH_ALPHABET_END; code++) {
+        char text[WH_UTF8_MAX];
+        size_t length = utf8proc_encode_char(code, (uint8_t *)text);
+        bpe->character_ids[code] = wh_vocabulary_find(&bpe->vocabulary, (wh_span){text, length});
+    }
+    for (unsigned byte = 0; byte < WH_COUNT(bpe->byte_ids); byte++) {
+        char text[sizeof "<0x00>"];
+        wh_span token = {text, snprintf(text, sizeof text, "<0x%02X>", byte)};
+        bpe->byte_ids[byte] =
+            byte_fallback ? wh_vocabulary_find(&bpe->vocabulary, token) : WH_NO_ID;
+    }
 }
 
 wh_status wh_bpe_load(wh_bpe *bpe, json_t *file) {
@@ -45,17 +60,13 @@ wh_status wh_bpe_load(wh_bpe *bpe, json_t *file) {
         bpe->unknown_id = wh_vocabulary_find(&bpe->vocabulary, wh_field_span(unknown));
         bpe->unknown_missing = bpe->unknown_id == WH_NO_ID;
     }
-    for (int32_t code = 0; code < WH_ALPHABET_END; code++) {
-        char text[WH_UTF8_MAX];
-        size_t length = utf8proc_encode_char(code, (uint8_t *)text);
-        bpe->character_ids[code] = wh_vocabulary_find(&bpe->vocabulary, (wh_span){text, length});
-    }
+    find_first_symbols(bpe, json_is_true(json_object_get(model, "byte_fallback")));
     return wh_merges_load(&bpe->merges, model, &bpe->vocabulary);
 }
 
 void wh_bpe_free(wh_bpe *bpe) {
     wh_vocabulary_free(&bpe->vocabulary);
-    free(bpe->merges.slots);
+    wh_merges_free(&bpe->merges);
 }
 
 /* A word is a linked list over its characters' places. */
@@ -67,6 +78,7 @@ typedef struct symbol {
 /* A tournament over the places. Leaf `count + i` holds the rank of the merge of symbol i with its
  * next above i itself, and each node the least of its two children, so node 1 is the next merge. */
 typedef struct word {
+    const wh_bpe_run *run;
     const wh_merges *merges;
     symbol *symbols; /* [count] */
     uint64_t *tree;  /* [2 * count] */
@@ -74,6 +86,11 @@ typedef struct word {
 } word;
 
 #define NO_MERGE UINT64_MAX
+
+static bool is_usable(const wh_bpe_run *run, int32_t id) {
+    return id != WH_NO_ID &&
+           !(run->avoid_reserved && wh_vocabulary_is_reserved(&run->bpe->vocabulary, id));
+}
 
 static const wh_merge *merge_at(const word *w, uint32_t place) {
     const symbol *left = &w->symbols[place];
@@ -102,7 +119,12 @@ static void merge_all(word *w) {
     while (w->tree[1] != NO_MERGE) {
         uint32_t place = (uint32_t)w->tree[1];
         symbol *left = &w->symbols[place];
-        left->id = merge_at(w, place)->joined;
+        int32_t joined = merge_at(w, place)->joined;
+        if (!is_usable(w->run, joined)) {
+            set_leaf(w, place, NO_MERGE);
+            continue;
+        }
+        left->id = joined;
         set_leaf(w, left->next, NO_MERGE);
         left->next = w->symbols[left->next].next;
         if (left->next != NONE) w->symbols[left->next].previous = place;
@@ -111,43 +133,83 @@ static void merge_all(word *w) {
     }
 }
 
-/* One symbol a character. The text's limit keeps their count below NONE. */
-static wh_status spell(const wh_bpe *bpe, wh_span text, word *w) {
-    bool after_unknown = false;
-    for (size_t start = 0, end = 0; start < text.length; start = end) {
-        int32_t code = wh_utf8_next(text, &end);
-        int32_t id = code < WH_ALPHABET_END
-                         ? bpe->character_ids[code]
-                         : wh_vocabulary_find(&bpe->vocabulary, wh_span_slice(text, start, end));
-        bool unknown = id == WH_NO_ID;
-        if (unknown && bpe->unknown_missing)
-            return WH_FAIL(WH_CORRUPT,
-                           "the text needs the tokenizer's unk_token, which is not in its vocab");
-        if (unknown && !(after_unknown && bpe->fuse_unknown)) id = bpe->unknown_id;
-        after_unknown = unknown;
-        if (id == WH_NO_ID) continue;
-        w->symbols[w->count] = (symbol){id, w->count ? w->count - 1 : NONE, w->count + 1};
-        w->count++;
-    }
-    if (w->count) w->symbols[w->count - 1].next = NONE;
-    return WH_OK;
-}
-
-static wh_status encode_word(void *state, wh_span text) {
-    wh_bpe_run *run = state;
-    const wh_bpe *bpe = run->bpe;
-    int32_t whole = bpe->ignore_merges ? wh_vocabulary_find(&bpe->vocabulary, text) : WH_NO_ID;
-    if (whole != WH_NO_ID) return wh_list_append(run->ids, &whole, sizeof whole);
-    WH_TRY(wh_list_reserve(&run->symbols, text.length * sizeof(symbol)));
-    word w = {.merges = &bpe->merges, .symbols = run->symbols.data};
-    WH_TRY(spell(bpe, text, &w));
+/* Merges the symbols that have been added, appends their ids, and starts afresh. */
+static wh_status flush(wh_bpe_run *run) {
+    word w = {run, &run->bpe->merges, run->symbols.data,
+              .count = run->symbols.bytes / sizeof(symbol)};
     if (!w.count) return WH_OK;
+    if (w.count >= NONE) return WH_FAIL(WH_INVALID, "the text has a word of 4 GiB or more");
+    run->symbols.bytes = 0;
+    w.symbols[w.count - 1].next = NONE;
     WH_TRY(wh_list_reserve(&run->tree, 2 * w.count * sizeof *w.tree));
     w.tree = run->tree.data;
     merge_all(&w);
     for (uint32_t place = 0; place != NONE; place = w.symbols[place].next)
         WH_TRY(wh_list_append(run->ids, &w.symbols[place].id, sizeof(int32_t)));
     return WH_OK;
+}
+
+static wh_status add_symbol(wh_bpe_run *run, int32_t id) {
+    wh_list *symbols = &run->symbols;
+    if (symbols->capacity - symbols->bytes < sizeof(symbol))
+        WH_TRY(wh_list_reserve(symbols, sizeof(symbol)));
+    uint32_t place = symbols->bytes / sizeof(symbol);
+    ((symbol *)symbols->data)[place] = (symbol){id, place ? place - 1 : NONE, place + 1};
+    symbols->bytes += sizeof(symbol);
+    return WH_OK;
+}
+
+static wh_status add_owed_unknown(wh_bpe_run *run, bool *owed) {
+    if (!*owed) return WH_OK;
+    *owed = false;
+    return add_symbol(run, run->bpe->unknown_id);
+}
+
+/* For a character with no token. As in `tokenizers`, an unknown token is owed until a character
+ * that has a token, so it follows any bytes in between. */
+static wh_status add_stranger(wh_bpe_run *run, wh_span character, bool *unknown_owed) {
+    const wh_bpe *bpe = run->bpe;
+    const uint8_t *bytes = (const uint8_t *)character.data;
+    size_t spelled = 0;
+    while (spelled < character.length && bpe->byte_ids[bytes[spelled]] != WH_NO_ID) spelled++;
+    if (spelled == character.length) {
+        for (size_t i = 0; i < spelled; i++) WH_TRY(add_symbol(run, bpe->byte_ids[bytes[i]]));
+        return WH_OK;
+    }
+    if (bpe->unknown_missing)
+        return WH_FAIL(WH_CORRUPT,
+                       "the text needs the tokenizer's unk_token, which is not in its vocab");
+    if (!bpe->fuse_unknown) WH_TRY(add_owed_unknown(run, unknown_owed));
+    *unknown_owed = bpe->unknown_id != WH_NO_ID;
+    return WH_OK;
+}
+
+/* With no pre-tokenizer a word is the whole text. Merging each stretch between characters that no
+ * token spans gives the same ids, and keeps the tournament within the CPU's cache. */
+static wh_status encode_word(void *state, wh_span text) {
+    wh_bpe_run *run = state;
+    const wh_bpe *bpe = run->bpe;
+    int32_t whole = bpe->ignore_merges ? wh_vocabulary_find(&bpe->vocabulary, text) : WH_NO_ID;
+    if (is_usable(run, whole)) return wh_list_append(run->ids, &whole, sizeof whole);
+    bool unknown_owed = false;
+    int32_t previous = -1; /* the character before, if it has a token */
+    for (size_t start = 0, end = 0; start < text.length; start = end) {
+        int32_t code = wh_utf8_next(text, &end);
+        wh_span character = wh_span_slice(text, start, end);
+        int32_t id = code < WH_ALPHABET_END ? bpe->character_ids[code]
+                                            : wh_vocabulary_find(&bpe->vocabulary, character);
+        if (!is_usable(run, id)) {
+            WH_TRY(add_stranger(run, character, &unknown_owed));
+            previous = -1;
+            continue;
+        }
+        if (previous >= 0 && !wh_merges_may_join(&bpe->merges, previous, code)) WH_TRY(flush(run));
+        WH_TRY(add_owed_unknown(run, &unknown_owed));
+        WH_TRY(add_symbol(run, id));
+        previous = code;
+    }
+    WH_TRY(add_owed_unknown(run, &unknown_owed));
+    return flush(run);
 }
 
 wh_sink wh_bpe_sink(wh_bpe_run *run) { return (wh_sink){encode_word, run}; }

@@ -9,7 +9,9 @@ typedef struct wh_bpe {
     wh_vocabulary vocabulary;
     wh_merges merges;
     int32_t character_ids[WH_ALPHABET_END]; /* spares most characters a hash lookup */
-    int32_t unknown_id;   /* for a character with no token; WH_NO_ID drops the character */
+    int32_t
+        byte_ids[256];    /* that spell a character with no token; WH_NO_ID without byte_fallback */
+    int32_t unknown_id;   /* failing that; WH_NO_ID drops the character */
     bool unknown_missing; /* the file names an unk_token that it lacks */
     bool fuse_unknown;
     bool ignore_merges; /* a word that is a token is taken whole */
@@ -23,6 +25,7 @@ void wh_bpe_free(wh_bpe *bpe);
 typedef struct wh_bpe_run {
     const wh_bpe *bpe;
     wh_list *ids;
+    bool avoid_reserved; /* spell a reserved token's text with other tokens */
     wh_list symbols, tree;
 } wh_bpe_run;
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/utf8.h"
 
 static bool read_pair(const json_t *json, wh_span *left, wh_span *right) {
     if (json_is_array(json)) {
@@ -31,6 +32,13 @@ static wh_status find_token(const wh_vocabulary *vocabulary, wh_span text, int32
     return WH_FAIL(WH_CORRUPT, "\"%.*s\" is not in the vocab", (int)text.length, text.data);
 }
 
+static void note_seam(wh_merges *merges, wh_span left, wh_span right) {
+    if (!left.length || !right.length) return;
+    size_t end = left.length, start = 0;
+    size_t flag = wh_merges_hash(merges, wh_utf8_previous(left, &end), wh_utf8_next(right, &start));
+    merges->seams[flag / 8] |= 1 << flag % 8;
+}
+
 /* A pair that is listed again takes its later rank. joined is scratch. */
 static wh_status add_merge(wh_merges *merges, const json_t *json, uint32_t rank,
                            const wh_vocabulary *vocabulary, wh_list *joined) {
@@ -45,6 +53,7 @@ static wh_status add_merge(wh_merges *merges, const json_t *json, uint32_t rank,
     WH_TRY(find_token(vocabulary, right, &merge.right));
     WH_TRY(find_token(vocabulary, wh_list_span(joined), &merge.joined));
     *wh_merges_find(merges, merge.left, merge.right) = merge;
+    note_seam(merges, left, right);
     return WH_OK;
 }
 
@@ -52,9 +61,10 @@ wh_status wh_merges_load(wh_merges *merges, json_t *model, const wh_vocabulary *
     const json_t *list = json_object_get(model, "merges");
     if (!json_is_array(list)) return WH_FAIL(WH_CORRUPT, "the model needs a list of merges");
     size_t count = json_array_size(list);
-    for (merges->bits = 1; (size_t)1 << merges->bits < 2 * count;) merges->bits++;
+    for (merges->bits = 3; (size_t)1 << merges->bits < 2 * count;) merges->bits++;
     merges->slots = wh_calloc((size_t)1 << merges->bits, sizeof(wh_merge), "the merges");
-    if (!merges->slots) return WH_NO_MEMORY;
+    merges->seams = wh_calloc((size_t)1 << (merges->bits - 3), 1, "the merges");
+    if (!merges->slots || !merges->seams) return WH_NO_MEMORY;
     wh_list joined = {0};
     wh_status status = WH_OK;
     for (size_t i = 0; i < count && status == WH_OK; i++) {
@@ -64,4 +74,9 @@ wh_status wh_merges_load(wh_merges *merges, json_t *model, const wh_vocabulary *
     }
     free(joined.data);
     return status;
+}
+
+void wh_merges_free(wh_merges *merges) {
+    free(merges->slots);
+    free(merges->seams);
 }

@@ -2,14 +2,16 @@
 #ifndef WH_TEXT_PRE_TOKENIZER_H
 #define WH_TEXT_PRE_TOKENIZER_H
 
-#include "text/fields.h"
+#include "text/passage.h"
+#include "text/settings.h"
 #include "text/split.h"
 
 enum { WH_MAX_PRE_STAGES = 32 };
 
 /* A stage takes each piece through these steps, in this order. */
 typedef struct wh_pre_stage {
-    bool prefix_space; /* unless the piece starts with one */
+    wh_prefix prefix;
+    wh_short_text space; /* what each space becomes; empty if they stay */
     wh_split split;
     bool spell_bytes; /* in the byte alphabet */
 } wh_pre_stage;
@@ -27,11 +29,14 @@ void wh_pre_tokenizer_free(wh_pre_tokenizer *chain);
 typedef struct wh_pre_run {
     struct wh_stage_run {
         const wh_pre_stage *stage;
-        wh_matcher *matcher;
-        wh_list prefixed, spelled;
+        struct wh_pre_run *shared;
+        wh_draft spaced;
+        wh_list spelled;
         wh_sink next;
     } stages[WH_MAX_PRE_STAGES];
     wh_matcher matcher;
+    /* Where the start of the whole text now lies, or NULL. The caller sets it with each piece. */
+    const char *origin;
 } wh_pre_run;
 
 /* Given a zeroed run, returns the sink that takes text and passes its words on. */

@@ -2,6 +2,8 @@
 #ifndef WH_TEXT_STREAM_H
 #define WH_TEXT_STREAM_H
 
+#include <string.h>
+
 #include "base/error.h"
 
 /* Borrowed bytes. Between stages they are always valid UTF-8. */
@@ -12,6 +14,10 @@ typedef struct wh_span {
 
 static inline wh_span wh_span_slice(wh_span span, size_t start, size_t end) {
     return (wh_span){span.data + start, end - start};
+}
+
+static inline bool wh_span_starts_with(wh_span span, wh_span start) {
+    return span.length >= start.length && memcmp(span.data, start.data, start.length) == 0;
 }
 
 /* The stage that comes next. The span is borrowed for the length of the call. */

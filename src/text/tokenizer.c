@@ -1,50 +1,22 @@
 /* The pipeline: added tokens, normaliser, added tokens again, pre-tokenizer, model, template. */
-#include "writehead/tokenizer.h"
+#include "text/tokenizer.h"
 
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "base/sizes.h"
 #include "checkpoint/json_file.h"
-#include "text/added_tokens.h"
-#include "text/bpe.h"
-#include "text/post_processor.h"
-#include "text/pre_tokenizer.h"
 #include "text/utf8.h"
 
-enum { MAX_TEXT_BYTES = 1 << 30 }; /* NFC may triple it, and a word's places have 32 bits */
-
-struct wh_tokenizer {
-    wh_added_tokens added;
-    wh_normalizer normalizer;
-    wh_pre_tokenizer pre_tokenizer;
-    wh_bpe model;
-    wh_post_processor post_processor;
-};
-
-static wh_status count_decoder(void *count, json_t *json) {
-    (void)json;
-    ++*(int *)count;
-    return WH_OK;
-}
-
-/* The vocabulary reads every token as the ByteLevel decoder does. */
-static wh_status check_decoder(json_t *file) {
-    static const wh_stage_type types[] = {{"ByteLevel", count_decoder}};
-    static const wh_part part = {"decoder", "decoders", types, WH_COUNT(types)};
-    int count = 0;
-    WH_TRY(wh_part_load(&part, file, &count));
-    return count == 1 ? WH_OK : WH_FAIL(WH_UNSUPPORTED, "the decoder must be one ByteLevel");
-}
+enum { MAX_TEXT_BYTES = 1 << 30 };
 
 static wh_status load(wh_tokenizer *tokenizer, json_t *file) {
     WH_TRY(wh_bpe_load(&tokenizer->model, file));
     WH_TRY(wh_normalizer_load(&tokenizer->normalizer, file));
     WH_TRY(wh_pre_tokenizer_load(&tokenizer->pre_tokenizer, file));
     WH_TRY(wh_post_processor_load(&tokenizer->post_processor, file));
-    WH_TRY(check_decoder(file));
-    return wh_added_tokens_load(&tokenizer->added, file, &tokenizer->normalizer,
-                                &tokenizer->model.vocabulary);
+    wh_vocabulary *vocabulary = &tokenizer->model.vocabulary;
+    WH_TRY(wh_added_tokens_load(&tokenizer->added, file, &tokenizer->normalizer, vocabulary));
+    return wh_readings_load(&tokenizer->readings, file, &vocabulary->texts);
 }
 
 wh_status wh_tokenizer_open(const char *path, wh_tokenizer **tokenizer) {
@@ -69,13 +41,16 @@ void wh_tokenizer_destroy(wh_tokenizer *tokenizer) {
     wh_pre_tokenizer_free(&tokenizer->pre_tokenizer);
     wh_bpe_free(&tokenizer->model);
     wh_post_processor_free(&tokenizer->post_processor);
+    wh_readings_free(&tokenizer->readings);
     free(tokenizer);
 }
 
 /* Everything that one encode call changes. */
 typedef struct encoding {
     const wh_tokenizer *tokenizer;
-    wh_list ids, normalized;
+    wh_passage whole;
+    wh_list ids;
+    wh_normalizer_scratch normalizer;
     wh_pre_run pre_run;
     wh_sink pre_tokenizer;
     wh_bpe_run model;
@@ -83,19 +58,23 @@ typedef struct encoding {
 
 static wh_status encode_between_raw_tokens(void *state, wh_span text) {
     encoding *e = state;
-    WH_TRY(wh_normalize(&e->tokenizer->normalizer, &e->normalized, &text));
-    return wh_token_set_split(&e->tokenizer->added.normalized, text, &e->ids, e->pre_tokenizer);
+    size_t offset = text.data - e->whole.text.data;
+    wh_passage piece = {text, e->whole.quoted ? e->whole.quoted + offset : NULL};
+    WH_TRY(wh_normalize(&e->tokenizer->normalizer, &e->normalizer, &piece));
+    e->pre_run.origin = offset ? NULL : piece.text.data;
+    return wh_token_set_split(&e->tokenizer->added.normalized, piece, &e->ids, e->pre_tokenizer);
 }
 
-static wh_status encode(encoding *e, wh_span text, bool add_special) {
+static wh_status encode(encoding *e, bool add_special) {
     const wh_tokenizer *tokenizer = e->tokenizer;
     const wh_post_processor *around =
         add_special ? &tokenizer->post_processor : &(wh_post_processor){0};
-    e->model = (wh_bpe_run){.bpe = &tokenizer->model, .ids = &e->ids};
+    e->model = (wh_bpe_run){
+        .bpe = &tokenizer->model, .ids = &e->ids, .avoid_reserved = e->whole.quoted != NULL};
     e->pre_tokenizer =
         wh_pre_run_start(&e->pre_run, &tokenizer->pre_tokenizer, wh_bpe_sink(&e->model));
     WH_TRY(wh_list_append(&e->ids, around->before.data, around->before.bytes));
-    WH_TRY(wh_token_set_split(&tokenizer->added.raw, text, &e->ids,
+    WH_TRY(wh_token_set_split(&tokenizer->added.raw, e->whole, &e->ids,
                               (wh_sink){encode_between_raw_tokens, e}));
     return wh_list_append(&e->ids, around->after.data, around->after.bytes);
 }
@@ -111,17 +90,16 @@ static wh_status check_text(wh_span text) {
                    (uint8_t)text.data[valid], valid);
 }
 
-wh_status wh_tokenizer_encode(const wh_tokenizer *tokenizer, const char *text, size_t length,
-                              bool add_special, int32_t **ids, size_t *count) {
+wh_status wh_tokenizer_encode_passage(const wh_tokenizer *tokenizer, wh_passage passage,
+                                      bool add_special, int32_t **ids, size_t *count) {
     WH_REQUIRE(tokenizer);
-    if (length) WH_REQUIRE(text);
     WH_REQUIRE(ids);
     WH_REQUIRE(count);
-    wh_span span = {length ? text : "", length};
-    WH_TRY(check_text(span));
-    encoding e = {.tokenizer = tokenizer};
-    wh_status status = encode(&e, span, add_special);
-    free(e.normalized.data);
+    if (!passage.text.length) passage.text.data = "";
+    WH_TRY(check_text(passage.text));
+    encoding e = {.tokenizer = tokenizer, .whole = passage};
+    wh_status status = encode(&e, add_special);
+    wh_normalizer_scratch_free(&e.normalizer);
     wh_pre_run_free(&e.pre_run);
     wh_bpe_run_free(&e.model);
     if (status != WH_OK) {
@@ -133,9 +111,15 @@ wh_status wh_tokenizer_encode(const wh_tokenizer *tokenizer, const char *text, s
     return WH_OK;
 }
 
+wh_status wh_tokenizer_encode(const wh_tokenizer *tokenizer, const char *text, size_t length,
+                              bool add_special, int32_t **ids, size_t *count) {
+    if (length) WH_REQUIRE(text);
+    return wh_tokenizer_encode_passage(tokenizer, (wh_passage){{text, length}}, add_special, ids,
+                                       count);
+}
+
 const char *wh_tokenizer_bytes(const wh_tokenizer *tokenizer, int32_t id, size_t *length) {
-    wh_span bytes =
-        tokenizer ? wh_vocabulary_bytes(&tokenizer->model.vocabulary, id) : (wh_span){0};
+    wh_span bytes = tokenizer ? wh_token_table_get(&tokenizer->readings.bytes, id) : (wh_span){0};
     if (length) *length = bytes.length;
     return bytes.data;
 }

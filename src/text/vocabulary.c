@@ -8,17 +8,11 @@
 #include <uthash.h>
 
 #include "base/memory.h"
-#include "text/alphabet.h"
 
 typedef struct wh_entry {
     UT_hash_handle hh;
     int32_t id;
 } entry;
-
-/* Offsets into the bytes. The end is past the token's NUL, so it is 0 only for an unused id. */
-typedef struct place {
-    size_t start, end;
-} place;
 
 int32_t wh_id_from_json(const json_t *value) {
     json_int_t id = json_integer_value(value);
@@ -31,39 +25,28 @@ int32_t wh_vocabulary_find(const wh_vocabulary *vocabulary, wh_span text) {
     return found ? found->id : WH_NO_ID;
 }
 
-wh_span wh_vocabulary_bytes(const wh_vocabulary *vocabulary, int32_t id) {
-    const place *places = vocabulary->places.data;
-    if (id < 0 || (size_t)id >= vocabulary->places.bytes / sizeof *places || !places[id].end)
-        return (wh_span){0};
-    return wh_span_slice(wh_list_span(&vocabulary->bytes), places[id].start, places[id].end - 1);
-}
-
-wh_status wh_vocabulary_define(wh_vocabulary *vocabulary, int32_t id, wh_span text) {
-    wh_list *places = &vocabulary->places, *bytes = &vocabulary->bytes;
-    while (places->bytes <= id * sizeof(place))
-        WH_TRY(wh_list_append(places, &(place){0}, sizeof(place)));
-    WH_TRY(wh_list_reserve(bytes, text.length));
-    size_t start = bytes->bytes;
-    bytes->bytes += wh_alphabet_read(text, (char *)bytes->data + start);
-    WH_TRY(wh_list_append(bytes, "", 1));
-    ((place *)places->data)[id] = (place){start, bytes->bytes};
+wh_status wh_vocabulary_reserve(wh_vocabulary *vocabulary, int32_t id) {
+    wh_list *reserved = &vocabulary->reserved;
+    while (reserved->bytes <= (size_t)id)
+        WH_TRY(wh_list_append(reserved, &(bool){false}, sizeof(bool)));
+    ((bool *)reserved->data)[id] = true;
     return WH_OK;
 }
 
-/* text lies in vocabulary->texts. */
+/* text lies in vocabulary->keys. */
 static wh_status add_token(wh_vocabulary *vocabulary, wh_span text, const json_t *value) {
     int32_t id = wh_id_from_json(value);
     if (id == WH_NO_ID)
         return WH_FAIL(WH_CORRUPT, "vocab: the id of \"%.*s\" must be an integer from 0 to %d",
                        (int)text.length, text.data, WH_MAX_ID);
-    if (wh_vocabulary_bytes(vocabulary, id).data)
+    if (wh_token_table_get(&vocabulary->texts, id).data)
         return WH_FAIL(WH_CORRUPT, "vocab: \"%.*s\" is the second token with the id %d",
                        (int)text.length, text.data, id);
     entry *added = &vocabulary->entries[vocabulary->count++];
     added->id = id;
     HASH_ADD_KEYPTR(hh, vocabulary->by_text, text.data, text.length, added);
     if (!added->hh.tbl) return WH_FAIL(WH_NO_MEMORY, "out of memory for the vocabulary");
-    return wh_vocabulary_define(vocabulary, id, text);
+    return wh_token_table_set(&vocabulary->texts, id, text);
 }
 
 wh_status wh_vocabulary_load(wh_vocabulary *vocabulary, json_t *model) {
@@ -73,10 +56,10 @@ wh_status wh_vocabulary_load(wh_vocabulary *vocabulary, json_t *model) {
     const char *key;
     size_t length, total = 0;
     json_object_keylen_foreach(tokens, key, length, id) total += length;
-    vocabulary->texts = wh_calloc(total, 1, "the vocabulary");
+    vocabulary->keys = wh_calloc(total, 1, "the vocabulary");
     vocabulary->entries = wh_calloc(json_object_size(tokens), sizeof(entry), "the vocabulary");
-    if (!vocabulary->texts || !vocabulary->entries) return WH_NO_MEMORY;
-    char *text = vocabulary->texts;
+    if (!vocabulary->keys || !vocabulary->entries) return WH_NO_MEMORY;
+    char *text = vocabulary->keys;
     json_object_keylen_foreach(tokens, key, length, id) {
         WH_TRY(add_token(vocabulary, (wh_span){memcpy(text, key, length), length}, id));
         text += length;
@@ -87,7 +70,7 @@ wh_status wh_vocabulary_load(wh_vocabulary *vocabulary, json_t *model) {
 void wh_vocabulary_free(wh_vocabulary *vocabulary) {
     HASH_CLEAR(hh, vocabulary->by_text);
     free(vocabulary->entries);
-    free(vocabulary->texts);
-    free(vocabulary->places.data);
-    free(vocabulary->bytes.data);
+    free(vocabulary->keys);
+    wh_token_table_free(&vocabulary->texts);
+    free(vocabulary->reserved.data);
 }

@@ -18,6 +18,11 @@
 #define TEXT "{'Sequence': {'id': 'A'}}"
 #define SPECIAL "{'SpecialToken': {'id': 's'}}"
 #define BYTE_LEVEL "{'type': 'ByteLevel', 'add_prefix_space': true}"
+#define REPLACE(from, to)                                                                          \
+    "{'type': 'Replace', 'pattern': {'String': '" from "'}, 'content': '" to "'}"
+#define DECODERS(list) "{'decoder': {'type': 'Sequence', 'decoders': [" list "]}}"
+#define FUSE "{'type': 'Fuse'}"
+#define STRIP(stop) "{'type': 'Strip', 'content': ' ', 'start': 1, 'stop': " stop "}"
 
 typedef struct refusal {
     const char *changes, *message;
@@ -41,14 +46,19 @@ static void unimplemented_parts_are_refused_by_name(void **state) {
     (void)state;
     static const refusal rows[] = {
         {"{'model': {'type': 'Unigram'}}", "model Unigram"},
-        {"{'model': {'byte_fallback': true}}", "byte_fallback"},
         {"{'model': {'dropout': 0.1}}", "dropout"},
         {"{'model': {'continuing_subword_prefix': '##'}}", "continuing_subword_prefix"},
         {"{'model': {'end_of_word_suffix': '</w>'}}", "end_of_word_suffix"},
         {"{'normalizer': {'type': 'Sequence', 'normalizers': [{'type': 'NFC'}, {'type': "
          "'Strip'}]}}",
          "normalizer Strip"},
-        {"{'pre_tokenizer': {'type': 'Metaspace'}}", "pre_tokenizer Metaspace"},
+        {"{'normalizer': {'type': 'Replace', 'pattern': {'Regex': ' +'}}}", "Replace with a Regex"},
+        {"{'normalizer': " REPLACE("", "x") "}", "empty String"},
+        {"{'normalizer': " REPLACE("x", "0123456789abcdef") "}", "16 bytes"},
+        {"{'pre_tokenizer': {'type': 'Whitespace'}}", "pre_tokenizer Whitespace"},
+        {"{'pre_tokenizer': {'type': 'Metaspace', 'add_prefix_space': true, 'prepend_scheme': "
+         "'odd'}}",
+         "prepend_scheme odd"},
         {"{'pre_tokenizer': {'type': 'Punctuation', 'behavior': 'Odd'}}", "behavior Odd"},
         {"{'pre_tokenizer': {'type': 'Sequence', 'pretokenizers': [" BYTE_LEVEL "," BYTE_LEVEL
          "]}}",
@@ -58,8 +68,13 @@ static void unimplemented_parts_are_refused_by_name(void **state) {
         {"{'post_processor': {'type': 'Sequence', 'processors': [" TEMPLATE(TEXT, "") "," TEMPLATE(
              TEXT, "") "]}}",
          "second TemplateProcessing"},
-        {"{'decoder': {'type': 'ByteFallback'}}", "decoder ByteFallback"},
-        {"{'decoder': null}", "one ByteLevel"},
+        {"{'decoder': {'type': 'WordPiece'}}", "decoder WordPiece"},
+        {"{'decoder': null}", "without a decoder"},
+        {DECODERS(FUSE "," REPLACE("a", "b")), "Replace is not supported in this place"},
+        {DECODERS(FUSE "," BYTE_LEVEL), "ByteLevel is not supported in this place"},
+        {DECODERS(BYTE_LEVEL "," FUSE), "Fuse is not supported in this place"},
+        {DECODERS(STRIP("0")), "Strip is not supported in this place"},
+        {DECODERS(FUSE "," STRIP("1")), "Strip with a stop"},
     };
     assert_all_refused(rows, WH_COUNT(rows), WH_UNSUPPORTED);
 }
@@ -97,6 +112,7 @@ static void broken_parts_are_named(void **state) {
         {"{'added_tokens': {}}", "added_tokens must be a list"},
         {"{'added_tokens': [{'content': 'x'}]}", "single_word"},
         {"{'normalizer': {'type': 'Sequence'}}", "\"normalizers\""},
+        {"{'pre_tokenizer': {'type': 'Metaspace', 'replacement': 'ab'}}", "one character"},
         {SPLIT("(a"), "missing closing parenthesis, in (a"},
         {SPLIT("a\\\\"), "does not compile"},
         {"{'post_processor': " TEMPLATE(SPECIAL "," TEXT, "-1") "}", "ids of s"},

@@ -1,0 +1,25 @@
+/* What a wh_tokenizer holds, and encoding for chat templates. */
+#ifndef WH_TEXT_TOKENIZER_H
+#define WH_TEXT_TOKENIZER_H
+
+#include "text/added_tokens.h"
+#include "text/bpe.h"
+#include "text/post_processor.h"
+#include "text/pre_tokenizer.h"
+#include "text/readings.h"
+#include "writehead/tokenizer.h"
+
+struct wh_tokenizer {
+    wh_added_tokens added;
+    wh_normalizer normalizer;
+    wh_pre_tokenizer pre_tokenizer;
+    wh_bpe model;
+    wh_post_processor post_processor;
+    wh_readings readings;
+};
+
+/* wh_tokenizer_encode for text that may be quoted in part. */
+wh_status wh_tokenizer_encode_passage(const wh_tokenizer *tokenizer, wh_passage passage,
+                                      bool add_special, int32_t **ids, size_t *count);
+
+#endif
