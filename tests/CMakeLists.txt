@@ -30,6 +30,7 @@ target_link_options(test_cache_property PRIVATE
                     LINKER:--wrap=calloc,--wrap=aligned_alloc,--wrap=wh_hash)
 if(WRITEHEAD_ENGINE)
   add_test_folder(engine LINK engine core)
+  target_link_options(test_engine_property PRIVATE LINKER:--wrap=calloc)
 endif()
 
 add_executable(decode ${PROJECT_SOURCE_DIR}/examples/decode.c)

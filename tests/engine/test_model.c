@@ -1,8 +1,5 @@
 /* The forward pass as an engine uses it: ragged batches, chosen rows and failures. */
-#include <jansson.h>
-#include <stdlib.h>
-#include <string.h>
-
+#include "random_checkpoint.h"
 #include "scratch_folder.h"
 #include "writehead/model.h"
 
@@ -10,39 +7,19 @@ enum { VOCABULARY = 50, HIDDEN = 24, LAYERS = 2, CONTEXT = 200, SEQUENCES = 3 };
 
 /* ---- A random gpt2 checkpoint, whose learned positions make every row depend on its place ---- */
 
-/* Adds name.weight, which is [rows][columns] or with 0 rows [columns], and perhaps name.bias. */
-static void add_module(json_t *header, int *floats, const char *scope, const char *name, int rows,
-                       int columns, bool biased) {
-    for (int bias = 0; bias <= biased; bias++) {
-        bool matrix = rows && !bias;
-        int start = *floats;
-        *floats += matrix ? rows * columns : columns;
-        json_t *shape = matrix ? json_pack("[ii]", rows, columns) : json_pack("[i]", columns);
-        char key[64];
-        snprintf(key, sizeof key, "%s%s.%s", scope, name, bias ? "bias" : "weight");
-        json_object_set_new(header, key,
-                            json_pack("{ss so s[ii]}", "dtype", "F32", "shape", shape,
-                                      "data_offsets", 4 * start, 4 * *floats));
-    }
-}
-
-static char *describe_tensors(int *floats) {
-    json_t *header = json_object();
-    add_module(header, floats, "", "wte", VOCABULARY, HIDDEN, false);
-    add_module(header, floats, "", "wpe", CONTEXT, HIDDEN, false);
-    add_module(header, floats, "", "ln_f", 0, HIDDEN, true);
+static void describe_tensors(tensor_list *tensors) {
+    add_module(tensors, "", "wte", VOCABULARY, HIDDEN, false);
+    add_module(tensors, "", "wpe", CONTEXT, HIDDEN, false);
+    add_module(tensors, "", "ln_f", 0, HIDDEN, true);
     for (int layer = 0; layer < LAYERS; layer++) {
         const char *scope = layer ? "h.1." : "h.0.";
-        add_module(header, floats, scope, "ln_1", 0, HIDDEN, true);
-        add_module(header, floats, scope, "ln_2", 0, HIDDEN, true);
-        add_module(header, floats, scope, "attn.c_attn", HIDDEN, 3 * HIDDEN, true);
-        add_module(header, floats, scope, "attn.c_proj", HIDDEN, HIDDEN, true);
-        add_module(header, floats, scope, "mlp.c_fc", HIDDEN, 4 * HIDDEN, true);
-        add_module(header, floats, scope, "mlp.c_proj", 4 * HIDDEN, HIDDEN, true);
+        add_module(tensors, scope, "ln_1", 0, HIDDEN, true);
+        add_module(tensors, scope, "ln_2", 0, HIDDEN, true);
+        add_module(tensors, scope, "attn.c_attn", HIDDEN, 3 * HIDDEN, true);
+        add_module(tensors, scope, "attn.c_proj", HIDDEN, HIDDEN, true);
+        add_module(tensors, scope, "mlp.c_fc", HIDDEN, 4 * HIDDEN, true);
+        add_module(tensors, scope, "mlp.c_proj", 4 * HIDDEN, HIDDEN, true);
     }
-    char *text = json_dumps(header, 0);
-    json_decref(header);
-    return text;
 }
 
 static int write_checkpoint(void **state) {
@@ -50,19 +27,10 @@ static int write_checkpoint(void **state) {
     json_t *config =
         json_pack("{ss si si si si si}", "model_type", "gpt2", "vocab_size", VOCABULARY, "n_embd",
                   HIDDEN, "n_layer", LAYERS, "n_head", 3, "n_positions", CONTEXT);
-    assert_int_equal(json_dump_file(config, "config.json", 0), 0);
-    json_decref(config);
-
-    int floats = 0;
-    char *header = describe_tensors(&floats);
-    FILE *file = fopen("model.safetensors", "wb");
-    assert_non_null(file);
-    fwrite(&(uint64_t){strlen(header)}, 8, 1, file);
-    fputs(header, file);
-    free(header);
-    unsigned short seed[3] = {1, 2, 3};
-    for (int i = 0; i < floats; i++) fwrite(&(float){(float)erand48(seed) - 0.5F}, 4, 1, file);
-    return fclose(file);
+    tensor_list tensors = {0};
+    describe_tensors(&tensors);
+    write_random_checkpoint(config, &tensors, 0);
+    return 0;
 }
 
 /* ---- A loaded model with a cache of five pages ---- */

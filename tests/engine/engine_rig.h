@@ -1,0 +1,38 @@
+/* Small models for the engine's tests, with the small tokenizer. */
+#ifndef WH_TESTS_ENGINE_RIG_H
+#define WH_TESTS_ENGINE_RIG_H
+
+#include "scratch_folder.h"
+#include "tokenizer_file.h"
+#include "writehead/engine.h"
+
+enum {
+    RIG_VOCABULARY = 270, /* the tokenizer lacks the ids from ID_FIRST_ADDED on */
+    RIG_CONTEXT = 768,
+    RIG_WINDOW = 70,
+    ID_POISON = 0, /* its embedding is NaN */
+    ID_EOS = '$',
+};
+
+/* Which of a model's two layers have a window. */
+typedef enum rig_kind { NO_WINDOW, ONE_WINDOW, ALL_WINDOWS, RIG_KINDS } rig_kind;
+
+/* A test group's set-up and tear-down. */
+int rig_open(void **state);
+int rig_close(void **state);
+
+const wh_model *rig_model(rig_kind kind);
+
+/* The bytes of this many tokens in both layers. */
+size_t rig_bytes(wh_type type, wh_type value_type, int tokens);
+
+/* Fills in the model and the tokenizer, and one thread unless desc asks for more. */
+wh_engine *rig_engine(rig_kind kind, wh_engine_desc desc);
+
+/* Fills tokens[count] with letters that depend on the seed. */
+wh_prompt rig_prompt(int32_t *tokens, int count, int seed);
+
+/* No request is open and no page is live. */
+void assert_idle(const wh_engine *engine);
+
+#endif
