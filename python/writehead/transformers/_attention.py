@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
 from writehead import attention
@@ -13,16 +14,13 @@ from writehead.transformers._layer import NewTokens
 
 NAME = "writehead"
 
-# Models pass these to kernels that choose keys themselves, and then leave the choice out of the mask.
+# Models pass these to kernels that choose keys, and then leave the choice out of the mask.
 UNSUPPORTED = ("indices", "block_indices")
 
 
 def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     """sdpa's mask: booleans, or None where causality alone, from the top left, says the same."""
-    model = sys.modules.get(type(config).__module__.replace(".configuration_", ".modeling_"))
-    is_builtin = model is not None and model.__name__.startswith("transformers.models.")
-    # Such a model would add our booleans to its own scores, and its output would be wrong.
-    if is_builtin and _has_own_attention(vars(model)):
+    if _needs_its_own_attention(type(config).__module__):
         raise ValueError(
             f"{config.model_type} models compute attention themselves, so they cannot take "
             f'attn_implementation="{NAME}"'
@@ -30,8 +28,20 @@ def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     return sdpa_mask(**options)
 
 
-def _has_own_attention(names: dict[str, Any]) -> bool:
-    return "ALL_ATTENTION_FUNCTIONS" not in names and any(n.endswith("Attention") for n in names)
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _needs_its_own_attention(config_module: str) -> bool:
+    """Such a model would add our booleans to its scores, and its output would be wrong."""
+    module = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
+    models = [
+        model
+        for model in (vars(module) if module else {}).values()
+        if isinstance(model, type) and issubclass(model, PreTrainedModel)
+    ]
+    takes_kernels = any(
+        model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn
+        for model in models
+    )
+    return bool(models) and not takes_kernels
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:

@@ -86,7 +86,11 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
         assert self.pages is not None
-        out: Tensor = self.pages.attend(query, tail_mask=self.is_sliding, **options)
+        if self.is_sliding:
+            # In a first step no page is gone, so the mask alone decides, as in transformers.
+            is_first = query.shape[2] == self.length
+            options = options | {"tail_mask": True, "window": self.length if is_first else None}
+        out: Tensor = self.pages.attend(query, **options)
         return out
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
