@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from bench import chart, report
-from bench.cases import PRECISIONS, BenchError, Case, bench_attention, list_cases
+from bench.cases import PRECISIONS, BenchError, bench_attention, choose_cases, list_cases
 from bench.contenders import Contender, Writehead
 from bench.peer_ggml import Ggml, compile_driver
 from bench.peer_onnxruntime import OnnxRuntime
@@ -71,14 +71,6 @@ def make_parser() -> argparse.ArgumentParser:
     add("--chart", type=output_file, metavar="FILE", help="save the chart, as SVG")
     add("--load", type=Path, metavar="FILE", help="report on saved measurements, and time nothing")
     return parser
-
-
-def choose_cases(known: list[Case], names: list[str]) -> list[Case]:
-    known_names = [case.name for case in known]
-    for name in names:
-        if name not in known_names:
-            raise BenchError(f"there is no case '{name}'; the cases are {', '.join(known_names)}")
-    return [case for case in known if case.name in names or not names]
 
 
 def choose_contenders(options: argparse.Namespace, scratch: Path) -> list[Contender]:

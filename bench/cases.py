@@ -63,3 +63,11 @@ def bench_attention(program: Path, *options: str) -> Any:
 def list_cases(program: Path, precision: Precision) -> list[Case]:
     rows = bench_attention(program, "--list", "--kv", precision.ours)["cases"]
     return [Case(**{field.name: row[field.name] for field in fields(Case)}) for row in rows]
+
+
+def choose_cases(known: list[Case], names: list[str]) -> list[Case]:
+    known_names = [case.name for case in known]
+    for name in names:
+        if name not in known_names:
+            raise BenchError(f"there is no case '{name}'; the cases are {', '.join(known_names)}")
+    return [case for case in known if case.name in names or not names]

@@ -90,6 +90,13 @@ def time_passes(run: Callable[[], object], seconds: float) -> list[float]:
     return [end - start for start, end in itertools.pairwise(marks)]
 
 
+def time_workload(case: Case, workload: Workload, seconds: float) -> tuple[float, Array]:
+    """The microseconds of a layer, and the rows of the output that are checked."""
+    time_passes(workload.run, WARM_UP_SHARE * seconds)
+    median = statistics.median(time_passes(workload.run, seconds))
+    return 1e6 * median / case.layers, checked_rows(case, workload.output())
+
+
 class Peer(Contender):
     """Another implementation, which is loaded only in the processes that time it."""
 
@@ -103,10 +110,7 @@ class Peer(Contender):
     ) -> tuple[float, Array]:
         os.dup2(2, 1)  # what a peer prints must not land in the table
         try:
-            workload = self.prepare(case, variant, threads)
-            time_passes(workload.run, WARM_UP_SHARE * seconds)
-            median = statistics.median(time_passes(workload.run, seconds))
-            return 1e6 * median / case.layers, checked_rows(case, workload.output())
+            return time_workload(case, self.prepare(case, variant, threads), seconds)
         except Exception as error:  # each peer has exception types of its own
             raise BenchError(f"{type(error).__name__}: {error}") from None
 

@@ -2,6 +2,8 @@
 
 import math
 import multiprocessing
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,33 +38,48 @@ class PyTorch(Peer):
         import torch
 
         torch.set_num_threads(threads)
-        dtype = getattr(torch, variant["type"])
-
-        def cache(block: Array) -> list[Any]:
-            stored = torch.from_numpy(block).to(dtype).view(torch.uint8).numpy()
-            return list(torch.from_numpy(replicate(case, stored)).view(dtype))
-
-        inputs = make_inputs(case)
-        keys = cache(inputs.k)
-        # The fused kernel needs values as wide as the keys, so a latent case passes the keys whole.
-        values = keys if case.latent else cache(inputs.v)
-        q = torch.from_numpy(inputs.q).to(dtype).transpose(1, 2).contiguous()
-        if variant["groups"] == "group as rows":
-            q = q.reshape(case.batch, case.kv_heads, -1, case.head_dim)
-        elif variant["groups"] == "rows for each thread":
-            q = q.reshape(1, math.gcd(case.heads, threads), -1, case.head_dim)
-        attention = torch.nn.functional.scaled_dot_product_attention
-        causal, grouped = case.queries > 1, q.shape[1] != case.kv_heads
+        q, keys, values = make_tensors(case, variant["type"])
+        q, attend = sdpa_form(case, variant, threads, q)
         out = torch.empty(0)
 
         def run() -> None:
             nonlocal out
             with torch.inference_mode():
                 for k, v in zip(keys, values, strict=True):
-                    out = attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+                    out = attend(q, k, v)
 
-        def output() -> Array:
-            heads = out.reshape(case.batch, case.heads, case.queries, -1)
-            return np.asarray(heads.transpose(1, 2).float())
+        return Workload(run, lambda: as_rows(case, out))
 
-        return Workload(run, output)
+
+def make_tensors(case: Case, type_name: str) -> tuple[Any, list[Any], list[Any]]:
+    """The queries, and each layer's keys and values, as [batch][heads][tokens][dim]."""
+    import torch
+
+    dtype = getattr(torch, type_name)
+
+    def cache(block: Array) -> list[Any]:
+        stored = torch.from_numpy(block).to(dtype).view(torch.uint8).numpy()
+        return list(torch.from_numpy(replicate(case, stored)).view(dtype))
+
+    inputs = make_inputs(case)
+    keys = cache(inputs.k)
+    # The fused kernel needs values as wide as the keys, so a latent case passes the keys whole.
+    values = keys if case.latent else cache(inputs.v)
+    return torch.from_numpy(inputs.q).to(dtype).transpose(1, 2).contiguous(), keys, values
+
+
+def sdpa_form(case: Case, variant: Variant, threads: int, q: Any) -> tuple[Any, Callable[..., Any]]:
+    """The queries in the variant's shape, and the function of them, k and v."""
+    from torch.nn.functional import scaled_dot_product_attention
+
+    if variant["groups"] == "group as rows":
+        q = q.reshape(case.batch, case.kv_heads, -1, case.head_dim)
+    elif variant["groups"] == "rows for each thread":
+        q = q.reshape(1, math.gcd(case.heads, threads), -1, case.head_dim)
+    grouped = q.shape[1] != case.kv_heads
+    return q, partial(scaled_dot_product_attention, is_causal=case.queries > 1, enable_gqa=grouped)
+
+
+def as_rows(case: Case, out: Any) -> Array:
+    heads = out.detach().reshape(case.batch, case.heads, case.queries, -1)
+    return np.asarray(heads.transpose(1, 2).float())
