@@ -36,6 +36,7 @@ wh_status wh_answer_text_create(const wh_tokenizer *tokenizer, const wh_request_
         free(made);
         return status;
     }
+    if (!request->chat_reply) wh_decoder_continue(made->decoder);
     made->request = request;
     *text = made;
     return WH_OK;
