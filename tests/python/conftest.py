@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from mock_hub import running_hub
 from program import Program
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -42,3 +43,9 @@ def saved_llama(tmp_path_factory):
 def llama(saved_llama, tmp_path):
     """The folder of a small random model, which the test may change."""
     return shutil.copytree(saved_llama, tmp_path / "llama")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with running_hub(tmp_path, monkeypatch) as running:
+        yield running

@@ -6,7 +6,7 @@ import pty
 import re
 
 import pytest
-from test_hub import FIRST, REPO, hub  # noqa: F401
+from mock_hub import FIRST, REPO
 
 
 def test_every_listed_command_has_help_with_an_example(program):
@@ -81,7 +81,7 @@ def test_progress_is_redrawn_in_place_on_a_terminal(program, llama):
     assert shown.startswith(b"\r") and b"100%" in shown and shown.count(b"\n") == 1
 
 
-def test_a_download_shows_a_line_a_file_and_a_cached_model_shows_none(program, llama, hub):  # noqa: F811
+def test_a_download_shows_a_line_a_file_and_a_cached_model_shows_none(program, llama, hub):
     hub.commits[FIRST] = {path.name: path.read_bytes() for path in llama.iterdir()}
     first, second = (program.run("generate", REPO, "--prompt=a") for _ in range(2))
     finished = re.findall(r"^(\S+) +\[#+\] 100% (.+) of \2$", first.stderr.decode(), re.M)
