@@ -1,8 +1,13 @@
 # A project of its own, on an installed writehead:
 #   cmake -B build -DCMAKE_PREFIX_PATH=PREFIX && cmake --build build
 cmake_minimum_required(VERSION 3.20)
-project(decode LANGUAGES C)
+project(examples LANGUAGES C)
 
 find_package(writehead 0.1 REQUIRED)
 add_executable(decode decode.c)
 target_link_libraries(decode PRIVATE writehead::writehead)
+
+if(TARGET writehead::writehead-engine)
+  add_executable(batch batch.c)
+  target_link_libraries(batch PRIVATE writehead::writehead-engine)
+endif()

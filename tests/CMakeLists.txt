@@ -31,6 +31,8 @@ target_link_options(test_cache_property PRIVATE
 if(WRITEHEAD_ENGINE)
   add_test_folder(engine LINK engine core)
   target_link_options(test_engine_property PRIVATE LINKER:--wrap=calloc)
+  add_executable(batch ${PROJECT_SOURCE_DIR}/examples/batch.c)
+  target_link_libraries(batch PRIVATE writehead-engine)
 endif()
 
 add_executable(decode ${PROJECT_SOURCE_DIR}/examples/decode.c)
