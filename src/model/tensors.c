@@ -299,7 +299,7 @@ static finder locate(finder root, const char *module, bool prefixed) {
 wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetensors *store,
                           wh_tensors *tensors) {
     const wh_model_names *names = architecture->family->model;
-    *tensors = (wh_tensors){0};
+    *tensors = (wh_tensors){store};
     tensors->blocks = wh_calloc(architecture->layers, sizeof *tensors->blocks, "the layers");
     if (!tensors->blocks) return WH_NO_MEMORY;
     tensors->layers = architecture->layers;
@@ -317,6 +317,12 @@ wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetens
     f = within_number(layers, tensors->layers);
     if (has(&f, "enorm", ".weight")) return WH_OK;
     return refuse_unexpected(&f, architecture->norms->attention, ".weight");
+}
+
+void wh_tensors_evict(const wh_tensors *tensors) {
+    const wh_mapped_file *file;
+    for (int shard = 0; (file = wh_safetensors_file(tensors->store, shard)); shard++)
+        wh_safetensors_evict(file->data, file->bytes);
 }
 
 void wh_tensors_free(wh_tensors *tensors) {

@@ -31,6 +31,7 @@ typedef struct wh_block_tensors {
 } wh_block_tensors;
 
 typedef struct wh_tensors {
+    const wh_safetensors *store;
     wh_module embedding, positions, final_norm;
     wh_module head; /* absent if it is the embedding table */
     int layers;
@@ -42,6 +43,10 @@ typedef struct wh_tensors {
 wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetensors *store,
                           wh_tensors *tensors);
 void wh_tensors_free(wh_tensors *tensors);
+
+/* Drops all of the store's files from the resident set. Each matrix is evicted as it is packed, but
+ * reading one also maps the pages around it, which adds up over many small ones. */
+void wh_tensors_evict(const wh_tensors *tensors);
 
 static inline bool wh_module_exists(const wh_module *module) { return module->part.outputs > 0; }
 

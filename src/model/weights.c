@@ -129,8 +129,10 @@ static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights
     if (!weights->head) weights->head = weights->embedding;
     WH_TRY(pack_linear(p, &from->positions, 1, p->store.type, &weights->positions));
     WH_TRY(pack_norm(p, &from->final_norm, &weights->final_norm));
-    for (int layer = 0; layer < weights->layers; layer++)
+    for (int layer = 0; layer < weights->layers; layer++) {
         WH_TRY(pack_block(p, &from->blocks[layer], layer, &weights->blocks[layer]));
+        wh_tensors_evict(from);
+    }
     weights->bytes = p->bytes;
     return WH_OK;
 }
