@@ -15,6 +15,11 @@ const wh_code_range *wh_unicode_recent(size_t *count);
 
 bool wh_unicode_is_space(int32_t code);
 
+/* str.isspace, for chat templates, also counts four separators among the control characters. */
+static inline bool wh_unicode_is_python_space(int32_t code) {
+    return (code >= 0x1C && code <= 0x1F) || wh_unicode_is_space(code);
+}
+
 /* \w in Rust's regex crate. */
 bool wh_unicode_is_word(int32_t code);
 

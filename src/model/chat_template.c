@@ -1,0 +1,112 @@
+/* Finds a checkpoint's chat template and its special tokens, where transformers looks for them. */
+#include "text/chat_template.h"
+
+#include "checkpoint/config.h"
+#include "checkpoint/files.h"
+#include "checkpoint/json_file.h"
+#include "model/model.h"
+#include "text/fields.h"
+
+static bool ends_with(const char *text, const char *end) {
+    size_t length = strlen(text), end_length = strlen(end);
+    return length >= end_length && strcmp(text + length - end_length, end) == 0;
+}
+
+/* A file that does not exist reads as one with no keys. */
+static wh_status read_optional(wh_checkpoint *checkpoint, const char *file, wh_config *config) {
+    wh_status status = wh_config_read(checkpoint, file, config);
+    return status == WH_NOT_FOUND ? WH_OK : status;
+}
+
+/* Each is a string, or an object whose content is. */
+static wh_status copy_tokens(json_t *object, json_t *tokens) {
+    const char *key;
+    json_t *value;
+    json_object_foreach(object, key, value) {
+        json_t *text = json_is_object(value) ? json_object_get(value, "content") : value;
+        if (ends_with(key, "_token") && json_is_string(text) && json_object_set(tokens, key, text))
+            return WH_FAIL(WH_NO_MEMORY, "out of memory for the special tokens");
+    }
+    return WH_OK;
+}
+
+static wh_status read_tokens(wh_checkpoint *checkpoint, const wh_config *config, json_t *tokens) {
+    WH_TRY(copy_tokens(config->object, tokens));
+    WH_TRY(copy_tokens(json_object_get(config->object, "extra_special_tokens"), tokens));
+    if (wh_config_get(config, "added_tokens_decoder")) return WH_OK;
+    wh_config older = {0};
+    wh_status status = read_optional(checkpoint, "special_tokens_map.json", &older);
+    if (status == WH_OK) status = copy_tokens(older.object, tokens);
+    wh_config_close(&older);
+    return status;
+}
+
+static wh_status compile(const char *path, wh_span source, json_t *tokens,
+                         wh_chat_template **made) {
+    wh_status status = wh_chat_template_compile(source, tokens, made);
+    return status == WH_OK ? WH_OK : WH_FAIL(status, "%s: %s", path, wh_last_error());
+}
+
+/* chat_template is the source, or a list of sources by name. */
+static wh_status open_in_json(const wh_config *config, json_t *tokens, wh_chat_template **made) {
+    const json_t *entry = wh_config_get(config, "chat_template"), *source = entry;
+    if (!entry) return WH_FAIL(WH_NOT_FOUND, "%s has no chat_template", config->path);
+    if (json_is_object(entry)) source = json_object_get(entry, "default");
+    for (size_t i = 0; i < json_array_size(entry); i++) {
+        const json_t *named = json_array_get(entry, i);
+        const char *name = json_string_value(json_object_get(named, "name"));
+        if (name && strcmp(name, "default") == 0) source = json_object_get(named, "template");
+    }
+    if (json_is_string(source)) return compile(config->path, wh_field_span(source), tokens, made);
+    return WH_FAIL(WH_CORRUPT,
+                   "%s: chat_template must be a string, or a list with a template named default",
+                   config->path);
+}
+
+static wh_status open_file(const char *path, bool is_json, json_t *tokens,
+                           wh_chat_template **made) {
+    if (is_json) {
+        wh_config config = {path};
+        WH_TRY(wh_json_read_file(path, &config.object));
+        wh_status status = open_in_json(&config, tokens, made);
+        wh_config_close(&config);
+        return status;
+    }
+    wh_mapped_file file;
+    WH_TRY(wh_file_map(path, &file));
+    wh_status status = compile(path, (wh_span){file.data, file.bytes}, tokens, made);
+    wh_file_unmap(&file);
+    return status;
+}
+
+static wh_status open_own(wh_checkpoint *checkpoint, const wh_config *config, json_t *tokens,
+                          wh_chat_template **made) {
+    const char *path;
+    wh_status status = wh_checkpoint_file(checkpoint, "chat_template.jinja", &path);
+    if (status == WH_OK) return open_file(path, false, tokens, made);
+    if (status != WH_NOT_FOUND) return status;
+    if (wh_config_get(config, "chat_template")) return open_in_json(config, tokens, made);
+    status = wh_checkpoint_file(checkpoint, "chat_template.json", &path);
+    if (status == WH_OK) return open_file(path, true, tokens, made);
+    if (status != WH_NOT_FOUND) return status;
+    return WH_FAIL(WH_NOT_FOUND,
+                   "%s has no chat template, so it is probably a base model; use its instruct or "
+                   "chat version, or name a template file",
+                   wh_checkpoint_name(checkpoint));
+}
+
+wh_status wh_model_open_chat_template(wh_model *model, const char *path,
+                                      wh_chat_template **chat_template) {
+    WH_REQUIRE(model);
+    WH_REQUIRE(chat_template);
+    wh_config config = {0};
+    json_t *tokens = json_object();
+    wh_status status = read_optional(model->checkpoint, "tokenizer_config.json", &config);
+    if (status == WH_OK) status = read_tokens(model->checkpoint, &config, tokens);
+    if (status == WH_OK)
+        status = path ? open_file(path, ends_with(path, ".json"), tokens, chat_template)
+                      : open_own(model->checkpoint, &config, tokens, chat_template);
+    json_decref(tokens);
+    wh_config_close(&config);
+    return status;
+}

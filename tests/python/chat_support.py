@@ -1,0 +1,79 @@
+"""Chat templates through ctypes."""
+
+import ctypes
+import json
+import weakref
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int32, c_int64, c_size_t, c_void_p
+
+from tokenizer_support import LIBC
+
+UNSUPPORTED = 2
+CONSTANTS = {"bos_token": "<s>", "eos_token": "</s>"}
+
+
+class TemplateError(Exception):
+    def __init__(self, status, message):
+        super().__init__(message)
+        self.status = status
+
+
+class Message(ctypes.Structure):
+    _fields_ = [("role", c_char_p), ("content", c_char_p), ("length", c_size_t), ("name", c_char_p)]
+
+
+class Chat(ctypes.Structure):
+    _fields_ = [
+        ("messages", POINTER(Message)),
+        ("count", c_size_t),
+        ("variables", c_char_p),
+        ("no_reply", c_bool),
+        ("time", c_int64),
+    ]
+
+
+def make_chat(messages, add_generation_prompt=True, **variables):
+    array = (Message * len(messages))()
+    for slot, message in zip(array, messages, strict=True):
+        slot.role, slot.content = message["role"].encode(), message["content"].encode()
+        slot.length = len(message["content"].encode())
+        slot.name = message["name"].encode() if "name" in message else None
+    return Chat(array, len(array), json.dumps(variables).encode(), not add_generation_prompt)
+
+
+class Template:
+    def __init__(self, engine, opener, *arguments):
+        self.engine = engine
+        self.handle = c_void_p()
+        self.check(opener(*arguments, byref(self.handle)))
+        weakref.finalize(self, engine.wh_chat_template_destroy, self.handle)
+
+    @classmethod
+    def from_source(cls, engine, source, constants=CONSTANTS):
+        data = source.encode()
+        arguments = data, c_size_t(len(data)), json.dumps(constants).encode()
+        return cls(engine, engine.wh_chat_template_create, *arguments)
+
+    def check(self, status):
+        if status:
+            raise TemplateError(status, self.engine.wh_last_error().decode())
+
+    def render(self, messages, **options):
+        chat, text, length = make_chat(messages, **options), c_void_p(), c_size_t()
+        self.check(self.engine.wh_chat_render(self.handle, byref(chat), byref(text), byref(length)))
+        result = ctypes.string_at(text, length.value).decode()
+        LIBC.free(text)
+        return result
+
+    def encode(self, tokenizer, messages, **options):
+        chat, ids, count = make_chat(messages, **options), POINTER(c_int32)(), c_size_t()
+        arguments = self.handle, tokenizer.handle, byref(chat), byref(ids), byref(count)
+        self.check(self.engine.wh_chat_encode(*arguments))
+        result = ids[: count.value]
+        LIBC.free(ids)
+        return result
+
+
+def conversation(*contents, system=None):
+    """The user and the assistant take turns."""
+    turns = [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]
+    return turns if system is None else [{"role": "system", "content": system}, *turns]

@@ -1,0 +1,121 @@
+"""Templates print what they print in Jinja2, set up as transformers sets it up."""
+
+import os
+from pathlib import Path
+
+import pytest
+from chat_support import CONSTANTS, UNSUPPORTED, Template, TemplateError, conversation
+from template_generator import VARIABLES, random_expression, random_template
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
+MESSAGES = [
+    *conversation(" Hi,\tyou ", "a\0b", system="Be brief."),
+    {"role": "user", "content": "é?", "name": "Al"},
+]
+GENERATED = int(os.environ.get("WRITEHEAD_GENERATED_TEMPLATES", "600"))
+PUBLISHED = Path(
+    os.environ.get("WRITEHEAD_TEMPLATES", Path(__file__).parents[3] / "shared/templates")
+)
+FAILS = "(fails)"
+
+
+def expected(source, messages, **options):
+    defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **CONSTANTS}
+    try:
+        return _compile_jinja_template(source).render(messages=messages, **defaults | options)
+    except Exception:
+        return FAILS
+
+
+def actual(engine, source, messages, **options):
+    """Raises for a construct that is refused."""
+    try:
+        return Template.from_source(engine, source).render(messages, **options)
+    except TemplateError as error:
+        if error.status == UNSUPPORTED:
+            raise
+        return FAILS
+
+
+SNIPPETS = [
+    "",
+    "a\n\n",
+    "a\r\nb\rc{{ 'd\r\ne' }}\r\n",
+    "  {% if true %}\n  a\n  {% endif %}\n  {# c #}\n  {{ 1 }}\n",
+    "{{ 1 }}  {% if true %}\n\n{%+ endif +%}\n{#+ c +#}\n{#-#} }} %} { {",
+    r"""{{ 'a\n\t\\\'\"\x41\u00e9\U0001F600\101\0\q' "b" '%}}}' }}""" + "{{ 'a\\\nb' }}",
+    "{{ {'a': {'b': 1}} }}{{ [[1, 2]].0.1 }}{{ () }}{{ 1, }}{{ 1if true else 2 }}{{ 0 if 0else 1 }}",
+    "{{ [0.1, 100.0, 1e16, 1e15, 1e-4, 1e-5, -0.0, 1 / 3, 2.5E3, 123456789.125] }}",
+    "{{ -7 // 2 }} {{ -7 % 3 }} {{ 7 % -3 }} {{ true + true }} {{ 1 == 1.0 }} {{ -n|string }}",
+    "{{ 1 + 2 * 3 ~ '' if false else 2 * 3 ~ 4 }}{{ not 1 == 2 and 'a' or 'b' }}{{ 'a' + ' b '|trim }}",
+    r"{{ ['\x00\x7f\xa0\xe9\u200b\u4e00\U000e0001', '\'', '\'\"', u] }}",
+    r"{{ '\b\f\x1f\x7f\u2028</'|tojson }}{{ {1: [], none: {}, 1.5: ()}|tojson(indent='\t') }}",
+    r"{{ '\x1c\x85\u3000a\u200b '|trim }}",
+    "{{ d.items()|length }}{{ d['items'] }}{{ d.keys()|join }}{{ d.nothing }}{{ none.x }}{{ s[99] }}",
+    "{{ [d]|map(attribute='items.1')|first }}{{ none|select|list }}{{ 1 if []|select else 2 }}",
+    "{% set x = 1 %}{% for i in xs %}{{ x }}{% set x = x + 1 %}{{ x }}{% endfor %}{{ x }}{{ i }}",
+    "{% for a in xs %}{% for b in a %}{{ loop.index }}{% endfor %}{{ loop.revindex0 }}{% endfor %}",
+    "{% for a, (b, c) in [(1, 'xy')]: %}{{ a }}{{ c }}{% endfor %}",
+    "{% set ns = namespace({'a': 0}) %}{% for x in xs if ns.a < 2 %}{% set ns.a = ns.a + 1 %}{{ x }}|{% endfor %}",
+    "{% set a = s + 'x' %}{% set b = a + 'y' %}{% set c = a + 'z' %}{{ a[:2] + '!' }}{{ a }}{{ b }}{{ c }}",
+    "{% macro f(k) %}{{ k }}{{ f(k - 1) if k }}{% endmacro %}{{ f(3) }}{{ f(k=1)|length }}",
+    "{% set messages = messages[1:] %}{{ messages[0].content }}{{ messages[-1].name }}{{ tools }}",
+    "{{ strftime_now is defined }} {{ strftime_now('%Y')|length }}",
+    "{% if false %}{{ s|wordwrap }}{{ s.zfill(2) }}{{ 2 ** 3 }}{{ s is lower }}{% endif %}done",
+]
+FAILING = [
+    "{{ raise_exception('no') }}",
+    "{{ u.x }}",
+    "{{ 'a' + 1 }}",
+    "{{ 'a' + u }}",
+    "{{ 1 // 0 }}",
+    "{{ u|tojson }}",
+    "{{ xs|select|length }}",
+    "{% set s.a = 1 %}",
+    "{% set a, b = xs %}",
+    "{% macro f(a) %}{% endmacro %}{{ f(1, a=2) }}",
+    "{% for x in none %}{% endfor %}",
+    *["{{ }}", "{{ 1 2 }}", "{{ 'a }}", "{{ (1 }}", "{{ 1", "{# c", "{{ $ }}", "{{ '\\x4' }}"],
+    *["{% if 1 %}", "{% endif %}", "{% if 1 %}{% endfor %}", "{% %}", "{% set 1 = 2 %}"],
+]
+
+
+@pytest.mark.parametrize("source", SNIPPETS + FAILING, ids=ascii)
+def test_snippets(engine, source):
+    wanted = expected(source, MESSAGES, **VARIABLES)
+    assert (wanted == FAILS) == (source in FAILING)
+    assert actual(engine, source, MESSAGES, **VARIABLES) == wanted
+
+
+@pytest.mark.parametrize("generate", [random_expression, random_template])
+def test_generated_templates(engine, generate):
+    printed = 0
+    for seed in range(GENERATED):
+        source = generate(seed)
+        try:
+            ours = actual(engine, source, MESSAGES, **VARIABLES)
+        except TemplateError:
+            continue
+        assert ours == expected(source, MESSAGES, **VARIABLES), source
+        printed += ours != FAILS
+    assert printed > 0.7 * GENERATED
+
+
+CONVERSATIONS = [
+    conversation("Hi"),
+    conversation(" Hi\n", "", "", system=" Be brief. /no_think"),
+    conversation("1+1?", "<think>\nSo.\n</think>\n\n2", "Sure?", '<think>Yes</think> It\'s "2".'),
+    conversation("a\r\n\r\nb", "c", "<tool_response>d</tool_response>", system=""),
+    [*MESSAGES, {"role": "tool", "content": "42"}, *conversation("x", system="Again")],
+]
+
+
+@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs a folder of published templates")
+@pytest.mark.parametrize("path", sorted(PUBLISHED.glob("*.jinja")), ids=lambda path: path.stem)
+def test_published_templates(engine, path):
+    source = path.read_text(encoding="utf-8")
+    for messages in CONVERSATIONS:
+        for options in {}, {"add_generation_prompt": False}, {"enable_thinking": False}:
+            assert actual(engine, source, messages, **options) == expected(
+                source, messages, **options
+            )
