@@ -98,6 +98,10 @@ static wh_status parse_object(const char *path, const wh_mapped_file *file, json
     return WH_OK;
 }
 
+wh_status wh_json_read_text(const char *name, const char *text, json_t **object) {
+    return parse_object(name, &(wh_mapped_file){text, strlen(text)}, object);
+}
+
 wh_status wh_json_read_file(const char *path, json_t **object) {
     wh_mapped_file file;
     WH_TRY(wh_file_map(path, &file));

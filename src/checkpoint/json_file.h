@@ -16,6 +16,9 @@ enum { WH_MAX_JSON_MIB = 128 };
  * are harmless where nothing looks at them, and are refused where a number is needed. */
 wh_status wh_json_read_file(const char *path, json_t **object);
 
+/* The same for a file's content, which messages call `name`. */
+wh_status wh_json_read_text(const char *name, const char *text, json_t **object);
+
 /* json_loadb, whatever the locale. */
 json_t *wh_json_parse(const char *text, size_t length, size_t flags, json_error_t *error);
 

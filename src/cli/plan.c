@@ -12,8 +12,11 @@
 #include "cli/floor.h"
 #include "cli/plan_report.h"
 #include "cli/quantity.h"
+#include "cli/runner.h"
+#include "cli/text_file.h"
+#include "layer/linear.h"
 
-enum { DEFAULT_TOKENS = 4096, DEFAULT_CHUNK = 256 };
+enum { DEFAULT_TOKENS = 4096 };
 
 /* A model in plain numbers. One that was not given is 0. */
 typedef struct plain_model {
@@ -25,9 +28,7 @@ typedef struct options {
     const char *model, *plot;
     plain_model plain;
     int64_t tokens, batch, memory, weight_bytes, bandwidth, arithmetic;
-    cli_kv_types kv;
-    wh_type weights;
-    int prefill_chunk, threads;
+    runner_options run; /* the types, the chunk and the threads of the run that is planned */
     bool measure, json;
 } options;
 
@@ -55,10 +56,8 @@ static bool parse(options *o, quantities *q, int argc, const char **argv, int *c
             {"batch", "N", "sequences (default: 1)", .text = &q->batch},
             {"memory", "SIZE", "say how many tokens and sequences fit in this", .bytes = &o->memory,
              .high = INT64_MAX},
-            {"kv", "TYPE", "f32, f16, bf16, int8, int4, or KEYS,VALUES (default: the checkpoint's)",
-             .kv_types = &o->kv},
-            {"weights", "TYPE", "f32, f16, bf16, int8 or int4 (default: the checkpoint's)",
-             .type = &o->weights},
+            runner_kv_option(&o->run),
+            runner_weights_option(&o->run),
             {"weight-bytes", "SIZE", "the size of the weights (default: counted from the config)",
              .bytes = &o->weight_bytes, .high = INT64_MAX},
             {"bandwidth", "RATE", "bound the speed at this rate of reading, such as 50GB/s",
@@ -68,9 +67,7 @@ static bool parse(options *o, quantities *q, int argc, const char **argv, int *c
             {"measure", NULL, "measure on this machine the rates that are not given",
              .flag = &o->measure},
             {"plot", "FILE.svg", "draw size against context for each kind", .text = &o->plot},
-            {"prefill-chunk", "N",
-             "the most tokens in one pass, which a window's pages must also hold (default: 256)",
-             .integer = &o->prefill_chunk, .low = 1, WH_MAX_TOKENS},
+            runner_chunk_option(&o->run),
             {"layers", "N", "in place of MODEL: layers", .integer = &m->layers, .low = 1,
              WH_MAX_LAYERS},
             {"heads", "N", "query heads", .integer = &m->heads, .low = 1, WH_MAX_HEADS},
@@ -84,7 +81,7 @@ static bool parse(options *o, quantities *q, int argc, const char **argv, int *c
              .integer = &m->latent_rank, .low = 1, WH_MAX_DIM},
             {"rope-dim", "N", "MLA: width of the rotated key beside it (default: 64)",
              .integer = &m->rope_dim, .low = 0, WH_MAX_DIM},
-            cli_threads_option(&o->threads),
+            cli_threads_option(&o->run.threads),
             cli_json_option(&o->json),
         }};
     return cli_parse(&syntax, argc, argv, code);
@@ -149,11 +146,23 @@ typedef struct source {
     wh_config config;
 } source;
 
+static wh_status read_piped_config(const char *path, wh_config *config) {
+    char *text = NULL;
+    config->path = strcmp(path, "-") == 0 ? "standard input" : path;
+    wh_status status = text_file_read(path, &text);
+    if (status == WH_OK && !*text) status = WH_FAIL(WH_CORRUPT, "%s is empty", config->path);
+    if (status == WH_OK) status = wh_json_read_text(config->path, text, &config->object);
+    free(text);
+    return status;
+}
+
 static wh_status read_config(const char *model, source *s) {
     struct stat info;
-    const char *ending = strrchr(model, '.');
-    if (stat(model, &info) == 0 ? !S_ISDIR(info.st_mode)
-                                : ending && strcmp(ending, ".json") == 0 && !strstr(model, "://")) {
+    bool exists = stat(model, &info) == 0;
+    if (strcmp(model, "-") == 0 || (exists && S_ISFIFO(info.st_mode)))
+        return read_piped_config(model, &s->config);
+    const char *ending = strstr(model, "://") ? NULL : strrchr(model, '.');
+    if (exists ? !S_ISDIR(info.st_mode) : ending && strcmp(ending, ".json") == 0) {
         s->config.path = model;
         return wh_json_read_file(model, &s->config.object);
     }
@@ -225,11 +234,11 @@ static wh_status choose_type(wh_outline *outline, const char *option, wh_type gi
 static wh_status choose_workload(const options *o, plan_report *report) {
     wh_outline *outline = &report->outline;
     wh_workload *w = &report->workload;
-    *w = (wh_workload){(int)o->tokens, (int)o->batch, o->prefill_chunk};
+    *w = (wh_workload){(int)o->tokens, (int)o->batch, o->run.prefill_chunk};
     WH_TRY(or_assume(outline, "--tokens", w->tokens,
                      outline->context ? outline->context : DEFAULT_TOKENS, &w->tokens));
-    WH_TRY(choose_type(outline, "--kv", o->kv.keys, &w->type));
-    w->value_type = o->kv.values ? o->kv.values : w->type;
+    WH_TRY(choose_type(outline, "--kv", o->run.kv.keys, &w->type));
+    w->value_type = o->run.kv.values ? o->run.kv.values : w->type;
     if (outline->latent.kv_rank && w->value_type != w->type)
         return WH_FAIL(WH_INVALID, "MLA stores keys and values as one latent; give --kv one type");
     if (!outline->context || w->tokens <= outline->context) return WH_OK;
@@ -253,27 +262,30 @@ static wh_status size_variant(plan_report *report, wh_kind kind) {
     return WH_OK;
 }
 
-/* A cache can be planned without the weights, so a count that fails is only noted. */
+/* Of the message "PATH: KEY is VALUE; RULE", the note repeats the middle. */
+static wh_status note_uncounted(wh_outline *outline) {
+    const char *cause = wh_last_error();
+    size_t path = strlen(outline->text.path);
+    if (strncmp(cause, outline->text.path, path) == 0 && cause[path] == ':') cause += path + 2;
+    return wh_outline_note(outline,
+                           "Not counted: the weights, as %.*s. --weight-bytes gives their size.",
+                           (int)strcspn(cause, ";"), cause);
+}
+
+/* A cache can be planned without the weights, so a config that does not tell them is no error. */
 static wh_status count_parameters(const options *o, const wh_config *config, plan_report *report) {
     wh_outline *outline = &report->outline;
     wh_status status = wh_parameters_count(config, outline, &report->parameters);
-    if (status == WH_NO_MEMORY || status == WH_INVALID) return status;
+    if (status != WH_OK && status != WH_UNSUPPORTED && status != WH_CORRUPT) return status;
     if (o->weight_bytes) return WH_OK;
-    if (status != WH_OK) {
-        const char *cause = wh_last_error();
-        size_t path = strlen(config->path);
-        if (strncmp(cause, config->path, path) == 0 && cause[path] == ':') cause += path + 2;
-        return wh_outline_note(
-            outline, "Not counted: the weights, as %s. --weight-bytes gives their size.", cause);
-    }
+    if (status != WH_OK) return note_uncounted(outline);
     if (outline->text.object != config->object || wh_config_get(config, "vision_config"))
         WH_TRY(wh_outline_note(outline, "Not counted: any weights outside the language model."));
-    if (o->weights ||
-        !wh_config_get(config,
+    if (!wh_config_get(config,
                        wh_config_spelling(config, WH_KEYS("quantization_config", "quantization"))))
         return WH_OK;
-    return wh_outline_note(outline, "The checkpoint is quantised, and so smaller than the weights "
-                                    "here. --weight-bytes gives its size.");
+    return wh_outline_note(outline, "The checkpoint has a quantisation of its own. To plan for "
+                                    "that, give its size with --weight-bytes.");
 }
 
 static wh_status size_weights(const options *o, const wh_config *config, plan_report *report) {
@@ -281,12 +293,12 @@ static wh_status size_weights(const options *o, const wh_config *config, plan_re
     wh_parameters parameters = report->parameters;
     if (parameters.total == 0 && !o->weight_bytes) return WH_OK;
 
-    WH_TRY(choose_type(&report->outline, "--weights", o->weights, &report->weight_type));
-    double element_bytes =
-        report->weight_type == WH_INT4 ? 0.5 : wh_type_bytes(report->weight_type);
-    report->weight_bytes =
-        o->weight_bytes ? o->weight_bytes : (int64_t)(parameters.total * element_bytes);
-    if (parameters.total == 0) parameters.total = (double)o->weight_bytes / element_bytes;
+    WH_TRY(choose_type(&report->outline, "--weights", o->run.weights, &report->weight_type));
+    wh_type type = report->weight_type;
+    report->weight_bytes = o->weight_bytes;
+    if (!o->weight_bytes)
+        report->weight_bytes = (int64_t)wh_weight_bytes(type, (size_t)parameters.total);
+    if (parameters.total == 0) parameters.total = (double)o->weight_bytes / wh_type_bytes(type);
     report->work[PLAN_WEIGHTS] =
         wh_weights_work(&parameters, (double)report->weight_bytes, report->workload.batch);
     return WH_OK;
@@ -296,14 +308,15 @@ static wh_status bound_speed(const options *o, plan_report *report) {
     enum { PROBE_BYTES = 512 << 20 }; /* well past any CPU's caches */
     WH_TRY(wh_attention_work(&report->outline, &report->workload, &report->work[PLAN_ATTENTION]));
     double bandwidth = (double)o->bandwidth;
-    if (o->measure && !o->bandwidth) WH_TRY(floor_bandwidth(PROBE_BYTES, o->threads, &bandwidth));
+    if (o->measure && !o->bandwidth)
+        WH_TRY(floor_bandwidth(PROBE_BYTES, o->run.threads, &bandwidth));
     for (plan_part part = 0; part < PLAN_PARTS && bandwidth > 0; part++) {
         if (report->work[part].bytes == 0) continue;
         wh_work *rates = &report->rates[part];
         *rates = (wh_work){bandwidth, (double)o->arithmetic};
         wh_type type = part == PLAN_WEIGHTS ? report->weight_type : report->workload.type;
         if (o->measure && !o->arithmetic)
-            WH_TRY(floor_arithmetic(type, o->threads, &rates->operations));
+            WH_TRY(floor_arithmetic(type, o->run.threads, &rates->operations));
         report->step_seconds += wh_least_seconds(report->work[part], *rates);
     }
     return WH_OK;
@@ -331,7 +344,7 @@ static wh_status run(const options *o, source *s, plan_report *report) {
 }
 
 int cli_plan(int argc, const char **argv) {
-    options o = {.plain.rope_dim = -1, .batch = 1, .prefill_chunk = DEFAULT_CHUNK};
+    options o = {.plain.rope_dim = -1, .batch = 1, .run.prefill_chunk = WH_DEFAULT_PREFILL_CHUNK};
     quantities typed = {0};
     int code;
     if (!parse(&o, &typed, argc, argv, &code)) return code;
@@ -339,8 +352,9 @@ int cli_plan(int argc, const char **argv) {
         return cli_usage_error(argv[0], "%s", wh_last_error());
 
     source s = {0};
-    plan_report report = {
-        .name = o.model, .memory = o.memory, .weight_bytes_given = o.weight_bytes};
+    plan_report report = {.name = o.model && strcmp(o.model, "-") != 0 ? o.model : NULL,
+                          .memory = o.memory,
+                          .weight_bytes_given = o.weight_bytes};
     code = cli_finish(run(&o, &s, &report));
     for (wh_kind kind = 0; kind < WH_KINDS; kind++) wh_outline_free(&report.variants[kind].outline);
     free(report.groups);

@@ -23,7 +23,7 @@ typedef struct plan_group {
 typedef enum plan_part { PLAN_WEIGHTS, PLAN_ATTENTION, PLAN_PARTS } plan_part;
 
 typedef struct plan_report {
-    const char *name; /* as the user gave it; NULL for plain numbers */
+    const char *name; /* as the user gave it; NULL for plain numbers and standard input */
     wh_outline outline;
     plan_group *groups; /* [group_count] */
     int group_count;

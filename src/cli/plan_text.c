@@ -11,7 +11,8 @@ void plan_write_text(FILE *stream, const char *text, bool as_xml) {
     while (*text) {
         utf8proc_int32_t code;
         utf8proc_ssize_t length = utf8proc_iterate((const utf8proc_uint8_t *)text, -1, &code);
-        if (length < 1 || utf8proc_category(code) == UTF8PROC_CATEGORY_CC || code == 0xFFFE || code == 0xFFFF)
+        if (length < 1 || utf8proc_category(code) == UTF8PROC_CATEGORY_CC || code == 0xFFFE ||
+            code == 0xFFFF)
             fputs("\xEF\xBF\xBD", stream);
         else if (as_xml && strchr("<>&", *text)) fprintf(stream, "&#%d;", *text);
         else fwrite(text, 1, length, stream);
@@ -44,8 +45,11 @@ static const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
 
 plan_label plan_format_kind(const wh_layer_outline *layer) {
     plan_label label;
-    if (layer->latent) snprintf(label.text, sizeof label.text, "MLA, a latent of %d", layer->head_dim);
-    else snprintf(label.text, sizeof label.text, "%s, %d KV head%s", wh_kind_name(wh_kind_of(layer)), layer->kv_heads, plural(layer->kv_heads));
+    if (layer->latent)
+        snprintf(label.text, sizeof label.text, "MLA, a latent of %d", layer->head_dim);
+    else
+        snprintf(label.text, sizeof label.text, "%s, %d KV head%s", wh_kind_name(wh_kind_of(layer)),
+                 layer->kv_heads, plural(layer->kv_heads));
     return label;
 }
 
@@ -55,14 +59,18 @@ static void print_group(const plan_group *group) {
     const wh_layer_outline *l = group->layer;
     printf("  %3d layer%-2s", group->count, group->count == 1 ? ":" : "s:");
     if (l->kind == WH_LAYER_UNCACHED) {
-        printf(" %s, no cache\n", l->recurrent ? "recurrent" : l->cross ? "cross-attention" : "without attention");
+        printf(" %s, no cache\n", l->recurrent ? "recurrent"
+                                  : l->cross   ? "cross-attention"
+                                               : "without attention");
         return;
     }
     printf(" %d query head%s, ", l->heads, plural(l->heads));
     if (l->latent) printf("a latent of %d + %d", l->value_dim, l->head_dim - l->value_dim);
     else printf("%d KV head%s of %d", l->kv_heads, plural(l->kv_heads), l->head_dim);
     if (!l->latent && l->value_dim != l->head_dim) printf(" and %d", l->value_dim);
-    if (l->window) printf(", %s of %s", l->chunked ? "chunks" : "a window", plan_format_number(l->window).text);
+    if (l->window)
+        printf(", %s of %s", l->chunked ? "chunks" : "a window",
+               plan_format_number(l->window).text);
     printf("%s\n", l->kind == WH_LAYER_BORROWED ? ", on an earlier layer's cache" : "");
 }
 
@@ -75,13 +83,15 @@ static void print_model(const plan_report *report) {
     fputs(wh_kind_name(wh_kind_of(wh_typical_layer(outline))), stdout);
     if (*outline->model_type) fputs(", ", stdout);
     plan_write_text(stdout, outline->model_type, false);
-    if (outline->context) printf(", a context of %s tokens", plan_format_number(outline->context).text);
+    if (outline->context)
+        printf(", a context of %s tokens", plan_format_number(outline->context).text);
     putchar('\n');
     for (int i = 0; i < report->group_count; i++) print_group(&report->groups[i]);
 }
 
 static void print_bytes(const char *label, int64_t bytes) {
-    printf("  %-24s%11s %21s bytes\n", label, cli_format_size((double)bytes).text, plan_format_number(bytes).text);
+    printf("  %-24s%11s %21s bytes\n", label, cli_format_size((double)bytes).text,
+           plan_format_number(bytes).text);
 }
 
 static void print_cache(const plan_report *report) {
@@ -89,11 +99,13 @@ static void print_cache(const plan_report *report) {
     const wh_footprint *f = &report->footprint;
     printf("\nKV cache in %s, for %s sequence%s of %s token%s\n",
            cli_format_kv_types((cli_kv_types){w->type, w->value_type}).text,
-           plan_format_number(w->batch).text, plural(w->batch), plan_format_number(w->tokens).text, plural(w->tokens));
+           plan_format_number(w->batch).text, plural(w->batch), plan_format_number(w->tokens).text,
+           plural(w->tokens));
     print_bytes("one token", f->token_bytes);
     print_bytes("total", f->total_bytes);
     print_bytes("allocated, in pages", f->allocated_bytes);
-    if (f->unwindowed_bytes != f->total_bytes) print_bytes("if windows kept it all", f->unwindowed_bytes);
+    if (f->unwindowed_bytes != f->total_bytes)
+        print_bytes("if windows kept it all", f->unwindowed_bytes);
 }
 
 static void print_variants(const plan_report *report) {
@@ -106,7 +118,8 @@ static void print_variants(const plan_report *report) {
         const wh_layer_outline *layer = wh_typical_layer(&variant->outline);
         printf("%c %-23s", kind == own ? '*' : ' ', plan_format_kind(layer).text);
         for (size_t i = 0; i < WH_COUNT(types); i++)
-            printf(" %11s", cli_format_size((double)variant->footprints[types[i]].total_bytes).text);
+            printf(" %11s",
+                   cli_format_size((double)variant->footprints[types[i]].total_bytes).text);
         putchar('\n');
     }
 }
@@ -130,7 +143,8 @@ static void print_weights(const plan_report *report) {
 }
 
 static void print_fit(const char *label, wh_fit fit) {
-    printf("  %-22s%23s %23s\n", label, fit.tokens == WH_UNLIMITED ? "any number" : plan_format_number(fit.tokens).text,
+    printf("  %-22s%23s %23s\n", label,
+           fit.tokens == WH_UNLIMITED ? "any number" : plan_format_number(fit.tokens).text,
            plan_format_number(fit.sequences).text);
 }
 
@@ -150,13 +164,16 @@ static void print_memory(const plan_report *report) {
 
 static void print_part(const plan_report *report, plan_part part) {
     wh_work work = report->work[part], rates = report->rates[part];
-    printf("  %-24s%11s %11s", plan_part_name(part), cli_format_size(work.bytes).text, format_decimal(work.operations, "op").text);
+    printf("  %-24s%11s %11s", plan_part_name(part), cli_format_size(work.bytes).text,
+           format_decimal(work.operations, "op").text);
     if (rates.bytes > 0) {
         printf(" %8.2f ms  ", 1e3 * wh_least_seconds(work, rates));
         if (rates.operations > 0)
-            printf("%s, with %s", plan_bound(report, part), format_decimal(rates.operations, "op/s").text);
+            printf("%s, with %s", plan_bound(report, part),
+                   format_decimal(rates.operations, "op/s").text);
         else
-            printf("bytes, or arithmetic under %s", format_decimal(work.operations / work.bytes * rates.bytes, "op/s").text);
+            printf("bytes, given %s or more",
+                   format_decimal(work.operations / work.bytes * rates.bytes, "op/s").text);
     }
     putchar('\n');
 }
@@ -173,7 +190,9 @@ static void print_speed(const plan_report *report) {
         return;
     }
     int batch = report->workload.batch;
-    printf("  At %s: at most %.*f tokens/s", format_decimal(report->rates[PLAN_ATTENTION].bytes, "B/s").text, batch / seconds < 1 ? 3 : 1, batch / seconds);
+    printf("  At %s: at most %.*f tokens/s",
+           format_decimal(report->rates[PLAN_ATTENTION].bytes, "B/s").text,
+           batch / seconds < 1 ? 3 : 1, batch / seconds);
     if (batch > 1) printf(", or %.*f for each sequence", seconds > 1 ? 3 : 1, 1 / seconds);
     printf("%s\n", report->weight_bytes ? "" : ", without the weights");
 }

@@ -88,6 +88,7 @@ static wh_status read_sharing_switch(const wh_outline_reader *model, const wh_co
     if (grouped || wh_config_get(text, "n_head_kv")) return WH_OK;
     if (multi_query && !wh_config_get(text, "multi_query"))
         WH_TRY(wh_outline_assume(model->outline, "multi_query", json_true()));
+    /* The other types that transformers knows have no such switch. */
     if (multi_query || !model->type->heads)
         WH_TRY(wh_config_bool(text, "multi_query", &multi_query));
     if (wh_config_get(text, "multi_query_group_num")) chatglm_groups = false;
@@ -112,12 +113,13 @@ static setting find_kv_heads(const layer_reader *layer, const wh_config *attenti
     if (!layer->sliding && is_set(global) && json_is_true(wh_config_get(text, "attention_k_eq_v")))
         return global;
     setting listed = {text, "num_key_value_heads_per_layer"};
-    setting falcon = {text, wh_config_spelling(text, WH_KEYS("num_kv_heads", "n_head_kv"))};
+    /* Falcon's num_key_value_heads is derived when it is saved, and never read. */
+    setting falcon = {text, "num_kv_heads"};
     if (is_set(listed)) return listed;
-    if (is_set(falcon) && !layer->own.object) return falcon;
+    if (is_set(falcon) && (model->type->traits & WH_MULTI_QUERY)) return falcon;
     return find(layer, "swa_num_key_value_heads",
-                WH_KEYS("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head",
-                        "kv_n_heads", "num_attention_groups", "num_query_groups"));
+                WH_KEYS("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads",
+                        "n_kv_head", "kv_n_heads", "num_attention_groups", "num_query_groups"));
 }
 
 static wh_status read_kv_heads(const layer_reader *layer, int heads, int *kv_heads) {
@@ -224,7 +226,8 @@ static wh_status read_layer(const layer_reader *layer, wh_layer_outline *shape) 
         if (!outline->latent.kv_rank) outline->latent = latent;
         shape->latent = true;
         shape->kv_heads = 1;
-        shape->head_dim = latent.kv_rank + latent.rope_dim;
+        bool has_rope = wh_outline_has_rope(layer->model->text, layer->index);
+        shape->head_dim = latent.kv_rank + (has_rope ? latent.rope_dim : 0);
         shape->value_dim = latent.kv_rank;
         return WH_OK;
     }
@@ -264,6 +267,8 @@ wh_status wh_outline_read_heads(const wh_outline_reader *reader, const char *rol
     wh_outline *outline = reader->outline;
     json_t *own[WH_MAX_LAYERS] = {0};
     WH_TRY(find_own_settings(reader, own));
+    wh_config of_sliding; /* Step's settings for all its sliding layers */
+    WH_TRY(wh_config_section(reader->text, "attention_other_setting", &of_sliding));
     int cached = 0;
     for (int i = 0; i < outline->layer_count; i++) {
         layer_reader layer = {.model = reader,
@@ -271,6 +276,7 @@ wh_status wh_outline_read_heads(const wh_outline_reader *reader, const char *rol
                               .sliding =
                                   roles[i] == WH_ROLE_SLIDING || roles[i] == WH_ROLE_HYBRID_SLIDING,
                               .own = {reader->text->path, own[i]}};
+        if (layer.sliding && !own[i]) layer.own = of_sliding;
         if (outline->layers[i].kind != WH_LAYER_UNCACHED)
             WH_TRY(read_layer(&layer, &outline->layers[i]));
         cached += outline->layers[i].kind == WH_LAYER_CACHED;

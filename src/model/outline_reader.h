@@ -17,6 +17,9 @@ wh_status wh_outline_read_roles(const wh_outline_reader *reader, char *roles);
 /* The layers that a list or a pattern of roles names, or 0 if the config has neither. */
 int wh_outline_listed_layers(const wh_config *text);
 
+/* False if no_rope_layers, despite its name, has a 0 for the layer. */
+bool wh_outline_has_rope(const wh_config *text, int layer);
+
 /* Gives each attending layer its heads and widths. */
 wh_status wh_outline_read_heads(const wh_outline_reader *reader, const char *roles);
 

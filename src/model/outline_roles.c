@@ -40,13 +40,14 @@ typedef struct role_list {
     const char *key;
     const char *symbols, *roles; /* letters or digits, and what they stand for. NULL: names */
     bool repeats;                /* it may be shorter than the model */
+    bool slides;                 /* its "attention" has a window */
 } role_list;
 
 static const role_list role_lists[] = {
     {"layer_types"},
     {"layers_block_type"},
     {"attention_layers"},
-    {"block_types", .repeats = true},
+    {"block_types", .repeats = true, .slides = true},
     {"hybrid_override_pattern", "*M-E", "FRME"},
     {"sliding_window_pattern", "GL", "FS", .repeats = true},
     {"attn_type_list", "10", "FR"},
@@ -89,12 +90,13 @@ static wh_status read_role_list(const wh_outline_reader *reader, const role_list
     const json_t *list = wh_config_get(text, format->key);
     size_t entries = entry_count(list), count = reader->outline->layer_count;
     /* Layers that predict further tokens may follow the model's own. */
-    size_t extra = json_integer_value(wh_config_get(text, "num_nextn_predict_layers"));
+    size_t extra = wh_max(0, json_integer_value(wh_config_get(text, "num_nextn_predict_layers")));
     if (!entries || (!format->repeats && entries != count && entries != count + extra))
         return WH_FAIL(WH_CORRUPT, "%s: %s lists %zu layers, but the model has %zu", text->path,
                        format->key, entries, count);
     for (size_t i = 0; i < count; i++) {
         roles[i] = listed_role(format, list, i % entries);
+        if (roles[i] == WH_ROLE_FULL && format->slides) roles[i] = WH_ROLE_SLIDING;
         if (roles[i] != WH_ROLE_UNKNOWN) continue;
         const char *name = json_string_value(json_array_get(list, i % entries));
         return WH_FAIL(WH_UNSUPPORTED,
@@ -145,23 +147,26 @@ static void repeat_cycle(const char *cycle, int count, char *roles) {
     for (int i = 0; i < count; i++) roles[i] = i < lead ? cycle[i] : loop[(i - lead) % period];
 }
 
+bool wh_outline_has_rope(const wh_config *text, int layer) {
+    const json_t *entry = json_array_get(wh_config_get(text, "no_rope_layers"), layer);
+    return !entry || json_is_true(entry) || json_integer_value(entry);
+}
+
 static wh_status read_period(const wh_outline_reader *reader, const char *cycle, const char *key,
                              char *roles) {
     int period = (int)strlen(cycle);
     char usual = cycle[0], last = cycle[period - 1];
-    const json_t *rotates =
-        reader->type->traits & WH_BY_ROPE ? wh_config_get(reader->text, "no_rope_layers") : NULL;
-    int count = reader->outline->layer_count;
-    if (json_array_size(rotates) == 0)
-        WH_TRY(wh_outline_int(reader->outline, reader->text, key, 1, WH_MAX_TOKENS, &period));
-    else if (json_array_size(rotates) < (size_t)count)
+    size_t count = reader->outline->layer_count, listed = 0;
+    if (reader->type->traits & WH_BY_ROPE)
+        listed = json_array_size(wh_config_get(reader->text, "no_rope_layers"));
+    if (listed && listed < count)
         return wh_config_refuse(reader->text, WH_CORRUPT, "no_rope_layers",
                                 "it must have an entry for each layer");
-    for (int i = 0; i < count; i++) {
-        const json_t *entry = json_array_get(rotates, i);
-        bool ends =
-            entry ? !json_is_true(entry) && !json_integer_value(entry) : (i + 1) % period == 0;
-        roles[i] = ends ? last : usual;
+    if (!listed)
+        WH_TRY(wh_outline_int(reader->outline, reader->text, key, 1, WH_MAX_TOKENS, &period));
+    for (int i = 0; i < (int)count; i++) {
+        bool ends_cycle = listed ? !wh_outline_has_rope(reader->text, i) : (i + 1) % period == 0;
+        roles[i] = ends_cycle ? last : usual;
     }
     return WH_OK;
 }
@@ -185,16 +190,19 @@ static wh_status read_attention_period(const wh_outline_reader *reader, const ch
 }
 
 static wh_status assume_cycle(wh_outline *outline, const char *cycle) {
-    json_t *names = json_array();
-    for (const char *role = cycle; *role; role++)
-        if (*role != '|') json_array_append_new(names, json_string(name_of(*role)));
-    return wh_outline_assume(outline, "layer_types", names);
+    char words[256] = "";
+    for (const char *role = cycle; *role; role++) {
+        size_t used = strlen(words);
+        snprintf(words + used, sizeof words - used, *role == '|' ? "%sthen " : "%s, ",
+                 name_of(*role));
+    }
+    return wh_outline_assume(outline, "layer_types", json_sprintf("%sand so on", words));
 }
 
-static wh_status read_rule(const wh_outline_reader *reader, char *roles) {
+static wh_status read_rule(const wh_outline_reader *reader, bool only_chunks, char *roles) {
     const wh_config *text = reader->text;
     const wh_model_type *type = reader->type;
-    const char *cycle = type->cycle ? type->cycle : "S";
+    const char *cycle = type->cycle ? type->cycle : only_chunks ? "C" : "S";
     if (cycle[0] == WH_ROLE_UNKNOWN)
         return wh_config_refuse(text, WH_CORRUPT, "layer_types", "this model_type needs it");
     if (type->period_key) return read_period(reader, cycle, type->period_key, roles);
@@ -221,7 +229,7 @@ static wh_status apply_max_window_layers(const wh_outline_reader *reader, char *
     return WH_OK;
 }
 
-static wh_status find_roles(const wh_outline_reader *reader, int window, char *roles) {
+static wh_status find_roles(const wh_outline_reader *reader, int sliding, int chunk, char *roles) {
     const role_list *list = find_role_list(reader->text);
     if (list) return read_role_list(reader, list, roles);
     for (size_t i = 0; i < WH_COUNT(index_lists); i++) {
@@ -231,8 +239,8 @@ static wh_status find_roles(const wh_outline_reader *reader, int window, char *r
         if (wh_config_get(&holder, format->key))
             return read_index_list(&holder, format, reader->outline->layer_count, roles);
     }
-    WH_TRY(read_rule(reader, roles));
-    if (!window) return WH_OK;
+    WH_TRY(read_rule(reader, chunk && !sliding, roles));
+    if (!sliding && !chunk) return WH_OK;
     if (reader->type->name && !reader->type->cycle)
         WH_TRY(wh_outline_note(reader->outline,
                                "The config sets a window, which %s does not have by itself. It is "
@@ -307,7 +315,7 @@ wh_status wh_outline_read_roles(const wh_outline_reader *reader, char *roles) {
     wh_outline *outline = reader->outline;
     int sliding = 0, chunk = 0;
     WH_TRY(read_windows(reader, &sliding, &chunk));
-    WH_TRY(find_roles(reader, sliding, roles));
+    WH_TRY(find_roles(reader, sliding, chunk, roles));
     if (reader->type->traits & WH_WIDE_FULL) roles[outline->layer_count - 1] = WH_ROLE_FULL;
     for (int i = 0; i < outline->layer_count; i++)
         outline->layers[i] = layer_of(roles[i], sliding, chunk);

@@ -37,7 +37,10 @@ static wh_status check_decoder(const wh_config *config, const wh_model_type *typ
         return wh_config_refuse(config, WH_UNSUPPORTED, "is_causal", rule);
     if (type->name || json_is_true(wh_config_get(config, "is_decoder"))) return WH_OK;
     if (contains_any(architecture, WH_KEYS("ForCausalLM"))) return WH_OK;
-    if (wh_is_among(name, encoders) || wh_config_get(config, "type_vocab_size"))
+    bool sees_images = wh_config_get(config, "patch_size") &&
+                       wh_config_get(config, "num_attention_heads") &&
+                       !wh_config_get(config, "vocab_size");
+    if (wh_is_among(name, encoders) || wh_config_get(config, "type_vocab_size") || sees_images)
         return wh_config_refuse(config, WH_UNSUPPORTED, "model_type", rule);
     if (contains_any(architecture, WH_KEYS("ForMaskedLM", "ForImageClassification", "ForCTC")))
         return wh_config_refuse(config, WH_UNSUPPORTED, "architectures", rule);
@@ -67,11 +70,12 @@ wh_status wh_outline_check_scope(const wh_config *config, const wh_model_type *t
 }
 
 /* Of an unknown type, any key that sounds as if it changed the cache is worth a look. */
-static wh_status note_unknown_type(const wh_outline_reader *reader) {
-    const char *const *hints = WH_KEYS("kv_", "_kv", "window", "local", "global", "mamba", "ssm",
-                                       "linear_", "hybrid", "pattern", "group", "sparse", "swa_");
+static wh_status note_unknown_type(const wh_outline_reader *reader, bool has_recurrent_layers) {
+    const char *const *hints =
+        WH_KEYS("kv_", "_kv", "window", "local", "global", "mamba", "ssm", "linear_", "hybrid",
+                "pattern", "group", "sparse", "multi_query");
     const char *const *harmless = WH_KEYS("expert", "moe", "bias", "rope", "topk", "n_group", "qkv",
-                                          "decoder_sparse_step", "mlp");
+                                          "decoder_sparse_step", "mlp", "beam", "kv_lora_rank");
     wh_outline *outline = reader->outline;
     char keys[240] = "";
     const char *key;
@@ -85,26 +89,29 @@ static wh_status note_unknown_type(const wh_outline_reader *reader) {
             contains_any(key, WH_KEYS("kv_head", "head_kv", "heads_kv", "kv_group", "query_group")))
             return wh_config_refuse(reader->text, WH_UNSUPPORTED, key,
                                     "if that counts the KV heads, name it num_key_value_heads");
+        if (!has_recurrent_layers && contains_any(key, WH_KEYS("mamba", "ssm_", "linear_att")))
+            return wh_config_refuse(reader->text, WH_UNSUPPORTED, key,
+                                    "say which layers are recurrent in a list of layer_types");
         if (used + strlen(key) + 3 <= sizeof keys)
             snprintf(keys + used, sizeof keys - used, "%s%s", used ? ", " : "", key);
     }
     return wh_outline_note(outline,
-                           "The model_type \"%s\" is not known, so its keys are taken to mean what "
-                           "they do in other models.%s%s%s",
-                           outline->model_type, *keys ? " Check what these do: " : "", keys,
-                           *keys ? "." : "");
+                           "The config names no known model_type, so its keys are taken to mean "
+                           "what they do in other models.%s%s%s",
+                           *keys ? " Check what these do: " : "", keys, *keys ? "." : "");
 }
 
 wh_status wh_outline_note_gaps(const wh_outline_reader *reader) {
     wh_outline *outline = reader->outline;
     const wh_config *text = reader->text;
-    if (!reader->type->name) WH_TRY(note_unknown_type(reader));
+
     int with_state = 0;
     bool cross = json_is_true(wh_config_get(text, "add_cross_attention"));
     for (int i = 0; i < outline->layer_count; i++) {
         with_state += outline->layers[i].recurrent;
         cross |= outline->layers[i].cross;
     }
+    if (!reader->type->name) WH_TRY(note_unknown_type(reader, with_state > 0));
     if (with_state)
         WH_TRY(wh_outline_note(
             outline,
@@ -113,7 +120,8 @@ wh_status wh_outline_note_gaps(const wh_outline_reader *reader) {
     if (cross)
         WH_TRY(wh_outline_note(outline, "Not counted: the keys and values of cross-attention, "
                                         "which grow with its input and not with the text."));
-    const char *key = wh_config_spelling(text, WH_KEYS("index_topk", "indexer_budget"));
+    const char *key = wh_config_spelling(
+        text, WH_KEYS("index_topk", "indexer_budget", "sparse_attention_config"));
     if (wh_config_get(text, key))
         WH_TRY(wh_outline_note(outline,
                                "Not counted: the keys of the sparse-attention indexer (%s), which "

@@ -69,7 +69,7 @@ static const wh_model_type types[] = {
     {"gpt2",                12,   768,  12,  0,   0,    1024,     0, .traits = WH_NO_GROUPS},
     {"gpt_bigcode",         12,   768,  12,  0,   0,    1024,     0,
      .traits = WH_MULTI_QUERY | WH_NO_GROUPS},
-    {"gpt_neo",             24,  2048,  16,  0,   0,    2048,   256, "FS", .traits = WH_NO_GROUPS},
+    {"gpt_neo",             24,  2048,  16,  0,   0,    2048,   256, "?", .traits = WH_NO_GROUPS},
     {"gpt_neox",            44,  6144,  64,  0,   0,    2048,     0, .traits = WH_NO_GROUPS},
     {"gpt_neox_japanese",   32,  2560,  32,  0,   0,    2048,     0, .traits = WH_NO_GROUPS},
     {"gpt_oss",             36,  2880,  64,  8,  64,  131072,   128, "SF"},

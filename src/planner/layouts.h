@@ -1,6 +1,6 @@
 /* Which matrices each model type has, beyond what its outline says. */
-#ifndef WH_MODEL_PARAMETER_LAYOUTS_H
-#define WH_MODEL_PARAMETER_LAYOUTS_H
+#ifndef WH_PLANNER_LAYOUTS_H
+#define WH_PLANNER_LAYOUTS_H
 
 /* Each is a departure from Llama. */
 enum {

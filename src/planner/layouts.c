@@ -1,5 +1,5 @@
 /* The table of weight layouts. */
-#include "model/parameter_layouts.h"
+#include "planner/layouts.h"
 
 #include "base/sizes.h"
 #include "checkpoint/config.h"
@@ -18,10 +18,14 @@ static const wh_layout layouts[] = {
     {WH_KEYS("bitnet", "chatglm", "cwm", "diffllama", "exaone", "exaone4", "glm", "glm4",
              "glm4v_text", "granite", "helium", "hunyuan_v1_dense", "hyperclovax", "internlm3",
              "ministral", "ministral3", "mllama_text_model", "olmo", "olmo2", "olmo3", "phi3",
-             "qwen2_5_vl_text", "qwen2_vl_text", "qwen3_vl_text", "seed_oss", "stablelm")},
+             "qwen2_5_omni_text", "qwen2_5_vl_text", "qwen2_vl_text", "qwen3_vl_text", "seed_oss",
+             "stablelm")},
     {WH_KEYS("ernie4_5", "granite_swa", "minicpm3", "smollm3", "vaultgemma", "youtu",
              "gemma4_unified_text"),
      WH_TIED},
+    {WH_KEYS("baichuan", "internlm", "internlm2")},
+    {WH_KEYS("minicpm"), WH_TIED},
+    {WH_KEYS("qwen"), WH_HALVED},
     {WH_KEYS("gemma3n_text"), WH_TIED | WH_LAYER_INPUTS | WH_ALTERNATING},
     {WH_KEYS("apertus", "arcee", "gpt_neox", "jais2", "nanochat", "nemotron", "persimmon", "phi"),
      WH_UNGATED},
@@ -33,7 +37,7 @@ static const wh_layout layouts[] = {
     {WH_KEYS("gpt2", "gpt_bigcode", "gpt_neo"), GPT | WH_TIED | WH_POSITIONS},
 
     /* With experts */
-    {WH_KEYS("dbrx", "dots1", "flex_olmo", "gpt_oss", "granitemoe", "granitemoe_swa",
+    {WH_KEYS("dbrx", "deepseek", "dots1", "flex_olmo", "gpt_oss", "granitemoe", "granitemoe_swa",
              "granitemoeshared", "mellum", "minimax_m2", "mixtral", "olmoe", "phimoe", "qwen2_moe",
              "qwen3_moe"),
      WH_EXPERTS},

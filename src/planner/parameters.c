@@ -1,11 +1,11 @@
 /* Adds up the matrices of each layer. Counts are doubles, which are exact to 2^53 and cannot wrap.
  */
-#include "model/parameters.h"
+#include "planner/parameters.h"
 
 #include <math.h>
 #include <string.h>
 
-#include "model/parameter_layouts.h"
+#include "planner/layouts.h"
 
 typedef struct counter {
     wh_outline *outline;
@@ -66,7 +66,7 @@ static double latent_attention(counter *c, double heads) {
     double index_heads = NUMBER_OR(c, 0, "index_n_heads"),
            index_dim = NUMBER_OR(c, 0, "index_head_dim");
     sum += l->query_rank * index_heads * index_dim + c->hidden * (index_heads + index_dim);
-    return sum + heads * l->value_dim * c->hidden;
+    return sum + (is_on(c, "mla_use_output_gate") ? 2 : 1) * heads * l->value_dim * c->hidden;
 }
 
 static double attention(counter *c, const wh_layer_outline *layer) {
@@ -106,7 +106,10 @@ static double kimi_delta(counter *c) {
     wh_config linear = section_or_text(c, "linear_attn_config");
     double heads = read_from(c, &linear, REQUIRED, WH_KEYS("linear_num_heads", "num_heads"));
     double dim = read_from(c, &linear, REQUIRED, WH_KEYS("linear_head_dim", "head_dim"));
-    return c->hidden * (4 * heads * dim + heads) + 2 * dim * (c->hidden + heads * dim);
+    double width = heads * dim, low_rank_gate = dim * (c->hidden + width);
+    bool full_gate = json_is_true(wh_config_get(&linear, "use_full_rank_gate"));
+    return c->hidden * (4 * width + heads) + low_rank_gate +
+           (full_gate ? c->hidden * width : low_rank_gate);
 }
 
 static double recurrence(counter *c, const wh_layer_outline *typical) {
@@ -122,8 +125,7 @@ static double recurrence(counter *c, const wh_layer_outline *typical) {
         return width * (3 * c->hidden + 2 * width / typical->heads);
     }
     default:
-        c->status = wh_config_refuse(c->text, WH_UNSUPPORTED, "model_type",
-                                     "the weights of its recurrent layers are not known");
+        c->status = WH_FAIL(WH_UNSUPPORTED, "this model_type's recurrent layers are not known");
         return 0;
     }
 }
@@ -179,12 +181,13 @@ static bool layer_has_experts(counter *c) {
         return fmod(c->layer, NUMBER_OR(c, 2, "expert_layer_period")) ==
                NUMBER_OR(c, 1, "expert_layer_offset");
 
+    double frequency = NUMBER_OR(c, 0, "moe_layer_freq");
+    if (json_is_array(wh_config_get(c->text, "moe_layer_freq"))) return frequency != 0;
     double first = NUMBER_OR(c, c->layout->dense_layers, "first_k_dense_replace",
                              "num_dense_layers", "moe_layer_start_index");
     double step =
         NUMBER_OR(c, 0, "decoder_sparse_step", "moe_layer_interval", "interleave_moe_layer_step");
-    double frequency = NUMBER_OR(c, 0, "moe_layer_freq");
-    if (json_is_array(wh_config_get(c->text, "moe_layer_freq"))) return frequency != 0;
+
     const json_t *last = wh_config_get(c->text, "moe_layer_end_index");
     if (json_integer_value(last) > 0 && c->layer > json_integer_value(last)) return false;
     return c->layer >= first && !lists_layer(c, "mlp_only_layers") &&
@@ -194,9 +197,12 @@ static bool layer_has_experts(counter *c) {
 static double expert_count(counter *c) {
     const char *const *keys =
         WH_KEYS("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts");
-    if (!has_trait(c, WH_EXPERTS) ||
-        (has_trait(c, WH_EXPERTS_BESIDE) && !is_on(c, "enable_moe_block")))
+    if (has_trait(c, WH_EXPERTS_BESIDE) && !is_on(c, "enable_moe_block")) return 0;
+    if (!has_trait(c, WH_EXPERTS)) {
+        if (read_from(c, c->text, 0, keys) > 1)
+            c->status = WH_FAIL(WH_UNSUPPORTED, "this model_type's experts are not known");
         return 0;
+    }
     wh_config ffn = section_or_text(c, "ffn_config");
     bool stated = wh_config_has(&ffn, wh_config_spelling(&ffn, keys));
     return read_from(c, &ffn, stated ? 0 : REQUIRED, keys);
@@ -218,7 +224,7 @@ static void add_experts(counter *c, double experts) {
     bool stated = wh_config_has(c->text, wh_config_spelling(c->text, keys));
     if (shared == 0)
         shared = width * read_from(c, c->text, stated ? 0 : c->layout->shared_experts, keys);
-    double latent = NUMBER_OR(c, 0, "moe_latent_size");
+    double latent = NUMBER_OR(c, 0, "moe_latent_size", "routed_expert_hidden_size");
     double routed = experts * mlp(c, latent > 0 ? latent : c->hidden, width);
     c->sum.routed += routed;
     c->sum.routed_share = fmin(chosen / experts, 1);
@@ -275,9 +281,7 @@ static void add_embeddings(counter *c, const wh_config *config) {
 wh_status wh_parameters_count(const wh_config *config, wh_outline *outline,
                               wh_parameters *parameters) {
     counter c = {outline, &outline->text, wh_layout_find(outline->known_type), outline->hidden};
-    if (!c.layout)
-        return WH_FAIL(WH_UNSUPPORTED, "the matrices of the model_type \"%s\" are not known",
-                       outline->model_type);
+    if (!c.layout) return WH_FAIL(WH_UNSUPPORTED, "the matrices of this model_type are not known");
     const wh_layer_outline *typical = wh_typical_layer(outline);
     add_embeddings(&c, config);
     for (; c.layer < outline->layer_count && c.status == WH_OK; c.layer++) {
