@@ -19,6 +19,9 @@ typedef struct wh_model_desc {
     void (*progress)(void *context, const char *file, int64_t done, int64_t total);
     void *progress_context;
     bool identify; /* find the model's identity, which reads the weights once more while loading */
+    /* Optional. Called with progress_context and a count of weights while wh_model_load packs them.
+     * A load that succeeds ends with exactly one call where done == total. */
+    void (*load_progress)(void *context, int64_t done, int64_t total);
 } wh_model_desc;
 
 typedef struct wh_model_info {
@@ -51,7 +54,9 @@ WH_API const wh_model_info *wh_model_get_info(const wh_model *model);
 /* The checkpoint's tokenizer, which the caller destroys. */
 WH_API wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokenizer);
 
-/* Fetches the weights and packs them as weight_type (0: the checkpoint's type). */
+/* Fetches the weights and packs them as weight_type (0: the checkpoint's type), which is f32, f16,
+ * bf16 or int8. WH_NO_MEMORY, before anything is fetched, if they would not fit in the memory that
+ * is available to the process. */
 WH_API wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads);
 
 /* The layers, shapes and windows of the model's cache, for wh_cache_measure and wh_cache_create.

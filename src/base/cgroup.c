@@ -1,4 +1,4 @@
-/* Reads CPU quotas from the cgroup v1 and v2 file systems. */
+/* Reads CPU quotas and memory limits from the cgroup v1 and v2 file systems. */
 #include "base/cgroup.h"
 
 #include <limits.h>
@@ -21,46 +21,67 @@ static int64_t read_number(const char *folder, const char *name, int field) {
     return number;
 }
 
+/* A resource: the name of its v1 controller, and its limit in one folder, or INT64_MAX. */
+typedef struct resource {
+    const char *controller;
+    int64_t (*limit_in)(const char *folder, bool v2);
+} resource;
+
 static int64_t folder_cpus(const char *folder, bool v2) {
     int64_t quota = read_number(folder, v2 ? "cpu.max" : "cpu.cfs_quota_us", 0);
     int64_t period = read_number(folder, v2 ? "cpu.max" : "cpu.cfs_period_us", v2);
-    return quota > 0 && period > 0 ? wh_max(1, quota / period) : INT_MAX;
+    return quota > 0 && period > 0 ? wh_max(1, quota / period) : INT64_MAX;
+}
+
+static int64_t folder_bytes(const char *folder, bool v2) {
+    int64_t bytes = read_number(folder, v2 ? "memory.max" : "memory.limit_in_bytes", 0);
+    return bytes > 0 ? bytes : INT64_MAX;
 }
 
 /* Walks up to the mount point. In a container that is often the only level that exists. */
-static int64_t group_cpus(const char *root, const char *group, bool v2) {
+static int64_t group_limit(resource r, const char *root, const char *group, bool v2) {
     char folder[PATH_MAX];
-    int mount = snprintf(folder, sizeof folder, "%s/sys/fs/cgroup%s", root, v2 ? "" : "/cpu");
-    if (mount + strlen(group) + 2 > sizeof folder) return INT_MAX;
+    int mount =
+        snprintf(folder, sizeof folder, "%s/sys/fs/cgroup/%s", root, v2 ? "" : r.controller);
+    if (mount + strlen(group) + 2 > sizeof folder) return INT64_MAX;
     snprintf(folder + mount, sizeof folder - mount, "%s/", group);
-    int64_t cpus = INT_MAX;
+    int64_t limit = INT64_MAX;
     for (char *slash; (slash = strrchr(folder + mount, '/'));) {
         *slash = '\0';
-        cpus = wh_min(cpus, folder_cpus(folder, v2));
+        limit = wh_min(limit, r.limit_in(folder, v2));
     }
-    return cpus;
+    return limit;
 }
 
-static bool lists_cpu(char *controllers) {
+static bool lists(char *controllers, const char *wanted) {
     for (char *name; (name = strsep(&controllers, ","));)
-        if (strcmp(name, "cpu") == 0) return true;
+        if (strcmp(name, wanted) == 0) return true;
     return false;
 }
 
-int wh_cgroup_cpus(const char *root) {
+static int64_t tightest_limit(resource r, const char *root) {
     char line[PATH_MAX];
     snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
     FILE *file = fopen(line, "re");
-    if (!file) return INT_MAX;
-    int64_t cpus = INT_MAX;
+    if (!file) return INT64_MAX;
+    int64_t limit = INT64_MAX;
     while (fgets(line, sizeof line, file)) { /* id:controllers:group */
         char *rest = line;
         strsep(&rest, ":");
         char *controllers = strsep(&rest, ":"), *group = strsep(&rest, "\n");
         if (!group) continue;
         bool v2 = *controllers == '\0';
-        if (v2 || lists_cpu(controllers)) cpus = wh_min(cpus, group_cpus(root, group, v2));
+        if (v2 || lists(controllers, r.controller))
+            limit = wh_min(limit, group_limit(r, root, group, v2));
     }
     fclose(file);
-    return (int)cpus;
+    return limit;
+}
+
+int wh_cgroup_cpus(const char *root) {
+    return (int)wh_min(INT_MAX, tightest_limit((resource){"cpu", folder_cpus}, root));
+}
+
+int64_t wh_cgroup_bytes(const char *root) {
+    return tightest_limit((resource){"memory", folder_bytes}, root);
 }

@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/cgroup.h"
 #include "base/sizes.h"
 
 #define HUGE_PAGE ((size_t)2 << 20)
@@ -60,8 +61,8 @@ void wh_unmap(void *data, size_t bytes) {
     if (data) munmap(data, bytes);
 }
 
-/* The number after `label` in a file, times unit; `absent` if there is none, as for "max". */
-static int64_t read_bytes(const char *path, const char *label, int64_t unit, int64_t absent) {
+/* The kibibytes after `label` in a file of /proc, as bytes; `absent` if there are none. */
+static int64_t read_bytes(const char *path, const char *label, int64_t absent) {
     FILE *file = fopen(path, "re");
     if (!file) return absent;
     int64_t number = 0;
@@ -69,14 +70,11 @@ static int64_t read_bytes(const char *path, const char *label, int64_t unit, int
         if (strncmp(line, label, strlen(label)) == 0)
             number = strtoll(line + strlen(label), NULL, 10);
     fclose(file);
-    return number ? number * unit : absent;
+    return number ? number * 1024 : absent;
 }
 
 size_t wh_available_memory(void) {
-    int64_t container =
-        wh_min(read_bytes("/sys/fs/cgroup/memory.max", "", 1, MAX_BYTES),
-               read_bytes("/sys/fs/cgroup/memory/memory.limit_in_bytes", "", 1, MAX_BYTES));
-    int64_t own = read_bytes("/proc/self/status", "RssAnon:", 1024, 0);
-    int64_t machine = read_bytes("/proc/meminfo", "MemAvailable:", 1024, MAX_BYTES);
-    return wh_max(0, wh_min(container - own, machine));
+    int64_t own = read_bytes("/proc/self/status", "RssAnon:", 0);
+    int64_t machine = read_bytes("/proc/meminfo", "MemAvailable:", MAX_BYTES);
+    return wh_max(0, wh_min(wh_cgroup_bytes("") - own, machine));
 }

@@ -19,6 +19,11 @@ static int by_value(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
+double bench_median(double *values, int count) {
+    qsort(values, count, sizeof *values, by_value);
+    return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}
+
 /* Runs at least min_passes, for at least this long, and notes the seconds that each took. */
 static wh_status time_passes(bench_workload *workload, double seconds, int min_passes,
                              double times[MAX_PASSES], int *passes) {
@@ -42,9 +47,7 @@ static wh_status measure_time(const bench_case *shape, const bench_method *metho
     if (!status) status = time_passes(workload, WARM_UP_SHARE * method->seconds, 1, times, &passes);
     if (!status) status = time_passes(workload, method->seconds, MIN_PASSES, times, &passes);
     if (!status) {
-        qsort(times, passes, sizeof *times, by_value);
-        double median = (times[(passes - 1) / 2] + times[passes / 2]) / 2;
-        result->microseconds = 1e6 * median / shape->layers;
+        result->microseconds = 1e6 * bench_median(times, passes) / shape->layers;
         result->passes = passes;
         result->relative_error = bench_workload_error(workload);
     }

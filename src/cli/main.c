@@ -15,6 +15,7 @@ static const command commands[] = {
     {"perplexity", cli_perplexity, "measure how well a model predicts a text"},
     {"plan", cli_plan, "size a model's KV cache, and say what fits in memory"},
     {"bench attention", cli_bench_attention, "time attention against this machine's limits"},
+    {"bench model", cli_bench_model, "time a model's prefill and decode"},
     {0},
 };
 

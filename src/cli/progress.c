@@ -35,3 +35,12 @@ void progress_download(void *bar, const char *file, int64_t done, int64_t total)
              total > 0 ? cli_format_size((double)total).text : "?");
     progress_show(bar, file, done, total, detail);
 }
+
+void progress_load(void *bar, int64_t done, int64_t total) {
+    enum { MILLION = 1000000, LEAST_SHOWN = 20 * MILLION };
+    if (total < LEAST_SHOWN) return;
+    char detail[64];
+    snprintf(detail, sizeof detail, "%.0fM of %.0fM weights", (double)done / MILLION,
+             (double)total / MILLION);
+    progress_show(bar, "loading", done, total, detail);
+}

@@ -21,4 +21,7 @@ void progress_end(progress_bar *bar);
 /* A wh_download_progress whose context is a progress_bar. */
 void progress_download(void *bar, const char *file, int64_t done, int64_t total);
 
+/* The same for wh_model_desc's load_progress. A model too small to wait for shows nothing. */
+void progress_load(void *bar, int64_t done, int64_t total);
+
 #endif

@@ -38,16 +38,22 @@ cli_option runner_context_option(runner_options *options) {
         "context", "N", help, .integer = &options->context, .low = 2, .high = WH_MAX_TOKENS};
 }
 
-wh_status runner_open(runner *r, const runner_options *options) {
+wh_status runner_open_model(runner *r, const runner_options *options) {
     r->options = *options;
     if (!options->prefill_chunk) r->options.prefill_chunk = WH_DEFAULT_PREFILL_CHUNK;
     WH_TRY(wh_resolve_threads(options->threads, &r->options.threads));
-    wh_model_desc desc = {options->model, progress_download, &r->progress, options->identify};
+    wh_model_desc desc = {options->model, progress_download, &r->progress, options->identify,
+                          progress_load};
     WH_TRY(wh_model_open(&desc, &r->model));
     r->info = wh_model_get_info(r->model);
     if (options->context > r->info->context)
         return WH_FAIL(WH_INVALID, "--context is %d, but the model's context is %d",
                        options->context, r->info->context);
+    return WH_OK;
+}
+
+wh_status runner_open(runner *r, const runner_options *options) {
+    WH_TRY(runner_open_model(r, options));
     return wh_model_open_tokenizer(r->model, &r->tokenizer);
 }
 

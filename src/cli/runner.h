@@ -38,6 +38,7 @@ typedef struct runner {
 /* Opens the model and its tokenizer. The weights are not touched, so a bad request can fail early.
  */
 wh_status runner_open(runner *r, const runner_options *options);
+wh_status runner_open_model(runner *r, const runner_options *options); /* without the tokenizer */
 
 /* A text's ids, with the tokenizer's usual special ones. `source` names the text in a message. The
  * caller frees *ids, even after a failure. */

@@ -76,7 +76,7 @@ static wh_status take_outline(const wh_outline *outline, wh_architecture *a) {
     a->layers = outline->layer_count;
     a->hidden = outline->hidden;
     a->context = outline->context;
-    a->declares_f32 = outline->type == WH_F32;
+    a->declared_type = outline->type;
     a->latent = outline->latent;
     a->heads = layer->heads;
     a->kv_heads = layer->latent ? layer->heads : layer->kv_heads;

@@ -27,7 +27,7 @@ typedef struct wh_architecture {
     wh_feed_forward_shape dense, sparse;
 
     float epsilon;
-    bool declares_f32; /* the model is meant to run in f32, however it is stored */
+    wh_type declared_type; /* or 0. If it is f32, the model runs in f32 however it is stored. */
 } wh_architecture;
 
 #define WH_QUANTIZED_RULE                                                                          \

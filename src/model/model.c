@@ -7,6 +7,7 @@
 
 #include "base/memory.h"
 #include "base/parallel.h"
+#include "model/fit.h"
 #include "model/identity.h"
 
 /* generation_config.json has the last word on each id, but need not exist. */
@@ -50,6 +51,8 @@ static wh_status open_checkpoint(wh_model *model, const wh_model_desc *desc) {
     WH_TRY(wh_config_read(model->checkpoint, "config.json", &config));
     wh_status status = read_settings(model, &config);
     model->identify = desc->identify;
+    model->load_progress = desc->load_progress;
+    model->progress_context = desc->progress_context;
     if (status == WH_OK && model->identify) status = wh_hash_config(&config, &model->config_hash);
     wh_config_close(&config);
     return status;
@@ -85,11 +88,33 @@ wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokenizer) {
     return wh_tokenizer_open(path, tokenizer);
 }
 
+static wh_status check_fit(const wh_model *model, wh_type type) {
+    return wh_check_fit(&model->architecture, wh_checkpoint_name(model->checkpoint), type,
+                        wh_available_memory());
+}
+
+typedef struct loading {
+    const wh_model *model;
+    int64_t done, total; /* weights */
+} loading;
+
+/* The call with done == total waits for the end, as the total can be short of a tied table. */
+static void report_packed(void *context, int64_t weights) {
+    loading *l = context;
+    l->done += weights;
+    if (l->done < l->total) l->model->load_progress(l->model->progress_context, l->done, l->total);
+}
+
 static wh_status pack(wh_model *model, const wh_tensors *tensors, wh_type type, int threads) {
-    wh_type checkpoint_type = model->architecture.declares_f32 ? WH_F32 : tensors->type;
+    const wh_architecture *a = &model->architecture;
+    wh_type checkpoint_type = a->declared_type == WH_F32 ? WH_F32 : tensors->type;
     if (!type) type = checkpoint_type;
+    WH_TRY(check_fit(model, type));
+    loading l = {model, .total = (int64_t)wh_count_weights(a)};
+    wh_store store = {NULL, type, threads, model->load_progress ? report_packed : NULL, &l};
     wh_weights *weights;
-    WH_TRY(wh_weights_create(&model->architecture, tensors, type, threads, &weights));
+    WH_TRY(wh_weights_create(a, tensors, store, &weights));
+    if (model->load_progress) model->load_progress(model->progress_context, l.total, l.total);
     model->weights = weights;
     model->info.checkpoint_type = checkpoint_type;
     model->info.weight_type = type;
@@ -107,9 +132,11 @@ static void set_identity(wh_model *model, uint64_t weights_hash) {
 wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
     WH_REQUIRE(model);
     if (model->weights) return WH_FAIL(WH_INVALID, "the model is loaded already");
-    if (weight_type && !wh_type_name(weight_type))
-        return WH_FAIL(WH_INVALID, "weight_type is %d; it must be a wh_type", (int)weight_type);
     WH_TRY(wh_resolve_threads(threads, &threads));
+    /* Until the tensors are fetched, their type is a guess. None is smaller than 16 bits. */
+    wh_type likely = weight_type ? weight_type : model->architecture.declared_type;
+    WH_TRY(wh_resolve_weight_type(likely ? likely : WH_BF16, &likely));
+    WH_TRY(check_fit(model, likely));
 
     wh_safetensors *store;
     WH_TRY(wh_safetensors_open(model->checkpoint, &store));

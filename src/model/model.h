@@ -11,6 +11,8 @@ struct wh_model {
     int32_t *stop_ids;
     wh_weights *weights; /* NULL until the model is loaded */
     wh_model_info info;
+    void (*load_progress)(void *context, int64_t done, int64_t total);
+    void *progress_context;
     bool identify;
     uint64_t config_hash;
     char identity[128];

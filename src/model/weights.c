@@ -138,12 +138,13 @@ static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights
 }
 
 wh_status wh_weights_create(const wh_architecture *architecture, const wh_tensors *tensors,
-                            wh_type type, int threads, wh_weights **weights) {
+                            wh_store store, wh_weights **weights) {
     wh_weights *made =
         wh_calloc(1, sizeof *made + architecture->layers * sizeof *made->blocks, "the layers");
     if (!made) return WH_NO_MEMORY;
     made->layers = architecture->layers;
-    packer p = {architecture, {&made->arena, type, threads}, 0};
+    store.arena = &made->arena;
+    packer p = {architecture, store, 0};
     wh_status status = pack_all(&p, tensors, made);
     if (status == WH_OK) *weights = made;
     else wh_weights_destroy(made);

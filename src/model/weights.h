@@ -22,9 +22,10 @@ typedef struct wh_weights {
     wh_block blocks[];
 } wh_weights;
 
-/* Copies the tensors as `type`. They leave the resident set as they are packed. */
+/* Copies the tensors as the store says, but into an arena of their own. They leave the resident set
+ * as they are packed. */
 wh_status wh_weights_create(const wh_architecture *architecture, const wh_tensors *tensors,
-                            wh_type type, int threads, wh_weights **weights);
+                            wh_store store, wh_weights **weights);
 void wh_weights_destroy(wh_weights *weights);
 
 #endif

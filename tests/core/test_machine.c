@@ -28,16 +28,17 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
     return remove(path);
 }
 
-/* The CPUs allowed in a tree of these files, given as names and texts. */
-#define CPUS(...) cpus_in((const char *[]){__VA_ARGS__, NULL})
+/* The CPUs, or the memory, allowed in a tree of these files, given as names and texts. */
+#define CPUS(...) limit_in(false, (const char *[]){__VA_ARGS__, NULL})
+#define BYTES(...) limit_in(true, (const char *[]){__VA_ARGS__, NULL})
 
-static int cpus_in(const char **files) {
+static int64_t limit_in(bool memory, const char **files) {
     char root[] = "/tmp/writehead-cgroup-XXXXXX";
     assert_non_null(mkdtemp(root));
     for (; *files; files += 2) write_file(root, files[0], files[1]);
-    int cpus = wh_cgroup_cpus(root);
+    int64_t limit = memory ? wh_cgroup_bytes(root) : wh_cgroup_cpus(root);
     assert_int_equal(nftw(root, remove_entry, 8, FTW_DEPTH | FTW_PHYS), 0);
-    return cpus;
+    return limit;
 }
 
 #define GROUPS "proc/self/cgroup"
@@ -73,6 +74,17 @@ static void an_absent_or_unreadable_quota_is_no_limit(void **state) {
     assert_int_equal(CPUS(GROUPS, "0::/\n", V2(""), ""), INT_MAX);
     assert_int_equal(CPUS(GROUPS, "nonsense\n\n", V2(""), "100000 100000\n"), INT_MAX);
     assert_int_equal(CPUS(V2(""), "100000 100000\n"), INT_MAX);
+}
+
+static void the_tightest_ancestor_limits_the_memory(void **state) {
+    (void)state;
+    assert_int_equal(BYTES(GROUPS, "0::/a/b\n", "sys/fs/cgroup/a/memory.max", "8589934592\n",
+                           "sys/fs/cgroup/a/b/memory.max", "max\n"),
+                     8LL << 30);
+    assert_int_equal(BYTES(GROUPS, "3:cpu:/\n2:memory:/docker/0123\n",
+                           "sys/fs/cgroup/memory/memory.limit_in_bytes", "1048576\n"),
+                     1 << 20);
+    assert_int_equal(BYTES(GROUPS, "0::/\n", "sys/fs/cgroup/memory.max", "max\n"), INT64_MAX);
 }
 
 /* The library reads its machine once a process, so only children of this one may call it. */
@@ -122,6 +134,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_quota_is_rounded_down_to_at_least_one_cpu),
         cmocka_unit_test(the_tightest_ancestor_sets_the_quota),
+        cmocka_unit_test(the_tightest_ancestor_limits_the_memory),
         cmocka_unit_test(an_absent_or_unreadable_quota_is_no_limit),
         cmocka_unit_test(the_default_thread_count_respects_affinity),
         cmocka_unit_test(the_environment_caps_the_instruction_set),

@@ -15,6 +15,7 @@ class ModelDesc(Structure):
         ("progress", c_void_p),
         ("progress_context", c_void_p),
         ("identify", c_bool),
+        ("load_progress", c_void_p),
     ]
 
 

@@ -1,0 +1,172 @@
+/* writehead bench model: a model's tokens a second, for each context and batch. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "cli/bench_model_measure.h"
+#include "cli/commands.h"
+#include "cli/quantity.h"
+
+enum { MAX_LISTED = 16, MAX_BATCH = 4096 };
+
+typedef struct list {
+    int count, values[MAX_LISTED];
+} list;
+
+typedef struct options {
+    runner_options runner;
+    const char *tokens_text, *batch_text;
+    list tokens, batches;
+    int decode;
+    double seconds;
+    bool json;
+} options;
+
+static bool parse(options *o, int argc, const char **argv, int *code) {
+    cli_syntax syntax = {
+        .about = "Times a prefill of random tokens and the decoding that follows it, beside the\n"
+                 "decode speed that this machine's memory bandwidth allows.",
+        .example = "writehead bench model HuggingFaceTB/SmolLM2-135M-Instruct --weights int8",
+        .operands = {{"MODEL", &o->runner.model}},
+        .options = {
+            {"tokens", "N,...",
+             "tokens to prefill (default: 0,512,4096, cut to the model's context)",
+             .text = &o->tokens_text},
+            {"decode", "N", "tokens to decode after them (default: 32)", .integer = &o->decode,
+             .low = 0, WH_MAX_TOKENS},
+            {"batch", "N,...", "sequences that decode together (default: 1)",
+             .text = &o->batch_text},
+            {"seconds", "S", "time to spend repeating a case (default: 1)", .real = &o->seconds,
+             .low = 0, 3600},
+            runner_weights_option(&o->runner),
+            runner_kv_option(&o->runner),
+            runner_chunk_option(&o->runner),
+            cli_threads_option(&o->runner.threads),
+            cli_json_option(&o->json),
+        }};
+    return cli_parse(&syntax, argc, argv, code);
+}
+
+/* ---- The cases ---- */
+
+static wh_status parse_list(const char *option, const char *text, bool may_be_zero, int high,
+                            list *l) {
+    for (l->count = 0;; text++) {
+        if (l->count == MAX_LISTED)
+            return WH_FAIL(WH_INVALID, "--%s may list at most %d numbers", option, MAX_LISTED);
+        char item[64];
+        size_t length = strcspn(text, ",");
+        snprintf(item, sizeof item, "%.*s", (int)length, text);
+        /* 4,096 would otherwise be two cases. */
+        if (length > 1 && item[0] == '0')
+            return WH_FAIL(WH_INVALID,
+                           "--%s has '%s'; write a number without commas or leading zeros", option,
+                           item);
+        int64_t value = 0;
+        if (!may_be_zero || strcmp(item, "0") != 0)
+            WH_TRY(quantity_parse(option, item, QUANTITY_COUNT, high, &value));
+        l->values[l->count++] = (int)value;
+        text += length;
+        if (!*text) return WH_OK;
+    }
+}
+
+static wh_status parse_lists(options *o) {
+    WH_TRY(parse_list("batch", o->batch_text, false, MAX_BATCH, &o->batches));
+    if (o->tokens_text)
+        WH_TRY(parse_list("tokens", o->tokens_text, true, WH_MAX_TOKENS, &o->tokens));
+    for (int i = 0; i < o->tokens.count; i++)
+        if (!o->tokens.values[i] && !o->decode)
+            return WH_FAIL(WH_INVALID, "--tokens 0 with --decode 0 leaves nothing to time");
+    return WH_OK;
+}
+
+static wh_status fit_context(options *o, int context) {
+    static const int usual[] = {0, 512, 4096};
+    int room = context - o->decode;
+    for (size_t i = !o->decode; !o->tokens_text && i < WH_COUNT(usual); i++) {
+        o->tokens.values[o->tokens.count++] = (int)wh_max(0, wh_min(usual[i], room));
+        if (usual[i] >= room) break;
+    }
+    for (int i = 0; i < o->tokens.count; i++)
+        if (o->tokens.values[i] > room)
+            return WH_FAIL(WH_INVALID, "--tokens %d and --decode %d pass the model's context of %d",
+                           o->tokens.values[i], o->decode, context);
+    return WH_OK;
+}
+
+/* ---- The report ---- */
+
+static void print_heading(const runner *r, const char *isa) {
+    int threads = r->options.threads;
+    printf("%s: %s of %s weights, %s cache, %s, %d thread%s\n\n", r->options.model,
+           cli_format_size((double)r->info->weight_bytes).text, wh_type_name(r->info->weight_type),
+           cli_format_kv_types(r->options.kv).text, isa, threads, threads == 1 ? "" : "s");
+    printf("%5s %8s %12s %12s %12s %6s  %s\n", "batch", "tokens", "prefill /s", "decode /s",
+           "bound /s", "share", "a step reads");
+}
+
+static void print_case(const bench_model_case *c) {
+    printf("%5d %8d ", c->batch, c->tokens);
+    if (c->tokens) printf("%12.1f ", c->prefill_speed);
+    else printf("%12s ", "-");
+    if (c->decode)
+        printf("%12.1f %12.1f %5.0f%%  %s at %.0f GB/s\n", c->decode_speed, c->decode_bound,
+               100 * c->decode_speed / c->decode_bound, cli_format_size(c->step_bytes).text,
+               c->bytes_per_second * 1e-9);
+    else printf("%12s\n", "-");
+}
+
+static json_t *speed_json(double speed) { return speed > 0 ? json_real(speed) : json_null(); }
+
+static json_t *case_json(const bench_model_case *c) {
+    return json_pack("{si si si si so so sf sI sf}", "batch", c->batch, "tokens", c->tokens,
+                     "decode", c->decode, "runs", c->runs, "prefill_tokens_per_second",
+                     speed_json(c->prefill_speed), "decode_tokens_per_second",
+                     speed_json(c->decode_speed), "decode_bound_tokens_per_second", c->decode_bound,
+                     "step_bytes", (json_int_t)c->step_bytes, "bytes_per_second",
+                     c->bytes_per_second);
+}
+
+static json_t *report_json(const runner *r, const char *isa, json_t *cases) {
+    return json_pack("{ss ss sI ss ss si si sO}", "family", r->info->family, "weights",
+                     wh_type_name(r->info->weight_type), "weight_bytes",
+                     (json_int_t)r->info->weight_bytes, "kv",
+                     cli_format_kv_types(r->options.kv).text, "isa", isa, "threads",
+                     r->options.threads, "prefill_chunk", r->options.prefill_chunk, "cases", cases);
+}
+
+/* ---- The command ---- */
+
+/* A table's rows are printed as they are measured. */
+static wh_status run(runner *r, options *o, json_t *cases) {
+    const char *isa;
+    WH_TRY(wh_isa(&isa));
+    WH_TRY(runner_open_model(r, &o->runner));
+    WH_TRY(fit_context(o, r->info->context));
+    WH_TRY(runner_load(r));
+    if (!o->json) print_heading(r, isa);
+    for (int i = 0; i < o->batches.count * o->tokens.count; i++) {
+        WH_TRY(cli_flush());
+        bench_model_case c = {o->batches.values[i / o->tokens.count],
+                              o->tokens.values[i % o->tokens.count], o->decode, o->seconds};
+        WH_TRY(bench_model_measure(r, &c));
+        if (!o->json) print_case(&c);
+        else if (json_array_append_new(cases, case_json(&c)) != 0) return cli_print_json(NULL);
+    }
+    return o->json ? cli_print_json(report_json(r, isa, cases)) : WH_OK;
+}
+
+int cli_bench_model(int argc, const char **argv) {
+    options o = {.batch_text = "1", .decode = 32, .seconds = 1};
+    int code;
+    if (!parse(&o, argc, argv, &code)) return code;
+    if (parse_lists(&o) != WH_OK) return cli_usage_error(argv[0], "%s", wh_last_error());
+    runner r = {0};
+    json_t *cases = json_array();
+    wh_status status = run(&r, &o, cases);
+    json_decref(cases);
+    runner_close(&r);
+    return cli_finish(status);
+}
