@@ -9,7 +9,6 @@
 #include "base/sizes.h"
 #include "cli/bench_measure.h"
 #include "cli/floor.h"
-#include "model/fit.h"
 #include "model/model.h"
 
 enum { MAX_RUNS = 1000, WARM_UP_TOKENS = 16 };
@@ -37,7 +36,7 @@ static wh_status create_cache(workload *w, bench_model_case *c) {
     WH_TRY(wh_model_describe_cache(r->model, r->options.kv.keys, r->options.kv.values, &desc));
     WH_TRY(wh_cache_measure(&desc, c->tokens + c->decode, w->chunk, &size));
     WH_TRY(wh_cache_measure(&desc, c->tokens + (c->decode + 1) / 2, w->chunk, &midway));
-    size_t weights = wh_count_read_weights(&r->model->architecture, c->batch);
+    size_t weights = (size_t)wh_parameters_active(&r->model->architecture.parameters, c->batch);
     c->step_bytes = (double)wh_weight_bytes(r->info->weight_type, weights) +
                     (double)midway.exact_bytes * c->batch;
 

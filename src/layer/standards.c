@@ -7,7 +7,8 @@
 #include "base/hash.h"
 #include "layer/matrix.h"
 
-enum { SAMPLES = 128 };
+/* Reading an output may make 2 MiB of a mapped file resident, so neighbours are taken together. */
+enum { SAMPLES = 128, NEIGHBOURS = 4 };
 
 /* Of the mean spread. The sample may have missed an input's few large weights. */
 #define LEAST_SPREAD (1.0f / 64)
@@ -28,15 +29,22 @@ static void read_weights(const wh_kernels *kernels, const wh_weight *w, int64_t 
     kernels->convert(to, WH_F32, w->input_stride == 1 ? first : gathered, w->type, width);
 }
 
-/* Takes one output from each of equal runs, at a place that follows no period of the heads. */
+/* The nth of the sample. Each run lies in its own share of the outputs, at a place that follows no
+ * period of the heads. */
+static int64_t sampled_output(int64_t outputs, int n) {
+    if (outputs <= SAMPLES) return n;
+    int run = n / NEIGHBOURS, runs = SAMPLES / NEIGHBOURS;
+    uint64_t place = wh_hash(&run, sizeof run, 0) % (outputs / runs - NEIGHBOURS + 1);
+    return outputs * run / runs + (int64_t)place + n % NEIGHBOURS;
+}
+
 static void take_sample(const wh_linear *linear, const wh_linear_part *parts, int count,
                         int64_t offset, int first_input, sample *s) {
     int64_t outputs = 0, earlier = 0;
     for (int i = 0; i < count; i++) outputs += parts[i].outputs;
     s->count = (int)wh_min(SAMPLES, outputs);
     for (int n = 0; n < s->count; n++) {
-        int64_t output =
-            outputs * n / s->count + (int64_t)(wh_hash(&n, sizeof n, 0) % (outputs / s->count));
+        int64_t output = sampled_output(outputs, n);
         for (; output >= earlier + parts->outputs; parts++) earlier += parts->outputs;
         wh_linear_part part = *parts;
         wh_resolve_part(&part, linear->inputs);

@@ -166,6 +166,7 @@ wh_status wh_architecture_read(const wh_config *config, wh_architecture *archite
     wh_outline outline;
     wh_status status = wh_outline_read(config, &outline);
     if (status == WH_OK) status = read_text_model(&outline, a);
+    if (status == WH_OK) status = wh_parameters_count(config, &outline, &a->parameters);
     wh_outline_free(&outline);
     return status;
 }

@@ -4,7 +4,7 @@
 
 #include "layer/feed_forward.h"
 #include "model/family.h"
-#include "model/outline.h"
+#include "model/parameters.h"
 #include "model/rope.h"
 
 /* A model's layers differ in their attention only by this. */
@@ -26,6 +26,7 @@ typedef struct wh_architecture {
     int dense_layers; /* the first ones; the others are sparse: they have experts */
     wh_feed_forward_shape dense, sparse;
 
+    wh_parameters parameters;
     float epsilon;
     wh_type declared_type; /* or 0. If it is f32, the model runs in f32 however it is stored. */
 } wh_architecture;

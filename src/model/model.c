@@ -89,8 +89,8 @@ wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokenizer) {
 }
 
 static wh_status check_fit(const wh_model *model, wh_type type) {
-    return wh_check_fit(&model->architecture, wh_checkpoint_name(model->checkpoint), type,
-                        wh_available_memory());
+    return wh_check_fit(wh_checkpoint_name(model->checkpoint), model->architecture.parameters.total,
+                        type, wh_available_memory());
 }
 
 typedef struct loading {
@@ -110,7 +110,7 @@ static wh_status pack(wh_model *model, const wh_tensors *tensors, wh_type type, 
     wh_type checkpoint_type = a->declared_type == WH_F32 ? WH_F32 : tensors->type;
     if (!type) type = checkpoint_type;
     WH_TRY(check_fit(model, type));
-    loading l = {model, .total = (int64_t)wh_count_weights(a)};
+    loading l = {model, .total = (int64_t)a->parameters.total};
     wh_store store = {NULL, type, threads, model->load_progress ? report_packed : NULL, &l};
     wh_weights *weights;
     WH_TRY(wh_weights_create(a, tensors, store, &weights));
@@ -136,7 +136,9 @@ wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
     /* Until the tensors are fetched, their type is a guess. None is smaller than 16 bits. */
     wh_type likely = weight_type ? weight_type : model->architecture.declared_type;
     WH_TRY(wh_resolve_weight_type(likely ? likely : WH_BF16, &likely));
-    WH_TRY(check_fit(model, likely));
+    /* Tensors that are at hand first get to show that the config's sizes are wrong. */
+    if (!wh_checkpoint_has_locally(model->checkpoint, "model.safetensors"))
+        WH_TRY(check_fit(model, likely));
 
     wh_safetensors *store;
     WH_TRY(wh_safetensors_open(model->checkpoint, &store));

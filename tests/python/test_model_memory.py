@@ -1,7 +1,9 @@
 """The memory that loading a model takes."""
 
+import re
+
 import pytest
-from tiny_models import save_model
+from tiny_models import edit_json, save_model
 
 
 @pytest.fixture(scope="module")
@@ -11,7 +13,7 @@ def mostly_embedding(tmp_path_factory):
     return save_model(folder, vocab_size=1 << 19, tie_word_embeddings=True)
 
 
-@pytest.mark.parametrize("weights", ["f32", "bf16"])
+@pytest.mark.parametrize("weights", ["f32", "bf16", "int8"])
 def test_a_matrix_is_not_resident_twice_while_it_is_packed(program, mostly_embedding, weights):
     command = ["generate", mostly_embedding, "--prompt=a", "--max-tokens=1", f"--weights={weights}"]
     result = program.json(*command)
@@ -25,3 +27,31 @@ def test_small_matrices_do_not_bring_their_neighbours_back(program, tmp_path):
     save_model(tmp_path, "deepseek_v3", **sizes)
     command = ["generate", tmp_path, "--prompt=a", "--max-tokens=1"]
     assert program.peak_bytes(*command) < program.json(*command)["weight_bytes"] + 45e6
+
+
+def test_loading_a_large_model_shows_progress_that_ends_once(program, mostly_embedding):
+    stderr = program.run("generate", mostly_embedding, "--prompt=a", "--max-tokens=1").stderr
+    assert len(re.findall(rb"loading .* 100% 50M of 50M weights\n", stderr)) == 1
+
+
+def refusal_at(program, llama, bytes_in_f32, *options):
+    """The weights are absent, so a model that got as far as reading them would fail otherwise."""
+    (llama / "model.safetensors").unlink(missing_ok=True)
+    width, layers = 1 << 20, 64
+    hidden = round(bytes_in_f32 / (4 * 3 * width * layers))
+    sizes = {"hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers}
+    edit_json(llama / "config.json", num_attention_heads=2, head_dim=2, **sizes)
+    return program.failure("generate", llama, "--prompt=a", *options)
+
+
+def test_a_model_too_large_in_any_type_is_refused_before_its_weights_are_read(program, llama):
+    message = refusal_at(program, llama, 3 << 44, "--weights=bf16")
+    assert re.search(r"needs 2457\d\.\d\d GiB of memory with bf16 weights, but only \d", message)
+    assert re.search(r"even --weights int8 needs 1248\d\.\d\d GiB; free some memory", message)
+
+
+def test_a_model_that_would_fit_as_int8_is_told_so(program, llama):
+    message = refusal_at(program, llama, 1 << 46)
+    available = float(re.search(r"only ([\d.]+) GiB is available", message)[1]) * 2**30
+    message = refusal_at(program, llama, 2 * available)
+    assert re.search(r"with f32 weights, .*; with --weights int8 it needs \d", message)

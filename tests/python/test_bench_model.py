@@ -1,0 +1,76 @@
+"""writehead bench model, and the script that sets it against llama-bench."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from tiny_models import CONTEXT, save_model
+
+ROOT = Path(__file__).resolve().parents[2]
+QUICK = "bench", "model", "--seconds=0"
+
+
+def test_each_batch_and_length_is_timed_and_its_bytes_are_counted(program, llama):
+    (llama / "tokenizer.json").unlink()
+    options = "--batch=1,3", "--tokens=0,100", "--decode=4", "--prefill-chunk=64", "--kv=bf16"
+    report = program.json(*QUICK, llama, *options)
+    tensors = load_file(llama / "model.safetensors")
+    weights = sum(t.nbytes for name, t in tensors.items() if t.dim() == 2 and "embed" not in name)
+    token_bytes = 2 * 2 * 2 * 16 * 2  # layers, K and V, KV heads, width, bf16
+    cases = report["cases"]
+    assert [(c["batch"], c["tokens"]) for c in cases] == [(1, 0), (1, 100), (3, 0), (3, 100)]
+    for case in cases:
+        assert case["step_bytes"] == weights + case["batch"] * (case["tokens"] + 2) * token_bytes
+        bound = case["batch"] * case["bytes_per_second"] / case["step_bytes"]
+        assert case["decode_bound_tokens_per_second"] == pytest.approx(bound)
+        assert case["decode_tokens_per_second"] > 0
+        assert (case["prefill_tokens_per_second"] is None) == (case["tokens"] == 0)
+
+
+def test_the_default_lengths_are_cut_to_the_context_of_a_windowed_model(program, tmp_path):
+    table = program.run(*QUICK, save_model(tmp_path, "mistral"), "--weights=int8").stdout.decode()
+    assert "int8 weights, f32 cache" in table
+    assert [line.split()[1] for line in table.splitlines()[3:]] == ["0", str(CONTEXT - 32)]
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "cause"),
+    [
+        ("--tokens=4,096", 2, "without commas"),
+        ("--tokens=1,,2", 2, "--tokens"),
+        ("--batch=0", 2, "--batch"),
+        ("--batch=" + "1," * 16 + "1", 2, "at most 16"),
+        ("--tokens=0 --decode=0", 2, "nothing to time"),
+        ("--weights=int4", 2, "f32, f16, bf16, int8"),
+        ("--tokens=1k", 1, "--tokens 1024 and --decode 32 pass the model's context of 256"),
+    ],
+)
+def test_a_bad_case_is_refused_with_its_cause(program, saved_llama, options, code, cause):
+    assert cause in program.failure(*QUICK, saved_llama, *options.split(), code=code)
+
+
+FAKE_PEER = """
+import json, sys
+fast = sys.argv[sys.argv.index("-ctk") + 1] == "bf16"
+rows = [(8, 0, 1e12 if fast else 1), (0, 2, 0.125 if fast else 0.5), (9, 2, 0.25)]
+print(json.dumps([dict(zip(["n_prompt", "n_gen", "avg_ts"], row)) for row in rows]))
+"""
+
+
+def test_each_row_is_set_against_the_peers_faster_cache(program, saved_llama, tmp_path):
+    peer = tmp_path / "bin/llama-bench"
+    peer.parent.mkdir()
+    peer.write_text(f"#!{sys.executable}{FAKE_PEER}")
+    peer.chmod(0o755)
+    command = [sys.executable, "-m", "bench.model", saved_llama, "--program", program.path]
+    options = f"--peer={tmp_path} --bf16={peer} --prefill 8 --depth 0 9 --decode=2 --rounds=2"
+    done = subprocess.run([*command, *options.split()], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines()[4:]]
+    assert [(row[1], row[4], row[6]) for row in rows] == [
+        ("prefill 8", "bf16", "1x, missed"),
+        ("decode at 0", "f16", "1x, met"),
+        ("decode at 9", "f16", "1x, met"),
+    ]
