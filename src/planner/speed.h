@@ -2,8 +2,8 @@
 #ifndef WH_PLANNER_SPEED_H
 #define WH_PLANNER_SPEED_H
 
+#include "model/parameters.h"
 #include "planner/footprint.h"
-#include "planner/parameters.h"
 
 typedef struct wh_work {
     double bytes;      /* read from memory */

@@ -1,6 +1,6 @@
 /* Which matrices each model type has, beyond what its outline says. */
-#ifndef WH_PLANNER_LAYOUTS_H
-#define WH_PLANNER_LAYOUTS_H
+#ifndef WH_MODEL_LAYOUTS_H
+#define WH_MODEL_LAYOUTS_H
 
 /* Each is a departure from Llama. */
 enum {

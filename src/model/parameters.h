@@ -1,6 +1,6 @@
 /* Counting a language model's parameters from its config. */
-#ifndef WH_PLANNER_PARAMETERS_H
-#define WH_PLANNER_PARAMETERS_H
+#ifndef WH_MODEL_PARAMETERS_H
+#define WH_MODEL_PARAMETERS_H
 
 #include "model/outline.h"
 

@@ -1,5 +1,5 @@
 /* The table of weight layouts. */
-#include "planner/layouts.h"
+#include "model/layouts.h"
 
 #include "base/sizes.h"
 #include "checkpoint/config.h"

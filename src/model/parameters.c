@@ -1,11 +1,11 @@
 /* Adds up the matrices of each layer. Counts are doubles, which are exact to 2^53 and cannot wrap.
  */
-#include "planner/parameters.h"
+#include "model/parameters.h"
 
 #include <math.h>
 #include <string.h>
 
-#include "planner/layouts.h"
+#include "model/layouts.h"
 
 typedef struct counter {
     wh_outline *outline;
