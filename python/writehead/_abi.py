@@ -10,6 +10,7 @@ from typing import Any
 
 F32, F16, BF16, INT8, INT4, BOOL = range(1, 7)
 BROADCAST = -(2**63)
+MAX_HEADS = 4096
 MAX_BATCH = 2**20
 MAX_THREADS = 1024
 
@@ -102,6 +103,13 @@ Mask = mirror(
     (c_int64, "batch_stride head_stride query_stride"),
 )
 Extras = mirror("wh_extras", (Mask, "mask"), (c_void_p, "alibi_slopes sinks lse"))
+Gradients = mirror(
+    "wh_gradients",
+    (Tensor, "d_out"),
+    (c_void_p, "d_lse"),
+    (Tensor, "d_q d_k d_v"),
+    (c_void_p, "d_sinks"),
+)
 Partial = mirror("wh_partial", (c_void_p, "out"), (c_int, "type"), (c_void_p, "lse"))
 
 

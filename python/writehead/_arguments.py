@@ -57,6 +57,11 @@ def address_of(values: "array[Any] | None") -> int:
     return 0 if values is None else values.buffer_info()[0]
 
 
+def check_shape(name: str, shape: Shape, wanted: Shape) -> None:
+    if shape != wanted:
+        raise ValueError(f"{name} has shape {tuple(shape)}; it must have {tuple(wanted)}")
+
+
 def is_packed(name: str, shape: Shape, counts: "array[int]") -> bool:
     """Whether a ragged batch lies end to end in one row of a tensor, and not padded."""
     rows, tokens = shape[0], shape[2]

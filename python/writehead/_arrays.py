@@ -38,11 +38,19 @@ class Arrays(ABC):
         """A dense array, by default of like's type."""
 
     @abstractmethod
+    def empty_by_token(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
+        """The same for a [batch, heads, tokens, ...] shape, with tokens before heads in memory."""
+
+    @abstractmethod
     def threads(self) -> int: ...
 
     @abstractmethod
     def run(self, name: str, function: Callable[[], Result], inputs: Sequence[Any]) -> Result:
         """Calls a function that reads the inputs' memory, and has no gradient."""
+
+    def operator(self, inputs: Sequence[Any]) -> Callable[..., tuple[Any, Any]] | None:
+        """The form of attention to call instead of C, if the library must see this call."""
+        return None
 
     def copy_rows(self, x: Any, strides: Shape) -> Any:
         """A copy with contiguous rows, in which the other axes stay broadcast if they were."""
@@ -85,7 +93,7 @@ class NumPyArrays(Arrays):
         return x.strides
 
     def dense(self, x: Any) -> Any:
-        return np.require(x, x.dtype.newbyteorder("="), "CAE")
+        return np.require(x, requirements=["C", "A"])
 
     def broadcast(self, x: Any, shape: Shape) -> Any:
         return np.broadcast_to(x, shape)
@@ -93,6 +101,9 @@ class NumPyArrays(Arrays):
     def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
         made = np.empty(shape, like.dtype if dtype is None else dtype)
         return made if made.dtype.isnative else made.view(made.dtype.newbyteorder("="))
+
+    def empty_by_token(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
+        return self.empty(like, (shape[0], shape[2], shape[1], *shape[3:]), dtype).swapaxes(1, 2)
 
     def threads(self) -> int:
         return 0

@@ -121,6 +121,7 @@ def attention(
         out_dtype,
         threads,
     )
+    inputs = (q, k, v, mask, alibi_slopes, sinks)
     if page_table is not None:
 
         def on_pages() -> Any:
@@ -128,7 +129,10 @@ def attention(
             call.read_pages(k, v, page_table)
             return call.forward(return_lse)
 
-        return arrays.run("attention with page_table", on_pages, (q, k, v, *options[:3]))
+        return arrays.run("attention with page_table", on_pages, inputs)
+    if (operator := arrays.operator(inputs)) is not None:
+        out, lse = operator(q, k, v, options)
+        return (out, lse) if return_lse else out
     call = Call(arrays, q, options)
     call.read_tensors(k, v)
     return call.forward(return_lse)

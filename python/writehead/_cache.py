@@ -16,6 +16,7 @@ from writehead._arguments import (
     Arguments,
     address_of,
     as_list,
+    check_shape,
     for_each_sequence,
     integer,
     vector,
@@ -182,6 +183,10 @@ class KVCache:
         """In the middle of a step, the early layers have more than `lengths`."""
         return self._lengths[integer("layer", layer, 0, self.layers - 1)].tolist()
 
+    def window(self, layer: int) -> int | None:
+        layers = self._open_pool().layers
+        return layers[integer("layer", layer, 0, len(layers) - 1)].window or None
+
     @property
     def usage(self) -> CacheUsage:
         pool = self._open_pool()
@@ -217,11 +222,11 @@ class KVCache:
         arguments = Arguments(arrays)
         k_shape, k_fields = arguments.tensor("k", k, counts)
         rows, _, tokens, _ = k_shape
-        _check_shape("k", k_shape, (rows, kv_heads, tokens, head_dim))
+        check_shape("k", k_shape, (rows, kv_heads, tokens, head_dim))
         v_fields: tuple[int, ...] = NO_TENSOR
         if not latent:
             v_shape, v_fields = arguments.tensor("v", v, counts)
-            _check_shape("v", v_shape, (rows, kv_heads, tokens, value_dim))
+            check_shape("v", v_shape, (rows, kv_heads, tokens, value_dim))
         batch = integer("k's batch", rows if counts is None else len(counts), 1, _abi.MAX_BATCH)
         threads = arrays.threads() if threads is None else integer("threads", threads, 1)
         new = _pack_new_tokens(batch, tokens, address_of(counts), *k_fields, *v_fields, threads)
@@ -463,11 +468,3 @@ class KVCache:
     def __repr__(self) -> str:
         state = "closed" if self._pool is None else f"lengths={self.lengths}"
         return f"<KVCache layers={self.layers} {state}>"
-
-
-def _check_shape(name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if shape != wanted:
-        raise ValueError(
-            f"{name} has shape {tuple(shape)}, but the layer needs "
-            f"[batch, kv_heads, tokens, dim] = {wanted}"
-        )

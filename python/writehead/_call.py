@@ -15,6 +15,7 @@ from writehead._arguments import (
     Fields,
     address_of,
     as_list,
+    check_shape,
     factor,
     for_each_sequence,
     integer,
@@ -26,6 +27,7 @@ pack_desc = packer(_abi.AttentionDesc).pack
 pack_tensor = packer(_abi.Tensor).pack
 pack_kv = packer(_abi.Kv).pack
 pack_extras = packer(_abi.Extras).pack
+pack_gradients = packer(_abi.Gradients).pack
 pack_page_table = packer(_abi.PageTable).pack
 pack_row_pages = packer(_abi.RowPages).pack
 
@@ -58,12 +60,19 @@ def with_positive_scale(q: Any, scale: float | None) -> tuple[Any, float | None]
 def empty_rows(arrays: Arrays, like: Any, shape: Shape, dtype: Any) -> Any:
     """A [batch, heads, tokens, dim] array with its heads and tokens in the order of like's, so that
     a model's transpose back needs no copy."""
-    batch, heads, tokens, dim = shape
-    if tokens > 1 and heads > 1:
+    if shape[2] > 1 and shape[1] > 1:
         _, head_stride, token_stride, _ = arrays.strides(like)
         if 0 < head_stride < token_stride:
-            return arrays.empty(like, (batch, tokens, heads, dim), dtype).swapaxes(1, 2)
+            return arrays.empty_by_token(like, shape, dtype)
     return arrays.empty(like, shape, dtype)
+
+
+def empty_lse(arrays: Arrays, q: Any) -> Any:
+    return arrays.empty_by_token(q, q.shape[:3], arrays.float32)
+
+
+def empty_sink_gradients(arrays: Arrays, q: Any, sinks: Any) -> Any:
+    return arrays.empty(q, (0 if sinks is None else q.shape[1],), arrays.float32)
 
 
 class Call(Arguments):
@@ -111,7 +120,7 @@ class Call(Arguments):
         self, sequences: "array[int]", layer: int, lengths: "array[int]", shape: Any
     ) -> None:
         """C compares the widths of q with the cache's."""
-        if len(sequences) != self.batch:
+        if not len(sequences) == len(lengths) == self.batch:
             raise ValueError(
                 f"q has a batch of {self.batch}, but the cache has {len(sequences)} sequences"
             )
@@ -175,7 +184,8 @@ class Call(Arguments):
         made = empty_rows(self.arrays, like, shape, dtype)
         if counts is not None and sum(counts) != shape[0] * shape[2]:
             made[...] = 0
-        return made, self.tensor(name, made, counts)[1]
+        fields = self.tensor(name, made, counts)[1]
+        return made, (*fields[:2], 0, 0, 0) if 0 in shape else fields  # Its strides may be 0.
 
     def real_queries(self) -> Any:
         """Which of [batch, queries] are not padding, or None if all. C's lse has only those."""
@@ -184,23 +194,62 @@ class Call(Arguments):
             return None
         return np.arange(self.q_shape[2]) < np.array(counts)[:, None]
 
+    def pack_lse(self, name: str, lse: Any) -> tuple[Any, int]:
+        """[batch, heads, queries] as C has it, and its address. It is a copy only if need be."""
+        check_shape(name, lse.shape, self.q_shape[:3])
+        real, by_token = self.real_queries(), lse.swapaxes(1, 2)
+        dense = self.arrays.dense(by_token if real is None else by_token[real])
+        packed, address, kind, _, _ = self.arrays.borrow(name, dense)
+        if kind != _abi.F32:
+            raise TypeError(f"{name} is {lse.dtype}; it must be float32")
+        self.kept.append(packed)
+        return packed, address
+
     def forward(self, with_lse: bool) -> Any:
         rows, heads, queries, _ = self.q_shape
         shape = (rows, heads, queries, self.value_dim)
         out, fields = self.output("out", self.q, shape, self.options.out_dtype, self.query_counts)
         lse_address = 0
         if with_lse:
-            lse = self.arrays.empty(self.q, (rows, queries, heads), self.arrays.float32)
-            real = self.real_queries()
-            packed = lse if real is None else lse[real]
-            lse_address = self.arrays.borrow("lse", packed)[1]
+            lse = empty_lse(self.arrays, self.q)
+            packed, lse_address = self.pack_lse("lse", lse)
         extras = self.extras(lse_address)
-        if self.batch and queries:
+        if self.batch:  # C takes 0 for 1.
             q = pack_tensor(*self.q_fields)
             check(library.wh_attention(self.desc, q, self.kv, pack_tensor(*fields), extras))
         if not with_lse:
             return out
-        if real is not None:
+        if (real := self.real_queries()) is not None:
             lse[...] = -np.inf
-            lse[real] = packed
-        return out, lse.swapaxes(1, 2)
+            lse.swapaxes(1, 2)[real] = packed
+        return out, lse
+
+    def like_out(self, name: str, x: Any) -> Fields:
+        shape, fields = self.tensor(name, x, self.query_counts)
+        check_shape(name, shape, (*self.q_shape[:3], self.value_dim))
+        return fields
+
+    def backward(self, k: Any, v: Any, out: Any, lse: Any, d_out: Any, d_lse: Any) -> list[Any]:
+        """The gradients of q, k, v and the sinks, after read_tensors(k, v). d_lse may be None."""
+        d_q, q_fields = self.output("d_q", self.q, self.q_shape, None, self.query_counts)
+        d_k, k_fields = self.output("d_k", k, k.shape, None, self.key_counts)
+        d_v, v_fields = self.output("d_v", v, v.shape, None, self.key_counts)
+        d_sinks = empty_sink_gradients(self.arrays, self.q, self.options.sinks)
+        results = [d_q, d_k, d_v, d_sinks]
+        gradients = pack_gradients(
+            *self.like_out("d_out", d_out),
+            0 if d_lse is None else self.pack_lse("d_lse", d_lse)[1],
+            *q_fields,
+            *k_fields,
+            *v_fields,
+            0 if self.options.sinks is None else self.arrays.borrow("d_sinks", d_sinks)[1],
+        )
+        q, out = pack_tensor(*self.q_fields), pack_tensor(*self.like_out("out", out))
+        packed, lse_address = self.pack_lse("lse", lse)
+        if 0 in packed.shape:  # There are no queries, and so no lse to give C.
+            for result in results:
+                result[...] = 0
+        else:
+            extras = self.extras(lse_address)
+            check(library.wh_attention_backward(self.desc, q, self.kv, out, extras, gradients))
+        return results

@@ -53,7 +53,7 @@ class Pool:
         self.lock = threading.Lock()
         self.handle = c_void_p()
         self._abandoned: deque[int] = deque()
-        shapes = (_abi.KvShape * len(layers))(*(layer[:-1] for layer in layers))
+        shapes = (_abi.KvShape * len(layers))(*(_abi.KvShape(*layer[:-1]) for layer in layers))
         windows = (c_int32 * len(layers))(*(layer.window for layer in layers))
         desc = _abi.CacheDesc(
             layers=len(layers),

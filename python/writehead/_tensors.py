@@ -5,6 +5,8 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor as Tensor
+from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from writehead import _abi
 from writehead._arrays import Arrays, Borrowed, Result, Shape, refuse_type
@@ -17,11 +19,36 @@ TYPES = {
 }
 
 
-def _check_subclass(name: str, x: Any) -> None:
+def check_tensor(name: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__} among PyTorch tensors")
-    if type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    return x
+
+
+def _check_subclass(name: str, x: Any) -> None:
+    if type(check_tensor(name, x)).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise TypeError(f"{name} is a {type(x).__name__}, whose memory cannot be read directly")
+
+
+def _is_plain_inference(inputs: Sequence[Any]) -> bool:
+    """Whether nothing in PyTorch needs to see the call. The dispatcher costs more than a small
+    call does."""
+    if (
+        torch.compiler.is_compiling()
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
+        return False
+    for x in inputs:
+        if type(x) is Tensor or type(x) is Parameter:
+            if x.is_meta or (x.requires_grad and torch.is_grad_enabled()):
+                return False
+        elif x is not None and isinstance(x, Tensor):
+            return False
+    return True
 
 
 class _NoGradient(torch.autograd.Function):
@@ -69,6 +96,17 @@ class TorchArrays(Arrays):
 
     def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
         return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
+
+    def empty_by_token(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
+        order = (0, 2, 1, 3)[: len(shape)]  # An operator's result must not be a view.
+        return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
+
+    def operator(self, inputs: Sequence[Any]) -> Callable[..., tuple[Any, Any]] | None:
+        if _is_plain_inference(inputs):
+            return None
+        import writehead._operators as operators
+
+        return operators.attention
 
     def threads(self) -> int:
         threads = torch.get_num_threads()

@@ -1,17 +1,18 @@
-"""The public structs of libwritehead for ctypes, and PyTorch tensors as its arguments."""
+"""Calls to the C interface itself, with the structs that the Python package lacks."""
 
 from contextlib import ExitStack
 from ctypes import Array, Structure, addressof, byref, c_bool, c_float, c_int, c_int64, c_void_p
 
 import torch
 
-TYPES = {torch.float32: 1, torch.float16: 2, torch.bfloat16: 3, torch.bool: 6}
+from writehead import _abi
+from writehead._abi import BROADCAST
+from writehead._tensors import TYPES
+
 ROPE_HALF, ROPE_INTERLEAVED = 1, 2
-BROADCAST = -(2**63)
-STRUCTS = []
 
 
-class Struct(Structure):
+class Borrowing:
     """A pointer field takes a tensor or another struct, and keeps it alive."""
 
     def __init__(self, **fields):
@@ -23,64 +24,24 @@ class Struct(Structure):
         if isinstance(value, torch.Tensor):
             return value.data_ptr()
         is_pointer = dict(self._fields_)[name] is c_void_p
-        return addressof(value) if is_pointer and isinstance(value, Struct | Array) else value
+        return addressof(value) if is_pointer and isinstance(value, Structure | Array) else value
+
+
+def borrowing(mirror):
+    return type(mirror.__name__, (Borrowing, mirror), {})
 
 
 def struct(name, *groups):
-    """Each group is a C type and the names of the next fields, which have it."""
-    fields = [(field, kind) for kind, names in groups for field in names.split()]
-    STRUCTS.append(type(name, (Struct,), {"_fields_": fields}))
-    return STRUCTS[-1]
+    """One that the package has no use for."""
+    return borrowing(_abi.mirror(name, *groups))
 
 
-Tensor = struct(
-    "wh_tensor",
-    (c_void_p, "data"),
-    (c_int, "type"),
-    (c_int64, "batch_stride token_stride head_stride"),
+Tensor, KvShape, NewTokens, CacheDesc = map(
+    borrowing, (_abi.Tensor, _abi.KvShape, _abi.NewTokens, _abi.CacheDesc)
 )
-KvShape = struct(
-    "wh_kv_shape", (c_int, "kv_heads head_dim value_dim type value_type"), (c_bool, "latent")
+AttentionDesc, Kv, Mask, Extras = map(
+    borrowing, (_abi.AttentionDesc, _abi.Kv, _abi.Mask, _abi.Extras)
 )
-NewTokens = struct(
-    "wh_new_tokens",
-    (c_int, "batch tokens"),
-    (c_void_p, "token_counts"),
-    (Tensor, "k v"),
-    (c_int, "threads"),
-)
-CacheDesc = struct(
-    "wh_cache_desc",
-    (c_int, "layers"),
-    (KvShape, "shape"),
-    (c_int, "window"),
-    (c_void_p, "shapes windows"),
-    (c_int64, "max_tokens max_window_tokens"),
-    (c_int, "max_rewind"),
-)
-AttentionDesc = struct(
-    "wh_attention_desc",
-    (c_int, "batch heads kv_heads head_dim value_dim queries keys"),
-    (c_void_p, "query_counts key_counts query_offsets"),
-    (c_bool, "causal"),
-    (c_int, "window"),
-    (c_float, "scale softcap"),
-    (c_int, "threads"),
-)
-Kv = struct(
-    "wh_kv",
-    (Tensor, "k v"),
-    (c_void_p, "sequences"),
-    (c_int, "layer"),
-    (c_void_p, "pages row_pages"),
-)
-Mask = struct(
-    "wh_mask",
-    (c_void_p, "data"),
-    (c_int, "type width"),
-    (c_int64, "batch_stride head_stride query_stride"),
-)
-Extras = struct("wh_extras", (Mask, "mask"), (c_void_p, "alibi_slopes sinks lse"))
 Rope = struct("wh_rope", (c_int, "style dims"), (c_float, "theta"), (c_void_p, "frequencies"))
 RopeTables = struct("wh_rope_tables", (c_void_p, "cosines sines"), (c_int, "type positions stride"))
 RopeDesc = struct(
@@ -155,7 +116,7 @@ class Core(ExitStack):
         def as_argument(value):
             if isinstance(value, torch.Tensor):
                 return c_void_p(value.data_ptr())
-            return byref(value) if isinstance(value, Struct) else value
+            return byref(value) if isinstance(value, Structure) else value
 
         status = getattr(self.library, function)(*map(as_argument, arguments))
         assert status == 0, self.library.wh_last_error().decode()

@@ -1,8 +1,4 @@
-"""The public layer against transformers' DeepSeek-V3 attention, and the binding that it uses."""
-
-import ctypes
-import subprocess
-from pathlib import Path
+"""The public layer against transformers' DeepSeek-V3 attention."""
 
 import core_binding as wh
 import pytest
@@ -19,19 +15,6 @@ YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 1.0,
 }
-
-
-def test_the_binding_has_the_layout_of_the_headers():
-    lines = ["#include <writehead/layer.h>"]
-    for struct in wh.STRUCTS:
-        name = struct.__name__
-        claims = [
-            f"offsetof({name}, {f}) == {getattr(struct, f).offset}" for f, _ in struct._fields_
-        ]
-        claims.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
-        lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]
-    command = ["cc", "-fsyntax-only", "-I", Path(__file__).parents[2] / "include", "-xc", "-"]
-    subprocess.run(command, input="\n".join(lines), text=True, check=True)
 
 
 def weight_of(linear):

@@ -1,0 +1,112 @@
+"""Attention as torch.library operators, for autograd, torch.compile and torch.export."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from writehead._call import Call, Options, empty_lse, empty_rows, empty_sink_gradients
+from writehead._tensors import TORCH, check_tensor
+
+_INPUTS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? alibi_slopes, Tensor? sinks, "
+    "Tensor? query_counts, Tensor? key_counts, Tensor? query_offsets, bool causal, SymInt? window, "
+    "float? scale, float? softcap, bool tail_mask, ScalarType? out_dtype, SymInt? threads"
+)
+_TENSOR_INPUTS = 9
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Call:
+    call = Call(TORCH, q, Options(*options))
+    call.read_tensors(k, v)
+    return call
+
+
+@torch.library.custom_op(
+    "writehead::attention", mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)"
+)
+def forward(*inputs: Any) -> Any:
+    return _call(*inputs).forward(with_lse=True)
+
+
+@torch.library.custom_op(
+    "writehead::attention_backward",
+    mutates_args=(),
+    schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_INPUTS}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+)
+def backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *inputs: Any) -> Any:
+    return tuple(_call(*inputs).backward(inputs[1], inputs[2], out, lse, d_out, d_lse))
+
+
+@forward.register_fake
+def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise ValueError("q, k and v must be [batch, heads, tokens, dim]")
+    # One meta tensor brings the call here, and q would then get a real result that holds nothing.
+    if not q.is_meta and any(isinstance(x, Tensor) and x.is_meta for x in (k, v, *options)):
+        raise ValueError(f"q is on the device {q.device}, but another argument is on meta")
+    shape = (*q.shape[:3], v.shape[3])
+    return empty_rows(TORCH, q, shape, Options(*options).out_dtype), empty_lse(TORCH, q)
+
+
+@backward.register_fake
+def _fake_backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any, *inputs: Any) -> Any:
+    gradients = (empty_rows(TORCH, x, x.shape, None) for x in inputs[:3])
+    return *gradients, empty_sink_gradients(TORCH, inputs[0], Options(*inputs[3:]).sinks)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    options = Options(*inputs[3:])
+    for name, x in ("mask", options.mask), ("alibi_slopes", options.alibi_slopes):
+        if x is not None and x.requires_grad:
+            raise NotImplementedError(f"{name} requires grad, but attention has none for it")
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*output, *inputs[:_TENSOR_INPUTS])
+    ctx.settings = inputs[_TENSOR_INPUTS:]
+
+
+def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
+    out, lse, *tensors = ctx.saved_tensors
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    d_q, d_k, d_v, d_sinks = backward(out, lse, d_out, d_lse, *tensors, *ctx.settings)
+    options = dict.fromkeys(Options._fields)
+    if Options(*tensors[3:], *ctx.settings).sinks is not None:
+        options["sinks"] = d_sinks
+    return d_q, d_k, d_v, *options.values()
+
+
+def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
+    raise NotImplementedError("writehead.attention has no double backward")
+
+
+forward.register_autograd(_differentiate, setup_context=_save)
+backward.register_autograd(_refuse_second_derivative)
+
+
+def _refuse_tangents(inputs: list[Tensor | None]) -> None:
+    """PyTorch would drop them silently."""
+    unpack: Any = forward_ad.unpack_dual
+    if any(x is not None and unpack(x).tangent is not None for x in inputs):
+        raise NotImplementedError("writehead.attention has no forward-mode derivative")
+
+
+def _as_tensor(x: Any, dtype: torch.dtype | None) -> Tensor | None:
+    return x if x is None or isinstance(x, Tensor) else torch.tensor(x, dtype=dtype, device="cpu")
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """Calls the operator with writehead.attention's arguments."""
+    inputs = [check_tensor("q", q), check_tensor("k", k), check_tensor("v", v)]
+    if torch.is_autocast_enabled("cpu"):  # as PyTorch's own attention is cast
+        dtype = torch.get_autocast_dtype("cpu")
+        lowered = (torch.float32, torch.float16, torch.bfloat16)
+        inputs = [x.to(dtype) if x.dtype in lowered else x for x in inputs]
+    mask = None if options.mask is None else check_tensor("mask", options.mask)
+    floats = [_as_tensor(x, torch.float32) for x in (options.alibi_slopes, options.sinks)]
+    counts = options.query_counts, options.key_counts, options.query_offsets
+    tensors = [*inputs, mask, *floats, *(_as_tensor(x, None) for x in counts)]
+    _refuse_tangents(tensors)
+    out, lse = forward(*tensors, *options[len(tensors) - len(inputs) :])
+    return out, lse

@@ -1,0 +1,42 @@
+"""The structs of the package and of core_binding.py against the C headers."""
+
+import ctypes
+import subprocess
+from pathlib import Path
+
+import core_binding  # noqa: F401 - It adds its structs to the list.
+import pytest
+
+from writehead import _abi
+
+
+def test_the_mirrors_have_the_layout_and_the_constants_of_the_headers():
+    constants = "F32 F16 BF16 INT8 INT4 BOOL MAX_HEADS MAX_BATCH MAX_THREADS"
+    claims = [f"WH_{name} == {getattr(_abi, name)}" for name in constants.split()]
+    claims.append(f"WH_BROADCAST + 1 == {_abi.BROADCAST + 1}")
+    for struct in _abi.STRUCTS:
+        name = struct.__name__
+        claims.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
+        for field, kind in struct._fields_:
+            claims.append(f"offsetof({name}, {field}) == {getattr(struct, field).offset}")
+            claims.append(f"sizeof((({name} *)0)->{field}) == {ctypes.sizeof(kind)}")
+    lines = [f"#include <writehead/{header}.h>" for header in ("layer", "snapshot")]
+    lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]
+    command = ["cc", "-fsyntax-only", "-I", Path(__file__).parents[2] / "include", "-xc", "-"]
+    subprocess.run(command, input="\n".join(lines), text=True, check=True)
+
+
+def fields_of(value):
+    if not isinstance(value, ctypes.Structure):
+        return [value]
+    return [leaf for name, _ in value._fields_ for leaf in fields_of(getattr(value, name))]
+
+
+@pytest.mark.parametrize("struct", [_abi.AttentionDesc, _abi.Kv, _abi.NewTokens, _abi.Gradients])
+def test_packed_bytes_are_the_struct(struct):
+    count = len(fields_of(struct()))
+    for position in range(count):
+        values = [int(index == position) for index in range(count)]
+        packed = _abi.packer(struct).pack(*values)
+        assert len(packed) == ctypes.sizeof(struct)
+        assert [value or 0 for value in fields_of(struct.from_buffer_copy(packed))] == values

@@ -1,0 +1,253 @@
+"""writehead.KVCache against attention over the same tokens in plain tensors."""
+
+import copy
+import gc
+import pickle
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from attention_oracle import assert_attention, random_qkv
+
+import writehead
+from writehead import KVCache
+
+
+def filled(**settings):
+    q, k, v = random_qkv(batch=3, keys=150)
+    cache = KVCache(2, 16, **settings)
+    cache.append(k, v)
+    return cache, q, k, v
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value_dtype", "tolerance"),
+    [
+        ("f32", None, 1e-5),
+        (np.float16, None, 1e-3),
+        (torch.bfloat16, np.dtype("float32"), 1e-2),
+        ("int8", None, 2e-2),
+        ("int8", "int4", 0.2),
+        ("int4", None, 0.3),
+    ],
+)
+def test_each_stored_type_is_as_accurate_as_it_is_wide(dtype, value_dtype, tolerance):
+    cache, q, k, v = filled(dtype=dtype, value_dtype=value_dtype)
+    out = cache.attend(q, causal=True)
+    assert_attention(out, q, k, v, tolerance, causal=True)
+    if dtype != "f32":
+        with pytest.raises(AssertionError):
+            assert_attention(out, q, k, v, tolerance / 30, causal=True)
+
+
+def test_attend_takes_attentions_options_and_gives_its_bits():
+    cache, q, k, v = filled()
+    options = {
+        "causal": True,
+        "scale": -0.2,
+        "mask": torch.randn(3, 1, 5, 9),
+        "tail_mask": True,
+        "window": 100,
+        "softcap": 3.0,
+        "alibi_slopes": torch.rand(6),
+        "sinks": [0.5] * 6,
+        "query_counts": [5, 0, 2],
+        "query_offsets": [140, 3, 149],
+        "out_dtype": torch.float16,
+        "return_lse": True,
+    }
+    got = cache.attend(q, **options)
+    assert all(map(torch.equal, got, writehead.attention(q, k, v, **options)))
+    assert np.array_equal(cache.attend(q.numpy()), writehead.attention(q, k, v).numpy())
+
+
+def test_layers_differ_in_shape_and_window_and_sequences_in_length():
+    cache = KVCache(
+        [2, 1, 1],
+        [16, 24, 8],
+        value_dim=[12, 20, 8],
+        latent=[False, True, False],
+        window=[None, None, 40],
+    )
+    first, second = (
+        random_qkv(keys=300, queries=300, value_dim=12),
+        random_qkv(2, 6, 1, 300, 300, 24),
+    )
+    layers = [first, [*second[:2], second[1][..., :20]], random_qkv(2, 6, 1, 300, 300, 8)]
+    lengths = torch.zeros(2, dtype=torch.long)
+    for counts in torch.tensor([[200, 7], [0, 70], [1, 1], [1, 0]]):
+        rows = (lengths[:, None] + torch.arange(int(counts.max())))[:, None, :, None]
+        lengths += counts
+        for layer, (q, k, v) in enumerate(layers):
+            new_q, new_k, new_v = (x.take_along_dim(rows, 2) for x in (q, k, v))
+            cache.append(new_k, None if layer == 1 else new_v, layer=layer, counts=counts)
+            options = {"causal": True, "query_counts": counts}
+            out = cache.attend(new_q, layer=layer, return_lse=True, **options)
+            window = cache.window(layer)
+            assert_attention(out, new_q, k, v, key_counts=lengths, window=window, **options)
+        assert cache.lengths == cache.layer_lengths(1) == lengths.tolist()
+    assert cache.window(2) == 40 and cache.min_lengths[0] > 100
+
+
+def test_selecting_and_forking_share_pages_and_then_diverge():
+    cache, q, k, v = filled()
+    fork = cache.fork([1, None])
+    cache.select(torch.tensor([2, 2, 1]))
+    assert (cache.usage.live_pages, fork.lengths) == (2 * 3, [150, 0])
+    _, new_k, new_v = random_qkv(batch=3, keys=1, seed=1)
+    cache.append(new_k, new_v)
+    grown = (torch.cat([old[[2, 2, 1]], new], 2) for old, new in ((k, new_k), (v, new_v)))
+    assert_attention(cache.attend(q), q, *grown)
+    assert_attention(fork.attend(q[:2]), q[:2], k[1:], v[1:], key_counts=[150, 0])
+
+
+def test_truncating_forgets_tokens_and_undoes_half_a_step():
+    q, k, v = random_qkv(keys=150)
+    cache = KVCache(2, 16, layers=2)
+    for layer in 0, 1, 0:
+        cache.append(k, v, layer=layer)
+    with pytest.raises(ValueError, match="middle of a step"):
+        cache.fork()
+    cache.truncate([150, 20])
+    assert_attention(cache.attend(q), q, k, v, key_counts=[150, 20])
+    cache.truncate(0)
+    assert (cache.lengths, cache.usage.live_pages) == ([0, 0], 0)
+
+
+def test_a_snapshot_brings_a_sequence_back(tmp_path):
+    cache, q, _, _ = filled(dtype="int8")
+    cache.save(tmp_path / "é.kv", 1, model="m", tokens=range(150))
+    other = KVCache(2, 16, dtype="int8")
+    assert other.load(tmp_path / "é.kv", model="m") == list(range(150))
+    assert torch.equal(other.attend(q[1:2]), cache.attend(q)[1:2])
+    assert cache.load(tmp_path / "é.kv", -1, model="m", length=3) == [0, 1, 2]
+    assert (cache.lengths, cache.usage.live_pages) == ([150, 150, 3], 7)
+    other.save(tmp_path / "bare.kv")
+    assert other.load(tmp_path / "bare.kv") is None
+
+    (tmp_path / "cut.kv").write_bytes((tmp_path / "bare.kv").read_bytes()[:-1])
+    with pytest.raises(ValueError, match="cut.kv"):
+        other.load(tmp_path / "cut.kv")
+    with pytest.raises(ValueError, match="another model"):
+        other.load(tmp_path / "é.kv")
+    with pytest.raises(FileNotFoundError, match="absent"):
+        other.load(tmp_path / "absent")
+    assert (other.lengths, other.usage.live_pages) == ([150], 3)
+
+
+Q, K, V = random_qkv(batch=3)
+REFUSALS = [
+    (lambda c: c.append(K[:2], V[:2]), ValueError, "batch of 2"),
+    (lambda c: c.append(K[:, :1], V), ValueError, "k has shape"),
+    (lambda c: c.append(K[..., :8], V), ValueError, "k has shape"),
+    (lambda c: c.append(K, V[:, :, :9]), ValueError, "v has shape"),
+    (lambda c: c.append(K), ValueError, "v is None"),
+    (lambda c: c.append(K, V, layer=1), ValueError, "layer is 1"),
+    (lambda c: c.append(K, V, counts=[1, 71, 1]), ValueError, "does not hold"),
+    (lambda c: c.append(K, V), writehead.CacheFullError, "max_tokens"),
+    (lambda c: c.attend(Q[:2]), ValueError, "batch of 2"),
+    (lambda c: c.attend(Q[..., :8]), ValueError, "head_dim 16"),
+    (lambda c: c.attend(Q, layer=-1), ValueError, "layer is -1"),
+    (lambda c: c.attend(Q, mask=torch.ones(149)), ValueError, "does not broadcast"),
+    (lambda c: c.attend(Q.to("meta")), ValueError, "meta"),
+    (lambda c: c.select([0, 0, 3]), IndexError, "no sequence 3"),
+    (lambda c: c.select(torch.ones(3).bool()), TypeError, "bool"),
+    (lambda c: c.truncate([1, 1, 151]), ValueError, "151"),
+    (lambda c: c.truncate([1, -1, 1]), ValueError, "-1"),
+    (lambda c: c.truncate([1, 1]), ValueError, "2 entries"),
+    (lambda c: c.save("unwritten.kv"), ValueError, "give its index"),
+    (lambda c: c.save("unwritten.kv", 0, tokens=[1]), ValueError, "must have 150"),
+    (lambda c: c.save("unwritten\0.kv", 0), ValueError, "NUL"),
+    (pickle.dumps, TypeError, "save and load"),
+    (lambda c: KVCache(2, 16, dtype="float64"), ValueError, "dtype is float64"),
+    (lambda c: KVCache(2, 16, layers=3, window=[1, 2]), ValueError, "2 entries for 3 layers"),
+    (lambda c: KVCache(2, 2000), ValueError, "head_dim"),
+]
+
+
+@pytest.mark.parametrize(("call", "kind", "message"), REFUSALS, ids=[r[2] for r in REFUSALS])
+def test_a_refused_call_names_the_cause_and_changes_nothing(call, kind, message):
+    cache, q, k, v = filled(max_tokens=10 * 64)
+    usage = cache.usage
+    with pytest.raises(kind, match=message):
+        call(cache)
+    assert cache.usage == usage
+    assert torch.equal(cache.attend(q), writehead.attention(q, k, v))
+
+
+def test_a_refused_first_append_leaves_the_batch_open():
+    cache = KVCache(2, 16, max_tokens=128)
+    with pytest.raises(writehead.CacheFullError):
+        cache.append(K, V)
+    cache.append(K[:1], V[:1])
+    assert cache.lengths == [70]
+
+
+def test_the_default_room_is_large_and_takes_no_memory():
+    caches = [KVCache(8, 128, layers=32, dtype="bf16") for _ in range(20)]
+    assert caches[-1].usage.total_bytes >= 2**30
+    assert caches[-1].usage.touched_bytes == 0
+
+
+def test_pages_are_freed_by_closing_or_dropping_and_a_fork_outlives_its_parent():
+    cache, q, k, v = filled()
+    observer, duplicate, dropped = cache.fork([]), copy.deepcopy(cache), cache.fork()
+    dropped.append(k, v)
+    assert observer.usage.live_pages > 9
+    del dropped
+    with cache:
+        assert observer.usage.live_pages == 9
+    with pytest.raises(ValueError, match="closed"):
+        cache.attend(q)
+    cache.close()
+    assert_attention(duplicate.attend(q), q, k, v)
+    duplicate.close()
+    assert observer.usage.live_pages == 0
+
+
+def test_a_fork_collected_in_the_middle_of_a_call_is_freed_after_it():
+    cache, _, k, v = filled()
+    forks = [cache.fork()]
+    forks[0].append(k, v)
+
+    class Collects:
+        def __index__(self):
+            forks.clear()
+            return 0
+
+    cache.select([Collects()])
+    assert cache.usage.live_pages == 3
+
+
+def test_threads_may_use_and_drop_forks_at_once():
+    cache, q, k, v = filled()
+    want = cache.attend(q)
+
+    def work(seed):
+        choices = random.Random(seed)
+        for _ in range(100):
+            fork = cache.fork()
+            fork.cycle = fork  # Only the collector frees it.
+            kept = choices.randrange(150)
+            fork.truncate(kept)
+            fork.append(k[:, :, kept:], v[:, :, kept:], threads=1)
+            assert torch.equal(fork.attend(q, threads=1), want)
+            cache.select([0, 1, 2])
+            if choices.random() < 0.5:
+                fork.close()
+            gc.collect(0)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+    gc.collect()
+    assert cache.usage.live_pages == 9
+
+
+def test_inference_runs_outside_no_grad_and_only_backward_is_refused():
+    cache, q, k, v = filled()
+    out = cache.attend(q.requires_grad_())
+    assert_attention(out, q, k, v)
+    with pytest.raises(NotImplementedError, match="KVCache.attend has no gradient"):
+        out.sum().backward()

@@ -1,0 +1,167 @@
+"""The package under PyTorch's machinery, its drop-in, and its layer."""
+
+import io
+
+import pytest
+import torch
+from attention_oracle import assert_attention, error, random_qkv
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+from torch.nn.functional import linear
+from torch.nn.functional import scaled_dot_product_attention as pytorch_attention
+
+import writehead
+from writehead.torch import MultiQueryAttention, scaled_dot_product_attention
+
+
+def trained(**shape):
+    return [x.requires_grad_() for x in random_qkv(**shape)]
+
+
+def test_the_operators_pass_opcheck():
+    q, k, v = trained(value_dim=12)
+    by_token = q.detach().bfloat16().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_()
+    plain = (q, k, v, *[None] * 6, False, None, None, None, False, None, None)
+    floats = torch.randn(5, 9), torch.rand(6), torch.randn(6, requires_grad=True)
+    counts = torch.tensor([5, 2]), torch.tensor([9, 70]), torch.tensor([4, 60])
+    full = (by_token, k, v, *floats, *counts, True, 30, 0.2, 5.0, True, torch.float32, 1)
+    for inputs in plain, full:
+        torch.library.opcheck(torch.ops.writehead.attention, inputs)
+    inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in full]
+    results = torch.ops.writehead.attention(*inputs)
+    gradients = [torch.randn_like(x) for x in results]
+    torch.library.opcheck(torch.ops.writehead.attention_backward, (*results, *gradients, *inputs))
+
+
+def test_a_compiled_graph_gives_the_same_bits_at_any_length():
+    def loss(q, k, v):
+        options = {"causal": True, "window": 20, "sinks": [0.5] * 6, "key_counts": [7, 30]}
+        out, lse = writehead.attention(q, k, v, return_lse=True, **options)
+        return out.sum() + lse.sum() + scaled_dot_product_attention(q[0], k[0, 0], v[0, 0]).sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=True)
+    for queries, keys in (5, 70), (9, 31):
+        inputs = trained(queries=queries, keys=keys)
+        got, want = (torch.autograd.grad(f(*inputs), inputs) for f in (compiled, loss))
+        assert all(map(torch.equal, got, want))
+
+
+def test_a_compiled_layer_decodes_from_a_cache():
+    layer, x = MultiQueryAttention(4, 32), torch.randn(2, 6, 32)
+    compiled, cache = torch.compile(layer, backend="eager"), layer.new_cache()
+    with torch.no_grad():
+        steps = [compiled(part, cache=cache) for part in x.split(2, 1)]
+    assert error(torch.cat(steps, 1), layer(x, causal=True)) < 1e-5
+
+
+def test_an_exported_layer_is_saved_and_run():
+    layer, x, file = MultiQueryAttention(4, 32), torch.randn(2, 6, 32), io.BytesIO()
+    torch.export.save(torch.export.export(layer, (x,)), file)
+    assert torch.equal(torch.export.load(file).module()(x + 1), layer(x + 1))
+
+
+def test_tracers_and_transforms_see_the_call():
+    def attention(q, k, v):
+        return writehead.attention(q, k, v)
+
+    first, second = random_qkv(), random_qkv(seed=1)
+    assert_attention(make_fx(attention)(*first)(*second), *second)
+    stacked = map(torch.stack, zip(first, second, strict=True))
+    assert_attention(torch.vmap(attention)(*stacked)[1], *second)
+    assert attention(*(x.to("meta") for x in first)).shape == first[0].shape
+
+
+def test_autocast_casts_as_it_does_for_pytorchs_attention():
+    inputs = random_qkv()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = writehead.attention(*inputs)
+    assert out.dtype == torch.bfloat16
+    assert torch.equal(out, writehead.attention(*(x.bfloat16() for x in inputs)))
+
+
+def test_the_lse_alone_has_gradients():
+    q, k, v = trained(kv_heads=6)
+    got = torch.autograd.grad(writehead.attention(q, k, v, return_lse=True)[1].sum(), (q, k))
+    want = torch.autograd.grad((q @ k.mT / 4).logsumexp(3).sum(), (q, k))
+    assert max(map(error, got, want)) < 1e-5
+
+
+def test_derivatives_that_do_not_exist_are_refused():
+    q, k, v = trained()
+    (d_q,) = torch.autograd.grad(writehead.attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="double backward"):
+        d_q.sum().backward()
+    for name, shape in ("mask", [70]), ("alibi_slopes", [6]):
+        with pytest.raises(NotImplementedError, match=f"{name} requires grad"):
+            writehead.attention(*random_qkv(), **{name: torch.zeros(shape, requires_grad=True)})
+    with pytest.raises(NotImplementedError, match="merge has no gradient"):
+        writehead.merge([writehead.attention(q, k, v, return_lse=True)])[0].sum().backward()
+    q, k, v = random_qkv()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        writehead.attention(forward_ad.make_dual(q, q), k, v)
+
+
+@pytest.mark.parametrize("bias", [causal_lower_right, causal_upper_left])
+def test_the_drop_in_takes_pytorchs_causal_biases(bias):
+    inputs = random_qkv(kv_heads=6)
+    want = pytorch_attention(*inputs, bias(5, 70))
+    assert error(scaled_dot_product_attention(*inputs, bias(5, 70)), want) < 1e-5
+
+
+@pytest.mark.parametrize("leading", [[5000], [0], [2, 0], [0, 2], [0, 2, 2]])
+def test_the_drop_in_takes_leading_sizes_that_are_no_head_count(leading):
+    inputs = [*torch.randn(3, *leading, 2, 4), torch.randn(*leading, 1, 2)]
+    assert error(scaled_dot_product_attention(*inputs), pytorch_attention(*inputs)) < 1e-5
+
+
+def test_the_drop_in_refuses_what_it_cannot_do():
+    q, k, v = random_qkv()
+    with pytest.raises(NotImplementedError, match="dropout_p"):
+        scaled_dot_product_attention(q, k, v, None, 0.1, enable_gqa=True)
+    with pytest.raises(ValueError, match="enable_gqa"):
+        scaled_dot_product_attention(q, k, v)
+
+
+def published_layer(weights, x, heads, kv_heads):
+    """head_i = softmax(Q_i K^T / sqrt(d_k)) V, and the output is [head_1 ... head_H] W_O."""
+    Q, K, V = (linear(x, weights[f"W_{n}.weight"], weights[f"W_{n}.bias"]) for n in "qkv")
+    d_k, outputs = x.shape[2] // heads, []
+    for i, Q_i in enumerate(Q.split(d_k, 2)):
+        K_i, V_i = (shared.split(d_k, 2)[i * kv_heads // heads] for shared in (K, V))
+        outputs.append(torch.softmax(Q_i @ K_i.mT / d_k**0.5, 2) @ V_i)
+    return linear(torch.cat(outputs, 2), weights["W_o.weight"], weights["W_o.bias"])
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2, 6])
+def test_the_layer_and_its_gradients_follow_the_published_equations(kv_heads):
+    torch.manual_seed(0)
+    layer, x = MultiQueryAttention(6, 48, kv_heads), 2 * torch.randn(2, 70, 48)
+    weights = {name: p.detach().double().requires_grad_() for name, p in layer.named_parameters()}
+    got, want = layer(x), published_layer(weights, x.double(), 6, kv_heads)
+    assert layer.W_k.weight.shape == (kv_heads * 8, 48)
+    assert error(got, want) < 1e-5
+    (got.square().sum() + want.square().sum()).backward()
+    for name, parameter in layer.named_parameters():
+        # A bias on every key changes no softmax, so its true gradient is 0.
+        assert error(parameter.grad, weights[name].grad, float(name == "W_k.bias")) < 1e-5, name
+
+
+def test_the_layer_gives_the_same_through_a_cache_as_without():
+    torch.manual_seed(0)
+    layer, x = MultiQueryAttention(6, 48, 2), torch.randn(2, 80, 48)
+    cache, want = layer.new_cache(), layer(x, causal=True)
+    prompt = layer(x[:, :70], cache=cache, counts=[70, 9])
+    with pytest.raises(ValueError, match="window"):
+        layer(x[:, :1], cache=cache, window=0)
+    step = layer(x[[0, 1], [70, 9], None], cache=cache)
+    assert error(prompt[1, :9], want[1, :9]) < 1e-5
+    assert error(step[:, 0], want[[0, 1], [70, 9]]) < 1e-5
+    with pytest.raises(NotImplementedError, match="KVCache has no gradient"):
+        step.sum().backward()
+
+
+@pytest.mark.parametrize("sizes", [(5, 48, 1), (6, 48, 4), (0, 48, 1), (6, 48, 0)])
+def test_the_layer_refuses_heads_that_do_not_divide(sizes):
+    with pytest.raises(ValueError, match="must divide"):
+        MultiQueryAttention(*sizes)
