@@ -59,6 +59,14 @@ add_objects(core base kernels cache attention layer)
 target_compile_definitions(core PRIVATE WH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(core PRIVATE OpenMP::OpenMP_C PUBLIC Threads::Threads m)
 include(cmake/kernels.cmake)
+
+# The Python wheel holds libwritehead alone, as one file inside the package.
+if(SKBUILD)
+  add_library(writehead SHARED)
+  target_link_libraries(writehead PRIVATE core)
+  install(TARGETS writehead LIBRARY DESTINATION writehead)
+  return()
+endif()
 add_public_library(writehead core)
 
 if(WRITEHEAD_ENGINE)
