@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/sizes.h"
+#include "engine/answer_text.h"
 
 /* ---- Options ---- */
 
@@ -46,16 +47,19 @@ void answer_add_options(cli_syntax *syntax, answer_options *options) {
         syntax->options[count++] = added[i];
 }
 
-wh_status answer_resolve_options(answer_options *options) {
+int answer_resolve_options(answer_options *options, const char *command) {
+    wh_request_desc stop = {.stop_strings = &options->stop, .stop_string_count = !!options->stop};
+    if (wh_check_stop_strings(&stop) != WH_OK)
+        return cli_usage_error(command, "--stop must be UTF-8 of 1 to %d bytes", WH_MAX_STOP_BYTES);
     wh_sampling *s = &options->sampling;
     if (s->temperature == UNSET) s->temperature = s->top_k > 0 || s->top_p < 1 || s->min_p > 0;
     if (s->top_p == 0) s->top_k = 1; /* the engine reads a top_p of 0 as "no limit" */
-    if (options->seed != UNSET) return WH_OK;
+    if (options->seed != UNSET) return CLI_OK;
     uint32_t seed = 0;
     if (s->temperature > 0 && getrandom(&seed, sizeof seed, 0) < 0)
-        return WH_FAIL(WH_IO, "cannot draw a seed: %s", strerror(errno));
+        return cli_finish(WH_FAIL(WH_IO, "cannot draw a seed: %s", strerror(errno)));
     options->seed = seed;
-    return WH_OK;
+    return CLI_OK;
 }
 
 /* ---- Running ---- */

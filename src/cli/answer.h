@@ -20,8 +20,9 @@ answer_options answer_defaults(int max_tokens);
 /* Appends the options that choose and end tokens to a command's own, all but --max-tokens. */
 void answer_add_options(cli_syntax *syntax, answer_options *options);
 
-/* Fills in the defaults that depend on other options, and draws a seed if one is needed. */
-wh_status answer_resolve_options(answer_options *options);
+/* Checks them, fills in the defaults that depend on others, and draws a seed if one is needed.
+ * Gives an exit code. */
+int answer_resolve_options(answer_options *options, const char *command);
 
 typedef struct answer {
     /* The caller sets the prompt, and whatever else of the request the options do not. */

@@ -9,36 +9,59 @@
 #include "checkpoint/files.h"
 #include "cli/answer.h"
 #include "cli/commands.h"
+#include "cli/conversation.h"
 #include "cli/text_file.h"
 
 typedef struct options {
     runner_options runner;
     answer_options answer;
     const char *prompt, *prompt_file, *snapshot;
+    bool chat;
+    conversation_options conversation;
 } options;
 
 typedef struct generation {
     runner runner;
     char *file_text;
     int32_t *ids;
+    conversation conversation; /* with --chat, which holds the ids itself */
     answer answer;
 } generation;
 
-static wh_status read_prompt(generation *g, const options *o) {
-    runner *r = &g->runner;
-    if (o->prompt_file) WH_TRY(text_file_read(o->prompt_file, &g->file_text));
-    WH_TRY(runner_open(r, &o->runner));
-    const char *text = o->prompt ? o->prompt : g->file_text;
+static wh_status check_length(const runner *r, size_t count) {
+    if (count <= (size_t)r->info->context) return WH_OK;
+    return WH_FAIL(WH_INVALID, "the prompt has %zu tokens, but the model's context is %d", count,
+                   r->info->context);
+}
+
+static wh_status encode_text(generation *g, const char *text, const char *source) {
+    const runner *r = &g->runner;
     size_t count;
-    WH_TRY(runner_encode(r, text, o->prompt ? "the prompt" : o->prompt_file, &g->ids, &count));
-    if (count > (size_t)r->info->context)
-        return WH_FAIL(WH_INVALID, "the prompt has %zu tokens, but the model's context is %d",
-                       count, r->info->context);
+    WH_TRY(runner_encode(r, text, source, &g->ids, &count));
+    WH_TRY(check_length(r, count));
     if (count == 0 && r->info->start_id < 0)
         return WH_FAIL(WH_INVALID, "the prompt is empty, and the model has no bos_token_id");
     g->answer.request.prompt =
         count ? (wh_prompt){g->ids, (int)count} : (wh_prompt){&r->info->start_id, 1};
     return WH_OK;
+}
+
+static wh_status encode_chat(generation *g, const char *text, const options *o) {
+    conversation *c = &g->conversation;
+    WH_TRY(conversation_open(c, &g->runner, &o->conversation));
+    WH_TRY(conversation_add(c, text, strlen(text)));
+    WH_TRY(conversation_encode(c, 0));
+    WH_TRY(check_length(&g->runner, c->id_count));
+    g->answer.request = conversation_request(c);
+    return WH_OK;
+}
+
+static wh_status read_prompt(generation *g, const options *o) {
+    if (o->prompt_file) WH_TRY(text_file_read(o->prompt_file, &g->file_text));
+    WH_TRY(runner_open(&g->runner, &o->runner));
+    const char *text = o->prompt ? o->prompt : g->file_text;
+    if (o->chat) return encode_chat(g, text, o);
+    return encode_text(g, text, o->prompt ? "the prompt" : o->prompt_file);
 }
 
 static wh_status check_creatable(const char *path) {
@@ -79,9 +102,8 @@ static void print_summary(const runner *r, const answer *a, const options *o) {
 }
 
 /* All that can be refused without the weights is refused before they are fetched. */
-static wh_status generate(generation *g, options *o) {
+static wh_status generate(generation *g, const options *o) {
     runner *r = &g->runner;
-    WH_TRY(answer_resolve_options(&o->answer));
     WH_TRY(read_prompt(g, o));
     if (o->snapshot) WH_TRY(open_snapshot(&g->answer.request, o->snapshot));
     int64_t longest = (int64_t)g->answer.request.prompt.count + o->answer.max_tokens;
@@ -96,6 +118,7 @@ static wh_status generate(generation *g, options *o) {
 static void close_generation(generation *g) {
     wh_snapshot_destroy(g->answer.request.snapshot);
     answer_close(&g->answer);
+    conversation_close(&g->conversation);
     free(g->ids);
     free(g->file_text);
     runner_close(&g->runner);
@@ -103,7 +126,9 @@ static void close_generation(generation *g) {
 
 static bool parse(options *o, int argc, const char **argv, int *code) {
     cli_syntax syntax = {
-        .about = "Continues a prompt, taken as it is. MODEL is a folder or a Hugging Face name.",
+        .about =
+            "Continues a prompt, taken as it is unless --chat is given. MODEL is a folder or a\n"
+            "Hugging Face name.",
         .example = "writehead generate gpt2 --prompt 'Once upon a time' --temperature 0.8 --seed 1",
         .operands = {{"MODEL", &o->runner.model}},
         .options =
@@ -111,6 +136,10 @@ static bool parse(options *o, int argc, const char **argv, int *code) {
                 {"prompt", "TEXT", "the text to continue", .text = &o->prompt},
                 {"prompt-file", "FILE", "read it from a file; - is standard input",
                  .text = &o->prompt_file},
+                {"chat", NULL, "answer it as a user's message, through the chat template",
+                 .flag = &o->chat},
+                conversation_system_option(&o->conversation),
+                conversation_template_option(&o->conversation),
                 {"snapshot", "FILE", "keep the prompt's cache in FILE, and reuse what it holds",
                  .text = &o->snapshot},
                 runner_weights_option(&o->runner),
@@ -131,6 +160,10 @@ int cli_generate(int argc, const char **argv) {
     if (!parse(&o, argc, argv, &code)) return code;
     if (!o.prompt == !o.prompt_file)
         return cli_usage_error(argv[0], "give either --prompt or --prompt-file");
+    if (!o.chat && (o.conversation.system || o.conversation.template_path))
+        return cli_usage_error(argv[0], "--system and --chat-template need --chat");
+    code = answer_resolve_options(&o.answer, argv[0]);
+    if (code != CLI_OK) return code;
     o.runner.identify = o.snapshot != NULL;
 
     generation g = {0};

@@ -25,8 +25,8 @@ typedef struct band {
 } band;
 
 static band find_band(const wh_ranking *r, goal g) {
-    enum { MOST_PASSES = 24 };          /* equal logits cannot be told apart here */
-    int few = 64 + r->vocabulary / 256; /* they cost about as much as another pass */
+    enum { MOST_PASSES = 24 };           /* equal logits cannot be told apart here */
+    int few = 32 + r->vocabulary / 2048; /* they cost about as much as another pass */
     band b = {-INFINITY, r->highest, .through = r->all};
     float stride = 1;
     for (int pass = 0; pass < MOST_PASSES && b.through.count - b.before.count > few; pass++) {

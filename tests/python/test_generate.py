@@ -14,6 +14,7 @@ from tiny_models import (
     reference_logits,
     save_model,
 )
+from transformers import RepetitionPenaltyLogitsProcessor
 
 PROMPT = "Keys and values, shared by every head. " * 4
 
@@ -53,6 +54,29 @@ def test_samples_stay_within_top_k_and_top_p(program, llama, option):
         assert 0.1 < (p * likelier).sum(1).max() < 0.2
     else:
         assert likelier.sum(1).max() == (2 if option == "--top-k=3" else 0)
+
+
+def test_samples_stay_within_min_p(program, llama):
+    result = generate(program, llama, "--min-p=0.3", "--seed=1", "--ignore-eos")
+    p = reference_rows(llama, result)[:, : END + 1].softmax(1)
+    assert 0.3 <= (p[range(40), result["tokens"]] / p.amax(1)).min() < 0.5
+
+
+def test_the_repetition_penalty_is_that_of_transformers(program, llama):
+    result = generate(program, llama, "--repetition-penalty=1.5", "--ignore-eos")
+    ids, start = torch.tensor([result["prompt_tokens"] + result["tokens"]]), len(PROMPT)
+    penalize = RepetitionPenaltyLogitsProcessor(1.5)
+    rows = reference_rows(llama, result)[:, None, : END + 1]
+    expected = [penalize(ids[:, : start + i], row).argmax().item() for i, row in enumerate(rows)]
+    assert result["tokens"] == expected != rows.argmax(2)[:, 0].tolist()
+
+
+def test_the_text_ends_where_the_stop_string_would_begin(program, llama):
+    options = "--temperature=9", "--seed=1", "--ignore-eos"
+    text = generate(program, llama, *options, count=90)["text"]
+    stop = re.search("[!-~]{2}", text[10:])[0]
+    result = generate(program, llama, *options, f"--stop={stop}", count=90)
+    assert (result["text"], result["finish_reason"]) == (text[: text.index(stop)], "stop")
 
 
 def test_a_seed_repeats_a_sample_and_the_default_seed_varies(program, llama):

@@ -1,0 +1,211 @@
+/* writehead chat: a conversation on the terminal, or through a pipe. */
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/sizes.h"
+#include "cli/answer.h"
+#include "cli/commands.h"
+#include "cli/conversation.h"
+
+enum { MAX_MESSAGE_MIB = 16 };
+
+typedef struct session {
+    runner runner;
+    conversation conversation;
+    answer_options options;
+    bool interactive; /* a person types the input, and can recover from a refused message */
+    bool has_read;    /* the input is past its first message */
+    bool done;
+} session;
+
+/* ---- Ctrl-C ---- */
+
+static volatile sig_atomic_t interrupted;
+
+static void note_interrupt(int number) { interrupted = number; }
+
+static void on_interrupt(void (*handler)(int), int flags) {
+    interrupted = 0;
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = handler, .sa_flags = flags}, NULL);
+}
+
+/* ---- Reading ---- */
+
+/* Reads CRLF as LF. */
+static int next_byte(void) {
+    int byte = getchar();
+    if (byte != '\r') return byte;
+    int next = getchar();
+    if (next == '\n') return next;
+    ungetc(next, stdin);
+    return byte;
+}
+
+/* Copies a line, without its ending. A backslash at its end joins the next line to it. */
+static wh_status copy_message(const session *s, FILE *to) {
+    int held = EOF; /* a byte whose meaning depends on the next */
+    for (size_t bytes = 0; bytes <= (size_t)MAX_MESSAGE_MIB << 20; bytes++) {
+        int byte = next_byte();
+        if (byte == '\0')
+            return WH_FAIL(WH_CORRUPT, "the input holds a NUL byte; it must be UTF-8");
+        bool joined = byte == '\n' && held == '\\';
+        if (held != EOF && !joined) putc(held, to);
+        if (byte == EOF || (byte == '\n' && !joined)) return WH_OK;
+        if (joined && s->interactive) fputs(". ", stderr);
+        held = byte;
+    }
+    return WH_FAIL(WH_INVALID, "a message is over the limit of %d MiB", MAX_MESSAGE_MIB);
+}
+
+/* The caller frees *text, even after a failure. Ctrl-C on a terminal leaves it empty. */
+static wh_status read_message(session *s, char **text) {
+    on_interrupt(s->interactive ? note_interrupt : SIG_DFL, 0);
+    if (s->interactive) fputs("> ", stderr);
+    size_t length;
+    FILE *memory = open_memstream(text, &length);
+    if (!memory) return WH_FAIL(WH_NO_MEMORY, "out of memory for a message");
+    wh_status status = copy_message(s, memory);
+    if (status == WH_OK && ferror(stdin) && !interrupted)
+        status = WH_FAIL(WH_IO, "cannot read standard input: %s", strerror(errno));
+    if (fclose(memory) != 0) status = WH_FAIL(WH_NO_MEMORY, "out of memory for a message");
+    WH_TRY(status);
+
+    if (!s->has_read && strncmp(*text, "\xEF\xBB\xBF", 3) == 0)
+        memmove(*text, *text + 3, length - 2);
+    s->has_read = true;
+    if (s->interactive && feof(stdin)) fputc('\n', stderr);
+    if (ferror(stdin)) {
+        clearerr(stdin);
+        **text = '\0';
+        fputs("\n(Ctrl-D ends the chat)\n", stderr);
+    }
+    return WH_OK;
+}
+
+/* ---- A turn ---- */
+
+/* Encodes the conversation, without as many of its first turns as keep an answer from fitting.
+ * Whatever follows a dropped turn has to be computed again, so half of them go at a time. */
+static wh_status encode_what_fits(session *s) {
+    conversation *c = &s->conversation;
+    size_t context = wh_engine_get_info(s->runner.engine)->context;
+    size_t answer_room = wh_min(s->options.max_tokens, (int64_t)context / 4);
+    size_t earlier = c->count / 2, kept = earlier;
+    for (;; kept /= 2) {
+        WH_TRY(conversation_encode(c, 2 * (earlier - kept)));
+        if (c->id_count + answer_room <= context || kept == 0) break;
+    }
+    if (c->id_count >= context)
+        return WH_FAIL(
+            WH_INVALID,
+            "the message makes a prompt of %zu tokens by itself, which leaves nothing of "
+            "the context of %zu for an answer",
+            c->id_count, context);
+    if (kept < earlier)
+        fprintf(stderr,
+                "(the context of %zu tokens is full: dropped the oldest %zu of %zu turns)\n",
+                context, earlier - kept, earlier);
+    conversation_remove(c, 0, 2 * (earlier - kept));
+    return WH_OK;
+}
+
+static void explain_ending(const answer *a) {
+    if (strcmp(a->finish_reason, "length") == 0) fputs("(stopped by --max-tokens)\n", stderr);
+    if (strcmp(a->finish_reason, "context") == 0) fputs("(stopped: the context is full)\n", stderr);
+}
+
+/* An answer that was cut off stays in the conversation, as far as it got. */
+static wh_status reply(session *s) {
+    conversation *c = &s->conversation;
+    WH_TRY(encode_what_fits(s));
+    answer a = {conversation_request(c), &interrupted};
+    wh_status status = answer_print(&a, &s->runner, &s->options);
+    if (status == WH_OK) explain_ending(&a);
+    if (status == WH_OK && json_array_size(a.tokens))
+        status = conversation_add(c, a.text, a.text_bytes);
+    answer_close(&a);
+    /* With one seed, every answer would draw the same random numbers. */
+    if (s->options.sampling.temperature > 0) s->options.seed = s->options.seed % INT64_MAX + 1;
+    return status;
+}
+
+static wh_status take_turn(session *s, const char *text) {
+    conversation *c = &s->conversation;
+    on_interrupt(note_interrupt, SA_RESTART);
+    WH_TRY(conversation_add(c, text, strlen(text)));
+    wh_status status = reply(s);
+    if (c->count % 2) conversation_remove(c, c->count - 1, c->count); /* it got no answer */
+    if (status != WH_INVALID || !s->interactive) return status;
+    fprintf(stderr, "writehead: %s\n", wh_last_error());
+    return WH_OK;
+}
+
+static wh_status obey(session *s, const char *text) {
+    if (strcmp(text, "/exit") == 0) s->done = true;
+    else if (strcmp(text, "/clear") == 0)
+        conversation_remove(&s->conversation, 0, s->conversation.count);
+    else if (text[strspn(text, " \t\r\n")]) return take_turn(s, text);
+    return WH_OK;
+}
+
+static wh_status converse(session *s) {
+    wh_status status = WH_OK;
+    while (status == WH_OK && !s->done && !feof(stdin)) {
+        char *text = NULL;
+        status = read_message(s, &text);
+        if (status == WH_OK) status = obey(s, text);
+        free(text);
+    }
+    return status;
+}
+
+static wh_status chat(session *s, const runner_options *model, const conversation_options *talk) {
+    WH_TRY(runner_open(&s->runner, model));
+    WH_TRY(conversation_open(&s->conversation, &s->runner, talk));
+    WH_TRY(runner_start_engine(&s->runner));
+    if (s->options.sampling.temperature > 0) fprintf(stderr, "seed %" PRId64 "\n", s->options.seed);
+    s->interactive = isatty(STDIN_FILENO);
+    if (s->interactive)
+        fputs("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D ends.\n", stderr);
+    return converse(s);
+}
+
+int cli_chat(int argc, const char **argv) {
+    session s = {.options = answer_defaults(1024)};
+    runner_options model = {.max_running = 1};
+    conversation_options talk = {0};
+    cli_syntax syntax = {
+        .about =
+            "Chats with an instruction-tuned model. Each line of standard input is a message,\n"
+            "and a \\ at its end continues it. MODEL is a folder or a Hugging Face name.",
+        .example = "writehead chat HuggingFaceTB/SmolLM2-135M-Instruct --system 'Be brief.'",
+        .operands = {{"MODEL", &model.model}},
+        .options =
+            {
+                conversation_system_option(&talk),
+                conversation_template_option(&talk),
+                runner_context_option(&model),
+                runner_kv_memory_option(&model),
+                runner_weights_option(&model),
+                runner_kv_option(&model),
+                runner_chunk_option(&model),
+                cli_threads_option(&model.threads),
+                {"max-tokens", "N", "the most tokens in an answer (default: 1024)",
+                 .integer = &s.options.max_tokens, .low = 1, .high = INT32_MAX},
+            },
+    };
+    answer_add_options(&syntax, &s.options);
+    int code;
+    if (!cli_parse(&syntax, argc, argv, &code)) return code;
+    code = answer_resolve_options(&s.options, argv[0]);
+    if (code != CLI_OK) return code;
+
+    wh_status status = chat(&s, &model, &talk);
+    conversation_close(&s.conversation);
+    runner_close(&s.runner);
+    return cli_finish(status);
+}
