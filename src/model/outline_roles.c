@@ -210,7 +210,8 @@ static wh_status read_rule(const wh_outline_reader *reader, bool only_chunks, ch
         return read_period(reader, "SF", "sliding_window_pattern", roles);
     if (!type->name && wh_config_get(text, "full_attention_interval"))
         return read_period(reader, "RF", "full_attention_interval", roles);
-    if (wh_config_get(text, "attn_layer_period") && (!type->name || cycle[0] == WH_ROLE_RECURRENT))
+    const char *key = wh_config_spelling(text, WH_KEYS("attn_layer_period", "attn_layer_offset"));
+    if (wh_config_get(text, key) && (!type->name || cycle[0] == WH_ROLE_RECURRENT))
         return read_attention_period(reader, cycle[1] ? cycle : "RRRRFRRR", roles);
     repeat_cycle(cycle, reader->outline->layer_count, roles);
     return cycle[1] ? assume_cycle(reader->outline, cycle) : WH_OK;

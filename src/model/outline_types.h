@@ -34,6 +34,7 @@ enum {
 };
 
 /* A number is 0 where the type has no default, or derives it from other keys. */
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): in the order of the table */
 typedef struct wh_model_type {
     const char *name; /* NULL: the type is not known */
     int layers, hidden, heads, kv_heads, head_dim, context, window;

@@ -1,5 +1,4 @@
-/* Adds up the matrices of each layer. Counts are doubles, which are exact to 2^53 and cannot wrap.
- */
+/* Adds up the matrices of each layer, in doubles: they are exact to 2^53, and cannot wrap. */
 #include "model/parameters.h"
 
 #include <math.h>
