@@ -13,6 +13,7 @@ typedef struct command {
 static const command commands[] = {
     {"generate", cli_generate, "continue a prompt"},
     {"chat", cli_chat, "talk with an instruction-tuned model"},
+    {"serve", cli_serve, "answer OpenAI clients over HTTP"},
     {"perplexity", cli_perplexity, "measure how well a model predicts a text"},
     {"plan", cli_plan, "size a model's KV cache, and say what fits in memory"},
     {"bench attention", cli_bench_attention, "time attention against this machine's limits"},

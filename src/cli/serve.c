@@ -1,0 +1,156 @@
+/* writehead serve: an OpenAI-compatible HTTP server. */
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/commands.h"
+#include "cli/runner.h"
+#include "cli/text_file.h"
+#include "server/listener.h"
+#include "server/server.h"
+#include "text/utf8.h"
+
+#define KEY_VARIABLE "WRITEHEAD_API_KEY"
+
+typedef struct serve_options {
+    runner_options runner;
+    const char *host, *name, *key_file, *template_file;
+    int port;
+    int64_t body_bytes;
+    server_desc server;
+} serve_options;
+
+/* What the command owns. */
+typedef struct serving {
+    int socket;
+    runner runner;
+    wh_chat_template *chat_template;
+    server *server;
+} serving;
+
+static wh_status read_key(const char *path, access_rule *rule) {
+    if (!path) {
+        const char *key = getenv(KEY_VARIABLE);
+        return key ? access_set_key(rule, key, KEY_VARIABLE) : WH_OK;
+    }
+    char *text = NULL;
+    wh_status status = text_file_read(path, &text);
+    if (status == WH_OK) status = access_set_key(rule, text, path);
+    free(text);
+    return status;
+}
+
+/* Completions need no template, so only one that the user named has to open. */
+static wh_status open_template(serving *s, const char *path) {
+    wh_status status = wh_model_open_chat_template(s->runner.model, path, &s->chat_template);
+    if (path || (status != WH_NOT_FOUND && status != WH_UNSUPPORTED)) return status;
+    fprintf(stderr, "writehead: /v1/chat/completions is off without --chat-template: %s\n",
+            wh_last_error());
+    return WH_OK;
+}
+
+static wh_status announce(const service *served, const listener_address *address) {
+    const wh_engine_info *info = wh_engine_get_info(served->engine);
+    fprintf(stderr, "serving %s with a context of %d tokens, from a pool of %s (%s)\n",
+            served->name, info->context, cli_format_size((double)info->kv_bytes).text,
+            cli_format_kv_types((cli_kv_types){info->kv_type, info->kv_value_type}).text);
+    printf("listening on %s\n", listener_format(address).text);
+    return cli_flush();
+}
+
+static wh_status serve(serving *s, serve_options *o, listener_address *address) {
+    WH_TRY(listener_bind(address, &s->socket));
+    runner *r = &s->runner;
+    WH_TRY(runner_open(r, &o->runner));
+    WH_TRY(open_template(s, o->template_file));
+    WH_TRY(runner_start_engine(r));
+    o->server.service = (service){o->name, r->info, r->tokenizer, s->chat_template, r->engine};
+    o->server.socket = s->socket;
+    WH_TRY(server_create(&o->server, &s->server));
+    WH_TRY(announce(&o->server.service, address));
+    return server_run(s->server);
+}
+
+static void close_serving(serving *s) {
+    server_destroy(s->server);
+    wh_chat_template_destroy(s->chat_template);
+    runner_close(&s->runner);
+    if (s->socket >= 0) close(s->socket);
+}
+
+static bool parse(serve_options *o, int argc, const char **argv, int *code) {
+    enum { MOST = 1 << 16, DAY = 24 * 60 * 60 };
+    cli_syntax syntax = {
+        .about = "Serves OpenAI's completions and chat completions. MODEL is a folder or a Hugging "
+                 "Face name.",
+        .example = "writehead serve HuggingFaceTB/SmolLM2-135M-Instruct --port 8000",
+        .operands = {{"MODEL", &o->runner.model}},
+        .options =
+            {
+                {"host", "HOST",
+                 "where to listen; beyond loopback needs a key (default: 127.0.0.1)",
+                 .text = &o->host},
+                {"port", "P", "0 takes any free port (default: 8000)", .integer = &o->port,
+                 .high = UINT16_MAX},
+                {"api-key-file", "FILE",
+                 "the key that clients must send (default: $" KEY_VARIABLE ")",
+                 .text = &o->key_file},
+                {"model-name", "NAME", "what clients call the model (default: MODEL)",
+                 .text = &o->name},
+                {"chat-template", "FILE", "a Jinja template (default: the model's)",
+                 .text = &o->template_file},
+                runner_weights_option(&o->runner),
+                runner_kv_option(&o->runner),
+                runner_kv_memory_option(&o->runner),
+                runner_context_option(&o->runner),
+                runner_chunk_option(&o->runner),
+                cli_threads_option(&o->runner.threads),
+                {"max-running", "N", "answers that advance together (default: 64)",
+                 .integer = &o->runner.max_running, .low = 1, .high = MOST},
+                {"max-queue", "N", "requests held beyond those; more get a 429 (default: 128)",
+                 .integer = &o->server.max_queue, .high = MOST},
+                {"max-connections", "N", "open connections (default: 512)",
+                 .integer = &o->server.limits.connections, .low = 1, .high = MOST},
+                {"max-body", "SIZE", "the longest request (default: 4MiB)", .bytes = &o->body_bytes,
+                 .high = 1 << 30},
+                {"idle-timeout", "SECONDS", "to send a request, or to read on (default: 60)",
+                 .integer = &o->server.limits.idle_seconds, .low = 1, .high = DAY},
+                {"drain-timeout", "SECONDS", "for answers to end after SIGTERM (default: 30)",
+                 .integer = &o->server.drain_seconds, .high = DAY},
+            },
+    };
+    return cli_parse(&syntax, argc, argv, code);
+}
+
+int cli_serve(int argc, const char **argv) {
+    serve_options o = {
+        .host = "127.0.0.1",
+        .port = 8000,
+        .body_bytes = 4 << 20,
+        .server = {.limits = {.connections = 512, .idle_seconds = 60},
+                   .max_queue = 128,
+                   .drain_seconds = 30},
+    };
+    int code;
+    if (!parse(&o, argc, argv, &code)) return code;
+    o.server.limits.body_bytes = (size_t)o.body_bytes;
+    if (!o.name) o.name = o.runner.model;
+    if (wh_utf8_valid_length((wh_span){o.name, strlen(o.name)}) < strlen(o.name))
+        return cli_usage_error(argv[0],
+                               "the model's name is not UTF-8; give one with --model-name");
+
+    listener_address address;
+    wh_status status = read_key(o.key_file, &o.server.access);
+    if (status == WH_OK) status = listener_resolve(o.host, o.port, 0, &address);
+    if (status != WH_OK) return cli_finish(status);
+    if (!o.server.access.has_key && !listener_is_loopback(&address))
+        return cli_usage_error(argv[0],
+                               "other machines can reach %s, so it needs an API key; give "
+                               "--api-key-file FILE or set " KEY_VARIABLE,
+                               o.host);
+    serving s = {.socket = -1};
+    status = serve(&s, &o, &address);
+    close_serving(&s);
+    return cli_finish(status);
+}

@@ -1,0 +1,264 @@
+/* A choice gathers text and logprobs until it is flushed: a stream's after each token, and a body's
+ * once at the end. So the joined stream equals the body. */
+#include "server/answer.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <time.h>
+
+#include "base/memory.h"
+#include "server/json_text.h"
+#include "server/logprobs.h"
+
+typedef struct choice {
+    wh_list text;
+    logprobs logprobs;
+    const char *finish_reason;
+    bool echoed;
+    size_t offset;      /* the characters before its next token, counted from the prompt's start */
+    size_t echo_cursor; /* the same place in bytes, while that is within the prompt */
+} choice;
+
+struct answer {
+    const service *service;
+    const request *request;
+    struct evbuffer *output;
+    bool out_of_memory;
+
+    char *head; /* what every chunk and body starts with, up to the [ of its choices */
+    choice *choices;
+    int choice_count, open_prompts;
+    int64_t prompt_tokens, cached_tokens, completion_tokens;
+};
+
+/* ---- Writing ---- */
+
+__attribute__((format(printf, 2, 3))) static void put(answer *a, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    a->out_of_memory |= evbuffer_add_vprintf(a->output, format, arguments) < 0;
+    va_end(arguments);
+}
+
+static void put_string(answer *a, wh_span text) {
+    json_t *string = json_stringn(text.length ? text.data : "", text.length);
+    a->out_of_memory |= !json_text_append(a->output, string);
+}
+
+static const prompt *prompt_of(const answer *a, int index) {
+    return &a->request->prompts[index / a->request->common.choices];
+}
+
+static void put_choice(answer *a, int index) {
+    const request *r = a->request;
+    choice *c = &a->choices[index];
+    put(a, "{\"index\":%d,%s", index,
+        !r->chat    ? "\"text\":"
+        : r->stream ? "\"delta\":{\"content\":"
+                    : "\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":");
+    put_string(a, wh_list_span(&c->text));
+    c->text.bytes = 0;
+    put(a, "%s,\"logprobs\":", r->chat ? "}" : "");
+    if (r->common.logprobs) a->out_of_memory |= !logprobs_flush(&c->logprobs, a->output);
+    else put(a, "null");
+    if (c->finish_reason) put(a, ",\"finish_reason\":\"%s\"}", c->finish_reason);
+    else put(a, ",\"finish_reason\":null}");
+}
+
+static const char *chunk_end(const answer *a) {
+    return a->request->include_usage ? "],\"usage\":null}\n\n" : "]}\n\n";
+}
+
+static void put_chunk(answer *a, int index) {
+    put(a, "data: %s", a->head);
+    put_choice(a, index);
+    put(a, "%s", chunk_end(a));
+}
+
+static void put_role_chunk(answer *a, int index) {
+    put(a,
+        "data: %s{\"index\":%d,\"delta\":{\"role\":\"assistant\",\"content\":\"\"},"
+        "\"logprobs\":null,\"finish_reason\":null}%s",
+        a->head, index, chunk_end(a));
+}
+
+/* A body, or a stream's last chunk, which has no choices. */
+static void put_summary(answer *a, int choices) {
+    put(a, "%s", a->head);
+    for (int i = 0; i < choices; i++) {
+        if (i) put(a, ",");
+        put_choice(a, i);
+    }
+    put(a,
+        "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
+        ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}}}",
+        a->prompt_tokens, a->completion_tokens, a->prompt_tokens + a->completion_tokens,
+        a->cached_tokens);
+}
+
+static void put_ending(answer *a) {
+    if (!a->request->stream) {
+        put_summary(a, a->choice_count);
+        return;
+    }
+    if (a->request->include_usage) {
+        put(a, "data: ");
+        put_summary(a, 0);
+        put(a, "\n\n");
+    }
+    put(a, "data: [DONE]\n\n");
+}
+
+/* ---- Offsets ---- */
+
+static size_t count_characters(wh_span text) {
+    size_t count = 0;
+    for (size_t i = 0; i < text.length; i++) count += (text.data[i] & 0xC0) != 0x80;
+    return count;
+}
+
+static wh_span token_bytes(const answer *a, int32_t id) {
+    size_t length;
+    const char *bytes = wh_tokenizer_bytes(a->service->tokenizer, id, &length);
+    return bytes ? (wh_span){bytes, length} : (wh_span){"", 0};
+}
+
+/* A token that the prompt's text lacks, such as BOS, takes no room in it. Nor does a space that the
+ * tokenizer put in front. */
+static void pass_prompt_token(answer *a, int index, int32_t id) {
+    choice *c = &a->choices[index];
+    const wh_list *text = &prompt_of(a, index)->text;
+    wh_span token = token_bytes(a, id);
+    while (token.length) {
+        if (token.length <= text->bytes - c->echo_cursor &&
+            memcmp((char *)text->data + c->echo_cursor, token.data, token.length) == 0)
+            break;
+        token = wh_span_slice(token, token.data[0] == ' ' ? 1 : token.length, token.length);
+    }
+    c->echo_cursor += token.length;
+    c->offset += count_characters(token);
+}
+
+/* ---- Events ---- */
+
+static void take_prompt_token(answer *a, int index, const wh_event *event) {
+    choice *c = &a->choices[index];
+    a->out_of_memory |= !logprobs_add(&c->logprobs, event, c->offset);
+    pass_prompt_token(a, index, event->token.id);
+}
+
+static void pass_prompt(answer *a, int index) {
+    choice *c = &a->choices[index];
+    if (c->echoed) return;
+    c->echoed = true;
+    wh_span text = wh_list_span(&prompt_of(a, index)->text);
+    if (a->request->common.logprobs) c->offset = count_characters(text);
+    if (a->request->echo)
+        a->out_of_memory |= wh_list_append(&c->text, text.data, text.length) != WH_OK;
+}
+
+static void take_token(answer *a, int index, const wh_event *event) {
+    choice *c = &a->choices[index];
+    pass_prompt(a, index);
+    a->out_of_memory |= wh_list_append(&c->text, event->text, event->text_bytes) != WH_OK;
+    bool scored = a->request->common.logprobs && event->finish != WH_FINISH_STOP_ID;
+    if (scored) {
+        a->out_of_memory |= !logprobs_add(&c->logprobs, event, c->offset);
+        c->offset += count_characters(token_bytes(a, event->token.id));
+    }
+    bool stopped = event->finish == WH_FINISH_STOP_ID || event->finish == WH_FINISH_STOP_STRING;
+    if (event->finish) c->finish_reason = stopped ? "stop" : "length";
+    if (a->request->stream && (c->text.bytes || scored || event->finish)) put_chunk(a, index);
+}
+
+static void end_without_tokens(answer *a, int index) {
+    pass_prompt(a, index);
+    a->choices[index].finish_reason = "length";
+    if (a->request->stream) put_chunk(a, index);
+}
+
+static void end_prompt(answer *a, wh_request_usage usage) {
+    a->prompt_tokens += usage.prompt_tokens;
+    a->cached_tokens += usage.cached_tokens;
+    a->completion_tokens += usage.generated_tokens;
+    if (--a->open_prompts == 0) put_ending(a);
+}
+
+static wh_status status_of(const answer *a) {
+    return a->out_of_memory ? WH_FAIL(WH_NO_MEMORY, "out of memory for the answer") : WH_OK;
+}
+
+wh_status answer_take(answer *a, int index, const wh_event *event) {
+    const wh_request_desc *desc = &a->request->common;
+    int first = index * desc->choices, end = first + desc->choices;
+    if (event->kind == WH_EVENT_TOKEN) {
+        take_token(a, first + event->choice, event);
+    } else if (event->kind == WH_EVENT_PROMPT) {
+        for (int i = first; i < end; i++) take_prompt_token(a, i, event);
+    } else {
+        if (event->status != WH_OK) return WH_FAIL(event->status, "%s", event->error);
+        for (int i = first; desc->prompt_only && i < end; i++) end_without_tokens(a, i);
+        end_prompt(a, wh_request_get_usage(event->request));
+    }
+    return status_of(a);
+}
+
+bool answer_is_complete(const answer *a) { return a->open_prompts == 0; }
+
+/* ---- Starting ---- */
+
+static char *format_head(const service *s, const request *r) {
+    uint64_t id[2] = {0};
+    if (getrandom(id, sizeof id, 0) < 0) return NULL;
+    const char *object = !r->chat    ? "text_completion"
+                         : r->stream ? "chat.completion.chunk"
+                                     : "chat.completion";
+    json_t *name =
+        json_sprintf("%scmpl-%016" PRIx64 "%016" PRIx64, r->chat ? "chat" : "", id[0], id[1]);
+    json_t *empty = json_pack("{so ss sI ss s[]}", "id", name, "object", object, "created",
+                              (json_int_t)time(NULL), "model", s->name, "choices");
+    char *head = json_dumps(empty, JSON_COMPACT);
+    json_decref(empty);
+    if (head) head[strlen(head) - strlen("]}")] = '\0';
+    return head;
+}
+
+static void start_choice(answer *a, int index) {
+    const request *r = a->request;
+    choice *c = &a->choices[index];
+    c->logprobs = (logprobs){a->service->tokenizer, r->chat};
+    if (r->chat && r->stream) put_role_chunk(a, index);
+    if (!r->common.prompt_logprobs) return;
+    int32_t first = prompt_of(a, index)->ids[0];
+    a->out_of_memory |= !logprobs_add_first(&c->logprobs, first);
+    pass_prompt_token(a, index, first);
+}
+
+wh_status answer_create(const service *s, const request *r, struct evbuffer *output,
+                        answer **created) {
+    answer *a = wh_calloc(1, sizeof *a, "the answer");
+    if (!a) return WH_NO_MEMORY;
+    *a = (answer){s, r, output, .head = format_head(s, r), .open_prompts = r->prompt_count};
+    int count = r->prompt_count * r->common.choices;
+    a->choices = calloc(count, sizeof *a->choices);
+    a->out_of_memory = !a->head || !a->choices;
+    while (a->choice_count < count && !a->out_of_memory) start_choice(a, a->choice_count++);
+    wh_status status = status_of(a);
+    if (status == WH_OK) *created = a;
+    else answer_destroy(a);
+    return status;
+}
+
+void answer_destroy(answer *a) {
+    if (!a) return;
+    for (int i = 0; i < a->choice_count; i++) {
+        free(a->choices[i].text.data);
+        logprobs_free(&a->choices[i].logprobs);
+    }
+    free(a->choices);
+    free(a->head);
+    free(a);
+}

@@ -1,0 +1,104 @@
+/* Typed reads of a JSON object, with messages that name the field. */
+#include "server/fields.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include "base/error.h"
+
+void fields_open(fields *f, json_t *value, const char *format, ...) {
+    *f = (fields){.object = value};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(f->path, sizeof f->path - 1, format, arguments);
+    va_end(arguments);
+    size_t length = strlen(f->path);
+    if (!json_is_object(value))
+        f->status = length ? WH_FAIL(WH_INVALID, "'%s' must be an object", f->path)
+                           : WH_FAIL(WH_INVALID, "the body must be a JSON object");
+    if (length) f->path[length] = '.';
+}
+
+wh_status fields_fail(fields *f, wh_status status, const char *name, const char *format, ...) {
+    if (f->status != WH_OK) return f->status;
+    char rule[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(rule, sizeof rule, format, arguments);
+    va_end(arguments);
+    return f->status = WH_FAIL(status, "'%s%.64s' %s", f->path, name, rule);
+}
+
+static bool was_read(const fields *f, const char *name) {
+    for (int i = 0; i < f->read_count; i++)
+        if (strcmp(f->read[i], name) == 0) return true;
+    return false;
+}
+
+json_t *fields_get(fields *f, const char *name) {
+    json_t *value = f->status == WH_OK ? json_object_get(f->object, name) : NULL;
+    if (!value || json_is_null(value)) return NULL;
+    if (!was_read(f, name) && f->read_count < FIELDS_MAX_READ) f->read[f->read_count++] = name;
+    return value;
+}
+
+bool fields_flag(fields *f, const char *name) {
+    json_t *value = fields_get(f, name);
+    if (value && !json_is_boolean(value)) fields_fail(f, WH_INVALID, name, "must be true or false");
+    return json_is_true(value);
+}
+
+int64_t fields_integer(fields *f, const char *name, int64_t fallback, int64_t low, int64_t high) {
+    json_t *value = fields_get(f, name);
+    if (!value) return fallback;
+    double real = json_real_value(value); /* some clients write 16 as 16.0 */
+    bool whole_real = json_is_real(value) && real == floor(real) && fabs(real) < 0x1p53;
+    int64_t number = whole_real ? (int64_t)real : json_integer_value(value);
+    if ((whole_real || json_is_integer(value)) && number >= low && number <= high) return number;
+    fields_fail(f, WH_INVALID, name, "must be a whole number from %" PRId64 " to %" PRId64, low,
+                high);
+    return fallback;
+}
+
+double fields_real(fields *f, const char *name, double fallback, double low, double high) {
+    json_t *value = fields_get(f, name);
+    if (!value) return fallback;
+    double number = json_number_value(value);
+    if (json_is_number(value) && number >= low && number <= high) return number;
+    fields_fail(f, WH_INVALID, name, "must be a number from %g to %g", low, high);
+    return fallback;
+}
+
+const char *fields_string(fields *f, const char *name) {
+    json_t *value = fields_get(f, name);
+    const char *text = json_string_value(value);
+    if (!value || (text && strlen(text) == json_string_length(value))) return text;
+    fields_fail(f, WH_INVALID, name, "must be a string%s", text ? " without NUL" : "");
+    return NULL;
+}
+
+void fields_neutral(fields *f, const char *name, const char *neutral) {
+    json_t *value = fields_get(f, name);
+    if (!value) return;
+    json_t *allowed = json_loads(neutral, 0, NULL);
+    bool found = false;
+    for (size_t i = 0; i < json_array_size(allowed); i++)
+        found |= json_equal(json_array_get(allowed, i), value);
+    json_decref(allowed);
+    if (!found)
+        fields_fail(f, WH_UNSUPPORTED, name, "is not supported; it may only be null or one of %s",
+                    neutral);
+}
+
+wh_status fields_finish(fields *f) {
+    const char *name;
+    json_t *value;
+    json_object_foreach(
+        f->object, name,
+        value) if (!json_is_null(value) &&
+                   !was_read(f, name)) return fields_fail(f, WH_UNSUPPORTED, name,
+                                                          "is not supported; leave it out");
+    return f->status;
+}
