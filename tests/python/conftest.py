@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from mock_hub import running_hub
 from program import Program
+from serving import save_served_model
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WRITEHEAD_BUILD", ROOT / "build")).resolve()
@@ -37,6 +38,11 @@ def saved_llama(tmp_path_factory):
     from tiny_models import save_model  # PyTorch is slow to import, and not every test needs it.
 
     return save_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def served_model(tmp_path_factory):
+    return save_served_model(tmp_path_factory.mktemp("served"))
 
 
 @pytest.fixture
