@@ -1,0 +1,51 @@
+"""The server's benchmarks, at sizes that only show that they work."""
+
+import json
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from bench import serve, serve_heads
+from bench.cases import BenchError
+from bench.serve_load import Measurement, measure, running
+
+
+def test_times_each_workload(program, served_model, tmp_path, monkeypatch):
+    sizes = ["--system-tokens=40", "--question-tokens=2", "--prompt-tokens=4", "--answer-tokens=3"]
+    words = [f"--program={program.path}", "--clients=3", f"--json={tmp_path / 'out.json'}"]
+    monkeypatch.setattr(sys, "argv", ["serve", str(served_model), *sizes, *words])
+    serve.main()
+    shared, unshared = (
+        r["result"] for r in json.loads((tmp_path / "out.json").read_text())["rows"]
+    )
+    assert shared["requests"] == unshared["requests"] == 6
+    assert shared["prompt_tokens"] > 80 > unshared["prompt_tokens"]
+
+
+def test_a_refused_request_is_not_timed(program, served_model):
+    with running([program.path, "serve", served_model]) as port:
+        assert measure(port, [[[1, 2, 3]]], 5).prompt_tokens == 3
+        with pytest.raises(BenchError, match="context_length_exceeded"):
+            measure(port, [["x"]], 100_000)
+
+
+def test_the_table_sets_each_peer_against_its_own_workload():
+    rates = [("shared", "writehead", 900), ("shared", "peer", 200)]
+    rates += [("unshared", "writehead", 500), ("unshared", "peer", 400)]
+    rows = [serve.Row(load, name, Measurement(rate, 0.5, 2, 1, 1)) for load, name, rate in rates]
+    lines = serve.table(rows).splitlines()
+    assert lines[3] == "| shared | peer | 200 | 0.50 s | 2.00 s | 4.50x | 3x |"
+    assert lines[5].endswith("| 1.25x | 1.5x |")
+
+
+def test_the_chart_is_to_scale():
+    rates = {"MHA": [100, 200], "GQA": [100, 300], "MQA": [100, 500]}
+    results = {"cpu": "A & <B>", "threads": 2, "clients": [1, 8], "tokens_per_second": rates}
+    chart = ElementTree.fromstring(serve_heads.draw(results))
+    ends = [line.get("points").rpartition(",")[2] for line in chart.findall("{*}polyline")]
+    heights = [serve_heads.BOTTOM - int(y) for y in ends]
+    assert [5 * height / heights[0] for height in heights] == pytest.approx([5, 3, 2], abs=0.05)
