@@ -26,11 +26,10 @@ static int take_best(const float *values, bool *marked, int count) {
 static void close_groups(const wh_routing *r, const float *merits, bool *marked) {
     int size = r->experts / r->groups;
     float group_merits[WH_MAX_EXPERTS];
-    bool open[WH_MAX_EXPERTS];
+    bool open[WH_MAX_EXPERTS] = {false};
     for (int g = 0; g < r->groups; g++) {
         const float *own = merits + g * size;
         group_merits[g] = 0;
-        open[g] = false;
         for (int i = 0; i < r->judges; i++)
             group_merits[g] += own[take_best(own, marked + g * size, size)];
     }
@@ -39,13 +38,10 @@ static void close_groups(const wh_routing *r, const float *merits, bool *marked)
 }
 
 void wh_route(const wh_routing *routing, float *logits, const float *bias, wh_choice *choices) {
-    float merits[WH_MAX_EXPERTS], *scores = logits;
-    bool marked[WH_MAX_EXPERTS];
+    float merits[WH_MAX_EXPERTS] = {0}, *scores = logits;
+    bool marked[WH_MAX_EXPERTS] = {false};
     score(routing, scores);
-    for (int e = 0; e < routing->experts; e++) {
-        merits[e] = bias ? scores[e] + bias[e] : scores[e];
-        marked[e] = false;
-    }
+    for (int e = 0; e < routing->experts; e++) merits[e] = bias ? scores[e] + bias[e] : scores[e];
     if (routing->open_groups < routing->groups) close_groups(routing, merits, marked);
 
     float sum = 1e-20f; /* every score may have underflowed */

@@ -100,7 +100,7 @@ def random_ids(count):
 
 def assert_close(engine, folder, ids, expected):
     error = (our_logits(engine, folder, ids, VOCABULARY) - expected).abs().max().item()
-    assert error < 1e-4
+    assert error < 1e-4, error
 
 
 def assert_matches(engine, folder, tokens=130, reference=None):

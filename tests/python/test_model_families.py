@@ -19,7 +19,7 @@ FALCON_40B = {"new_decoder_architecture": True, "num_kv_heads": 2}
 FALCON_RW = {"multi_query": False, "parallel_attn": False, "bias": True, "alibi": True}
 QWEN_WINDOW = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}
 GROUPED = {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
-YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 2048}
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 
 
