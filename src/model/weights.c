@@ -84,9 +84,9 @@ static wh_status pack_attention(packer *p, const wh_attention_tensors *from, int
         .rope_gain = rope->gain,
         .group_stride = from->group_stride,
     };
-    const wh_module *matrices[] = {&from->q,       &from->k,     &from->v,     &from->o,
-                                   &from->kv_down, &from->kv_up, &from->q_down};
-    for (size_t i = 0; i < WH_COUNT(matrices); i++) count_bytes(p, matrices[i], p->store.type);
+    const wh_module matrices[] = {from->q,       from->k,     from->v,     from->o,
+                                  from->kv_down, from->kv_up, from->q_down};
+    for (size_t i = 0; i < WH_COUNT(matrices); i++) count_bytes(p, &matrices[i], p->store.type);
     return wh_layer_create_in(&p->store, &desc, layer);
 }
 
