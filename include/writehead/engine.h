@@ -73,8 +73,8 @@ typedef struct wh_sampling {
     const wh_logit_bias *biases; /* [bias_count] */
     int bias_count;
 
-    double temperature; /* 0: always the likeliest token */
     int top_k;          /* keep this many of the likeliest. 0: all */
+    double temperature; /* 0: always the likeliest token */
     /* Keep the fewest likeliest whose probabilities reach this. 0: 1. For the likeliest token
      * alone, set top_k to 1. */
     double top_p;

@@ -129,12 +129,14 @@ static wh_status score_file(score *s, const runner_options *options, const char 
     return WH_OK;
 }
 
+static void close_reading(reading *r) {
+    free(r->logits);
+    wh_cache_destroy(r->cache);
+}
+
 static void close_score(score *s) {
-    reading *readings[] = {&s->ours, &s->baseline};
-    for (size_t i = 0; i < WH_COUNT(readings); i++) {
-        free(readings[i]->logits);
-        wh_cache_destroy(readings[i]->cache);
-    }
+    close_reading(&s->ours);
+    close_reading(&s->baseline);
     wh_pass_destroy(s->pass);
     free(s->rows);
     free(s->ids);

@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "base/parallel.h"
-#include "base/sizes.h"
 #include "engine/pool_size.h"
 #include "engine/state.h"
 
@@ -70,19 +69,26 @@ wh_status wh_engine_create(const wh_engine_desc *desc, wh_engine **engine) {
     made->model = desc->model;
     made->model_info = wh_model_get_info(desc->model);
     made->tokenizer = desc->tokenizer;
-    wh_link *lists[] = {&made->open, &made->ending, &made->ended, &made->running, &made->waiting};
-    for (size_t i = 0; i < WH_COUNT(lists); i++) wh_list_init(lists[i]);
+    wh_list_init(&made->open);
+    wh_list_init(&made->ending);
+    wh_list_init(&made->ended);
+    wh_list_init(&made->running);
+    wh_list_init(&made->waiting);
     wh_status status = build(made, desc);
     if (status == WH_OK) *engine = made;
     else wh_engine_destroy(made);
     return status;
 }
 
+static void release_all(const wh_link *requests) {
+    while (wh_list_first(requests)) wh_request_release(wh_list_first(requests));
+}
+
 void wh_engine_destroy(wh_engine *engine) {
     if (!engine) return;
-    wh_link *lists[] = {&engine->open, &engine->ending, &engine->ended};
-    for (size_t i = 0; i < WH_COUNT(lists); i++)
-        while (wh_list_first(lists[i])) wh_request_release(wh_list_first(lists[i]));
+    release_all(&engine->open);
+    release_all(&engine->ending);
+    release_all(&engine->ended);
     for (int i = 0; engine->samplers && i < engine->info.threads; i++)
         wh_sampler_destroy(engine->samplers[i]);
     free(engine->samplers);

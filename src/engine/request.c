@@ -67,7 +67,7 @@ wh_status wh_engine_check(const wh_engine *engine, const wh_request_desc *desc) 
 /* ---- Choices ---- */
 
 wh_status wh_choice_append(wh_choice *choice, const int32_t *tokens, int count) {
-    if (count > choice->token_room - choice->token_count) {
+    if (!choice->tokens || count > choice->token_room - choice->token_count) {
         int room = (int)wh_min(2L * (choice->token_count + count), WH_MAX_TOKENS);
         int32_t *grown = reallocarray(choice->tokens, room, sizeof *grown);
         if (!grown) return WH_FAIL(WH_NO_MEMORY, "out of memory for %d tokens", room);
@@ -103,7 +103,9 @@ typedef struct block {
 
 static void *put(block *b, const void *from, size_t count, size_t size) {
     size_t offset = wh_carve(&b->bytes, count, size);
-    return b->data && count ? memcpy(b->data + offset, from, count * size) : NULL;
+    if (!b->data) return NULL;
+    if (count) memcpy(b->data + offset, from, count * size);
+    return b->data + offset;
 }
 
 static const char *put_text(block *b, const char *text) {
@@ -126,7 +128,7 @@ static wh_request *create(wh_engine *engine, wh_request_desc desc) {
     wh_finish at_limit = desc.max_tokens ? WH_FINISH_LENGTH : WH_FINISH_CONTEXT;
     if (!desc.max_tokens) desc.max_tokens = engine->info.context - desc.prompt.count;
     if (desc.prompt_only) desc.max_tokens = 0;
-    if (desc.prompt_only || !desc.choices) desc.choices = 1;
+    if (desc.prompt_only || desc.choices < 1) desc.choices = 1;
 
     size_t own_bytes = sizeof(wh_request) + desc.choices * sizeof(wh_choice);
     block measured = {NULL, own_bytes};

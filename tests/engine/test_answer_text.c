@@ -21,7 +21,7 @@ static void check(const int32_t *ids, wh_finish last, const char *const *stops,
 
     char shown[100];
     int length = 0;
-    for (wh_event event = {0}; !event.finish; ids++) {
+    for (wh_event event = {0}; !event.finish && *ids >= 0; ids++) {
         event = (wh_event){.token = {ids[0]}, .finish = ids[1] < 0 ? last : WH_FINISH_NONE};
         assert_int_equal(wh_answer_text_push(text, &event), WH_OK);
         length += snprintf(shown + length, sizeof shown - length, "%.*s%c", (int)event.text_bytes,
@@ -58,11 +58,32 @@ static void every_piece_is_whole_characters(void **state) {
     check(IDS(ID_CUT, 0xAA, 'a'), WH_FINISH_LENGTH, STOPS("正"), "|歪|a|");
 }
 
+static void only_a_chat_reply_loses_the_space_that_a_decoder_strips(void **state) {
+    (void)state;
+    wh_tokenizer *tokenizer;
+    json_t *file = small_tokenizer_json(
+        "{'pre_tokenizer': null, 'model': {'vocab': {'▁a': 260}},"
+        " 'decoder': {'type': 'Metaspace', 'replacement': '▁', 'prepend_scheme': 'always'}}");
+    assert_int_equal(open_tokenizer_json(file, &tokenizer), WH_OK);
+    for (int chat_reply = 0; chat_reply < 2; chat_reply++) {
+        wh_request_desc request = {.chat_reply = chat_reply};
+        wh_answer_text *text;
+        wh_event event = {.token = {260}};
+        assert_int_equal(wh_answer_text_create(tokenizer, &request, &text), WH_OK);
+        assert_int_equal(wh_answer_text_push(text, &event), WH_OK);
+        assert_int_equal(event.text_bytes, 2 - chat_reply);
+        assert_memory_equal(event.text, chat_reply ? "a" : " a", event.text_bytes);
+        wh_answer_text_destroy(text);
+    }
+    wh_tokenizer_destroy(tokenizer);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_stop_string_is_cut_out_wherever_the_tokens_divide_it),
         cmocka_unit_test(text_that_was_held_back_comes_once_it_cannot_be_a_stop_string),
         cmocka_unit_test(every_piece_is_whole_characters),
+        cmocka_unit_test(only_a_chat_reply_loses_the_space_that_a_decoder_strips),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

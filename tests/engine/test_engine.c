@@ -10,15 +10,15 @@ enum { PAGE = WH_PAGE_TOKENS, CHOICES = 6 };
 /* ---- A request, and all that has come of it ---- */
 
 typedef struct job {
-    wh_request *request;
     int32_t ids[CHOICES][RIG_CONTEXT];
     int counts[CHOICES];
-    wh_finish finish;
     /* Of the prompt's scored tokens, and then of the first choice's. */
     wh_logprob tokens[RIG_CONTEXT], best[RIG_CONTEXT];
     int token_count;
     int ended_at; /* a step, from 1 */
+    wh_finish finish;
     wh_status status;
+    wh_request *request;
 } job;
 
 static job jobs[16];

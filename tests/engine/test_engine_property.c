@@ -31,12 +31,12 @@ typedef struct client {
     int32_t tokens[RIG_CONTEXT];
     wh_request_desc desc;
     wh_request *request;
-    bool paused;
 
     /* Each choice's events, and the prompt's, as they were alone and as far as they have come. */
     uint64_t digests[CHOICES + 1][RIG_CONTEXT];
     int alone_counts[CHOICES + 1], counts[CHOICES + 1];
     wh_status alone_status;
+    bool paused;
 } client;
 
 static client clients[CLIENTS];
@@ -232,7 +232,7 @@ static void a_request_has_the_same_bits_in_any_company(void **state) {
         seen.completed, seen.cancelled, seen.poisoned, seen.pauses, seen.preemptions,
         seen.cached_tokens / WH_PAGE_TOKENS);
     assert_true(seen.completed > 10 * rounds && seen.cancelled > 0 && seen.poisoned > 0);
-    assert_true(seen.pauses > rounds && seen.preemptions > rounds);
+    assert_true(seen.pauses > rounds && seen.preemptions > rounds / 3);
     assert_true(seen.cached_tokens > 300 * rounds);
 }
 

@@ -1,6 +1,7 @@
 """writehead generate, on small random models whose tokens are single bytes."""
 
 import re
+import subprocess
 
 import pytest
 import torch
@@ -179,3 +180,14 @@ def test_the_closing_line_gives_speeds_and_the_cache_size(program, tmp_path):
     kib = 128 * 2 * 2 * (64 + 64) * 2 // 1024  # two pages, two layers, two KV heads, bf16
     line = rf"prefill 3 tokens at [\d.]+/s, decode 70 tokens at [\d.]+/s, cache {kib}.0 KiB .*\n"
     assert re.fullmatch(line, result.stderr.decode())
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v3"])
+def test_the_engines_example_continues_each_prompt_as_generate_does(program, tmp_path, family):
+    folder, prompts = save_model(tmp_path, family), ["first", "second " * 20, "second " * 30]
+    example = [program.path.parent / "tests/batch", folder, *prompts]
+    output = subprocess.run(example, capture_output=True, check=True).stdout.decode()
+    events = re.findall(r"(first|(?:second )+) -> (.*?)\n(?=first|second|\Z)", output, re.S)
+    for prompt in prompts:
+        alone = generate(program, folder, "--temperature=0.8", "--seed=1", prompt=prompt, count=8)
+        assert "".join(text for name, text in events if name == prompt) == alone["text"] != ""
