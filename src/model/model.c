@@ -81,13 +81,6 @@ void wh_model_destroy(wh_model *model) {
 
 const wh_model_info *wh_model_get_info(const wh_model *model) { return &model->info; }
 
-wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokenizer) {
-    WH_REQUIRE(model);
-    const char *path;
-    WH_TRY(wh_checkpoint_file(model->checkpoint, "tokenizer.json", &path));
-    return wh_tokenizer_open(path, tokenizer);
-}
-
 static wh_status check_fit(const wh_model *model, wh_type type) {
     return wh_check_fit(wh_checkpoint_name(model->checkpoint), model->architecture.parameters.total,
                         type, wh_available_memory());

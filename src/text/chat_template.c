@@ -27,9 +27,14 @@ struct wh_chat_template {
     json_t *constants;
 };
 
-static void parse(wh_job *job, void *source) {
-    wh_chat_template *made = (wh_chat_template *)job; /* its first member */
-    made->statements = wh_template_parse(job, *(wh_span *)source);
+typedef struct parsing {
+    wh_span source;
+    wh_chat_template *made;
+} parsing;
+
+static void parse(wh_job *job, void *context) {
+    parsing *p = context;
+    p->made->statements = wh_template_parse(job, p->source);
 }
 
 wh_status wh_chat_template_compile(wh_span source, json_t *constants,
@@ -40,7 +45,7 @@ wh_status wh_chat_template_compile(wh_span source, json_t *constants,
     wh_chat_template *made = wh_calloc(1, sizeof *made, "a chat template");
     if (!made) return WH_NO_MEMORY;
     made->constants = json_incref(constants);
-    wh_status status = wh_job_run(&made->parse, source.length, parse, &source);
+    wh_status status = wh_job_run(&made->parse, source.length, parse, &(parsing){source, made});
     if (status == WH_OK) *chat_template = made;
     else wh_chat_template_destroy(made);
     return status;

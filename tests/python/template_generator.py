@@ -42,6 +42,7 @@ FORMS = {
         *["(<D>).values()|list", "(<D>)|items|list", "(<L>)|select|list", "(<L>)|reverse|list"],
         *["(<L>)|reject('equalto', <A>)|list", "(<L>)|selectattr('role', '==', 'user')|list"],
         *["(<L>)|rejectattr('name')|list", "(<L>)|map('trim')|list"],
+        "(<D>)|dictsort",
         "(<L>)|map(attribute='role', default=<A>)|list",
     ],
     "D": ["d", "messages[0]", "{}", "messages[-1]", "{<S>: <A>, <N>: <A>}", "dict(<D>, k=<A>)"],

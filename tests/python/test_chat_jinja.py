@@ -14,7 +14,7 @@ MESSAGES = [
 ]
 GENERATED = int(os.environ.get("WRITEHEAD_GENERATED_TEMPLATES", "600"))
 PUBLISHED = Path(
-    os.environ.get("WRITEHEAD_TEMPLATES", Path(__file__).parents[3] / "shared/templates")
+    os.environ.get("WRITEHEAD_TEMPLATES", Path(__file__).resolve().parents[3] / "shared/templates")
 )
 FAILS = "(fails)"
 
@@ -44,22 +44,28 @@ SNIPPETS = [
     "  {% if true %}\n  a\n  {% endif %}\n  {# c #}\n  {{ 1 }}\n",
     "{{ 1 }}  {% if true %}\n\n{%+ endif +%}\n{#+ c +#}\n{#-#} }} %} { {",
     r"""{{ 'a\n\t\\\'\"\x41\u00e9\U0001F600\101\0\q' "b" '%}}}' }}""" + "{{ 'a\\\nb' }}",
-    "{{ {'a': {'b': 1}} }}{{ [[1, 2]].0.1 }}{{ () }}{{ 1, }}{{ 1if true else 2 }}{{ 0 if 0else 1 }}",
+    "{{ {'a': {'b': 1}} }}{{ [[1, 2]].0.1 }}{{ () }}{{ 1, }}",
+    "{{ 1if true else 2 }}{{ 0 if 0else 1 }}",
     "{{ [0.1, 100.0, 1e16, 1e15, 1e-4, 1e-5, -0.0, 1 / 3, 2.5E3, 123456789.125] }}",
     "{{ -7 // 2 }} {{ -7 % 3 }} {{ 7 % -3 }} {{ true + true }} {{ 1 == 1.0 }} {{ -n|string }}",
-    "{{ 1 + 2 * 3 ~ '' if false else 2 * 3 ~ 4 }}{{ not 1 == 2 and 'a' or 'b' }}{{ 'a' + ' b '|trim }}",
+    "{{ 1 + 2 * 3 ~ '' if false else 2 * 3 ~ 4 }}",
+    "{{ not 1 == 2 and 'a' or 'b' }}{{ 'a' + ' b '|trim }}",
     r"{{ ['\x00\x7f\xa0\xe9\u200b\u4e00\U000e0001', '\'', '\'\"', u] }}",
     r"{{ '\b\f\x1f\x7f\u2028</'|tojson }}{{ {1: [], none: {}, 1.5: ()}|tojson(indent='\t') }}",
     r"{{ '\x1c\x85\u3000a\u200b '|trim }}",
-    "{{ d.items()|length }}{{ d['items'] }}{{ d.keys()|join }}{{ d.nothing }}{{ none.x }}{{ s[99] }}",
+    "{{ d.items()|length }}{{ d['items'] }}{{ d.keys()|join }}",
+    "{{ d.nothing }}{{ none.x }}{{ s[99] }}",
     "{{ [d]|map(attribute='items.1')|first }}{{ none|select|list }}{{ 1 if []|select else 2 }}",
     "{% set x = 1 %}{% for i in xs %}{{ x }}{% set x = x + 1 %}{{ x }}{% endfor %}{{ x }}{{ i }}",
     "{% for a in xs %}{% for b in a %}{{ loop.index }}{% endfor %}{{ loop.revindex0 }}{% endfor %}",
     "{% for a, (b, c) in [(1, 'xy')]: %}{{ a }}{{ c }}{% endfor %}",
-    "{% set ns = namespace({'a': 0}) %}{% for x in xs if ns.a < 2 %}{% set ns.a = ns.a + 1 %}{{ x }}|{% endfor %}",
-    "{% set a = s + 'x' %}{% set b = a + 'y' %}{% set c = a + 'z' %}{{ a[:2] + '!' }}{{ a }}{{ b }}{{ c }}",
+    "{% set ns = namespace({'a': 0}) %}{% for x in xs if ns.a < 2 %}"
+    "{% set ns.a = ns.a + 1 %}{{ x }}|{% endfor %}",
+    "{% set a = s + 'x' %}{% set b = a + 'y' %}{% set c = a + 'z' %}"
+    "{{ a[:2] + '!' }}{{ a }}{{ b }}{{ c }}",
     "{% macro f(k) %}{{ k }}{{ f(k - 1) if k }}{% endmacro %}{{ f(3) }}{{ f(k=1)|length }}",
     "{% set messages = messages[1:] %}{{ messages[0].content }}{{ messages[-1].name }}{{ tools }}",
+    "{{ {'b': 1, 'C': 2, 'a': 3, 'A': 4}|dictsort }}{{ '012'|int + -2.7|int + true|int + ''|int }}",
     "{{ strftime_now is defined }} {{ strftime_now('%Y')|length }}",
     "{% if false %}{{ s|wordwrap }}{{ s.zfill(2) }}{{ 2 ** 3 }}{{ s is lower }}{% endif %}done",
 ]
@@ -80,6 +86,7 @@ FAILING = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:invalid escape sequence")
 @pytest.mark.parametrize("source", SNIPPETS + FAILING, ids=ascii)
 def test_snippets(engine, source):
     wanted = expected(source, MESSAGES, **VARIABLES)

@@ -1,6 +1,7 @@
 """The tokenizer through ctypes, and the texts and files that its tests use."""
 
 import ctypes
+import functools
 import json
 import random
 import weakref
@@ -36,10 +37,12 @@ class Tokenizer:
         LIBC.free(ids)
         return result
 
-    def decode(self, ids):
+    def decode(self, ids, continuing=False):
         """Joins the streamed pieces, each of which must be whole UTF-8."""
         decoder, text, length = c_void_p(), c_void_p(), c_size_t()
         self.check(self.engine.wh_decoder_create(self.handle, byref(decoder)))
+        if continuing:
+            self.engine.wh_decoder_continue(decoder)
         pieces = []
         for token in ids:
             self.check(self.engine.wh_decoder_push(decoder, token, byref(text), byref(length)))
@@ -98,6 +101,54 @@ def bytes_only():
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     return json.loads(tokenizer.to_str())
+
+
+def replace(old, new):
+    return {"type": "Replace", "pattern": {"String": old}, "content": new}
+
+
+def metaspace(scheme, split=False, replacement="▁"):
+    return {
+        "type": "Metaspace",
+        "replacement": replacement,
+        "prepend_scheme": scheme,
+        "split": split,
+    }
+
+
+def normalizing(*stages):
+    return {"type": "Sequence", "normalizers": list(stages)}
+
+
+def decoding(*stages):
+    return {"type": "Sequence", "decoders": list(stages)}
+
+
+PREPEND = {"type": "Prepend", "prepend": "▁"}
+UNDO_SPACES = replace("▁", " "), {"type": "ByteFallback"}, {"type": "Fuse"}
+
+
+def strip(count):
+    return {"type": "Strip", "content": " ", "start": count, "stop": 0}
+
+
+@functools.cache
+def sentencepiece_style():
+    """A file like Llama 2's, with merges that cross spaces."""
+    tokenizer = tokenizers.Tokenizer(
+        models.BPE(unk_token="<unk>", fuse_unk=True, byte_fallback=True)
+    )
+    first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=2000, special_tokens=first, limit_alphabet=110, show_progress=False
+    )
+    texts = varied_texts(2000, seed=0, extra=["<s>", "</s>", " ", " the", " a"])
+    tokenizer.train_from_iterator([text.replace(" ", "▁") for text in texts], trainer)
+    return json.loads(tokenizer.to_str()) | {
+        "added_tokens": [added(token, "special") for token in first[:3]],
+        "normalizer": normalizing(PREPEND, replace(" ", "▁")),
+        "decoder": decoding(*UNDO_SPACES, strip(1)),
+    }
 
 
 FRAGMENTS = [

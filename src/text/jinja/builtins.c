@@ -11,7 +11,6 @@
 enum {
     MAX_RANGE = 100000, /* as in Jinja's sandbox */
     MAX_DATE_BYTES = 1024,
-    MAX_EXCEPTION_LETTERS = 250,
 };
 
 const wh_builtin *wh_builtin_find(const wh_builtin *table, wh_value name) {
@@ -155,7 +154,6 @@ static wh_value dict_or_namespace(const wh_call *c) {
 
 static wh_value raise_exception(const wh_call *c) {
     wh_value message = wh_value_to_string(c->job, c->given[0]);
-    if (message.length > MAX_EXCEPTION_LETTERS) message.length = MAX_EXCEPTION_LETTERS;
     c->job->line = 0;
     wh_job_fail(c->job, WH_INVALID, "the chat template refuses this conversation: %s",
                 wh_string_text(c->job, message).data);

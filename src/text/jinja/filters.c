@@ -1,4 +1,8 @@
-/* The filters that work on collections, and the tests. */
+/* The filters that work on collections and numbers, and the tests. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 
@@ -36,6 +40,38 @@ static wh_value items(const wh_call *c) {
     for (size_t i = 0; i < c->self.length; i += 2)
         wh_list_push(c->job, &pairs, (wh_value){TUPLE, 2, .items = c->self.items + i});
     return wh_generator(c->job, pairs);
+}
+
+static wh_value sort_key(wh_job *job, wh_value pair) {
+    if (pair.items->kind != STRING) return *pair.items;
+    return wh_builtin_run(wh_filter_find(job, wh_word(job, "lower")), (wh_call){job, *pair.items});
+}
+
+/* By key, whatever its case. Dicts in templates are small, and the limit on steps sees to the rest.
+ */
+static wh_value sort_dict(const wh_call *c) {
+    wh_value_expect(c->job, c->self, DICT, "dictsort");
+    wh_value pairs = wh_value_items(c->job, items(c));
+    for (size_t sorted = 1; sorted < pairs.length; sorted++) {
+        wh_value pair = pairs.items[sorted], key = sort_key(c->job, pair),
+                 *at = &pairs.items[sorted];
+        for (; at > pairs.items && wh_compare(c->job, "<", key, sort_key(c->job, at[-1])); at--)
+            *at = at[-1];
+        *at = pair;
+    }
+    return pairs;
+}
+
+static wh_value to_integer(const wh_call *c) {
+    if (c->self.kind & WHOLE) return wh_integer(c->self.integer);
+    if (c->self.kind == REAL && fabs(c->self.real) < 0x1p63)
+        return wh_integer((int64_t)c->self.real);
+    if (c->self.kind == STRING && c->self.length < 19) {
+        wh_span text = wh_string_text(c->job, c->self);
+        if (strspn(text.data, "0123456789") == text.length)
+            return wh_integer(strtoll(text.data, NULL, 10));
+    }
+    wh_job_fail(c->job, WH_UNSUPPORTED, "int is supported only on a number or a string of digits");
 }
 
 /* A path such as "function.name" or "pair.0". */
@@ -116,6 +152,8 @@ const wh_builtin wh_filters[] = {
     {"last", end_item, .variant = LAST},
     {"reverse", reverse},
     {"items", items},
+    {"dictsort", sort_dict},
+    {"int", to_integer},
     {"select", select_items, {"*"}},
     {"reject", select_items, {"*"}, REJECTS},
     {"selectattr", select_items, {"*"}, BY_ATTRIBUTE},

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "base/sizes.h"
+#include "text/utf8.h"
 
 enum {
     MAX_DEPTH = 256,
@@ -55,6 +56,7 @@ void wh_job_fail(wh_job *job, wh_status status, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
+    cause[wh_utf8_valid_length((wh_span){cause, strlen(cause)})] = '\0'; /* if it was cut short */
     if (job->line) wh_set_error("chat template, line %d: %s", job->line, cause);
     else wh_set_error("%s", cause);
     job->status = status;

@@ -69,8 +69,7 @@ wh_node *wh_parse_named(wh_parser *p, wh_node_type type, wh_node *subject) {
     return named;
 }
 
-/* Elements with commas between, up to and past the closing bracket. */
-static wh_node *parse_until(wh_parser *p, const char *closing, wh_node *(*parse)(wh_parser *)) {
+wh_node *wh_parse_until(wh_parser *p, const char *closing, wh_node *(*parse)(wh_parser *)) {
     wh_node *first = NULL, **link = &first;
     while (!wh_parser_take(p, closing)) {
         for (*link = parse(p); *link;) link = &(*link)->next;
@@ -120,8 +119,8 @@ static wh_node *parse_primary(wh_parser *p) {
         return make_constant(p, (wh_value){NONE});
     if (p->token.type == TOKEN_NAME) return wh_parse_named(p, NODE_NAME, NULL);
     if (wh_parser_take(p, "["))
-        return make_container(p, LIST, parse_until(p, "]", wh_parse_expression));
-    if (wh_parser_take(p, "{")) return make_container(p, DICT, parse_until(p, "}", parse_pair));
+        return make_container(p, LIST, wh_parse_until(p, "]", wh_parse_expression));
+    if (wh_parser_take(p, "{")) return make_container(p, DICT, wh_parse_until(p, "}", parse_pair));
     if (!wh_parser_take(p, "(")) unexpected(p, "an expression");
     wh_node *inner = wh_parser_is_at(p, ")") ? make_container(p, TUPLE, NULL)
                                              : wh_parse_tuple(p, wh_parse_expression);
@@ -152,7 +151,7 @@ static wh_node *parse_postfix(wh_parser *p, wh_node *node) {
             node = parse_subscript(p, node);
         } else if (wh_parser_is_at(p, "(")) {
             node = take_as(p, NODE_CALL, node);
-            node->arguments = parse_until(p, ")", parse_argument);
+            node->arguments = wh_parse_until(p, ")", parse_argument);
         } else if (!wh_parser_take(p, ".")) {
             return node;
         } else if (p->token.constant.kind == INTEGER) {
@@ -166,7 +165,7 @@ static wh_node *parse_postfix(wh_parser *p, wh_node *node) {
 
 wh_node *wh_parse_filter(wh_parser *p, wh_node *subject) {
     wh_node *filter = wh_parse_named(p, NODE_FILTER, subject);
-    if (wh_parser_take(p, "(")) filter->arguments = parse_until(p, ")", parse_argument);
+    if (wh_parser_take(p, "(")) filter->arguments = wh_parse_until(p, ")", parse_argument);
     return filter;
 }
 
@@ -174,7 +173,7 @@ wh_node *wh_parse_filter(wh_parser *p, wh_node *subject) {
 static wh_node *parse_test(wh_parser *p, wh_node *subject) {
     wh_node *negation = wh_parser_is_at(p, "not") ? take_as(p, NODE_UNARY, NULL) : NULL;
     wh_node *test = wh_parse_named(p, NODE_TEST, subject);
-    if (wh_parser_take(p, "(")) test->arguments = parse_until(p, ")", parse_argument);
+    if (wh_parser_take(p, "(")) test->arguments = wh_parse_until(p, ")", parse_argument);
     else if (p->token.type == TOKEN_SYMBOL ? is_at_any(p, WORDS("[", "{"))
                                            : !is_at_any(p, WORDS("else", "or", "and")))
         test->arguments = parse_postfix(p, parse_primary(p));

@@ -34,6 +34,9 @@ wh_node *wh_parse_target(wh_parser *p);
 /* One element, or a tuple of several with commas between. */
 wh_node *wh_parse_tuple(wh_parser *p, wh_node *(*parse_element)(wh_parser *));
 
+/* A chain of elements with commas between, up to and past the closing bracket. */
+wh_node *wh_parse_until(wh_parser *p, const char *closing, wh_node *(*parse)(wh_parser *));
+
 /* A filter's name and arguments. */
 wh_node *wh_parse_filter(wh_parser *p, wh_node *subject);
 

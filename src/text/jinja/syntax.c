@@ -70,14 +70,16 @@ static void parse_generation(wh_parser *p, wh_node *node) {
     node->subject = parse_capture(p, false, "endgeneration");
 }
 
+static wh_node *parse_parameter(wh_parser *p) {
+    wh_node *parameter = wh_parse_named(p, NODE_KEYWORD, NULL);
+    if (wh_parser_take(p, "=")) parameter->subject = wh_parse_expression(p);
+    return parameter;
+}
+
 static void parse_macro(wh_parser *p, wh_node *node) {
     *node = *wh_parse_named(p, NODE_MACRO, NULL);
     wh_parser_expect(p, "(");
-    for (wh_node **link = &node->arguments; !wh_parser_take(p, ")"); link = &(*link)->next) {
-        if (node->arguments) wh_parser_expect(p, ",");
-        *link = wh_parse_named(p, NODE_KEYWORD, NULL);
-        if (wh_parser_take(p, "=")) (*link)->subject = wh_parse_expression(p);
-    }
+    node->arguments = wh_parse_until(p, ")", parse_parameter);
     node->body = parse_block(p, false);
     wh_parser_expect(p, "endmacro");
 }
