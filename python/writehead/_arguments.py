@@ -27,9 +27,15 @@ def integer(name: str, value: Any, least: int = 0, most: int = INT_MAX) -> int:
     return number
 
 
-def factor(value: float) -> float:
-    """A number too small for a C float must not become 0, which C takes for the default."""
-    return 1e-30 if 0 < abs(value) < 1e-30 else value
+def factor(name: str, value: Any) -> float:
+    """A scale or a softcap."""
+    if not isinstance(value, float):
+        if getattr(value, "requires_grad", False):
+            raise NotImplementedError(f"{name} requires grad, but attention has none for it")
+        if not hasattr(value, "__float__"):
+            raise TypeError(f"{name} is {value!r}; it must be a number")
+    # One that is too small for a C float must not become 0, which C takes for the default.
+    return 1e-30 if 0 < abs(value) < 1e-30 else float(value)
 
 
 def as_list(values: Any) -> Any:

@@ -11,7 +11,7 @@ from writehead import _abi
 from writehead._abi import check, library, packer
 from writehead._arguments import integer
 from writehead._arrays import Arrays, arrays_of
-from writehead._call import Call, Options, with_positive_scale
+from writehead._call import Call, Options, check_factors
 
 
 class AnyArray(Protocol):
@@ -105,7 +105,7 @@ def attention(
         [batch, heads, queries, value_dim], or that and the log-sum-exp.
     """
     arrays = arrays_of("q", q)
-    q, scale = with_positive_scale(q, scale)
+    q, scale, softcap = check_factors(q, scale, softcap)
     options = Options(
         mask,
         alibi_slopes,

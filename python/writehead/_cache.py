@@ -23,7 +23,7 @@ from writehead._arguments import (
 )
 from writehead._arrays import Arrays, arrays_of
 from writehead._attention import AnyArray, Array, Floats, Integers, QueryKeywords
-from writehead._call import Call, Options, with_positive_scale
+from writehead._call import Call, Options, check_factors
 from writehead._pool import Layer, Pool
 
 _pack_new_tokens = packer(_abi.NewTokens).pack
@@ -292,7 +292,7 @@ class KVCache:
         pool, arrays = self._open_pool(), arrays_of("q", q)
         layer = integer("layer", layer, 0, len(pool.layers) - 1)
         shape = pool.layers[layer]
-        q, scale = with_positive_scale(q, scale)
+        q, scale, softcap = check_factors(q, scale, softcap)
         options = Options(
             mask,
             alibi_slopes,

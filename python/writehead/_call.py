@@ -50,11 +50,11 @@ class Options(NamedTuple):
     threads: int | None
 
 
-def with_positive_scale(q: Any, scale: float | None) -> tuple[Any, float | None]:
+def check_factors(q: Any, scale: Any, softcap: Any) -> tuple[Any, float | None, float | None]:
     """C takes only a positive scale, so q takes its sign."""
-    if scale is None or not scale <= 0:
-        return q, scale
-    return (-q, -scale) if scale else (q - q, 1.0)
+    if scale is not None and (scale := factor("scale", scale)) <= 0:
+        q, scale = (-q, -scale) if scale else (q - q, 1.0)
+    return q, scale, None if softcap is None else factor("softcap", softcap)
 
 
 def empty_rows(arrays: Arrays, like: Any, shape: Shape, dtype: Any) -> Any:
@@ -155,11 +155,11 @@ class Call(Arguments):
                 0 if offsets is None else self.keep(offsets),
                 causal,
                 0 if window is None else integer("window", window, 1),
-                0 if scale is None else factor(scale),
-                0 if softcap is None else factor(softcap),
+                scale or 0,
+                softcap or 0,
                 self.arrays.threads() if threads is None else integer("threads", threads, 1),
             )
-        except struct.error as error:
+        except (struct.error, OverflowError) as error:
             raise ValueError(f"a size, scale or softcap is out of C's range: {error}") from None
 
     def extras(self, lse: int) -> bytes | None:

@@ -1,5 +1,6 @@
 """Attention as torch.library operators, for autograd, torch.compile and torch.export."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
     out, lse, *tensors = ctx.saved_tensors
     d_out = torch.zeros_like(out) if d_out is None else d_out
-    d_q, d_k, d_v, d_sinks = backward(out, lse, d_out, d_lse, *tensors, *ctx.settings)
+    d_q, d_k, d_v, d_sinks = _call_backward(out, lse, d_out, d_lse, *tensors, *ctx.settings)
     options = dict.fromkeys(Options._fields)
     if Options(*tensors[3:], *ctx.settings).sinks is not None:
         options["sinks"] = d_sinks
@@ -81,8 +82,28 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
     raise NotImplementedError("writehead.attention has no double backward")
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
-backward.register_autograd(_refuse_second_derivative)
+def _with_gradient(operator: Any, save: Any, differentiate: Any) -> Callable[..., Any]:
+    """Registers the gradient, and returns the operator in a form that torch.func.grad takes too.
+    That needs an autograd.Function with a setup_context, which torch.library's lacks."""
+    operator.register_autograd(differentiate, setup_context=save)
+
+    class Transformable(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda *inputs: operator(*inputs))
+        setup_context = staticmethod(save)
+        backward = staticmethod(differentiate)
+
+    def call(*inputs: Any) -> Any:
+        is_transformed = torch._C._are_functorch_transforms_active()
+        return (Transformable.apply if is_transformed else operator)(*inputs)
+
+    return call
+
+
+_call_forward = _with_gradient(forward, _save, _differentiate)
+_call_backward = _with_gradient(
+    backward, lambda ctx, inputs, output: None, _refuse_second_derivative
+)
 
 
 def _refuse_tangents(inputs: list[Tensor | None]) -> None:
@@ -108,5 +129,5 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor
     counts = options.query_counts, options.key_counts, options.query_offsets
     tensors = [*inputs, mask, *floats, *(_as_tensor(x, None) for x in counts)]
     _refuse_tangents(tensors)
-    out, lse = forward(*tensors, *options[len(tensors) - len(inputs) :])
+    out, lse = _call_forward(*tensors, *options[len(tensors) - len(inputs) :])
     return out, lse

@@ -13,6 +13,9 @@ from writehead import _abi
 from writehead._abi import check, library
 
 MOST_DEFAULT_TOKENS = 2**24  # Even unused room costs a list entry for each page.
+# The nth live pool's default room is at most this over n, so thousands leave address space free.
+SHARED_BYTES = 2**42
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
 class Layer(NamedTuple):
@@ -32,6 +35,7 @@ def _create_with_default_room(desc: Any, handle: c_void_p) -> None:
     size = _abi.CacheSize()
     check(library.wh_cache_measure(byref(desc), 1, 1, byref(size)))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = min(memory, SHARED_BYTES // (len(_pools) + 1))
     token_bytes = size.token_bytes - size.window_token_bytes, size.window_token_bytes
     while True:
         desc.max_tokens, desc.max_window_tokens = (
@@ -66,6 +70,7 @@ class Pool:
             _create_with_default_room(desc, self.handle)
         else:
             check(library.wh_cache_create(byref(desc), byref(self.handle)))
+        _pools.add(self)
         # At exit, a daemon thread may still be in a call.
         weakref.finalize(self, library.wh_cache_destroy, self.handle).atexit = False
 

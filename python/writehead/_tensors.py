@@ -22,12 +22,9 @@ TYPES = {
 def check_tensor(name: str, x: Any) -> Tensor:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__} among PyTorch tensors")
+    if x.layout is not torch.strided or x.is_nested:
+        raise TypeError(f"{name} is sparse or nested; it must be a plain strided tensor")
     return x
-
-
-def _check_subclass(name: str, x: Any) -> None:
-    if type(check_tensor(name, x)).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise TypeError(f"{name} is a {type(x).__name__}, whose memory cannot be read directly")
 
 
 def _is_plain_inference(inputs: Sequence[Any]) -> bool:
@@ -70,12 +67,11 @@ class TorchArrays(Arrays):
     float32 = torch.float32
 
     def borrow(self, name: str, x: Any) -> Borrowed:
-        if type(x) is not Tensor:
-            _check_subclass(name, x)
+        check_tensor(name, x)
+        if type(x) is not Tensor and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise TypeError(f"{name} is a {type(x).__name__}, whose memory cannot be read directly")
         if not x.is_cpu:
             raise ValueError(f"{name} is on the device {x.device}; it must be on the CPU")
-        if x.layout is not torch.strided or x.is_nested:
-            raise TypeError(f"{name} is sparse or nested; it must be a plain strided tensor")
         kind = TYPES.get(x.dtype)
         if kind is None:
             raise refuse_type(name, x.dtype)

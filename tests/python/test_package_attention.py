@@ -248,6 +248,7 @@ REFUSALS = [
     ({"scale": 1e-60}, ValueError, "scale"),
     ({"scale": 1e60}, ValueError, "scale"),
     ({"scale": float("nan")}, ValueError, "scale"),
+    ({"scale": "1"}, TypeError, "scale is '1'"),
     ({"softcap": -1}, ValueError, "softcap"),
     ({"threads": 2000}, ValueError, "threads"),
     ({"out_dtype": torch.float64}, TypeError, "float64"),

@@ -191,6 +191,13 @@ def test_the_default_room_is_large_and_takes_no_memory():
     assert caches[-1].usage.touched_bytes == 0
 
 
+def test_a_thousand_caches_leave_most_of_the_address_space(monkeypatch):
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**28, "SC_PAGE_SIZE": 4096}.get)
+    caches = [KVCache(32, 1024) for _ in range(1000)]
+    room = [cache.usage.total_bytes for cache in caches]
+    assert sum(room) < 2**45 and min(room) > 2**31
+
+
 def test_pages_are_freed_by_closing_or_dropping_and_a_fork_outlives_its_parent():
     cache, q, k, v = filled()
     observer, duplicate, dropped = cache.fork([]), copy.deepcopy(cache), cache.fork()

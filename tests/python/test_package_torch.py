@@ -14,6 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention as pytorch_attentio
 import writehead
 from writehead.torch import MultiQueryAttention, scaled_dot_product_attention
 
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.torch.jit")
+
 
 def trained(**shape):
     return [x.requires_grad_() for x in random_qkv(**shape)]
@@ -72,6 +74,18 @@ def test_tracers_and_transforms_see_the_call():
     assert attention(*(x.to("meta") for x in first)).shape == first[0].shape
 
 
+def test_torch_func_gives_each_samples_gradients():
+    q, k, v = trained()
+
+    def loss(q):
+        return writehead.attention(q[None], k[:1], v[:1], causal=True).square().sum()
+
+    want = torch.autograd.grad(loss(q[0]) + loss(q[1]), q)[0]
+    assert torch.equal(torch.vmap(torch.func.grad(loss))(q), want)
+    with pytest.raises(NotImplementedError, match="double backward"):
+        torch.func.grad(lambda q: torch.func.grad(loss)(q).sum())(q[0])
+
+
 def test_autocast_casts_as_it_does_for_pytorchs_attention():
     inputs = random_qkv()
     with torch.autocast("cpu", torch.bfloat16):
@@ -92,7 +106,7 @@ def test_derivatives_that_do_not_exist_are_refused():
     (d_q,) = torch.autograd.grad(writehead.attention(q, k, v).sum(), q, create_graph=True)
     with pytest.raises(NotImplementedError, match="double backward"):
         d_q.sum().backward()
-    for name, shape in ("mask", [70]), ("alibi_slopes", [6]):
+    for name, shape in ("mask", [70]), ("alibi_slopes", [6]), ("scale", []), ("softcap", []):
         with pytest.raises(NotImplementedError, match=f"{name} requires grad"):
             writehead.attention(*random_qkv(), **{name: torch.zeros(shape, requires_grad=True)})
     with pytest.raises(NotImplementedError, match="merge has no gradient"):
