@@ -91,7 +91,7 @@ class TorchArrays(Arrays):
         return x.expand(shape)
 
     def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
-        return like.new_empty(shape) if dtype is None else like.new_empty(shape, dtype=dtype)
+        return like.new_empty(size=shape, dtype=dtype)
 
     def empty_by_token(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
         order = (0, 2, 1, 3)[: len(shape)]  # An operator's result must not be a view.
