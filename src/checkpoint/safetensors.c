@@ -259,6 +259,8 @@ bool wh_safetensors_has(const wh_safetensors *store, const char *name) {
     return json_object_get(store->shard_of_tensor, name) != NULL;
 }
 
+json_t *wh_safetensors_names(const wh_safetensors *store) { return store->shard_of_tensor; }
+
 wh_status wh_safetensors_find(const wh_safetensors *store, const char *name,
                               wh_stored_tensor *tensor) {
     const json_t *index = json_object_get(store->shard_of_tensor, name);

@@ -2,6 +2,8 @@
 #ifndef WH_CHECKPOINT_SAFETENSORS_H
 #define WH_CHECKPOINT_SAFETENSORS_H
 
+#include <jansson.h>
+
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/files.h"
 
@@ -24,6 +26,9 @@ WH_PRIVATE_API void wh_safetensors_destroy(wh_safetensors *store);
 
 /* Whether a tensor of any type has this name. */
 bool wh_safetensors_has(const wh_safetensors *store, const char *name);
+
+/* An object whose keys are the names of all the tensors. It is the store's own. */
+json_t *wh_safetensors_names(const wh_safetensors *store);
 
 /* WH_NOT_FOUND if no tensor has this name; WH_UNSUPPORTED if its type is not a wh_type. */
 WH_PRIVATE_API wh_status wh_safetensors_find(const wh_safetensors *store, const char *name,

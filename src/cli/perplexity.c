@@ -37,16 +37,6 @@ typedef struct score {
     double divergence; /* the sum of KL(baseline || ours) */
 } score;
 
-/* KL(p || q) in nats, from their logits[count]. */
-static double divergence(const float *p, const float *q, int count) {
-    double p_total = wh_log_sum_exp(p, count), q_total = wh_log_sum_exp(q, count), sum = 0;
-    for (int i = 0; i < count; i++) {
-        double log_p = p[i] - p_total, log_q = q[i] - q_total;
-        if (log_p > -INFINITY) sum += exp(log_p) * (log_p - log_q);
-    }
-    return fmax(sum, 0); /* rounding can leave it just below */
-}
-
 /* Appends ids[count] in one pass, and scores the token after each. */
 static wh_status read_chunk(const score *s, reading *r, const int32_t *ids, int32_t count) {
     wh_batch batch = {.count = 1,
@@ -74,7 +64,7 @@ static wh_status score_chunk(score *s, const int32_t *ids, int count) {
     WH_TRY(read_chunk(s, &s->baseline, ids, count));
     int vocabulary = s->runner.info->vocabulary;
     for (size_t at = 0; at < (size_t)count * vocabulary; at += vocabulary)
-        s->divergence += divergence(s->baseline.logits + at, s->ours.logits + at, vocabulary);
+        s->divergence += wh_divergence(s->baseline.logits + at, s->ours.logits + at, vocabulary);
     return WH_OK;
 }
 

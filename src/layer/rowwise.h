@@ -18,4 +18,7 @@ WH_PRIVATE_API void wh_add_rows(float *x, const float *addend, int64_t rows, int
 /* log(sum(exp(x[count]))) */
 WH_PRIVATE_API double wh_log_sum_exp(const float *x, int count);
 
+/* KL(p || q) in nats, from their logits[count]. */
+double wh_divergence(const float *p, const float *q, int count);
+
 #endif

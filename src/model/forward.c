@@ -9,6 +9,7 @@
 #include "layer/rowwise.h"
 #include "model/alibi.h"
 #include "model/model.h"
+#include "model/stages.h"
 
 struct wh_pass {
     wh_step *steps[WH_REACHES];
@@ -122,10 +123,10 @@ static wh_status prepare(const wh_model *model, wh_pass *pass, const wh_batch *b
 /* ---- The pass ---- */
 
 /* Puts each token's embedding in the residual, and its position's, if learned, in the branch. */
-static void embed(const wh_model *model, wh_pass *pass, const wh_batch *batch) {
+static void embed(const wh_model *model, wh_pass *pass, const wh_batch *batch, float *residual) {
     const wh_weights *weights = model->weights;
     const int *starts = pass->starts.data;
-    float *residual = pass->residual.data, *branch = pass->branch.data;
+    float *branch = pass->branch.data;
     int64_t hidden = model->architecture.hidden, row = 0;
     for (int b = 0; b < batch->count; b++) {
         for (int t = 0; t < batch->token_counts[b]; t++, row++) {
@@ -150,11 +151,12 @@ static void normalize(const wh_norm *norm, float *x, int64_t rows, float *y, int
     if (norm->weight) wh_add_and_normalize(norm, x, NULL, rows, y, threads);
 }
 
-/* Adds attention's output to the residual, and leaves the MLP's input in the branch. In a parallel
- * block that is a norm of the layer's input: the MLP's own, or else the one that attention read. */
-static void join_attention(const wh_architecture *a, const wh_block *block, wh_pass *pass,
-                           float *attended, int64_t rows, int threads) {
-    float *residual = pass->residual.data, *branch = pass->branch.data;
+/* Adds attention's output to the residual, and leaves the MLP's in the branch. In a parallel
+ * block the MLP reads a norm of the layer's input: the MLP's own, or else the one that attention
+ * read. */
+static void finish_block(const wh_architecture *a, const wh_block *block, wh_pass *pass,
+                         float *residual, float *attended, int64_t rows, int threads) {
+    float *branch = pass->branch.data;
     normalize(&block->attention_output_norm, attended, rows, attended, threads);
     if (a->traits.parallel) {
         normalize(&block->mlp_norm, residual, rows, branch, threads);
@@ -162,6 +164,8 @@ static void join_attention(const wh_architecture *a, const wh_block *block, wh_p
     } else {
         wh_add_and_normalize(&block->mlp_norm, residual, attended, rows, branch, threads);
     }
+    wh_feed_forward_apply(&block->feed_forward, branch, rows, pass->scratch.data, threads);
+    normalize(&block->mlp_output_norm, branch, rows, branch, threads);
 }
 
 /* The MLP's output stays in the branch until the next norm adds it to the residual. */
@@ -172,7 +176,7 @@ static wh_status run(const wh_model *model, wh_pass *pass, const wh_batch *batch
     float *residual = pass->residual.data, *branch = pass->branch.data;
     float *attended = a->traits.parallel ? pass->beside.data : branch;
 
-    embed(model, pass, batch);
+    embed(model, pass, batch, residual);
     for (int layer = 0; layer < a->layers; layer++) {
         const wh_block *block = &weights->blocks[layer];
         const float *addend = layer > 0 || weights->positions ? branch : NULL;
@@ -187,9 +191,7 @@ static wh_status run(const wh_model *model, wh_pass *pass, const wh_batch *batch
             if (attended != branch) keep_outputs(batch, attended, a->hidden);
             rows = batch->outputs;
         }
-        join_attention(a, block, pass, attended, rows, threads);
-        wh_feed_forward_apply(&block->feed_forward, branch, rows, pass->scratch.data, threads);
-        normalize(&block->mlp_output_norm, branch, rows, branch, threads);
+        finish_block(a, block, pass, residual, attended, rows, threads);
     }
     wh_add_and_normalize(&weights->final_norm, residual, branch, rows, branch, threads);
     wh_linear_apply(weights->head, branch, rows, batch->logits, pass->scratch.data, threads);
@@ -219,3 +221,27 @@ wh_status wh_model_forward(const wh_model *model, wh_pass *pass, const wh_batch 
         for (int b = 0; b < batch->count; b++) wh_sequence_truncate(batch->sequences[b], starts[b]);
     return status;
 }
+
+/* ---- In stages ---- */
+
+wh_status wh_pass_embed(const wh_model *model, wh_pass *pass, const wh_batch *batch, int64_t rows,
+                        float *residual) {
+    const wh_architecture *a = &model->architecture;
+    WH_TRY(reserve(a, pass, batch->count, rows));
+    memset(pass->starts.data, 0, batch->count * sizeof(int));
+    embed(model, pass, batch, residual);
+    if (model->weights->positions)
+        wh_add_rows(residual, pass->branch.data, rows, a->hidden, batch->threads);
+    return WH_OK;
+}
+
+wh_status wh_pass_finish_layer(const wh_model *model, wh_pass *pass, int layer, float *residual,
+                               float *attended, int64_t rows, int threads) {
+    const wh_architecture *a = &model->architecture;
+    WH_TRY(reserve(a, pass, 1, rows));
+    finish_block(a, &model->weights->blocks[layer], pass, residual, attended, rows, threads);
+    wh_add_rows(residual, pass->branch.data, rows, a->hidden, threads);
+    return WH_OK;
+}
+
+const float *wh_pass_head_inputs(const wh_pass *pass) { return pass->branch.data; }

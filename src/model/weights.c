@@ -54,36 +54,39 @@ static wh_low_rank low_rank_of(const wh_module *down, const wh_module *norm) {
                          .norm_type = norm->part.weight.type};
 }
 
+wh_layer_desc wh_describe_attention(const wh_architecture *a, int layer) {
+    const wh_rope_settings *rope = &a->rope[wh_reach_of(a, layer)];
+    return (wh_layer_desc){
+        .hidden = a->hidden,
+        .heads = a->heads,
+        .kv_heads = a->latent.kv_rank ? 0 : a->kv_heads,
+        .head_dim = a->head_dim,
+        .value_dim = a->value_dim,
+        .rope = {a->traits.rope, rope->dims, .frequencies = rope->dims ? rope->frequencies : NULL},
+        .scale = a->scale,
+        .window = a->cache.windows[layer],
+        .norm_epsilon = a->epsilon,
+        .rope_gain = rope->gain,
+    };
+}
+
 static wh_status pack_attention(packer *p, const wh_attention_tensors *from, int index,
                                 wh_layer **layer) {
-    const wh_architecture *a = p->architecture;
-    const wh_rope_settings *rope = &a->rope[wh_reach_of(a, index)];
     wh_norm q_norm, k_norm;
     WH_TRY(pack_norm(p, &from->q_norm, &q_norm));
     WH_TRY(pack_norm(p, &from->k_norm, &k_norm));
     wh_latent latent = {low_rank_of(&from->kv_down, &from->kv_norm), from->kv_up.part.weight,
                         low_rank_of(&from->q_down, &from->q_down_norm)};
-    wh_layer_desc desc = {
-        .hidden = a->hidden,
-        .heads = a->heads,
-        .kv_heads = latent.kv.rank ? 0 : a->kv_heads,
-        .head_dim = a->head_dim,
-        .value_dim = a->value_dim,
-        .weight_type = p->store.type,
-        .q = from->q.part.weight,
-        .k = from->k.part.weight,
-        .v = from->v.part.weight,
-        .o = from->o.part.weight,
-        .latent = latent.kv.rank ? &latent : NULL,
-        .rope = {a->traits.rope, rope->dims, .frequencies = rope->dims ? rope->frequencies : NULL},
-        .scale = a->scale,
-        .window = a->cache.windows[index],
-        .q_norm = q_norm.weight,
-        .k_norm = k_norm.weight,
-        .norm_epsilon = a->epsilon,
-        .rope_gain = rope->gain,
-        .group_stride = from->group_stride,
-    };
+    wh_layer_desc desc = wh_describe_attention(p->architecture, index);
+    desc.weight_type = p->store.type;
+    desc.q = from->q.part.weight;
+    desc.k = from->k.part.weight;
+    desc.v = from->v.part.weight;
+    desc.o = from->o.part.weight;
+    desc.latent = latent.kv.rank ? &latent : NULL;
+    desc.q_norm = q_norm.weight;
+    desc.k_norm = k_norm.weight;
+    desc.group_stride = from->group_stride;
     const wh_module matrices[] = {from->q,       from->k,     from->v,     from->o,
                                   from->kv_down, from->kv_up, from->q_down};
     for (size_t i = 0; i < WH_COUNT(matrices); i++) count_bytes(p, &matrices[i], p->store.type);
