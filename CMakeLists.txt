@@ -78,9 +78,15 @@ if(WRITEHEAD_ENGINE)
   add_public_library(writehead-engine engine)
   target_link_libraries(writehead-engine PUBLIC writehead)
 
+  # Only the headers: the converter loads these two itself, so that no other command starts them.
+  pkg_check_modules(ALGEBRA REQUIRED openblas lapacke)
+  add_objects(convert convert)
+  target_include_directories(convert SYSTEM PRIVATE ${ALGEBRA_INCLUDE_DIRS})
+  target_link_libraries(convert PUBLIC PkgConfig::ENGINE ${CMAKE_DL_LIBS})
+
   file(GLOB program_sources CONFIGURE_DEPENDS src/server/*.c src/cli/*.c)
   add_executable(program ${program_sources})
-  target_link_libraries(program PRIVATE engine core PkgConfig::PROGRAM)
+  target_link_libraries(program PRIVATE convert engine core PkgConfig::PROGRAM)
   set_target_properties(program PROPERTIES OUTPUT_NAME writehead)
   install(TARGETS program)
 endif()

@@ -4,7 +4,7 @@
 
 typedef int cli_command(int argc, const char **argv);
 
-cli_command cli_generate, cli_chat, cli_perplexity, cli_serve, cli_plan, cli_bench_attention,
-    cli_bench_model;
+cli_command cli_generate, cli_chat, cli_perplexity, cli_serve, cli_plan, cli_convert,
+    cli_bench_attention, cli_bench_model;
 
 #endif

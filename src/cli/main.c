@@ -16,6 +16,7 @@ static const command commands[] = {
     {"serve", cli_serve, "answer OpenAI clients over HTTP"},
     {"perplexity", cli_perplexity, "measure how well a model predicts a text"},
     {"plan", cli_plan, "size a model's KV cache, and say what fits in memory"},
+    {"convert", cli_convert, "give a checkpoint fewer KV heads, and show what that costs"},
     {"bench attention", cli_bench_attention, "time attention against this machine's limits"},
     {"bench model", cli_bench_model, "time a model's prefill and decode"},
     {0},

@@ -1,0 +1,133 @@
+/* Matrices of doubles, on OpenBLAS and LAPACKE. */
+#include "convert/matrix.h"
+
+#include <cblas.h>
+#include <dlfcn.h>
+#include <lapacke.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/parallel.h"
+#include "base/sizes.h"
+
+static struct {
+    __typeof__(cblas_dgemm) *multiply;
+    __typeof__(cblas_dtrsm) *solve_triangle;
+    __typeof__(LAPACKE_dpotrf_work) *cholesky;
+} library;
+
+/* function points to a function pointer. The library stays loaded. */
+static wh_status load(const char *file, const char *name, void *function) {
+    void *handle = dlopen(file, RTLD_LAZY), *address = handle ? dlsym(handle, name) : NULL;
+    memcpy(function, &address, sizeof address);
+    if (address) return WH_OK;
+    return WH_FAIL(WH_NOT_FOUND,
+                   "calibration needs OpenBLAS and LAPACKE (in Debian, libopenblas0 and "
+                   "liblapacke): %s",
+                   dlerror());
+}
+
+wh_status wh_matrix_load_libraries(void) {
+    /* OpenBLAS's own threads would compete with ours, and it gives narrow vectors to a CPU that is
+     * newer than its table of models. */
+    const char *isa;
+    WH_TRY(wh_isa(&isa));
+    setenv("OPENBLAS_NUM_THREADS", "1", true);
+    if (strstr(isa, "avx"))
+        setenv("OPENBLAS_CORETYPE", strstr(isa, "avx512") ? "SkylakeX" : "Haswell", false);
+    WH_TRY(load("libopenblas.so.0", "cblas_dgemm", &library.multiply));
+    WH_TRY(load("libopenblas.so.0", "cblas_dtrsm", &library.solve_triangle));
+    return load("liblapacke.so.3", "LAPACKE_dpotrf_work", &library.cholesky);
+}
+
+wh_status wh_matrix_create(wh_workspace *w, int rows, int columns, wh_matrix *m) {
+    size_t bytes = wh_size_mul(wh_size_mul(rows, columns), sizeof(double));
+    *m = (wh_matrix){wh_arena_take(&w->arena, bytes, "a layer's statistics"), rows, columns,
+                     columns};
+    return m->data ? WH_OK : WH_NO_MEMORY;
+}
+
+void wh_matrix_copy(wh_matrix to, wh_matrix from) {
+    for (int i = 0; i < to.rows; i++)
+        memcpy(wh_matrix_row(to, i), wh_matrix_row(from, i), to.columns * sizeof(double));
+}
+
+void wh_matrix_scale(wh_matrix m, double factor) {
+    for (int i = 0; i < m.rows; i++)
+        for (int j = 0; j < m.columns; j++) wh_matrix_row(m, i)[j] *= factor;
+}
+
+void wh_matrix_add(wh_matrix to, double factor, wh_matrix from) {
+    for (int i = 0; i < to.rows; i++)
+        for (int j = 0; j < to.columns; j++)
+            wh_matrix_row(to, i)[j] += factor * wh_matrix_row(from, i)[j];
+}
+
+double wh_matrix_dot(wh_matrix a, wh_matrix b) {
+    double sum = 0;
+    for (int i = 0; i < a.rows; i++)
+        for (int j = 0; j < a.columns; j++) sum += wh_matrix_row(a, i)[j] * wh_matrix_row(b, i)[j];
+    return sum;
+}
+
+double wh_matrix_trace(wh_matrix m) {
+    double sum = 0;
+    for (int i = 0; i < m.rows; i++) sum += wh_matrix_row(m, i)[i];
+    return sum;
+}
+
+void wh_matrix_damp(wh_matrix m, double own, double shared) {
+    double least = shared * wh_matrix_trace(m) / m.rows + 1e-100;
+    for (int i = 0; i < m.rows; i++) wh_matrix_row(m, i)[i] += own * wh_matrix_row(m, i)[i] + least;
+}
+
+/* A product is cut into tiles of c, whose size is fixed so that the bits are. */
+enum { TILE = 192 };
+
+typedef struct product {
+    wh_matrix c, a, b;
+    double keep;
+} product;
+
+static void multiply_tile(void *context, int64_t tile, int worker) {
+    (void)worker;
+    const product *p = context;
+    wh_matrix c = p->c, a = p->a, b = p->b;
+    int64_t across = wh_ceil_div(c.columns, TILE);
+    int row = (int)(tile / across) * TILE, column = (int)(tile % across) * TILE;
+    library.multiply(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
+                     b.transposed ? CblasTrans : CblasNoTrans, (int)wh_min(TILE, c.rows - row),
+                     (int)wh_min(TILE, c.columns - column), a.transposed ? a.rows : a.columns, 1,
+                     a.transposed ? a.data + row : wh_matrix_row(a, row), a.stride,
+                     b.transposed ? wh_matrix_row(b, column) : b.data + column, b.stride, p->keep,
+                     wh_matrix_row(c, row) + column, c.stride);
+}
+
+void wh_multiply(const wh_workspace *w, wh_matrix c, wh_matrix a, wh_matrix b, double keep) {
+    enum { MOST_CALLERS = 64 }; /* that OpenBLAS has buffers for */
+    int64_t tiles = wh_ceil_div(c.rows, TILE) * wh_ceil_div(c.columns, TILE);
+    int threads = tiles > 1 ? (int)wh_min(w->threads, MOST_CALLERS) : 1;
+    wh_parallel_for(threads, tiles, multiply_tile, &(product){c, a, b, keep});
+}
+
+wh_status wh_matrix_factor(wh_matrix s) {
+    /* By columns, our lower triangle is the upper one. */
+    if (library.cholesky(LAPACK_COL_MAJOR, 'U', s.rows, s.data, s.stride) != 0)
+        return WH_FAIL(WH_INVALID, "the weights or their activations are not all finite");
+    for (int i = 0; i < s.rows; i++)
+        memset(wh_matrix_row(s, i) + i + 1, 0, (s.rows - i - 1) * sizeof(double));
+    return WH_OK;
+}
+
+static void solve_triangle(wh_matrix b, wh_matrix factor, wh_side side, bool transposed) {
+    library.solve_triangle(CblasRowMajor, side == WH_LEFT ? CblasLeft : CblasRight, CblasLower,
+                           transposed ? CblasTrans : CblasNoTrans, CblasNonUnit, b.rows, b.columns,
+                           1, factor.data, factor.stride, b.data, b.stride);
+}
+
+void wh_matrix_divide(wh_matrix b, wh_matrix factor, wh_side side) {
+    solve_triangle(b, factor, side, side == WH_RIGHT);
+    solve_triangle(b, factor, side, side == WH_LEFT);
+}
+
+void wh_matrix_whiten(wh_matrix b, wh_matrix factor) { solve_triangle(b, factor, WH_LEFT, false); }

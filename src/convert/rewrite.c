@@ -1,0 +1,206 @@
+/* Copies a checkpoint's tensors, and writes new attention weights in the places of the old.
+ *
+ * A module is matched to its tensor by the address of its data, so no family's names appear here
+ * but for the step from gpt2 to gpt_bigcode. That stores a layer's matrices the other way round. */
+#include "convert/rewrite.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "checkpoint/safetensors_writer.h"
+#include "model/model.h"
+
+typedef struct origin {
+    wh_stored_tensor stored;
+    bool replaced;
+} origin;
+
+struct wh_rewrite {
+    const wh_architecture *architecture;
+    int kv_heads;
+    wh_safetensors *store;
+    wh_tensors modules;
+    int count;
+    wh_new_tensor *tensors; /* [count] */
+    origin *origins;        /* [count] */
+    wh_safetensors_writer *writer;
+};
+
+/* Some rows of the tensors that start where a module does. */
+typedef struct place {
+    const wh_module *module; /* NULL: the layer has no such part */
+    int first, rows;
+} place;
+
+enum { Q, K, V, O, UP, DOWN, PARTS };
+
+typedef struct layout {
+    place places[PARTS];
+} layout;
+
+/* The families that fuse Q, K and V are converted only to MQA, where those lie in that order. */
+static layout layout_of(const wh_rewrite *r, int layer) {
+    const wh_architecture *a = r->architecture;
+    const wh_attention_tensors *t = &r->modules.blocks[layer].attention;
+    const wh_mlp_tensors *mlp = &r->modules.blocks[layer].shared;
+    int q_rows = a->heads * a->head_dim, kv_rows = r->kv_heads * a->head_dim;
+    layout l = {
+        {{&t->q, 0, q_rows}, {&t->k, 0, kv_rows}, {&t->v, 0, kv_rows}, {&t->o, 0, a->hidden}}};
+    if (a->family->attention->qkv) {
+        l.places[K] = (place){&t->q, q_rows, kv_rows};
+        l.places[V] = (place){&t->q, q_rows + kv_rows, kv_rows};
+    }
+    if (a->family->transposed) {
+        l.places[UP] = (place){&mlp->up, 0, mlp->up.part.outputs};
+        l.places[DOWN] = (place){&mlp->down, 0, mlp->down.part.outputs};
+    }
+    return l;
+}
+
+/* data is the start of one of the tensors. */
+static int index_of(const wh_rewrite *r, const void *data) {
+    int i = 0;
+    while (r->origins[i].stored.data != data || r->origins[i].stored.bytes == 0) i++;
+    return i;
+}
+
+/* ---- The list of tensors ---- */
+
+static bool ends_with(const char *text, const char *end) {
+    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+/* Tensors of other types are left out: they are masks and the like, which a model rebuilds. So are
+ * gpt2's causal masks, which gpt_bigcode does not have. */
+static wh_status add_tensor(wh_rewrite *r, const char *name, bool leaves_gpt2) {
+    if (leaves_gpt2 && (ends_with(name, ".attn.bias") || ends_with(name, ".attn.masked_bias")))
+        return WH_OK;
+    wh_stored_tensor stored;
+    wh_status status = wh_safetensors_find(r->store, name, &stored);
+    if (status != WH_OK) return status == WH_UNSUPPORTED ? WH_OK : status;
+
+    const wh_model_names *names = r->architecture->family->model;
+    bool bare = leaves_gpt2 && !strstr(name, names->prefix) && !strstr(name, names->head);
+    wh_new_tensor *tensor = &r->tensors[r->count];
+    if (asprintf(&tensor->name, "%s%s", bare ? names->prefix : "", name) < 0)
+        return WH_FAIL(WH_NO_MEMORY, "out of memory for the table of tensors");
+    tensor->type = stored.type;
+    tensor->rank = stored.rank;
+    memcpy(tensor->shape, stored.shape, sizeof stored.shape);
+    r->origins[r->count++].stored = stored;
+    return WH_OK;
+}
+
+static void reshape(wh_rewrite *r, const void *data, int rows, int columns) {
+    int i = index_of(r, data);
+    r->origins[i].replaced = true;
+    r->tensors[i].shape[0] = rows;
+    r->tensors[i].shape[1] = columns;
+}
+
+static wh_status list_tensors(wh_rewrite *r) {
+    const wh_architecture *a = r->architecture;
+    bool changes = r->kv_heads != a->kv_heads;
+    json_t *names = wh_safetensors_names(r->store), *value;
+    r->tensors = wh_calloc(json_object_size(names), sizeof *r->tensors, "the table of tensors");
+    r->origins = wh_calloc(json_object_size(names), sizeof *r->origins, "the table of tensors");
+    if (!r->tensors || !r->origins) return WH_NO_MEMORY;
+    const char *name;
+    json_object_foreach(names, name, value) {
+        WH_TRY(add_tensor(r, name, changes && a->family->transposed));
+    }
+    for (int layer = 0; changes && layer < a->layers; layer++) {
+        layout l = layout_of(r, layer);
+        for (const place *p = l.places; p < l.places + PARTS && p->module; p++) {
+            const wh_weight *weight = &p->module->part.weight;
+            reshape(r, weight->data, p->first + p->rows, p->module->inputs);
+            if (weight->bias) reshape(r, weight->bias, p->first + p->rows, 0);
+        }
+    }
+    return WH_OK;
+}
+
+/* ---- Writing ---- */
+
+/* In pieces, so that no tensor becomes resident as a whole. */
+static wh_status copy_tensor(wh_rewrite *r, int index) {
+    enum { PIECE_BYTES = 8 << 20 };
+    const wh_stored_tensor *from = &r->origins[index].stored;
+    int64_t total = (int64_t)from->bytes, width = wh_type_bytes(from->type);
+    for (int64_t done = 0; done < total; done += PIECE_BYTES) {
+        const char *data = (const char *)from->data + done;
+        int64_t bytes = wh_min(PIECE_BYTES, total - done);
+        WH_TRY(wh_safetensors_write(r->writer, &r->tensors[index], done / width, data, from->type,
+                                    bytes / width));
+        wh_safetensors_evict(data, bytes);
+    }
+    return WH_OK;
+}
+
+static wh_status start(wh_rewrite *r, wh_checkpoint *checkpoint, const char *folder) {
+    char path[PATH_MAX];
+    WH_TRY(wh_path_format(path, "%s/model.safetensors", folder));
+    WH_TRY(wh_safetensors_open(checkpoint, &r->store));
+    WH_TRY(wh_tensors_find(r->architecture, r->store, &r->modules));
+    WH_TRY(list_tensors(r));
+    WH_TRY(wh_safetensors_writer_create(path, r->tensors, r->count, &r->writer));
+    for (int i = 0; i < r->count; i++)
+        if (!r->origins[i].replaced) WH_TRY(copy_tensor(r, i));
+    return WH_OK;
+}
+
+wh_status wh_rewrite_create(const wh_model *model, int kv_heads, const char *folder,
+                            wh_rewrite **rewrite) {
+    wh_rewrite *r = wh_calloc(1, sizeof *r, "a new checkpoint");
+    if (!r) return WH_NO_MEMORY;
+    *r = (wh_rewrite){&model->architecture, kv_heads};
+    wh_status status = start(r, model->checkpoint, folder);
+    if (status == WH_OK) *rewrite = r;
+    else wh_rewrite_destroy(r);
+    return status;
+}
+
+void wh_rewrite_destroy(wh_rewrite *rewrite) {
+    if (!rewrite) return;
+    wh_safetensors_writer_destroy(rewrite->writer);
+    for (int i = 0; i < rewrite->count; i++) free(rewrite->tensors[i].name);
+    free(rewrite->tensors);
+    free(rewrite->origins);
+    wh_tensors_free(&rewrite->modules);
+    wh_safetensors_destroy(rewrite->store);
+    free(rewrite);
+}
+
+wh_status wh_rewrite_read_layer(const wh_rewrite *r, wh_workspace *w, int layer,
+                                wh_projections *p) {
+    return wh_projections_read(w, r->architecture, &r->modules.blocks[layer].attention, p);
+}
+
+/* Writes m from row `first` on, in the tensor whose old data is given, if there is one. */
+static wh_status replace(wh_rewrite *r, wh_workspace *w, const void *data, int first, wh_matrix m) {
+    if (!data) return WH_OK;
+    int index = index_of(r, data);
+    wh_safetensors_evict(data, r->origins[index].stored.bytes);
+    const float *floats;
+    WH_TRY(wh_matrix_to_floats(w, m, &floats));
+    return wh_safetensors_write(r->writer, &r->tensors[index], (int64_t)first * m.columns, floats,
+                                WH_F32, (int64_t)m.rows * m.columns);
+}
+
+wh_status wh_rewrite_write_layer(wh_rewrite *r, wh_workspace *w, int layer,
+                                 const wh_projections *p) {
+    layout l = layout_of(r, layer);
+    wh_matrix parts[PARTS] = {p->q, p->k, p->v, p->o};
+    for (int i = 0; i < PARTS && l.places[i].module; i++) {
+        const wh_module *module = l.places[i].module;
+        if (i >= UP) WH_TRY(wh_projection_read(w, module, &parts[i]));
+        WH_TRY(replace(r, w, module->part.weight.data, l.places[i].first, wh_weight_of(parts[i])));
+        WH_TRY(replace(r, w, module->part.weight.bias, l.places[i].first, wh_bias_of(parts[i])));
+    }
+    const wh_attention_tensors *t = &r->modules.blocks[layer].attention;
+    WH_TRY(replace(r, w, t->q_norm.part.weight.data, 0, p->q_gain));
+    return replace(r, w, t->k_norm.part.weight.data, 0, p->k_gain);
+}
+
+wh_status wh_rewrite_finish(wh_rewrite *r) { return wh_safetensors_writer_finish(r->writer); }

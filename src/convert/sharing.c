@@ -1,0 +1,98 @@
+/* Fits a shared key or value by alternating least squares. */
+#include "convert/sharing.h"
+
+#include <math.h>
+
+/* Enough to make a singular system solvable, and too little to show in f32. */
+static const double DAMPING = 1e-10;
+
+/* A round that removes less of the error is the last. */
+static const double SETTLED = 3e-4;
+
+/* The mean of R a C b^T R^T, given a C. */
+static void turned_moment(const wh_sharing *s, wh_matrix to, wh_matrix correlated, wh_matrix b) {
+    wh_multiply(s->workspace, to, correlated, wh_transposed(b), 0);
+    wh_turning_average(&s->turning, to, false);
+}
+
+wh_status wh_sharing_prepare(wh_sharing *s) {
+    wh_workspace *w = s->workspace;
+    int dim = s->dim, heads = s->own.rows / dim;
+    WH_TRY(wh_matrix_create(w, heads * dim, dim, &s->maps));
+    WH_TRY(wh_matrix_create(w, heads, 1, &s->energies));
+    WH_TRY(wh_matrix_create(w, heads * dim, s->own.columns, &s->correlated));
+    WH_TRY(wh_matrix_create(w, dim, s->own.columns, &s->wide));
+    WH_TRY(wh_matrix_create(w, dim, dim, &s->square));
+    WH_TRY(wh_matrix_create(w, dim, dim, &s->cross));
+    WH_TRY(wh_matrix_create(w, dim, dim, &s->weighted));
+    wh_multiply(w, s->correlated, s->own, s->moment, 0);
+    for (int h = 0; h < heads; h++) {
+        turned_moment(s, s->square, wh_head_of(s->correlated, h, dim), wh_head_of(s->own, h, dim));
+        s->energies.data[h] = wh_matrix_dot(wh_head_of(s->metrics, h, dim), s->square);
+    }
+    return WH_OK;
+}
+
+static wh_status factor_square(const wh_sharing *s) {
+    wh_matrix_damp(s->square, DAMPING, DAMPING * 1e-3);
+    return wh_matrix_factor(s->square);
+}
+
+/* Each map is the regression of the head's own outputs on the shared ones. It leaves the factor of
+ * the shared outputs' moment in s->square. */
+wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_matrix shared,
+                                double *errors, double *total) {
+    wh_multiply(s->workspace, s->wide, shared, s->moment, 0);
+    turned_moment(s, s->square, s->wide, shared);
+    WH_TRY(factor_square(s));
+    *total = 0;
+    for (int i = 0; i < count; i++) {
+        int h = heads[i];
+        wh_matrix map = wh_head_of(s->maps, h, s->dim);
+        turned_moment(s, s->cross, wh_head_of(s->correlated, h, s->dim), shared);
+        wh_matrix_copy(map, s->cross);
+        wh_matrix_divide(map, s->square, WH_RIGHT);
+        wh_multiply(s->workspace, s->weighted, wh_head_of(s->metrics, h, s->dim), map, 0);
+        double error = fmax(0, s->energies.data[h] - wh_matrix_dot(s->weighted, s->cross));
+        if (errors) errors[i] = error;
+        *total += error;
+    }
+    return WH_OK;
+}
+
+/* The normal equations are  sum of mean(R^T A^T M A R) S = sum of mean(R^T A^T M R) P. */
+static wh_status solve_shared(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
+    const wh_workspace *w = s->workspace;
+    for (int i = 0; i < count; i++) {
+        int h = heads[i];
+        wh_matrix map = wh_head_of(s->maps, h, s->dim);
+        wh_multiply(w, s->weighted, wh_transposed(map), wh_head_of(s->metrics, h, s->dim), 0);
+        wh_multiply(w, s->square, s->weighted, map, i > 0);
+        wh_turning_average(&s->turning, s->weighted, true);
+        wh_multiply(w, shared, s->weighted, wh_head_of(s->own, h, s->dim), i > 0);
+    }
+    wh_turning_average(&s->turning, s->square, true);
+    WH_TRY(factor_square(s));
+    wh_matrix_divide(shared, s->square, WH_LEFT);
+    return WH_OK;
+}
+
+/* Keeps the mean square of the shared outputs. */
+static wh_status whiten(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
+    double size = sqrt(wh_matrix_dot(s->square, s->square) / s->dim), error;
+    wh_matrix_whiten(shared, s->square);
+    wh_matrix_scale(shared, size);
+    return wh_sharing_solve_maps(s, heads, count, shared, NULL, &error);
+}
+
+wh_status wh_sharing_refine(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
+    enum { MOST_ROUNDS = 60 };
+    double before = INFINITY, error;
+    WH_TRY(wh_sharing_solve_maps(s, heads, count, shared, NULL, &error));
+    for (int round = 0; round < MOST_ROUNDS && error < before * (1 - SETTLED); round++) {
+        before = error;
+        WH_TRY(solve_shared(s, heads, count, shared));
+        WH_TRY(wh_sharing_solve_maps(s, heads, count, shared, NULL, &error));
+    }
+    return s->turning.cos_cos.data ? WH_OK : whiten(s, heads, count, shared);
+}

@@ -1,0 +1,44 @@
+/* Fits one key, or one value, that several heads share.
+ *
+ * Head h projects the input x by P_h, and is left with A_h S x: S is shared, and the square A_h
+ * will be folded into the head's W_Q or W_O. The fit minimises the sum over the heads of the mean
+ * of
+ *
+ *     e^T M_h e,   e = R P_h x - A_h R S x,
+ *
+ * where M_h says how much an error matters to whatever reads it, and R is RoPE's turn. It solves
+ * for the A_h and for S in turn. Without RoPE that is subspace iteration, whose limit is the
+ * truncated SVD of the stacked M_h^1/2 P_h C^1/2, C being the moment of x. */
+#ifndef WH_CONVERT_SHARING_H
+#define WH_CONVERT_SHARING_H
+
+#include "convert/turning.h"
+
+typedef struct wh_sharing {
+    wh_workspace *workspace;
+    int dim;
+    wh_matrix own;     /* [heads * dim][inputs]: P */
+    wh_matrix metrics; /* [heads * dim][dim]: M */
+    wh_matrix moment;  /* [inputs][inputs]: C */
+    wh_turning turning;
+
+    /* Made by wh_sharing_prepare. */
+    wh_matrix maps;                    /* [heads * dim][dim]: each head's latest A */
+    wh_matrix energies;                /* [heads][1]: a head's error if it is left with nothing */
+    wh_matrix correlated;              /* [heads * dim][inputs]: P C */
+    wh_matrix wide;                    /* scratch, [dim][inputs] */
+    wh_matrix square, cross, weighted; /* scratch, [dim][dim] */
+} wh_sharing;
+
+wh_status wh_sharing_prepare(wh_sharing *s);
+
+/* Solves for the maps of heads[count], given S as shared[dim][inputs]. Their errors go to
+ * errors[count], unless that is NULL, and the sum of those to *total. */
+wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_matrix shared,
+                                double *errors, double *total);
+
+/* Improves S, and the heads' maps with it, until the error stops falling. Without RoPE the outputs
+ * of S then come out uncorrelated and of one size, which suits a quantised cache. */
+wh_status wh_sharing_refine(wh_sharing *s, const int *heads, int count, wh_matrix shared);
+
+#endif

@@ -1,0 +1,11 @@
+/* The files of a converted checkpoint other than its weights. */
+#ifndef WH_CONVERT_SIDE_FILES_H
+#define WH_CONVERT_SIDE_FILES_H
+
+#include "writehead/model.h"
+
+/* Writes config.json for kv_heads into the folder, and copies the tokenizer's files, the
+ * generation config, the chat template and the licence, as far as the model has them. */
+wh_status wh_write_side_files(const wh_model *model, int kv_heads, const char *folder);
+
+#endif

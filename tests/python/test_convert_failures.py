@@ -1,0 +1,169 @@
+"""writehead convert: users' texts, refusals, and an output that is whole or absent."""
+
+import resource
+import signal
+import subprocess
+import time
+
+import pytest
+from conversions import convert, prose
+from tiny_models import edit_json, edit_tensors, save_model
+
+
+@pytest.fixture
+def parent(tmp_path):
+    """An empty folder to write into."""
+    (tmp_path / "parent").mkdir()
+    return tmp_path / "parent"
+
+
+def failure(program, source, parent, *options, kv_heads=1, **settings):
+    arguments = "convert", source, parent / "out", "--kv-heads", str(kv_heads), *options
+    message = program.failure(*arguments, **settings)
+    assert not list(parent.iterdir())
+    return message
+
+
+# ---- Texts ----
+
+
+def test_line_endings_and_a_bom_change_nothing(program, saved_llama, tmp_path):
+    text = prose(2000)
+    for name, content in ("plain", text), ("windows", "\ufeff" + text.replace("\n", "\r\n")):
+        (tmp_path / "text").write_bytes(content.encode())
+        options = "--calibration", tmp_path / "text", "--tokens", "512"
+        convert(program, saved_llama, tmp_path / name, 1, *options)
+    plain, windows = (tmp_path / name / "model.safetensors" for name in ("plain", "windows"))
+    assert plain.read_bytes() == windows.read_bytes()
+
+
+def test_only_pieces_of_a_huge_text_are_used(program, saved_llama, tmp_path):
+    (tmp_path / "text").write_text("値を 共有する。\n" * 500_000)
+    options = "--calibration", tmp_path / "text", "--tokens", "512"
+    report = convert(program, saved_llama, tmp_path / "out", 1, *options)
+    assert (report["calibration_file_tokens"], report["calibration_sampled_tokens"]) == (512, 0)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"", "has 0 tokens"), (b"too short", "at least 16"), (b"caf\xe9 " * 20, "UTF-8")],
+)
+@pytest.mark.parametrize("option", ["--calibration", "--evaluation"])
+def test_an_unusable_text_is_refused(program, saved_llama, parent, option, content, cause):
+    path = parent.parent / "text"
+    path.write_bytes(content)
+    message = failure(program, saved_llama, parent, option, path)
+    assert str(path) in message and cause in message
+
+
+def test_one_text_for_both_is_refused(program, saved_llama, parent):
+    path = parent.parent / "text"
+    path.write_text(prose(500))
+    options = "--calibration", path, "--evaluation", path
+    assert "the same text" in failure(program, saved_llama, parent, *options)
+
+
+def test_only_text_needs_a_tokenizer(program, llama, parent):
+    (llama / "tokenizer.json").unlink()
+    assert "tokenizer.json" in failure(program, llama, parent, "--calibration", __file__)
+    convert(program, llama, parent / "out", 1, "--tokens", "256")
+
+
+# ---- Refusals, which come before the weights are looked for ----
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "kv_heads", "cause"),
+    [
+        ("llama", {"num_key_value_heads": 6}, 4, "divide the heads; choose from 1, 2, 3, 6"),
+        ("llama", {}, 3, "more than it has; choose from 1, 2"),
+        ("gpt2", {"n_head": 6}, 2, "only MHA and MQA; choose from 1, 6"),
+        ("falcon", {}, 1, "is falcon; those that can be converted are llama, "),
+    ],
+)
+def test_what_cannot_be_done_is_named(program, parent, family, settings, kv_heads, cause):
+    source = save_model(parent.parent / "source", family, **settings)
+    (source / "model.safetensors").unlink()
+    assert cause in failure(program, source, parent, kv_heads=kv_heads)
+
+
+def test_usage_errors(program, saved_llama, parent):
+    assert "--kv-heads is required" in program.failure("convert", saved_llama, "out", code=2)
+    assert "calibrated or mean" in failure(program, saved_llama, parent, "--method", "svd", code=2)
+    assert "from 2 to 256" in failure(program, saved_llama, parent, "--context", "257")
+
+
+def test_broken_weights_leave_nothing(program, llama, parent):
+    edit_tensors(llama, lambda tensors: {name: t / 0 for name, t in tensors.items()})
+    assert "finite" in failure(program, llama, parent)
+    edit_json(llama / "config.json", intermediate_size=64)
+    assert "config.json implies" in failure(program, llama, parent)
+
+
+# ---- The folder ----
+
+
+@pytest.mark.parametrize("kind", ["mkdir", "touch"])
+def test_nothing_is_overwritten(program, saved_llama, parent, kind):
+    getattr(parent / "out", kind)()
+    message = program.failure("convert", saved_llama, f"{parent}/out/", "--kv-heads", "1")
+    assert "exists already" in message
+    assert list(parent.rglob("*")) == [parent / "out"]
+
+
+def test_missing_parents_are_made(program, saved_llama, parent):
+    convert(program, saved_llama, f"{parent}/a/b/", 1, "--method", "mean")
+    assert (parent / "a/b/config.json").exists()
+
+
+@pytest.mark.parametrize("limit", [100, 100_000])
+def test_a_failed_write_leaves_nothing(program, saved_llama, parent, limit):
+    def restrict():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+
+    assert "File too large" in failure(program, saved_llama, parent, preexec_fn=restrict)
+
+
+@pytest.fixture
+def stopped_run(program, saved_llama, parent):
+    """A conversion to parent/out, stopped while it writes the weights."""
+    command = [program.path, "convert", saved_llama, parent / "out", "--kv-heads", "1"]
+    command += ["--tokens", "8192", "--threads", "1"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as run:
+        while not list(parent.glob(".*/model.safetensors")):
+            assert run.poll() is None
+            time.sleep(0.001)
+        run.send_signal(signal.SIGSTOP)
+        yield run
+        run.kill()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_leaves_nothing(stopped_run, parent, ending):
+    stopped_run.send_signal(ending)
+    stopped_run.send_signal(signal.SIGCONT)
+    assert stopped_run.wait() == -ending
+    assert not list(parent.iterdir())
+
+
+def test_what_a_killed_run_leaves_goes_with_the_next(program, saved_llama, stopped_run, parent):
+    stopped_run.kill()
+    stopped_run.wait()
+    assert not (parent / "out").exists()
+    convert(program, saved_llama, parent / "other", 1, "--method", "mean")
+    assert list(parent.iterdir()) == [parent / "other"]
+
+
+def test_of_two_runs_the_first_to_end_wins(program, saved_llama, stopped_run, parent):
+    convert(program, saved_llama, parent / "out", 1, "--method", "mean")
+    written = (parent / "out/model.safetensors").read_bytes()
+    stopped_run.send_signal(signal.SIGCONT)
+    assert b"exists already" in stopped_run.communicate()[1]
+    assert list(parent.iterdir()) == [parent / "out"]
+    assert (parent / "out/model.safetensors").read_bytes() == written
+
+
+def test_other_commands_do_not_load_the_linear_algebra(program, build):
+    for path in program.path, build / "libwritehead-engine.so":
+        libraries = subprocess.run(["ldd", path], check=True, capture_output=True).stdout
+        assert b"jansson" in libraries and b"blas" not in libraries and b"lapack" not in libraries
