@@ -77,8 +77,8 @@ def post(port: int, path: str, body: dict[str, str]) -> Any:
 
 def complete(port: int, prompt: Prompt, tokens: int) -> tuple[float, int]:
     """The seconds to the first token, and the prompt's length."""
-    body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    body: dict[str, Any] = {"prompt": prompt, "max_tokens": tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     connection = http.client.HTTPConnection(HOST, port, timeout=REPLY_SECONDS)
     with contextlib.closing(connection):
         start = time.monotonic()
@@ -91,7 +91,7 @@ def complete(port: int, prompt: Prompt, tokens: int) -> tuple[float, int]:
         stream.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, 1 << 16)
         text = first + reply.read()
     events = [json.loads(line[5:]) for line in text.splitlines()[-8:] if line[:7] == b"data: {"]
-    usage = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
+    usage: Any = next((event["usage"] for event in reversed(events) if event.get("usage")), {})
     if usage.get("completion_tokens") != tokens:
         raise BenchError(f"an answer did not have its {tokens} tokens: {text[-500:]!r}")
     return seconds, usage["prompt_tokens"]

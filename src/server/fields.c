@@ -88,8 +88,8 @@ void fields_neutral(fields *f, const char *name, const char *neutral) {
         found |= json_equal(json_array_get(allowed, i), value);
     json_decref(allowed);
     if (!found)
-        fields_fail(f, WH_UNSUPPORTED, name, "is not supported; it may only be null or one of %s",
-                    neutral);
+        fields_fail(f, WH_UNSUPPORTED, name, "is not supported; it may only be one of: null, %.*s",
+                    (int)strlen(neutral) - 2, neutral + 1);
 }
 
 wh_status fields_finish(fields *f) {

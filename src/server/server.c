@@ -99,7 +99,7 @@ void server_destroy(server *s) {
     if (!s) return;
     http_destroy(s->http);
     dispatcher_destroy(s->routes.dispatcher);
-    for (size_t i = 0; i < WH_COUNT(s->signals); i++)
+    for (size_t i = 0; i < WH_COUNT(stop_signals); i++)
         if (s->signals[i]) event_free(s->signals[i]);
     if (s->timer) event_free(s->timer);
     if (s->base) event_base_free(s->base);

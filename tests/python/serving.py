@@ -12,7 +12,7 @@ import time
 from urllib.parse import urlsplit
 
 MODEL = "tiny"
-CONTEXT = 2048
+MODEL_CONTEXT = 16384
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 TEMPLATE = (
@@ -22,15 +22,15 @@ TEMPLATE = (
 )
 
 # Far more work than any test waits for.
-ENDLESS = {"prompt": "x", "n": 128, "max_tokens": CONTEXT - 1, "ignore_eos": True}
+ENDLESS = {"prompt": "x", "n": 128, "max_tokens": MODEL_CONTEXT - 1, "ignore_eos": True}
 # Soon fills every buffer between the server and a client that does not read.
-WORDY = ENDLESS | {"n": 1, "logprobs": 20, "stream": True, "seed": 1}
+WORDY = ENDLESS | {"n": 1, "max_tokens": 1500, "logprobs": 20, "stream": True, "seed": 1}
 
 
 def save_served_model(folder):
     from tiny_models import save_model  # PyTorch is slow to import.
 
-    save_model(folder, max_position_embeddings=CONTEXT)
+    save_model(folder, max_position_embeddings=MODEL_CONTEXT)
     (folder / "chat_template.jinja").write_text(TEMPLATE)
     return folder
 
@@ -66,7 +66,7 @@ def parse_events(body):
 
 
 class Server:
-    """Leaving the `with` block checks that it exits cleanly on SIGTERM."""
+    """Leaving the `with` block checks that it exits cleanly on SIGTERM, and logged no request."""
 
     def __init__(self, program, folder, *options, key=None, environment=None):
         self.key = key
@@ -80,6 +80,7 @@ class Server:
         )
         line = self.process.stdout.readline().decode()
         assert line.startswith("listening on "), self.log()
+        self.startup_log = self.log()
         self.url = line.split()[-1]
         self.address = urlsplit(self.url).hostname, urlsplit(self.url).port
 
@@ -92,6 +93,7 @@ class Server:
                 if not failure:
                     self.process.send_signal(signal.SIGTERM)
                     assert self.process.wait(60) == 0, self.log()
+                    assert self.log() == self.startup_log
             finally:
                 self.process.kill()
 

@@ -169,7 +169,6 @@ def main():
         server.wait_for(connections=1)
         assert open_files(server) <= files + 1, "a socket was left open"
         assert totals['replies_total{status="500",code="internal_error"}'] == 0
-        assert len(server.log().splitlines()) == 1, server.log()
 
     for name in ["generated_tokens", "prefix_hit_tokens", "preemptions", "disconnects"]:
         print(f"{totals[name + '_total']:8.0f} {name}")

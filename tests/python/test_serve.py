@@ -7,21 +7,21 @@ import signal
 
 import openai
 import pytest
-from serving import CHAT, COMPLETIONS, CONTEXT, MODEL, Server, parse_events, read_reply
+from serving import CHAT, COMPLETIONS, MODEL, Server, parse_events, read_reply
 from tiny_models import END, VOCABULARY, load_reference, load_tokenizer, reference_logits
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 PROMPT = "Keys and values, shared by every head: 鍵と値. "
 HELLO = [{"role": "user", "content": "Hello"}]
 NO_END = {"ignore_eos": True}
+CONTEXT = 2048  # all that the pool holds, at 2 layers x 2 KV heads x 16 x 2 x 4 bytes a token
 
 
 @pytest.fixture(scope="module")
 def server(program, served_model):
-    # A page is 64 tokens x 2 layers x 2 KV heads x 16 x 2 x 4 bytes, so the pool has 32.
     with Server(program.path, served_model, "--kv-memory=1MiB", "--prefill-chunk=48") as running:
         yield running
         running.wait_idle()
-        assert len(running.log().splitlines()) == 1, "requests must not be logged"
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +48,10 @@ def complete(client, prompt=PROMPT, **fields):
 def chat(client, messages=HELLO, **fields):
     defaults = {"seed": 1, "max_tokens": 16}
     return client.chat.completions.create(model=MODEL, messages=messages, **(defaults | fields))
+
+
+def said(content, role="user", **more):
+    return {"messages": [{"role": role, "content": content, **more}]}
 
 
 def text_of(client, *prompt, **fields):
@@ -155,6 +159,22 @@ def test_a_chat_follows_the_template_and_special_tokens_in_it_stay_text(
     assert [top.logprob for top in entries[0].top_logprobs] == pytest.approx(expected, abs=1e-4)
     spelled = bytes(byte for entry in entries for byte in entry.bytes).decode(errors="replace")
     assert spelled == reply.choices[0].message.content == text_of(client, ids)
+
+
+def test_a_tokenizers_own_bos_and_first_space_stay_out_of_the_text(program, llama):
+    vocabulary = {"<s>": 0, "▁": 1, "a": 2, "b": 3, "▁a": 4}
+    spaced = Tokenizer(models.BPE(vocabulary, [("▁", "a")]))
+    spaced.pre_tokenizer, spaced.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    spaced.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    spaced.add_special_tokens(["<s>"])
+    spaced.save(str(llama / "tokenizer.json"))
+    (llama / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    fields = {"logit_bias": {4: 100}, "max_tokens": 2}
+    with Server(program.path, llama) as server, server.client() as client:
+        choice = complete(client, "a b", echo=True, logprobs=0, **fields).choices[0]
+        assert choice.logprobs.tokens == ["<s>", " a", " ", "b", " a", " a"]
+        assert (choice.text, choice.logprobs.text_offset) == ("a b a a", [0, 0, 1, 2, 3, 5])
+        assert chat(client, **said("b"), **fields).choices[0].message.content == "a a"
 
 
 def test_an_answer_can_be_sent_back_whole(client):
@@ -297,10 +317,6 @@ def test_null_and_neutral_fields_change_nothing(client):
     expected = gather(chat(client))
     assert gather(chat(client, extra_body=neutral)) == expected
     assert gather(chat(client, extra_body=nulls)) == expected
-
-
-def said(content, role="user", **more):
-    return {"messages": [{"role": role, "content": content, **more}]}
 
 
 REFUSED = [
