@@ -1,6 +1,7 @@
 """A C cache: its layers, its room, and the lock that keeps to its rules on threads."""
 
 import os
+import resource
 import threading
 import weakref
 from array import array
@@ -13,8 +14,7 @@ from writehead import _abi
 from writehead._abi import check, library
 
 MOST_DEFAULT_TOKENS = 2**24  # Even unused room costs a list entry for each page.
-# The nth live pool's default room is at most this over n, so thousands leave address space free.
-SHARED_BYTES = 2**42
+ADDRESS_BUDGET = 2**42
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -30,23 +30,23 @@ class Layer(NamedTuple):
     window: int
 
 
-def _create_with_default_room(desc: Any, handle: c_void_p) -> None:
-    """Room is address space until it is used, so take enough to fill the machine's memory."""
-    size = _abi.CacheSize()
+def _default_bytes() -> int:
+    """Room is address space until it is used, so take enough to fill the machine's memory. The nth
+    live pool takes at most 1/n of a budget, so that thousands still leave most addresses free."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    budget = ADDRESS_BUDGET if limit == resource.RLIM_INFINITY else min(limit // 8, ADDRESS_BUDGET)
+    return min(
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), budget // (len(_pools) + 1)
+    )
+
+
+def _set_default_room(desc: Any) -> None:
+    size, room = _abi.CacheSize(), _default_bytes()
     check(library.wh_cache_measure(byref(desc), 1, 1, byref(size)))
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    memory = min(memory, SHARED_BYTES // (len(_pools) + 1))
-    token_bytes = size.token_bytes - size.window_token_bytes, size.window_token_bytes
-    while True:
-        desc.max_tokens, desc.max_window_tokens = (
-            min(memory // max(part, 1) + 1, MOST_DEFAULT_TOKENS) for part in token_bytes
-        )
-        try:
-            return check(library.wh_cache_create(byref(desc), byref(handle)))
-        except MemoryError:  # The address space is limited, as by ulimit -v.
-            memory //= 4
-            if memory < size.peak_bytes:
-                raise
+    desc.max_tokens, desc.max_window_tokens = (
+        min(room // max(token_bytes, 1) + 1, MOST_DEFAULT_TOKENS)
+        for token_bytes in (size.token_bytes - size.window_token_bytes, size.window_token_bytes)
+    )
 
 
 class Pool:
@@ -67,9 +67,11 @@ class Pool:
             max_rewind=max_rewind,
         )
         if max_tokens is None:
-            _create_with_default_room(desc, self.handle)
-        else:
+            _set_default_room(desc)
+        try:
             check(library.wh_cache_create(byref(desc), byref(self.handle)))
+        except MemoryError as error:
+            raise MemoryError(f"{error}; give a smaller max_tokens") from None
         _pools.add(self)
         # At exit, a daemon thread may still be in a call.
         weakref.finalize(self, library.wh_cache_destroy, self.handle).atexit = False

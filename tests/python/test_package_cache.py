@@ -163,6 +163,7 @@ REFUSALS = [
     (pickle.dumps, TypeError, "save and load"),
     (lambda c: KVCache(2, 16, dtype="float64"), ValueError, "dtype is float64"),
     (lambda c: KVCache(2, 16, layers=3, window=[1, 2]), ValueError, "2 entries for 3 layers"),
+    (lambda c: KVCache(512, 1024, max_tokens=2**25), MemoryError, "smaller max_tokens"),
     (lambda c: KVCache(2, 2000), ValueError, "head_dim"),
 ]
 
@@ -196,6 +197,12 @@ def test_a_thousand_caches_leave_most_of_the_address_space(monkeypatch):
     caches = [KVCache(32, 1024) for _ in range(1000)]
     room = [cache.usage.total_bytes for cache in caches]
     assert sum(room) < 2**45 and min(room) > 2**31
+
+
+def test_a_models_caches_keep_within_a_limit_on_address_space(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda kind: (2**33, 2**33))
+    caches = [KVCache(8, 128) for _ in range(80)]
+    assert sum(cache.usage.total_bytes for cache in caches) < 0.7 * 2**33
 
 
 def test_pages_are_freed_by_closing_or_dropping_and_a_fork_outlives_its_parent():
