@@ -116,9 +116,28 @@ static wh_status run(workload *w, int tokens, int decode, double *prefill_speed,
     return WH_OK;
 }
 
+/* The system provides the cache's memory at its first use, which is not what is timed. */
+static wh_status warm_up(workload *w, int length) {
+    static float zeros[WH_MAX_DIM];
+    wh_tensor same = {zeros, WH_F32, WH_BROADCAST, WH_BROADCAST, WH_BROADCAST};
+    WH_TRY(feed(w, 0, 1, (int)wh_min(w->chunk, WARM_UP_TOKENS), true));
+    WH_TRY(wh_sequence_truncate(w->sequences[0], 0));
+    for (int b = 0; b < w->batch; b++) {
+        for (int left = length; left > 0; left -= w->chunk) {
+            wh_new_tokens tokens = {.tokens = (int)wh_min(left, w->chunk),
+                                    .k = same,
+                                    .v = same,
+                                    .threads = w->runner->options.threads};
+            for (int layer = 0; layer < w->runner->info->layers; layer++)
+                WH_TRY(wh_cache_append(&w->sequences[b], layer, &tokens));
+        }
+    }
+    return WH_OK;
+}
+
 static wh_status time_runs(workload *w, bench_model_case *c) {
     double prefills[MAX_RUNS], decodes[MAX_RUNS];
-    WH_TRY(feed(w, 0, 1, (int)wh_min(w->chunk, WARM_UP_TOKENS), true));
+    WH_TRY(warm_up(w, c->tokens + c->decode));
     double deadline = wh_seconds() + c->seconds;
     for (c->runs = 0; c->runs == 0 || (c->runs < MAX_RUNS && wh_seconds() < deadline); c->runs++)
         WH_TRY(run(w, c->tokens, c->decode, &prefills[c->runs], &decodes[c->runs]));
