@@ -3,7 +3,6 @@
 
 #include <omp.h>
 #include <pthread.h>
-#include <sched.h>
 
 #include "base/cgroup.h"
 #include "base/clock.h"
@@ -55,29 +54,101 @@ static void note_loss(int64_t start, int64_t end, int64_t lost) {
     stalled.alone_until = end + (lost << stalled.in_a_row) - lost;
 }
 
+typedef struct loop {
+    wh_loop_body *body; /* NULL dismisses a team */
+    void *context;
+    int64_t count;
+    int workers;
+} loop;
+
+/* Returns the nanoseconds that the part took, for worker 0. */
+static int64_t do_part(loop l, atomic_llong *taken, int worker) {
+    int64_t begun = worker == 0 ? wh_nanoseconds() : 0;
+    for (int64_t index = worker; index < l.count;) {
+        l.body(l.context, index, worker);
+        if (l.count <= l.workers) break;
+        index = l.workers + atomic_fetch_add_explicit(taken, 1, memory_order_relaxed);
+    }
+    return worker == 0 ? wh_nanoseconds() - begun : 0;
+}
+
+static int64_t run_on_new_team(int threads, loop l) {
+    int64_t own_work = 0;
+    _Alignas(WH_LINE) atomic_llong taken = 0;
+#pragma omp parallel num_threads(threads)
+    {
+        int worker = omp_get_thread_num();
+        int64_t work =
+            do_part((loop){l.body, l.context, l.count, omp_get_num_threads()}, &taken, worker);
+        if (worker == 0) own_work = work;
+    }
+    return own_work;
+}
+
+/* Threads that stay in one OpenMP region, and are handed loops by its first. */
+typedef struct team {
+    _Alignas(WH_LINE) wh_progress posted; /* loops */
+    loop latest;
+    _Alignas(WH_LINE) wh_progress finished; /* the others' parts of them */
+    _Alignas(WH_LINE) atomic_llong taken;
+    _Alignas(WH_LINE) int threads, workers, loops; /* the first's own; threads were asked for */
+} team;
+
+static _Thread_local team *led;
+
+static void post(team *t, loop l) {
+    l.workers = t->workers;
+    t->latest = l;
+    wh_progress_set(&t->posted, ++t->loops);
+}
+
+static void stand_by(team *t, int worker) {
+    for (int loops = 1;; loops++) {
+        wh_progress_await(&t->posted, loops);
+        if (!t->latest.body) return;
+        do_part(t->latest, &t->taken, worker);
+        atomic_fetch_add_explicit(&t->finished, 1, memory_order_release);
+    }
+}
+
+static int64_t run_on_team(team *t, loop l) {
+    led = NULL; /* a loop inside this one cannot have the team too */
+    if (l.count > t->workers) atomic_store_explicit(&t->taken, 0, memory_order_relaxed);
+    post(t, l);
+    int64_t own_work = do_part(t->latest, &t->taken, 0);
+    wh_progress_await(&t->finished, t->loops * (t->workers - 1));
+    led = t;
+    return own_work;
+}
+
 void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *context) {
     bool alone = threads <= 1 || count <= 1;
-    int64_t start = alone ? 0 : wh_nanoseconds(), own_work = 0;
+    int64_t start = alone ? 0 : wh_nanoseconds();
     if (alone || start < stalled.alone_until) {
         for (int64_t index = 0; index < count; index++) body(context, index, 0);
         return;
     }
-    _Alignas(WH_LINE) atomic_llong taken = 0;
-#pragma omp parallel num_threads(threads)
-    {
-        int worker = omp_get_thread_num(), team = omp_get_num_threads();
-        int64_t begun = worker == 0 ? wh_nanoseconds() : 0;
-        for (int64_t index = worker; index < count;) {
-            body(context, index, worker);
-            if (count <= team) break;
-            index = team + atomic_fetch_add_explicit(&taken, 1, memory_order_relaxed);
-        }
-        if (worker == 0) own_work = wh_nanoseconds() - begun;
-    }
+    loop l = {body, context, count};
+    int64_t own_work =
+        led && led->threads == threads ? run_on_team(led, l) : run_on_new_team(threads, l);
     int64_t end = wh_nanoseconds();
     note_loss(start, end, end - start - own_work * wh_min(threads, count));
 }
 
-void wh_progress_await(wh_progress *progress, int count) {
-    while (atomic_load_explicit(progress, memory_order_acquire) < count) sched_yield();
+void wh_with_team(int threads, void (*work)(void *context), void *context) {
+    if (threads <= 1 || led || wh_nanoseconds() < stalled.alone_until) {
+        work(context);
+        return;
+    }
+    team t = {.threads = threads};
+#pragma omp parallel num_threads(threads)
+    if (omp_get_thread_num() == 0) {
+        t.workers = omp_get_num_threads();
+        led = &t;
+        work(context);
+        led = NULL;
+        post(&t, (loop){0});
+    } else {
+        stand_by(&t, omp_get_thread_num());
+    }
 }

@@ -198,6 +198,20 @@ static wh_status run(const wh_model *model, wh_pass *pass, const wh_batch *batch
     return WH_OK;
 }
 
+typedef struct running {
+    const wh_model *model;
+    wh_pass *pass;
+    const wh_batch *batch;
+    int64_t rows;
+    int threads;
+    wh_status status;
+} running;
+
+static void lead_team(void *context) {
+    running *r = context;
+    r->status = run(r->model, r->pass, r->batch, r->rows, r->threads);
+}
+
 wh_status wh_model_forward(const wh_model *model, wh_pass *pass, const wh_batch *batch) {
     WH_TRY(wh_model_check_loaded(model));
     WH_REQUIRE(pass);
@@ -211,7 +225,9 @@ wh_status wh_model_forward(const wh_model *model, wh_pass *pass, const wh_batch 
     WH_TRY(prepare(model, pass, batch, threads));
 
     const int *starts = pass->starts.data;
-    wh_status status = run(model, pass, batch, rows, threads);
+    running r = {model, pass, batch, rows, threads};
+    wh_with_team(threads, lead_team, &r);
+    wh_status status = r.status;
     /* A sequence's length counts the tokens that every layer holds, so it has not moved if the pass
      * failed, or if the cache has layers that the model lacks. */
     if (status == WH_OK && wh_sequence_length(batch->sequences[0]) == starts[0])

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/parallel.h"
 #include "cache_support.h"
 
 enum { THREADS = 4, PROMPT = 600, ROUNDS = 6 };
@@ -130,6 +131,34 @@ static void each_thread_has_its_own_message(void **state) {
     run_at_once((worker){.work = fail_in_my_own_way});
 }
 
+enum { MOST_INDICES = 9 };
+
+static void count_call(void *context, int64_t index, int number) {
+    ((int *)context)[index] += number < THREADS;
+}
+
+/* Each loop reads what the one before wrote. The pause lets the others fall asleep. */
+static void run_loops(void *context) {
+    for (int count = 0; count <= MOST_INDICES; count++) {
+        if (count == MOST_INDICES / 2) usleep(5000);
+        wh_parallel_for(count == 3 ? 2 : THREADS, count, count_call, context);
+    }
+}
+
+static bool lead_a_team(worker *self) {
+    (void)self;
+    int calls[MOST_INDICES] = {0};
+    wh_with_team(THREADS, run_loops, calls);
+    for (int index = 0; index < MOST_INDICES; index++)
+        if (calls[index] != MOST_INDICES - index) return false;
+    return true;
+}
+
+static void a_standing_team_runs_each_index_of_each_loop_once(void **state) {
+    (void)state;
+    run_at_once((worker){.work = lead_a_team});
+}
+
 /* Under ThreadSanitizer, this needs the option die_after_fork=0. */
 static void a_forked_child_makes_threaded_calls(void **state) {
     (void)state;
@@ -159,6 +188,7 @@ int main(void) {
         TEST(readers_share_a_cache_and_never_see_half_a_snapshot),
         TEST(a_read_write_lock_is_enough_to_share_a_cache),
         TEST(each_thread_has_its_own_message),
+        TEST(a_standing_team_runs_each_index_of_each_loop_once),
         TEST(a_forked_child_makes_threaded_calls),
     };
     return RUN_TESTS_IN_A_FOLDER(tests);
