@@ -7,7 +7,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   list(APPEND isas neon neondot neonbf16)
 endif()
 set(flags_avx2 -mavx2 -mfma -mf16c -mbmi2)
-set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+set(flags_avx512 ${flags_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprfchw)
 set(flags_avx512vnni ${flags_avx512} -mavx512vnni)
 set(flags_avx512bf16 ${flags_avx512vnni} -mavx512bf16)
 # gcc's early scheduler hoists the micro-kernel's loads until its sums spill.

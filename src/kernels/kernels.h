@@ -47,6 +47,8 @@ typedef struct wh_product {
     float *c; /* [rows][columns], written in whole vectors */
     int64_t c_stride;
     bool accumulate;
+    const float *addend; /* with accumulate, C = addend + A B; NULL: C itself */
+    int64_t addend_stride;
     /* For codes. Keys have a scale for each column, against signed A; values have none, against
      * unsigned A. */
     const wh_factors *factors; /* [rows] */
@@ -64,6 +66,12 @@ typedef struct wh_kernels {
     void (*pack_columns)(const wh_packing *packing); /* each row becomes a column, as keys do */
     void (*pack_depths)(const wh_packing *packing);  /* each row becomes a depth, as values do */
     void (*multiply)(const wh_product *product);
+
+    /* With bf16_dot: f32 as a product's A, with zeros up to a whole vector. Subnormals may become
+     * 0. */
+    void (*round_operand)(void *to, const float *from, int count);
+    /* Fetches rows of C for writing, which another core may have read last. */
+    void (*claim)(float *c, int64_t stride, int rows, int columns);
 
     /* One group of an int8 matrix. Each row becomes an output, from the panel's first on. */
     void (*encode_weights)(const wh_input_group *group, const wh_packing *packing);

@@ -30,6 +30,7 @@ void *wh_arena_take(wh_arena *arena, size_t bytes, const char *what) {
 }
 
 void wh_arena_free(wh_arena *arena) {
+    arena->last_matrix = NULL;
     while (arena->last) {
         wh_region *region = arena->last;
         arena->last = region->previous;

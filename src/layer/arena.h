@@ -8,6 +8,7 @@
 /* A zeroed struct is an empty arena. */
 typedef struct wh_arena {
     struct wh_region *last;
+    struct wh_linear *last_matrix;
 } wh_arena;
 
 /* Zeroed memory, aligned to WH_LINE. NULL, with the message set, on failure. */

@@ -6,15 +6,18 @@
 
 enum {
     BLOCK_ROWS = 144,    /* rows that share one pass over the weights */
+    SOME_ROWS = 32,      /* so few that their outputs can be fetched all at once */
+    FEW_ROWS = 12,       /* so few that reading the weights takes the time */
     SLICE_BYTES = 32768, /* of a tile, held in the CPU's cache across those rows */
-    MAX_SLICE_DEPTH = SLICE_BYTES / WH_TILE / sizeof(uint16_t),
-    FEW_ROWS = 12, /* so few that reading the weights takes the time, and half slices are quicker */
-    MIN_PARALLEL_COST = 1 << 16, /* weights x rows */
+    MAX_SLICE_DEPTH = 3 * (SLICE_BYTES / WH_TILE / sizeof(uint16_t)),
+    NEXT_MATRIX_BYTES = 256 << 10, /* that a thread may prefetch while it waits */
+    MIN_PARALLEL_COST = 1 << 16,   /* weights x rows */
 };
 _Static_assert((int)WH_GROUP <= (int)MAX_SLICE_DEPTH, "an int8 matrix's slices are its groups");
 
+/* Enough for f32 operands, and so for narrower ones with their padding and their factors. */
 size_t wh_linear_scratch_bytes(int inputs, int64_t rows) {
-    return wh_size_mul(rows, wh_round_up(inputs, MAX_SLICE_DEPTH) * sizeof(float));
+    return wh_size_mul(rows, wh_round_up(inputs, WH_GROUP) * sizeof(float));
 }
 
 /* The depth is taken a slice at a time, against a block of rows. */
@@ -54,14 +57,14 @@ static void copy_slice(const application *a, int head, int slice, int64_t row) {
     }
     int64_t index = index_of(a, head, slice, row);
     char *operand = operand_at(a, index);
-    if (wh_is_grouped(a->linear)) {
+    if (a->operand_type == WH_INT8) {
         wh_input_group group = wh_group_of(a->linear, head, slice);
         kernels->encode_inputs(&group, x, operand, &a->factors[index]);
-        /* Only the first slice's product takes an offset. */
-        if (slice) a->factors[index_of(a, head, 0, row)].offset += a->factors[index].offset;
+    } else if (a->operand_type == WH_BF16) {
+        kernels->round_operand(operand, x, depth);
     } else {
-        kernels->convert(operand, a->operand_type, x, WH_F32, depth);
-        if (depth % 2) memset(operand + depth * a->operand_bytes, 0, a->operand_bytes);
+        memcpy(operand, x, depth * sizeof *x);
+        if (depth % 2) memset(operand + depth * sizeof *x, 0, sizeof *x);
     }
 }
 
@@ -71,10 +74,32 @@ static void copy_row(void *context, int64_t row) {
         for (int slice = 0; slice < a->slices; slice++) copy_slice(a, head, slice, row);
 }
 
-/* Rounding errors grow with the length of a running sum, so in f32 each slice is summed apart. That
- * would be lost in the rounding of bf16 operands. */
+/* One of [heads][slices]. */
+static void copy_columns(void *context, int64_t number) {
+    const application *a = context;
+    for (int64_t row = 0; row < a->rows; row++)
+        copy_slice(a, (int)(number / a->slices), (int)(number % a->slices), row);
+}
+
+/* Makes p, whose B is in place, the product of one slice. Returns the bytes of that B. */
+static int64_t take_slice(const application *a, int head, int slice, int64_t first_row,
+                          wh_product *p) {
+    int64_t first = index_of(a, head, slice, first_row);
+    p->a = operand_at(a, first);
+    p->depth = depth_of(a, slice);
+    if (!p->grouped) return wh_ceil_div(p->depth, p->panel->pack) * p->panel->step_bytes;
+    p->depth = wh_coded_width(p->depth);
+    p->factors = a->factors + first;
+    p->column_scales = p->b + wh_group_scales_offset(p->depth);
+    return wh_grouped_bytes(p->depth);
+}
+
+/* The last slice's result goes to `to`, unless that is NULL, and the others' to `sums`.
+ *
+ * Rounding errors grow with the length of a running sum, so in f32 each slice is summed apart. That
+ * would be lost in the rounding of narrower operands. */
 static void multiply_tile(const application *a, int head, int index, int64_t first_row, int rows,
-                          float *sums) {
+                          float *sums, float *to) {
     const wh_linear *linear = a->linear;
     _Alignas(WH_LINE) float apart[BLOCK_ROWS * WH_TILE];
     wh_product product = {.rows = rows,
@@ -85,20 +110,17 @@ static void multiply_tile(const application *a, int head, int index, int64_t fir
                           .b = wh_panel_at(linear, head, index),
                           .c = sums,
                           .c_stride = WH_TILE,
+                          .addend = sums,
+                          .addend_stride = WH_TILE,
                           .grouped = wh_is_grouped(linear)};
     for (int slice = 0; slice < a->slices; slice++) {
-        product.depth = depth_of(a, slice);
-        int64_t first = index_of(a, head, slice, first_row);
-        product.a = operand_at(a, first);
-        int64_t bytes = wh_ceil_div(product.depth, linear->panel.pack) * linear->panel.step_bytes;
-        if (product.grouped) {
-            product.depth = wh_coded_width(product.depth);
-            product.factors = a->factors + first;
-            product.column_scales = product.b + wh_group_scales_offset(product.depth);
-            bytes = wh_grouped_bytes(product.depth);
-        }
-        int64_t ahead = rows == 1 ? SLICE_BYTES / 2 : bytes;
+        int64_t bytes = take_slice(a, head, slice, first_row, &product);
+        int64_t ahead = rows == 1 || product.grouped ? SLICE_BYTES / 2 : bytes;
         product.prefetch = (wh_span){product.b + ahead, bytes, true};
+        if (to && slice == a->slices - 1) {
+            product.c = to;
+            product.c_stride = a->y.stride;
+        }
         linear->kernels->multiply(&product);
         if (product.c == apart) linear->kernels->add(sums, apart, rows * WH_TILE, sums);
         if (a->operand_type == WH_F32) product.c = apart;
@@ -107,32 +129,43 @@ static void multiply_tile(const application *a, int head, int index, int64_t fir
     }
 }
 
-/* One of [blocks][heads][tiles]. */
+/* One of [blocks][heads][tiles]. Where it can, the micro-kernel writes y itself, so that the misses
+ * hide behind its arithmetic. */
 static void apply_tile(void *context, int64_t number) {
     const application *a = context;
-    int heads = a->linear->heads, tiles = a->linear->tile_count;
+    const wh_linear *linear = a->linear;
+    int heads = linear->heads, tiles = linear->tile_count;
     int index = (int)(number % tiles), head = (int)(number / tiles % heads);
     int64_t block = number / tiles / heads;
-    const wh_outputs *t = &a->linear->tiles[index];
+    const wh_outputs *t = &linear->tiles[index];
     int64_t first_row = a->rows * block / a->blocks;
     int rows = (int)(a->rows * (block + 1) / a->blocks - first_row);
+    float *y = wh_row_of(a->y, first_row, head) + t->first;
+    const float *bias = linear->bias ? linear->bias + t->first : NULL;
+    bool direct = !bias && a->operand_type != WH_F32 && t->count % WH_COLUMN_MULTIPLE == 0;
+
+    if (rows <= SOME_ROWS) linear->kernels->claim(y, a->y.stride, rows, t->count);
+    for (int i = 0; bias && i < t->count; i += WH_LINE / sizeof *bias) __builtin_prefetch(bias + i);
     _Alignas(WH_LINE) float sums[BLOCK_ROWS][WH_TILE];
-    multiply_tile(a, head, index, first_row, rows, sums[0]);
-    for (int row = 0; row < rows; row++) {
-        float *y = wh_row_of(a->y, first_row + row, head) + t->first;
+    multiply_tile(a, head, index, first_row, rows, sums[0], direct ? y : NULL);
+    for (int row = 0; !direct && row < rows; row++, y += a->y.stride) {
         for (int i = 0; i < WH_TILE; i += WH_LINE / sizeof *y)
             __builtin_prefetch(y + WH_TILE + i, 1, 2); /* the next tile's */
-        a->linear->kernels->add(sums[row], t->bias, t->count, y);
+        if (bias) linear->kernels->add(sums[row], bias, t->count, y);
+        else memcpy(y, sums[row], t->count * sizeof *y);
     }
 }
 
-/* Equal slices of whole cache lines. In f32 they decide the bits, so they ignore the rows. */
+/* Equal slices of whole cache lines. In f32 they decide the bits, so they ignore the rows. In
+ * bf16 they are shorter to keep the prefetches near, or longer to save storing the sums. */
 static void choose_slices(application *a) {
     const wh_linear *linear = a->linear;
     a->operand_type = wh_operand_type(linear->kernels, linear->panel.type);
     a->operand_bytes = wh_type_bytes(a->operand_type);
-    bool halve = a->operand_type != WH_F32 && a->rows > 1 && a->rows <= FEW_ROWS;
-    int most = SLICE_BYTES / (halve ? 2 : 1) / linear->panel.step_bytes * linear->panel.pack;
+    int bytes = SLICE_BYTES;
+    if (a->operand_type == WH_BF16 && a->rows > 1 && a->rows <= FEW_ROWS) bytes /= 2;
+    if (a->operand_type == WH_BF16 && a->rows > SOME_ROWS) bytes *= 3;
+    int most = bytes / linear->panel.step_bytes * linear->panel.pack;
     a->slices = (int)wh_ceil_div(linear->inputs, most);
     a->slice_depth =
         (int)wh_round_up(wh_ceil_div(linear->inputs, a->slices), WH_LINE / sizeof(uint16_t));
@@ -159,13 +192,29 @@ static int useful_threads(const wh_linear *linear, int64_t rows, int threads) {
                                                                                        : threads;
 }
 
+/* A thread that has run out of tiles will next read its own run of the next matrix's. */
+static void look_ahead(void *context, int run, int runs) {
+    const wh_linear *next = ((const application *)context)->linear->next;
+    if (!next) return;
+    int64_t tiles = (int64_t)next->heads * next->tile_count;
+    const char *start = wh_panel_at(next, 0, wh_run_start(tiles, run, runs));
+    const char *end = wh_panel_at(next, 0, wh_run_start(tiles, run + 1, runs));
+    if (run == 0)
+        start = (const char *)next; /* the caller's thread first reads what precedes them */
+    wh_prefetch_when_waiting(start, wh_min(end - start, NEXT_MATRIX_BYTES));
+}
+
 static void apply(application a, int threads) {
     const wh_linear *linear = a.linear;
     int64_t heads = linear->heads;
+    if (a.rows == 0) return;
     threads = useful_threads(linear, a.rows, threads);
     divide(&a);
-    wh_spread_rows(a.rows, heads * linear->inputs, threads, copy_row, &a);
-    wh_spread(threads, a.blocks * heads * linear->tile_count, apply_tile, &a);
+    /* A thread takes what it most likely wrote: its own block's rows, or else its own tiles. */
+    if (a.blocks > 1) wh_spread_rows(a.rows, heads * linear->inputs, threads, copy_row, &a);
+    else wh_spread_rows(heads * a.slices, a.rows * a.slice_depth, threads, copy_columns, &a);
+    wh_spread_then(threads, a.blocks * heads * linear->tile_count, apply_tile,
+                   a.blocks == 1 ? look_ahead : NULL, &a);
 }
 
 void wh_linear_apply_strided(const wh_linear *linear, wh_rows x, int64_t rows, wh_rows y,
@@ -249,10 +298,8 @@ static void gather_codes(const wh_linear *linear, const char *panel, int column,
 }
 
 void wh_linear_get_row(const wh_linear *linear, int output, float *row) {
-    int index = output / WH_TILE;
-    while (output >= linear->tiles[index].first + linear->tiles[index].count) index++;
-    const char *panel = wh_panel_at(linear, 0, index);
-    int column = output - linear->tiles[index].first;
+    const char *panel = wh_panel_at(linear, 0, output / WH_TILE);
+    int column = output % WH_TILE;
     if (wh_is_grouped(linear)) gather_codes(linear, panel, column, row);
     else gather_floats(linear, panel, column, row);
 }

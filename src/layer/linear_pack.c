@@ -40,7 +40,7 @@ typedef struct band {
     const wh_linear *linear;
     const wh_linear_part *part;
     int head;
-    int64_t first_tile; /* the part's */
+    int first_tile, tile_step; /* the part's */
     bool by_output;
     int64_t line_bytes;
     const char *from;
@@ -74,13 +74,13 @@ static void pack_tile(void *context, int64_t index, int worker) {
     const band *b = context;
     const wh_linear *linear = b->linear;
     int offset = (int)index * WH_TILE;
+    int64_t tile = index + (b->by_output ? b->first / WH_TILE : 0); /* among the part's */
     wh_packing packing = {.from_type = b->part->weight.type,
                           .from_stride = b->line_bytes,
-                          .to = wh_panel_at(linear, b->head, b->first_tile + index),
+                          .to = wh_panel_at(linear, b->head, b->first_tile + tile * b->tile_step),
                           .panel = &linear->panel};
     if (b->by_output) {
         packing.from = b->from + offset * b->line_bytes;
-        packing.to += b->first / WH_TILE * linear->panel.bytes;
         packing.count = (int)wh_min(WH_TILE, b->count - offset);
         packing.width = linear->inputs;
     } else {
@@ -114,26 +114,27 @@ static void pack_weights(const wh_store *store, band b, int64_t head_stride) {
     }
 }
 
-/* Gives the part the tiles from `t` on, and returns the next free one. */
-static wh_outputs *add_tiles(wh_linear *linear, const wh_linear_part *part, wh_outputs *t) {
+/* Gives the part the matrix's next outputs, and every tile_step-th tile from `t` on. */
+static void add_outputs(wh_linear *linear, const wh_linear_part *part, wh_outputs *t,
+                        int tile_step) {
     const wh_weight *w = &part->weight;
-    for (int first = 0; first < part->outputs; first += WH_TILE, t++) {
-        t->first = linear->outputs;
-        t->count = (int)wh_min(WH_TILE, part->outputs - first);
-        linear->outputs += t->count;
-        if (!w->bias) continue;
-        const char *bias = (const char *)w->bias + first * wh_type_bytes(w->bias_type);
-        linear->kernels->convert(t->bias, WH_F32, bias, w->bias_type, t->count);
-    }
-    return t;
+    if (w->bias)
+        linear->kernels->convert(linear->bias + linear->outputs, WH_F32, w->bias, w->bias_type,
+                                 part->outputs);
+    for (int first = 0; first < part->outputs; first += WH_TILE)
+        t[first / WH_TILE * tile_step] =
+            (wh_outputs){linear->outputs + first, (int)wh_min(WH_TILE, part->outputs - first)};
+    linear->outputs += part->outputs;
 }
 
 static wh_status allocate(const wh_store *store, const wh_linear_part *parts, int count,
                           wh_linear shape, wh_linear **linear) {
     WH_TRY(wh_get_kernels(&shape.kernels));
     WH_TRY(wh_check_range("a matrix's inputs", shape.inputs, 1, WH_MAX_FEATURES));
+    bool biased = false;
     for (int i = 0; i < count; i++) {
         wh_linear_part part = parts[i];
+        biased |= part.weight.bias != NULL;
         WH_TRY(wh_resolve_part(&part, shape.inputs));
         shape.tile_count += (int)wh_ceil_div(part.outputs, WH_TILE);
     }
@@ -145,12 +146,16 @@ static wh_status allocate(const wh_store *store, const wh_linear_part *parts, in
     size_t bytes = 0;
     wh_carve(&bytes, 1, sizeof shape + shape.tile_count * sizeof(wh_outputs));
     size_t standards = wh_carve(&bytes, shape.heads * groups, sizeof(wh_standards));
+    size_t bias = wh_carve(&bytes, biased ? shape.tile_count : 0, WH_TILE * sizeof(float));
     size_t weights = wh_carve(&bytes, (size_t)shape.heads * shape.tile_count, shape.panel.bytes);
     *linear = wh_arena_take(store->arena, bytes, parts[0].name);
     if (!*linear) return WH_NO_MEMORY;
     shape.standards = (wh_standards *)((char *)*linear + standards);
     shape.weights = (char *)*linear + weights;
+    if (biased) shape.bias = (float *)((char *)*linear + bias);
     **linear = shape;
+    if (store->arena->last_matrix) store->arena->last_matrix->next = *linear;
+    store->arena->last_matrix = *linear;
     return WH_OK;
 }
 
@@ -159,13 +164,15 @@ static wh_status create(const wh_store *store, const wh_linear_part *parts, int 
     wh_linear *made;
     WH_TRY(allocate(store, parts, count, (wh_linear){.heads = heads, .inputs = inputs}, &made));
     if (wh_is_grouped(made)) wh_find_standards(made, parts, count, head_stride);
-    wh_outputs *next = made->tiles;
-    for (int i = 0; i < count; i++) {
+    /* A gate's tiles alternate with those that they multiply, so that one thread makes both. */
+    int step = count == 2 && parts[0].outputs == parts[1].outputs ? 2 : 1;
+    for (int i = 0, tile = 0; i < count; i++) {
         wh_linear_part part = parts[i];
         wh_resolve_part(&part, inputs);
         for (int head = 0; head < heads; head++)
-            pack_weights(store, (band){made, &part, head, next - made->tiles}, head_stride);
-        next = add_tiles(made, &part, next);
+            pack_weights(store, (band){made, &part, head, tile, step}, head_stride);
+        add_outputs(made, &part, made->tiles + tile, step);
+        tile += step == 2 ? 1 : (int)wh_ceil_div(part.outputs, WH_TILE);
     }
     *linear = made;
     return WH_OK;

@@ -8,7 +8,6 @@
 /* A tile's outputs. Each part starts a new tile, so a part's last tile may have fewer. */
 typedef struct wh_outputs {
     int first, count;
-    float bias[WH_TILE];
 } wh_outputs;
 
 struct wh_linear {
@@ -18,6 +17,8 @@ struct wh_linear {
     wh_panel panel;
     char *weights;           /* [heads][tile_count][panel.bytes] */
     wh_standards *standards; /* [heads][groups], for int8 */
+    float *bias;             /* [outputs], or NULL */
+    const wh_linear *next;   /* in its arena, and so most likely the next to be applied; or NULL */
     wh_outputs tiles[];
 };
 

@@ -5,28 +5,33 @@
 
 #include "base/sizes.h"
 
-enum { MAX_RUNS = 256, TAKEN_FLOATS = 16384 };
+enum { MAX_RUNS = 256, TAKEN_FLOATS = 4096, SHARES = 3 };
 
 typedef struct run {
     _Alignas(WH_LINE) atomic_llong next;
 } run;
 
 typedef struct loop {
-    int64_t count, taken; /* in all, and at a time */
+    int64_t count, taken; /* in all, and the fewest at a time */
     wh_spread_body *body;
     void *context;
+    wh_spread_end *then;
     int run_count;
     run *runs;
 } loop;
 
-static int64_t start_of(const loop *l, int64_t index) { return l->count * index / l->run_count; }
+static int64_t start_of(const loop *l, int64_t index) {
+    return wh_run_start(l->count, index, l->run_count);
+}
 
+/* Taking from a counter waits for all of a thread's stores, so it takes a share of what is left. */
 static void finish_run(const loop *l, int64_t index) {
     atomic_llong *next = &l->runs[index].next;
     int64_t end = start_of(l, index + 1);
-    while (atomic_load_explicit(next, memory_order_relaxed) < end) {
-        int64_t first = atomic_fetch_add_explicit(next, l->taken, memory_order_relaxed);
-        for (int64_t i = first; i < end && i < first + l->taken; i++) l->body(l->context, i);
+    for (int64_t left; (left = end - atomic_load_explicit(next, memory_order_relaxed)) > 0;) {
+        int64_t taken = wh_max(l->taken, left / SHARES);
+        int64_t first = atomic_fetch_add_explicit(next, taken, memory_order_relaxed);
+        for (int64_t i = first; i < end && i < first + taken; i++) l->body(l->context, i);
     }
 }
 
@@ -34,6 +39,7 @@ static void work(void *context, int64_t own, int worker) {
     (void)worker;
     const loop *l = context;
     for (int i = 0; i < l->run_count; i++) finish_run(l, (own + i) % l->run_count);
+    if (l->then) l->then(l->context, (int)own, l->run_count);
 }
 
 static void spread(loop l, int threads) {
@@ -45,7 +51,12 @@ static void spread(loop l, int threads) {
 }
 
 void wh_spread(int threads, int64_t count, wh_spread_body *body, void *context) {
-    spread((loop){count, 1, body, .context = context}, threads);
+    wh_spread_then(threads, count, body, NULL, context);
+}
+
+void wh_spread_then(int threads, int64_t count, wh_spread_body *body, wh_spread_end *then,
+                    void *context) {
+    spread((loop){count, 1, body, context, .then = then}, threads);
 }
 
 void wh_spread_rows(int64_t rows, int64_t width, int threads, wh_spread_body *body, void *context) {

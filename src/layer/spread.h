@@ -13,6 +13,15 @@ typedef void wh_spread_body(void *context, int64_t index);
  * then helps the others. threads is as in wh_parallel_for. */
 void wh_spread(int threads, int64_t count, wh_spread_body *body, void *context);
 
+/* The same, but each thread ends by calling `then` with the number of its own run. */
+typedef void wh_spread_end(void *context, int run, int runs);
+void wh_spread_then(int threads, int64_t count, wh_spread_body *body, wh_spread_end *then,
+                    void *context);
+
+static inline int64_t wh_run_start(int64_t count, int64_t run, int runs) {
+    return count * run / runs;
+}
+
 /* The same for each row, on threads if rows x width floats are enough to gain by them. */
 void wh_spread_rows(int64_t rows, int64_t width, int threads, wh_spread_body *body, void *context);
 

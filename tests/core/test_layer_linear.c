@@ -45,6 +45,33 @@ static void a_row_is_right_and_has_the_same_bits_in_any_batch(void **state) {
     }
 }
 
+/* Two parts of one size, as a gate and its partner are, have their tiles interleaved. */
+static void stacked_parts_keep_their_order_with_or_without_a_bias(void **state) {
+    enum { OUTPUTS = 144, INPUTS = 900, ROWS = 40 };
+    static const wh_type types[] = {WH_F32, WH_BF16, WH_INT8};
+    for (int i = 0; i < 2 * COUNT(types); i++, free_arena(state)) {
+        seed_random(i);
+        wh_linear_part parts[] = {{"gate", random_weight(WH_BF16, OUTPUTS, INPUTS), OUTPUTS},
+                                  {"up", random_weight(WH_BF16, OUTPUTS, INPUTS), OUTPUTS}};
+        parts[0].weight.bias = NULL;
+        parts[1].weight.bias = i % 2 ? random_floats(OUTPUTS) : NULL;
+        parts[1].weight.bias_type = WH_F32;
+        const wh_linear *linear;
+        assert_ok(
+            wh_linear_create(&(wh_store){&arena, types[i / 2], 2}, parts, 2, INPUTS, &linear));
+        wh_tensor x = random_tensor(WH_F32, ROWS * INPUTS, 1);
+        const float *all = apply(linear, 2 * OUTPUTS, INPUTS, x.data, ROWS, 2);
+        for (int part = 0; part < 2; part++) {
+            const double *want = reference_linear(parts[part].weight, WH_BF16, OUTPUTS, INPUTS,
+                                                  doubles_of(x, INPUTS), 1);
+            assert_close(all + part * OUTPUTS, want, OUTPUTS, 0.015);
+        }
+        for (int rows = 1; rows < ROWS; rows *= 3)
+            assert_same_bits(apply(linear, 2 * OUTPUTS, INPUTS, x.data, rows, 1), all,
+                             rows * 2 * OUTPUTS);
+    }
+}
+
 /* One running sum over this depth has an error of 2e-6. */
 static void the_error_of_a_deep_f32_product_stays_small(void **state) {
     (void)state;
@@ -91,6 +118,8 @@ static void a_large_matrix_is_evicted_piece_by_piece_as_it_is_copied(void **stat
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(a_row_is_right_and_has_the_same_bits_in_any_batch, free_arena),
+        cmocka_unit_test_teardown(stacked_parts_keep_their_order_with_or_without_a_bias,
+                                  free_arena),
         cmocka_unit_test_teardown(the_error_of_a_deep_f32_product_stays_small, free_arena),
         cmocka_unit_test_teardown(a_large_matrix_is_evicted_piece_by_piece_as_it_is_copied,
                                   free_arena),

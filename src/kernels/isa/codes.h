@@ -29,10 +29,10 @@ VEC_INLINE vec expand_int4(vec codes, int half, uint32_t flip) {
 
 /* The orthonormal Walsh-Hadamard transform of `size` floats. It is its own inverse. */
 VEC_INLINE void transform_block(float *x, int size) {
-    vec v[WH_ROTATED_BLOCK / VEC_LANES];
+    vec v[WH_GROUP / VEC_LANES];
     int count = size / VEC_LANES;
     UNROLLED_FOR (int i = 0; i < count; i++) {
-        v[i] = vec_load(x + i * VEC_LANES) * (size == 32 ? 0.176776695f : 0.25f);
+        v[i] = vec_load(x + i * VEC_LANES) * (float)(1 / sqrt(size));
         UNROLLED_FOR (int level = 0; level < __builtin_ctz(VEC_LANES); level++) {
             vec sign =
                 vec_select((vec_lane_numbers() >> level & 1) == 0, vec_splat(1), vec_splat(-1));
@@ -51,13 +51,18 @@ VEC_INLINE void transform_block(float *x, int size) {
     UNROLLED_FOR (int i = 0; i < count; i++) vec_store(x + i * VEC_LANES, v[i]);
 }
 
-/* Spreads each element over its block, in place. width is a multiple of 16. */
-VEC_INLINE void hadamard(float *x, int width) {
-    int at = 0;
-    for (; at + WH_ROTATED_BLOCK <= width; at += WH_ROTATED_BLOCK)
-        transform_block(x + at, WH_ROTATED_BLOCK);
-    if (at < width) transform_block(x + at, WH_ROTATED_BLOCK / 2);
+/* Spreads each element over its block, in place. The blocks are of `most`, and then of the powers
+ * of two that make up the rest. width is a multiple of 16. */
+VEC_INLINE void rotate_blocks(float *x, int width, int most) {
+    for (; width >= most; x += most, width -= most) transform_block(x, most);
+    UNROLLED_FOR (int bit = __builtin_ctz(most) - 1; bit >= 4; bit--) {
+        if (!(width >> bit & 1)) continue;
+        transform_block(x, 1 << bit);
+        x += 1 << bit;
+    }
 }
+
+VEC_INLINE void hadamard(float *x, int width) { rotate_blocks(x, width, WH_ROTATED_BLOCK); }
 
 /* A row as f32, with zeros up to the width of its codes, which it returns. */
 VEC_INLINE int load_padded(float *to, wh_type type, const char *from, int width) {

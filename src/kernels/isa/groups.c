@@ -1,19 +1,7 @@
 /* Rounds an int8 matrix's weights, and its inputs, a group at a time. */
 #include "kernels/isa/codes.h"
 
-/* group.h's H, in place: the blocks that hadamard leaves are joined in pairs while they fit. */
-VEC_INLINE void rotate_group(float *x, int width) {
-    hadamard(x, width);
-    for (int half = WH_ROTATED_BLOCK; 2 * half <= width; half *= 2) {
-        for (float *block = x; block + 2 * half <= x + width; block += 2 * half) {
-            for (int i = 0; i < half; i += VEC_LANES) {
-                vec low = vec_load(block + i) * (float)M_SQRT1_2, high = vec_load(block + half + i);
-                vec_store(block + i, vec_fma(high, vec_splat((float)M_SQRT1_2), low));
-                vec_store(block + half + i, vec_fma(high, vec_splat((float)-M_SQRT1_2), low));
-            }
-        }
-    }
-}
+static void rotate_group(float *x, int width) { rotate_blocks(x, width, WH_GROUP); }
 
 void KERNEL(encode_weights)(const wh_input_group *group, const wh_packing *p) {
     const wh_standards *s = group->standards;
@@ -80,7 +68,7 @@ VEC_INLINE void encode_inputs(const wh_standards *s, const float *x, int count, 
 
 void KERNEL(encode_inputs)(const wh_input_group *group, const float *x, char *codes,
                            wh_factors *factors) {
-    /* A whole group's loops unroll, and it stays in registers. */
+    /* A whole group's loops unroll. */
     if (group->width == WH_GROUP) encode_inputs(group->standards, x, WH_GROUP, codes, factors);
     else encode_inputs(group->standards, x, group->width, codes, factors);
 }

@@ -17,6 +17,8 @@ void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_t
 void KERNEL(pack_columns)(const wh_packing *packing);
 void KERNEL(pack_depths)(const wh_packing *packing);
 void KERNEL(multiply)(const wh_product *product);
+void KERNEL(round_operand)(void *to, const float *from, int count);
+void KERNEL(claim)(float *c, int64_t stride, int rows, int columns);
 
 void KERNEL(encode_weights)(const wh_input_group *group, const wh_packing *packing);
 void KERNEL(decode_weights)(const wh_input_group *group, const char *panel, int output,

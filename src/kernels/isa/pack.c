@@ -15,6 +15,16 @@ void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_t
     else convert(to, to_type, from, from_type, (int64_t)count);
 }
 
+#ifdef VEC_BF16_DOT
+void KERNEL(round_operand)(void *to, const float *from, int count) {
+    for (int i = 0; i < count; i += 2 * VEC_LANES) {
+        vec low = load_elements(WH_F32, from + i, count - i);
+        vec high = load_elements(WH_F32, from + i + VEC_LANES, count - i - VEC_LANES);
+        vec_store((uint16_t *)to + i, vec_round_bf16(low, high));
+    }
+}
+#endif
+
 /* Up to `count` elements of a row, as the lanes of a panel of to_type. */
 VEC_INLINE vec load_lanes(wh_type to_type, wh_type from_type, const char *from, int count) {
     if (to_type != WH_BF16) return load_elements(from_type, from, count);

@@ -73,21 +73,27 @@ VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
 typedef struct block {
     const char *a, *b, *prefetch;
     float *c;
-    int64_t a_stride, b_stride, c_stride, prefetch_stride, prefetch_gap;
+    const float *addend;
+    int64_t a_stride, b_stride, c_stride, addend_stride, prefetch_stride, prefetch_gap;
     int steps;
     bool accumulate;
     const wh_factors *factors;
     const char *column_scales;
 } block;
 
+VEC_INLINE vec load_addend(const block *k, int row, int vector) {
+    return vec_load(k->addend + row * k->addend_stride + vector * VEC_LANES);
+}
+
 /* What a finished sum of codes stands for. */
-VEC_INLINE vec decode(format f, const block *k, vec sum, const float *c, int row, int vector,
-                      bool by_column, bool accumulate) {
+VEC_INLINE vec decode(format f, const block *k, vec sum, int row, int vector, bool by_column,
+                      bool accumulate) {
     vec real = sums_integers(f) ? __builtin_convertvector((ivec)sum, vec) : sum;
-    vec scale = vec_splat(k->factors[row].scale);
-    if (!by_column) return vec_fma(real, scale, accumulate ? vec_load(c) : vec_splat(0));
+    vec scale = vec_splat(k->factors[row].scale), offset = vec_splat(k->factors[row].offset);
+    if (!by_column)
+        return vec_fma(real, scale, accumulate ? load_addend(k, row, vector) : vec_splat(0));
     return vec_fma(real * vec_load(k->column_scales + vector * VEC_BYTES), scale,
-                   accumulate ? vec_load(c) : vec_splat(k->factors[row].offset));
+                   accumulate ? load_addend(k, row, vector) + offset : offset);
 }
 
 VEC_INLINE void store_sums(format f, int rows, int vectors, block k, vec sums[][MAX_VECTORS],
@@ -96,8 +102,7 @@ VEC_INLINE void store_sums(format f, int rows, int vectors, block k, vec sums[][
         float *c = k.c + r * k.c_stride;
         if (is_coded(f))
             UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[r][v] =
-                    decode(f, &k, sums[r][v], c + v * VEC_LANES, r, v, by_column, accumulate);
+                sums[r][v] = decode(f, &k, sums[r][v], r, v, by_column, accumulate);
         UNROLLED_FOR (int v = 0; v < vectors; v++) vec_store(c + v * VEC_LANES, sums[r][v]);
     }
 }
@@ -110,8 +115,7 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
             sums[r][v] = has_unsigned_b(f) ? vec_broadcast(&k->factors[r].start) : vec_splat(0);
     if (!is_coded(f) && k->accumulate)
         UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[r][v] = vec_load(k->c + r * k->c_stride + v * VEC_LANES);
+            UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = load_addend(k, r, v);
 
     const char *a = k->a, *b = k->b, *prefetch = k->prefetch;
     int steps = k->steps;
@@ -209,6 +213,7 @@ void KERNEL(multiply)(const wh_product *p) {
                .a_stride = p->a_stride,
                .b_stride = p->panel->step_bytes,
                .c_stride = p->c_stride,
+               .addend_stride = p->addend ? p->addend_stride : p->c_stride,
                .steps = (p->depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack),
                .accumulate = p->accumulate,
                .factors = p->factors};
@@ -221,6 +226,7 @@ void KERNEL(multiply)(const wh_product *p) {
             while (v + width > vectors) width /= 2;
             k.b = p->b + v * vector_bytes(f);
             k.c = p->c + row * p->c_stride + v * VEC_LANES;
+            k.addend = p->addend ? p->addend + row * p->addend_stride + v * VEC_LANES : k.c;
             if (p->column_scales) k.column_scales = p->column_scales + v * VEC_BYTES;
             blocks[f][rows - 1][width / 2](&k);
         }
@@ -228,6 +234,12 @@ void KERNEL(multiply)(const wh_product *p) {
         if (k.factors) k.factors += rows;
         k.a += rows * p->a_stride;
     }
+}
+
+void KERNEL(claim)(float *c, int64_t stride, int rows, int columns) {
+    for (int row = 0; row < rows; row++)
+        for (int i = 0; i < columns; i += WH_LINE / sizeof *c)
+            __builtin_prefetch(c + row * stride + i, 1);
 }
 
 VEC_INLINE double only_multiply(format f, int64_t rounds, float *sink) {

@@ -4,6 +4,7 @@
 const wh_kernels KERNEL(kernels) = {
 #ifdef VEC_BF16_DOT
     .bf16_dot = true,
+    .round_operand = KERNEL(round_operand),
 #endif
 #ifdef VEC_INT8_DOT
     .int8_dot = true,
@@ -13,6 +14,7 @@ const wh_kernels KERNEL(kernels) = {
     .pack_columns = KERNEL(pack_columns),
     .pack_depths = KERNEL(pack_depths),
     .multiply = KERNEL(multiply),
+    .claim = KERNEL(claim),
     .encode_weights = KERNEL(encode_weights),
     .decode_weights = KERNEL(decode_weights),
     .encode_inputs = KERNEL(encode_inputs),
