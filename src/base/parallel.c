@@ -136,7 +136,8 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
 }
 
 void wh_with_team(int threads, void (*work)(void *context), void *context) {
-    if (threads <= 1 || led || wh_nanoseconds() < stalled.alone_until) {
+    int64_t start = wh_nanoseconds(), working = 0;
+    if (threads <= 1 || led || start < stalled.alone_until) {
         work(context);
         return;
     }
@@ -145,10 +146,14 @@ void wh_with_team(int threads, void (*work)(void *context), void *context) {
     if (omp_get_thread_num() == 0) {
         t.workers = omp_get_num_threads();
         led = &t;
+        int64_t begun = wh_nanoseconds();
         work(context);
+        working = wh_nanoseconds() - begun;
         led = NULL;
         post(&t, (loop){0});
     } else {
         stand_by(&t, omp_get_thread_num());
     }
+    int64_t end = wh_nanoseconds();
+    note_loss(start, end, end - start - working);
 }

@@ -6,7 +6,8 @@
 
 #include "base/sizes.h"
 
-enum { SPINS = 2000, YIELDS = 2000, SLEEP_MICROSECONDS = 50, LINES_AT_A_TIME = 16 };
+/* The spins take a few microseconds, all lost if the other thread is waiting for this very core. */
+enum { SPINS = 128, YIELDS = 2000, SLEEP_MICROSECONDS = 50, LINES_AT_A_TIME = 16 };
 
 typedef struct wanted {
     const char *next;
