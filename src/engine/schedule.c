@@ -1,6 +1,6 @@
-/* First come, first served. A choice starts only when all that run have room to go on for a while,
- * and when the pool fills even so, the youngest makes way. So the oldest that runs always advances,
- * and one that was preempted does not come back only to be preempted again. */
+/* Pages go by age. A choice starts only when all that run have room to go on for a while, and when
+ * the pool fills even so, the youngest makes way. So the oldest that runs always advances, and one
+ * that was preempted does not come back only to be preempted again. */
 #include "engine/schedule.h"
 
 #include <string.h>
@@ -58,25 +58,33 @@ static int length_after(const wh_choice *choice, int64_t steps) {
     return (int)wh_min(choice->token_count + steps, most);
 }
 
-/* Whether all could take a page's worth of steps beyond the newcomer's prefill. */
+/* Whether all could take a page's worth of steps beyond their prefills and the newcomer's. */
 static bool has_room(wh_engine *engine, const wh_choice *newcomer, wh_sequence *sequence) {
     if (engine->running_count == 0) return true; /* the request was checked against the pool */
+    int64_t prefill = newcomer->token_count - wh_sequence_length(sequence);
+    WH_EACH_CHOICE (choice, &engine->running) prefill += choice->token_count - 1 - choice->held;
     int chunk = engine->info.prefill_chunk, count = 0;
-    int64_t prefill_steps = (newcomer->token_count - wh_sequence_length(sequence)) / chunk;
     WH_EACH_CHOICE (choice, &engine->running) {
         engine->sequences[count] = choice->sequence;
-        engine->lengths[count++] = length_after(choice, prefill_steps + WH_PAGE_TOKENS);
+        engine->lengths[count++] = length_after(choice, prefill / chunk + WH_PAGE_TOKENS);
     }
     engine->sequences[count] = sequence;
     engine->lengths[count++] = length_after(newcomer, WH_PAGE_TOKENS);
     return wh_cache_has_room(engine->sequences, engine->lengths, count, chunk);
 }
 
+/* An answer's one new token is outside the budget for prefill, so no prompt can hold it up. */
+static void reset_feed(wh_choice *choice) {
+    choice->distance = choice->token_count - choice->held;
+    choice->feed = choice->distance == 1;
+}
+
 static void run(wh_engine *engine, wh_choice *choice, wh_sequence *sequence) {
     wh_schedule_withdraw(choice);
     choice->sequence = sequence;
     choice->held = wh_sequence_length(sequence);
-    choice->indexed = choice->feed = 0;
+    choice->indexed = 0;
+    reset_feed(choice);
     insert_by_age(&engine->running, choice);
     engine->running_count++;
 }
@@ -94,88 +102,121 @@ void wh_schedule_fork(wh_choice *choice, const wh_choice *sibling) {
     wh_schedule_wait(choice);
 }
 
-/* A sequence with all of the choice's tokens that need no computing. The caller releases it, even
- * after a failure. A row whose logits are still wanted has to be computed. */
-static wh_status find_start(wh_engine *engine, const wh_choice *choice, wh_sequence **sequence) {
-    const wh_request *request = choice->request;
-    wh_prompt known =
-        wh_choice_prompt(choice, request->prompt_done ? choice->token_count : request->scored);
-    WH_TRY(wh_prefix_find(engine->cache, &known, sequence));
-    return request->prompt_done ? WH_OK : wh_prompt_restore(request, known.count - 1, sequence);
-}
-
 static bool start_alike(wh_prompt a, wh_prompt b) {
     return a.salt_bytes == b.salt_bytes &&
            (a.salt_bytes == 0 || memcmp(a.salt, b.salt, a.salt_bytes) == 0) &&
            memcmp(a.tokens, b.tokens, a.count * sizeof *a.tokens) == 0;
 }
 
-/* Whether this step computes the page that follows a newcomer's `held` tokens for another choice.
- * After one step's wait, the newcomer will find it in the index. */
-static bool is_being_computed(wh_engine *engine, const wh_choice *newcomer, int held) {
-    const wh_request *request = newcomer->request;
+/* Of a choice's tokens, those that it may find rather than compute, but for the last. A row whose
+ * logits are still wanted has to be computed. */
+static wh_prompt reusable(const wh_choice *choice) {
+    const wh_request *request = choice->request;
+    return wh_choice_prompt(choice, request->prompt_done ? choice->token_count : request->scored);
+}
+
+/* Whether a running choice has yet to compute the page that follows a newcomer's `held` tokens. The
+ * newcomer then waits to find it in the index, and lends that choice its claim to prefill. */
+static bool follow(wh_engine *engine, const wh_choice *newcomer, int held) {
     int end = (held / WH_PAGE_TOKENS + 1) * WH_PAGE_TOKENS;
-    if (end > (request->prompt_done ? newcomer->token_count : request->scored)) return false;
-    WH_EACH_CHOICE (other, &engine->running)
-        if (other->held < end && end <= other->held + other->feed &&
-            start_alike(wh_choice_prompt(other, end), wh_choice_prompt(newcomer, end)))
-            return true;
+    if (end > reusable(newcomer).count) return false;
+    WH_EACH_CHOICE (other, &engine->running) {
+        if (other->held >= end || other->token_count < end ||
+            !start_alike(wh_choice_prompt(other, end), wh_choice_prompt(newcomer, end)))
+            continue;
+        other->distance = (int)wh_min(other->distance, newcomer->token_count - held);
+        return true;
+    }
     return false;
 }
 
-/* False if the choice has to wait. It may have failed instead of starting. */
-static bool start(wh_engine *engine, wh_choice *choice) {
+/* Runs the choice on *sequence, which it takes, or on what a snapshot adds to that. */
+static wh_status start_from(wh_engine *engine, wh_choice *choice, wh_sequence **sequence) {
     wh_request *request = choice->request;
-    wh_sequence *sequence = NULL;
-    wh_status status = find_start(engine, choice, &sequence);
-    bool full = status == WH_OK ? !has_room(engine, choice, sequence)
-                                : status == WH_FULL && engine->running_count > 0;
-    if (status == WH_OK && !full &&
-        !is_being_computed(engine, choice, wh_sequence_length(sequence))) {
-        run(engine, choice, sequence);
-        if (!request->prompt_done) request->reused = (int)wh_min(request->reused, choice->held);
-        return true;
-    }
-    wh_sequence_release(sequence);
-    if (full) engine->blocked = choice;
-    else if (status != WH_OK) wh_request_end(request, status);
-    return request->ended;
+    if (!request->prompt_done) WH_TRY(wh_prompt_restore(request, request->scored - 1, sequence));
+    if (!has_room(engine, choice, *sequence)) return WH_FULL;
+    run(engine, choice, *sequence);
+    *sequence = NULL;
+    if (!request->prompt_done) request->reused = (int)wh_min(request->reused, choice->held);
+    return WH_OK;
 }
 
-/* ---- A step ---- */
+/* Afterwards the choice runs, follows another, is blocked, or has failed. */
+static void try_to_start(wh_engine *engine, wh_choice *choice) {
+    wh_prompt known = reusable(choice);
+    wh_sequence *sequence = NULL;
+    wh_status status = wh_prefix_find(engine->cache, &known, &sequence);
+    if (status == WH_OK && !follow(engine, choice, wh_sequence_length(sequence)))
+        status = start_from(engine, choice, &sequence);
+    wh_sequence_release(sequence);
+    if (status == WH_FULL && engine->running_count > 0) engine->blocked = choice;
+    else if (status != WH_OK) wh_request_end(choice->request, status);
+}
 
-/* What is left for prefill in one step. */
+/* Only a choice that follows another may be passed, and only so many, which bounds a step's work.
+ */
+static void start_waiting(wh_engine *engine) {
+    int most = engine->info.max_running, passed = 0;
+    wh_link *last_passed = &engine->waiting;
+    while (last_passed->next != &engine->waiting && engine->running_count < most && passed < most) {
+        wh_choice *choice = (wh_choice *)last_passed->next;
+        if (choice != engine->blocked) try_to_start(engine, choice);
+        if (choice == engine->blocked) return;
+        /* A failure takes all of a request's choices out of the list, passed ones too. */
+        if (choice->request->ended) last_passed = &engine->waiting;
+        else if (!choice->sequence) last_passed = &choice->link, passed++;
+    }
+}
+
+/* ---- Sharing a step's prefill ---- */
+
 typedef struct budget {
     int tokens, scored_tokens;
 } budget;
 
-/* A choice's one new token is outside the budget, so no prompt can hold up an answer. A prefill
- * that is left unfinished closes the budget, so there is at most one, and every choice gets a
- * token. */
-static void set_feed(wh_choice *choice, budget *left) {
-    const wh_request *request = choice->request;
-    choice->feed = choice->token_count - choice->held;
-    if (choice->feed == 1) return;
-    choice->feed = (int)wh_min(choice->feed, left->tokens);
-    if (request->scored < request->desc.prompt.count) {
-        choice->feed = (int)wh_min(choice->feed, left->scored_tokens);
-        left->scored_tokens -= choice->feed;
+static bool is_scoring(const wh_choice *choice) {
+    return choice->request->scored < choice->request->desc.prompt.count;
+}
+
+/* How many more tokens the choice can take from the budget. */
+static int appetite(const wh_choice *choice, budget limit) {
+    int64_t most = wh_min(choice->token_count - choice->held - choice->feed, limit.tokens);
+    return (int)(is_scoring(choice) ? wh_min(most, limit.scored_tokens) : most);
+}
+
+static void grant(wh_choice *choice, int tokens, budget *left) {
+    choice->feed += tokens;
+    left->tokens -= tokens;
+    if (is_scoring(choice)) left->scored_tokens -= tokens;
+}
+
+static wh_choice *nearest_to_a_token(wh_engine *engine, budget left) {
+    wh_choice *nearest = NULL;
+    WH_EACH_CHOICE (choice, &engine->running)
+        if (appetite(choice, left) > 0 && (!nearest || choice->distance < nearest->distance))
+            nearest = choice;
+    return nearest;
+}
+
+/* Half goes to the oldest prefill, so that none starves, and the rest to the shortest. Prompts of
+ * one length thus go in turn, where equal shares would make them all as late as the last. */
+static void share_prefill(wh_engine *engine) {
+    int64_t row_bytes = engine->model_info->vocabulary * (int64_t)sizeof(float);
+    budget left = {engine->info.prefill_chunk, (int)wh_max(1, MAX_SCORING_BYTES / row_bytes)};
+    budget half = {(left.tokens + 1) / 2, (left.scored_tokens + 1) / 2};
+    WH_EACH_CHOICE (choice, &engine->running) {
+        if (choice->feed) continue;
+        grant(choice, appetite(choice, half), &left);
+        break;
     }
-    bool unfinished = choice->held + choice->feed < choice->token_count;
-    left->tokens = unfinished ? 0 : left->tokens - choice->feed;
+    for (wh_choice *next; (next = nearest_to_a_token(engine, left));)
+        grant(next, appetite(next, left), &left);
 }
 
 void wh_schedule_step(wh_engine *engine) {
-    int64_t row_bytes = engine->model_info->vocabulary * (int64_t)sizeof(float);
-    budget left = {engine->info.prefill_chunk, (int)wh_max(1, MAX_SCORING_BYTES / row_bytes)};
-    WH_EACH_CHOICE (choice, &engine->running) set_feed(choice, &left);
-
-    while (left.tokens > 0 && left.scored_tokens > 0 &&
-           engine->running_count < engine->info.max_running) {
-        wh_choice *next = wh_list_first(&engine->waiting);
-        if (!next || next == engine->blocked || !start(engine, next)) break;
-        if (next->sequence) set_feed(next, &left);
-    }
+    WH_EACH_CHOICE (choice, &engine->running) reset_feed(choice);
+    start_waiting(engine);
+    share_prefill(engine);
 }
 
 void wh_schedule_advance(wh_choice *choice) {

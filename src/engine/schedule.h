@@ -13,7 +13,8 @@ void wh_schedule_fork(wh_choice *choice, const wh_choice *sibling);
 /* Takes a choice out of its list, if it is in one, and gives its pages back. */
 void wh_schedule_withdraw(wh_choice *choice);
 
-/* Sets `feed` of every running choice, and starts the waiting ones for which there is room. */
+/* Starts the waiting choices for which there is room, and sets `feed` of every running one. The
+ * oldest always gets a token. */
 void wh_schedule_step(wh_engine *engine);
 
 /* Makes the youngest running choice wait. */

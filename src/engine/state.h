@@ -22,9 +22,10 @@ typedef struct wh_choice {
     wh_answer_text *text; /* NULL without a tokenizer */
 
     wh_sequence *sequence;
-    int held;    /* the tokens that the sequence has */
-    int indexed; /* the sequence's pages that have been offered to the prefix index */
-    int feed;    /* the tokens that the step in hand adds to it */
+    int held;     /* the tokens that the sequence has */
+    int indexed;  /* the sequence's pages that have been offered to the prefix index */
+    int feed;     /* the tokens that the step in hand adds to it; 0 if it has to await its turn */
+    int distance; /* the tokens to compute before its next one, or before that of a follower */
 } wh_choice;
 
 struct wh_request {

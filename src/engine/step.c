@@ -71,7 +71,7 @@ static wh_status allocate(step *s) {
     wh_engine *engine = s->engine;
     size_t bytes = 0, row_bytes = engine->model_info->vocabulary * sizeof *s->logits;
     size_t logits = wh_carve(&bytes, s->output_count, row_bytes);
-    size_t choices = wh_carve(&bytes, s->choice_count, sizeof(wh_choice *));
+    size_t choices = wh_carve(&bytes, engine->running_count, sizeof(wh_choice *));
     size_t ids = wh_carve(&bytes, s->rows, sizeof *s->ids);
     size_t output_rows = wh_carve(&bytes, s->output_count, sizeof *s->output_rows);
     size_t outputs = wh_carve(&bytes, s->output_count, sizeof *s->outputs);
@@ -92,7 +92,7 @@ static wh_status allocate(step *s) {
 }
 
 static wh_status forward(wh_engine *engine, step *s) {
-    *s = (step){engine, engine->running_count};
+    *s = (step){engine};
     add_choices(s);
     WH_TRY(allocate(s));
     add_choices(s);
@@ -104,10 +104,12 @@ static wh_status forward(wh_engine *engine, step *s) {
                       .logits = s->logits,
                       .threads = engine->info.threads};
     WH_EACH_CHOICE (choice, &engine->running) {
+        if (choice->feed == 0) continue;
         s->choices[batch.count] = choice;
         engine->sequences[batch.count] = choice->sequence;
         engine->lengths[batch.count++] = choice->feed;
     }
+    s->choice_count = batch.count;
     double start = wh_seconds();
     wh_status status = wh_model_forward(engine->model, engine->pass, &batch);
     engine->stats.forward_seconds += wh_seconds() - start;

@@ -249,6 +249,69 @@ static void a_long_prompt_does_not_hold_up_an_answer(void **state) {
     wh_engine_destroy(engine);
 }
 
+static void a_short_prompt_passes_long_ones_which_go_on_in_turn(void **state) {
+    (void)state;
+    for (int scored = 0; scored < 2; scored++) {
+        wh_engine *engine = rig_engine(NO_WINDOW, (wh_engine_desc){.prefill_chunk = 20});
+        const int prompt_counts[] = {700, 700, 30};
+        for (int i = 0; i < 3; i++) {
+            wh_request_desc desc = ask(prompt_counts[i], i, 1);
+            desc.prompt_logprobs = scored;
+            submit(engine, i, desc);
+            step(engine, 1);
+        }
+        drain(engine);
+        assert_int_equal(jobs[2].ended_at, 2 + 3);
+        assert_int_equal(jobs[0].ended_at, wh_ceil_div(700 + 30, 20));
+        assert_int_equal(jobs[1].ended_at, wh_ceil_div(700 + 700 + 30, 20));
+        wh_engine_destroy(engine);
+    }
+}
+
+static void short_prompts_without_end_do_not_starve_a_long_one(void **state) {
+    (void)state;
+    wh_engine *engine = rig_engine(NO_WINDOW, (wh_engine_desc){.prefill_chunk = 20});
+    job *longest = submit(engine, 0, ask(150, 0, 1));
+    for (int i = 1; i < 16; i++) {
+        submit(engine, i, ask(20, i, 1));
+        step(engine, 1);
+    }
+    assert_int_equal(longest->ended_at, 15);
+    wh_engine_destroy(engine);
+}
+
+static void waiting_for_a_common_start_is_short_and_holds_up_nobody(void **state) {
+    (void)state;
+    wh_engine *engine = rig_engine(NO_WINDOW, (wh_engine_desc){.prefill_chunk = 32});
+    submit(engine, 0, ask(700, 1, 1));
+    job *twin = submit(engine, 1, ask(700, 1, 1));
+    submit(engine, 2, ask(760, 2, 1));
+    job *follower = submit(engine, 3, ask(PAGE + 16, 2, 1));
+    job *stranger = submit(engine, 4, ask(16, 3, 1));
+    drain(engine);
+    assert_int_equal(stranger->ended_at, 1);
+    assert_true(follower->ended_at == 1 + 4 + 1 && cached(follower) == PAGE);
+    assert_int_equal(cached(twin), 10 * PAGE);
+    wh_engine_destroy(engine);
+}
+
+/* A client could otherwise tell from its delay what another tenant is sending. */
+static void a_prompt_under_another_salt_delays_as_any_other_does(void **state) {
+    (void)state;
+    int ended_at[2];
+    for (int same = 0; same < 2; same++) {
+        wh_engine *engine = rig_engine(NO_WINDOW, (wh_engine_desc){.prefill_chunk = 32});
+        submit(engine, 0, ask(700, same, 1));
+        wh_request_desc guess = ask(3 * PAGE, 1, 1);
+        guess.prompt.salt = "b";
+        guess.prompt.salt_bytes = 1;
+        assert_int_equal(cached(run(engine, 1, guess)), 0);
+        ended_at[same] = jobs[1].ended_at;
+        wh_engine_destroy(engine);
+    }
+    assert_int_equal(ended_at[0], ended_at[1]);
+}
+
 static void of_two_that_fit_only_alone_the_younger_makes_way_once(void **state) {
     (void)state;
     wh_engine *engine = with_pages(NO_WINDOW, 6);
@@ -291,7 +354,7 @@ static void a_paused_request_keeps_nobody_waiting_and_loses_nothing(void **state
 
 static void a_release_frees_pages_and_drops_events_at_once(void **state) {
     (void)state;
-    wh_engine *engine = rig_engine(NO_WINDOW, (wh_engine_desc){.prefill_chunk = 100});
+    wh_engine *engine = rig_engine(NO_WINDOW, (wh_engine_desc){.max_running = 2});
     const int prompt_counts[] = {10, 500, 10}; /* answering, in prefill, and waiting */
     for (int i = 0; i < 3; i++) submit(engine, i, ask(prompt_counts[i], i, 50));
     assert_int_equal(wh_engine_step(engine), WH_OK);
@@ -391,6 +454,10 @@ int main(void) {
         cmocka_unit_test(only_the_same_tokens_under_the_same_salt_are_reused),
         cmocka_unit_test(a_snapshot_carries_a_prompt_to_another_engine),
         cmocka_unit_test(a_long_prompt_does_not_hold_up_an_answer),
+        cmocka_unit_test(a_short_prompt_passes_long_ones_which_go_on_in_turn),
+        cmocka_unit_test(short_prompts_without_end_do_not_starve_a_long_one),
+        cmocka_unit_test(waiting_for_a_common_start_is_short_and_holds_up_nobody),
+        cmocka_unit_test(a_prompt_under_another_salt_delays_as_any_other_does),
         cmocka_unit_test(of_two_that_fit_only_alone_the_younger_makes_way_once),
         cmocka_unit_test(choices_that_fit_only_one_at_a_time_all_finish),
         cmocka_unit_test(a_paused_request_keeps_nobody_waiting_and_loses_nothing),
