@@ -48,6 +48,7 @@ typedef struct wh_engine_info {
     int max_running, prefill_chunk, threads;
 } wh_engine_info;
 
+/* WH_FULL if the pool cannot hold one page of tokens. */
 WH_API wh_status wh_engine_create(const wh_engine_desc *desc, wh_engine **engine);
 
 /* Also releases the engine's remaining requests. */

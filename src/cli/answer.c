@@ -37,7 +37,8 @@ void answer_add_options(cli_syntax *syntax, answer_options *options) {
          .real = &s->repetition_penalty, .low = 1, .high = 1000},
         {"seed", "N", "makes sampling repeatable (default: random)", .long_integer = &options->seed,
          .high = INT64_MAX},
-        {"stop", "TEXT", "end an answer where TEXT would begin", .text = &options->stop},
+        {"stop", "TEXT", "end an answer where TEXT would begin; may be repeated",
+         .text = options->stops, .text_count = &options->stop_count, .high = WH_MAX_STOPS},
         {"ignore-eos", NULL, "go on past an end-of-text token", .flag = &options->ignore_eos},
         cli_json_option(&options->json),
     };
@@ -48,8 +49,9 @@ void answer_add_options(cli_syntax *syntax, answer_options *options) {
 }
 
 int answer_resolve_options(answer_options *options, const char *command) {
-    wh_request_desc stop = {.stop_strings = &options->stop, .stop_string_count = !!options->stop};
-    if (wh_check_stop_strings(&stop) != WH_OK)
+    wh_request_desc stops = {.stop_strings = options->stops,
+                             .stop_string_count = options->stop_count};
+    if (wh_check_stop_strings(&stops) != WH_OK)
         return cli_usage_error(command, "--stop must be UTF-8 of 1 to %d bytes", WH_MAX_STOP_BYTES);
     wh_sampling *s = &options->sampling;
     if (s->temperature == UNSET) s->temperature = s->top_k > 0 || s->top_p < 1 || s->min_p > 0;
@@ -115,8 +117,8 @@ static wh_status run(answer *a, wh_engine *engine, const answer_options *options
     desc.sampling.seed = (uint64_t)options->seed;
     desc.ignore_eos = options->ignore_eos;
     if (options->ignore_eos) desc.stop_id_count = 0;
-    desc.stop_strings = &options->stop;
-    desc.stop_string_count = options->stop != NULL;
+    desc.stop_strings = options->stops;
+    desc.stop_string_count = options->stop_count;
     desc.logprobs = options->json;
     a->finish_reason = room < options->max_tokens ? "context" : "length";
 

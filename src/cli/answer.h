@@ -10,7 +10,8 @@ typedef struct answer_options {
     wh_sampling sampling; /* but for the seed */
     int64_t seed;
     int max_tokens;
-    const char *stop;
+    const char *stops[WH_MAX_STOPS];
+    int stop_count;
     bool ignore_eos, json;
 } answer_options;
 

@@ -144,11 +144,20 @@ static wh_status take_turn(session *s, const char *text) {
     return WH_OK;
 }
 
+/* Whether the text has nothing but blanks around the word. */
+static bool is_only(const char *text, const char *word) {
+    const char *blanks = " \t\r\n";
+    text += strspn(text, blanks);
+    if (strncmp(text, word, strlen(word)) != 0) return false;
+    text += strlen(word);
+    return !text[strspn(text, blanks)];
+}
+
 static wh_status obey(session *s, const char *text) {
-    if (strcmp(text, "/exit") == 0) s->done = true;
-    else if (strcmp(text, "/clear") == 0)
+    if (is_only(text, "/exit")) s->done = true;
+    else if (is_only(text, "/clear"))
         conversation_remove(&s->conversation, 0, s->conversation.count);
-    else if (text[strspn(text, " \t\r\n")]) return take_turn(s, text);
+    else if (!is_only(text, "")) return take_turn(s, text);
     return WH_OK;
 }
 

@@ -64,6 +64,14 @@ static wh_status store_number(const cli_option *option, const char *text) {
                    option->high);
 }
 
+static wh_status store_another(const cli_option *option, const char *text) {
+    if (*option->text_count == option->high)
+        return WH_FAIL(WH_INVALID, "--%s may be given at most %" PRId64 " times", option->name,
+                       option->high);
+    option->text[(*option->text_count)++] = text;
+    return WH_OK;
+}
+
 /* word is the last word that the option took: "--name", "--name=value" or the value alone. */
 static wh_status store(const cli_option *option, const char *word) {
     size_t length = strlen(option->name);
@@ -72,6 +80,7 @@ static wh_status store(const cli_option *option, const char *word) {
     const char *text = joined ? word + 3 + length : word;
 
     if (option->flag) *option->flag = true;
+    else if (option->text_count) return store_another(option, text);
     else if (option->text) *option->text = text;
     else if (option->type) return find_type(option, text, strlen(text), WH_INT4, option->type);
     else if (option->weight_type)

@@ -22,6 +22,7 @@ typedef struct cli_option {
 
     bool *flag;
     const char **text; /* points into argv */
+    int *text_count;   /* with `text`: the option may be repeated, and fills text[high] */
     wh_type *type, *weight_type;
     cli_kv_types *kv_types; /* one type for both, or KEYS,VALUES */
     int *integer;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/utf8.h"
 
 cli_option conversation_system_option(conversation_options *options) {
     return (cli_option){"system", "TEXT", "the system prompt (default: the template's own, if any)",
@@ -18,6 +19,9 @@ cli_option conversation_template_option(conversation_options *options) {
 
 wh_status conversation_open(conversation *c, const runner *r, const conversation_options *options) {
     *c = (conversation){.tokenizer = r->tokenizer, .system = options->system};
+    size_t length = c->system ? strlen(c->system) : 0;
+    if (wh_utf8_valid_length((wh_span){c->system, length}) < length)
+        return WH_FAIL(WH_INVALID, "--system is not UTF-8");
     wh_status status =
         wh_model_open_chat_template(r->model, options->template_path, &c->chat_template);
     if (status == WH_NOT_FOUND && !options->template_path)

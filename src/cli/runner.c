@@ -89,7 +89,9 @@ wh_status runner_start_engine(runner *r) {
         .prefill_chunk = o->prefill_chunk,
         .threads = o->threads,
     };
-    WH_TRY(wh_engine_create(&desc, &r->engine));
+    wh_status status = wh_engine_create(&desc, &r->engine);
+    if (status == WH_FULL) return WH_FAIL(status, "%s; raise --kv-memory", wh_last_error());
+    WH_TRY(status);
     const wh_engine_info *engine = wh_engine_get_info(r->engine);
     if (engine->context < (o->context ? o->context : r->info->context))
         fprintf(stderr, "a cache of %s holds a context of %d tokens; --kv-memory gives it more\n",

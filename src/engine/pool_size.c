@@ -15,9 +15,8 @@ static wh_status fit_context(const wh_cache_desc *cache, size_t budget, wh_engin
         else too_many = pages;
     }
     if (fits == 0)
-        return WH_FAIL(WH_INVALID,
-                       "the cache may take %zu bytes, but a page of %d tokens needs %zu", budget,
-                       WH_PAGE_TOKENS, one->peak_bytes);
+        return WH_FAIL(WH_FULL, "the cache may take %zu bytes, but a page of %d tokens needs %zu",
+                       budget, WH_PAGE_TOKENS, one->peak_bytes);
     info->context = (int)wh_min(info->context, fits * WH_PAGE_TOKENS);
     return wh_cache_measure(cache, info->context, info->prefill_chunk, one);
 }

@@ -404,7 +404,7 @@ static void the_pool_keeps_to_its_budget_and_holds_the_context_that_it_states(vo
     }
     wh_engine *engine;
     wh_engine_desc desc = {rig_model(NO_WINDOW), .kv_bytes = 100};
-    assert_refused(wh_engine_create(&desc, &engine), WH_INVALID, "may take 100 bytes");
+    assert_refused(wh_engine_create(&desc, &engine), WH_FULL, "may take 100 bytes");
     desc = (wh_engine_desc){rig_model(NO_WINDOW), .context = RIG_CONTEXT + 1};
     assert_refused(wh_engine_create(&desc, &engine), WH_INVALID, "context is 769");
 }

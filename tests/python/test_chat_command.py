@@ -93,6 +93,19 @@ def test_the_ways_of_ending_lines_give_the_same_message(program, model, text):
     assert [answer["prompt_tokens"] for answer in answers] == [prompt_of(model, "a\nb\\c")]
 
 
+def test_blanks_around_a_command_do_not_make_it_a_message(program, model):
+    answers, _ = chat(program, model, "a\n/clear \n/exits\n\t/exit \nb\n")
+    assert [answer["prompt_tokens"] for answer in answers] == [
+        prompt_of(model, "a"),
+        prompt_of(model, "/exits"),
+    ]
+
+
+@pytest.mark.parametrize("option", [b"--kv-memory=1k", b"--system=\xff"])
+def test_an_option_that_no_turn_could_survive_is_refused_by_name(program, model, option):
+    assert option.split(b"=")[0].decode() in program.failure("chat", model, option)
+
+
 @pytest.mark.parametrize("option", ["--context=128", "--kv-memory=70kB"])
 def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(program, model, option):
     answers, notices = chat(

@@ -78,6 +78,10 @@ def test_the_text_ends_where_the_stop_string_would_begin(program, llama):
     stop = re.search("[!-~]{2}", text[10:])[0]
     result = generate(program, llama, *options, f"--stop={stop}", count=90)
     assert (result["text"], result["finish_reason"]) == (text[: text.index(stop)], "stop")
+    for stops in [stop, "never said"], ["never said", stop]:
+        several = [f"--stop={each}" for each in stops]
+        assert generate(program, llama, *options, *several, count=90)["text"] == result["text"]
+    assert "at most 64 times" in program.failure("generate", llama, *["--stop=a"] * 65, code=2)
 
 
 def test_a_seed_repeats_a_sample_and_the_default_seed_varies(program, llama):
