@@ -60,7 +60,8 @@ static void place_labels(chart *c) {
     for (double below = TOP;;) {
         curve *highest = NULL;
         for (curve *next = c->curves; next < c->curves + c->curve_count; next++)
-            if (next->label_y == 0 && (!highest || next->bytes[POINTS - 1] > highest->bytes[POINTS - 1]))
+            if (next->label_y == 0 &&
+                (!highest || next->bytes[POINTS - 1] > highest->bytes[POINTS - 1]))
                 highest = next;
         if (!highest) return;
         highest->label_y = fmax(below, y_of(c, highest->bytes[POINTS - 1]));
@@ -78,7 +79,8 @@ static wh_status lay_out(chart *c) {
     for (wh_kind kind = 0; kind < WH_KINDS; kind++)
         if (report->variants[kind].outline.layer_count) WH_TRY(add_curve(c, kind));
 
-    double least = report->memory ? (double)report->memory : INFINITY, most = (double)report->memory;
+    double least = report->memory ? (double)report->memory : INFINITY,
+           most = (double)report->memory;
     for (int i = 0; i < c->curve_count; i++) {
         least = fmin(least, c->curves[i].bytes[0]);
         most = fmax(most, c->curves[i].bytes[POINTS - 1]);
@@ -113,7 +115,9 @@ static void draw_title(FILE *svg, const plan_report *report) {
 
     const wh_workload *w = &report->workload;
     open_text(svg, LEFT, 54, "");
-    fprintf(svg, "%s sequence%s in %s. The bold line is the model as it is. Both scales are logarithmic.</text>\n",
+    fprintf(svg,
+            "%s sequence%s in %s. The bold line is the model as it is. Both scales are "
+            "logarithmic.</text>\n",
             plan_format_number(w->batch).text, w->batch == 1 ? "" : "s",
             cli_format_kv_types((cli_kv_types){w->type, w->value_type}).text);
 }
@@ -122,7 +126,8 @@ static int tick_step(axis a) { return (int)wh_ceil_div(a.high - a.low, MAX_TICKS
 
 static void draw_axes(FILE *svg, const chart *c) {
     static const char *const counts[] = {"", "k", "M", "G"};
-    static const char *const sizes[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB", "ZiB", "YiB"};
+    static const char *const sizes[] = {"B",   "KiB", "MiB", "GiB", "TiB",
+                                        "PiB", "EiB", "ZiB", "YiB"};
     const char *grid = "stroke='#e4e4e4'";
     for (int power = c->x.high; power >= c->x.low; power -= tick_step(c->x)) {
         double x = x_of(c, exp2(power));
@@ -130,7 +135,8 @@ static void draw_axes(FILE *svg, const chart *c) {
         open_text(svg, x, BOTTOM + 20, "text-anchor='middle'");
         fprintf(svg, "%d%s</text>\n", 1 << power % 10, counts[power / 10]);
     }
-    for (int step = tick_step(c->y), power = (int)wh_round_up(c->y.low, step); power <= c->y.high; power += step) {
+    for (int step = tick_step(c->y), power = (int)wh_round_up(c->y.low, step); power <= c->y.high;
+         power += step) {
         double y = y_of(c, exp2(power));
         draw_line(svg, LEFT, y, RIGHT, y, grid);
         open_text(svg, LEFT - 8, y + 4, "text-anchor='end'");
@@ -139,17 +145,23 @@ static void draw_axes(FILE *svg, const chart *c) {
     fprintf(svg, "<path d='M%d %dV%dH%d' fill='none' stroke='#888'/>\n", LEFT, TOP, BOTTOM, RIGHT);
     open_text(svg, (LEFT + RIGHT) / 2.0, BOTTOM + 44, "text-anchor='middle'");
     fputs("context, in tokens (1k = 1,024)</text>\n", svg);
-    fprintf(svg, "<text transform='translate(20 %d) rotate(-90)' text-anchor='middle'>size of the cache</text>\n", (TOP + BOTTOM) / 2);
+    fprintf(svg,
+            "<text transform='translate(20 %d) rotate(-90)' text-anchor='middle'>size of the "
+            "cache</text>\n",
+            (TOP + BOTTOM) / 2);
 }
 
 static void draw_curve(FILE *svg, const chart *c, const curve *line, bool own) {
     static const char *const colours[WH_KINDS] = {"#c44e00", "#0068a8", "#007f5c", "#a3489b"};
     const char *colour = colours[line->kind];
-    fprintf(svg, "<polyline fill='none' stroke='%s' stroke-width='%s' stroke-linejoin='round' points='", colour, own ? "4" : "1.75");
+    fprintf(svg,
+            "<polyline fill='none' stroke='%s' stroke-width='%s' stroke-linejoin='round' points='",
+            colour, own ? "4" : "1.75");
     for (int i = 0; i < POINTS; i++)
         fprintf(svg, "%s%.1f,%.1f", i ? " " : "", x_of(c, c->tokens[i]), y_of(c, line->bytes[i]));
-    fprintf(svg, "'/>\n<text x='%d' y='%.1f' fill='%s'%s>%s</text>\n", RIGHT + 10, line->label_y + 4, colour,
-            own ? " font-weight='bold'" : "", plan_format_kind(line->layer).text);
+    fprintf(svg, "'/>\n<text x='%d' y='%.1f' fill='%s'%s>%s</text>\n", RIGHT + 10,
+            line->label_y + 4, colour, own ? " font-weight='bold'" : "",
+            plan_format_kind(line->layer).text);
 }
 
 /* The memory that was given, and the point that the report is about. */
@@ -164,9 +176,11 @@ static void draw_marks(FILE *svg, const chart *c) {
     double bytes = (double)report->footprint.total_bytes;
     fprintf(svg, "<circle cx='%.1f' cy='%.1f' r='5' fill='#fff' stroke='#111' stroke-width='2'/>\n",
             x_of(c, report->workload.tokens), y_of(c, bytes));
-    fprintf(svg, "<circle cx='%d' cy='%d' r='5' fill='#fff' stroke='#111' stroke-width='2'/>\n", RIGHT + 15, BOTTOM + 40);
+    fprintf(svg, "<circle cx='%d' cy='%d' r='5' fill='#fff' stroke='#111' stroke-width='2'/>\n",
+            RIGHT + 15, BOTTOM + 40);
     open_text(svg, RIGHT + 26, BOTTOM + 44, "");
-    fprintf(svg, "%s at %s</text>\n", cli_format_size(bytes).text, plan_format_number(report->workload.tokens).text);
+    fprintf(svg, "%s at %s</text>\n", cli_format_size(bytes).text,
+            plan_format_number(report->workload.tokens).text);
 }
 
 wh_status plan_save_chart(const plan_report *report, const char *path) {
@@ -174,13 +188,16 @@ wh_status plan_save_chart(const plan_report *report, const char *path) {
     WH_TRY(lay_out(&c));
     FILE *svg = fopen(path, "we");
     if (!svg) return wh_path_fail("write", path);
-    fprintf(svg, "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%d' viewBox='0 0 %d %d' "
-                 "font-family='Helvetica, Arial, sans-serif' font-size='13' fill='#444'>\n"
-                 "<rect width='100%%' height='100%%' fill='#fff'/>\n", WIDTH, HEIGHT, WIDTH, HEIGHT);
+    fprintf(svg,
+            "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%d' viewBox='0 0 %d %d' "
+            "font-family='Helvetica, Arial, sans-serif' font-size='13' fill='#444'>\n"
+            "<rect width='100%%' height='100%%' fill='#fff'/>\n",
+            WIDTH, HEIGHT, WIDTH, HEIGHT);
     draw_title(svg, report);
     draw_axes(svg, &c);
     wh_kind own = wh_kind_of(wh_typical_layer(&report->outline));
-    for (int i = 0; i < c.curve_count; i++) draw_curve(svg, &c, &c.curves[i], c.curves[i].kind == own);
+    for (int i = 0; i < c.curve_count; i++)
+        draw_curve(svg, &c, &c.curves[i], c.curves[i].kind == own);
     draw_marks(svg, &c);
     fputs("</svg>\n", svg);
     bool failed = ferror(svg);

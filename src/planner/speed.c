@@ -11,15 +11,18 @@ wh_status wh_attention_work(const wh_outline *outline, const wh_workload *worklo
         layer.kind = WH_LAYER_CACHED; /* a layer that borrows a cache reads it again */
         wh_footprint read;
         WH_TRY(wh_footprint_of(&(wh_outline){.layer_count = 1, .layers = &layer}, workload, &read));
-        double keys = (double)(layer.window ? wh_min(workload->tokens, layer.window) : workload->tokens);
+        double keys =
+            (double)(layer.window ? wh_min(workload->tokens, layer.window) : workload->tokens);
         work->bytes += (double)read.total_bytes;
-        work->operations += 2 * keys * workload->batch * layer.heads * (layer.head_dim + layer.value_dim);
+        work->operations +=
+            2 * keys * workload->batch * layer.heads * (layer.head_dim + layer.value_dim);
     }
     return WH_OK;
 }
 
 wh_work wh_weights_work(const wh_parameters *parameters, double weight_bytes, int batch) {
-    return (wh_work){.bytes = weight_bytes * (wh_parameters_active(parameters, batch) / parameters->total),
+    return (wh_work){.bytes = weight_bytes *
+                              (wh_parameters_active(parameters, batch) / parameters->total),
                      .operations = 2 * wh_parameters_active(parameters, 1) * batch};
 }
 
@@ -28,5 +31,6 @@ bool wh_bytes_bind(wh_work work, wh_work rates) {
 }
 
 double wh_least_seconds(wh_work work, wh_work rates) {
-    return wh_bytes_bind(work, rates) ? work.bytes / rates.bytes : work.operations / rates.operations;
+    return wh_bytes_bind(work, rates) ? work.bytes / rates.bytes
+                                      : work.operations / rates.operations;
 }

@@ -26,13 +26,16 @@ static size_t peak_of_real_cache(const wh_workload *workload, int first_step) {
     wh_cache_desc desc;
     wh_cache *cache;
     wh_sequence *sequences[BATCH];
-    assert_int_equal(wh_outline_describe_cache(&outline, workload->type, workload->value_type, &desc), WH_OK);
+    assert_int_equal(
+        wh_outline_describe_cache(&outline, workload->type, workload->value_type, &desc), WH_OK);
     desc.max_tokens = 4 * BATCH * workload->tokens;
     assert_int_equal(wh_cache_create(&desc, &cache), WH_OK);
-    for (int b = 0; b < BATCH; b++) assert_int_equal(wh_sequence_create(cache, &sequences[b]), WH_OK);
+    for (int b = 0; b < BATCH; b++)
+        assert_int_equal(wh_sequence_create(cache, &sequences[b]), WH_OK);
 
     int64_t peak = 0;
-    for (int length = 0, step = first_step; length < workload->tokens; step = workload->step_tokens) {
+    for (int length = 0, step = first_step; length < workload->tokens;
+         step = workload->step_tokens) {
         step = (int)wh_min(step, workload->tokens - length);
         append_step(sequences, desc.layers, step);
         length += step;
@@ -53,7 +56,8 @@ static void allocated_bytes_are_the_peak_of_a_real_cache(void **state) {
             wh_workload workload = {runs[i].tokens, BATCH, runs[i].step_tokens, type, type};
             wh_footprint footprint;
             assert_int_equal(wh_footprint_of(&outline, &workload, &footprint), WH_OK);
-            assert_int_equal(footprint.allocated_bytes, peak_of_real_cache(&workload, runs[i].first_step));
+            assert_int_equal(footprint.allocated_bytes,
+                             peak_of_real_cache(&workload, runs[i].first_step));
         }
     }
 }
