@@ -31,11 +31,24 @@ static wh_status group_layers(plan_report *report) {
     return WH_OK;
 }
 
+/* The option's type, or else the config's, or else bf16. */
 static wh_status choose_type(wh_outline *outline, const char *option, wh_type given,
-                             wh_type *type) {
-    *type = given ? given : outline->type ? outline->type : WH_BF16;
-    if (given || outline->type) return WH_OK;
+                             wh_type declared, wh_type *type) {
+    *type = given ? given : declared ? declared : WH_BF16;
+    if (given || declared) return WH_OK;
     return wh_outline_assume(outline, option, json_string(wh_type_name(*type)));
+}
+
+/* Models are served with 16-bit caches whatever they were saved in, so that is what is planned.
+ * Running one never lowers precision unasked, and a note says where the two differ. */
+static wh_status choose_cache_type(const plan_options *o, wh_outline *outline, wh_type *type) {
+    wh_type half = outline->type == WH_F32 ? WH_TYPE_DEFAULT : outline->type;
+    WH_TRY(choose_type(outline, "--kv", o->run.kv.keys, half, type));
+    if (o->run.kv.keys || half || !o->model) return WH_OK;
+    return wh_outline_note(
+        outline, "%s writehead would run it with an f32 cache, twice this size, unless given --kv.",
+        outline->type ? "The checkpoint is f32, so"
+                      : "The config names no dtype. If the checkpoint is f32,");
 }
 
 static wh_status choose_workload(const plan_options *o, plan_report *report) {
@@ -46,7 +59,7 @@ static wh_status choose_workload(const plan_options *o, plan_report *report) {
         w->tokens = outline->context ? outline->context : DEFAULT_TOKENS;
         WH_TRY(wh_outline_assume(outline, "--tokens", json_integer(w->tokens)));
     }
-    WH_TRY(choose_type(outline, "--kv", o->run.kv.keys, &w->type));
+    WH_TRY(choose_cache_type(o, outline, &w->type));
     w->value_type = o->run.kv.values ? o->run.kv.values : w->type;
     if (outline->latent.kv_rank && w->value_type != w->type)
         return WH_FAIL(WH_INVALID, "MLA stores keys and values as one latent; give --kv one type");
@@ -103,7 +116,8 @@ static wh_status size_weights(const plan_options *o, const wh_config *config, pl
     wh_parameters parameters = report->parameters;
     if (parameters.total == 0 && !o->weight_bytes) return WH_OK;
 
-    WH_TRY(choose_type(&report->outline, "--weights", o->run.weights, &report->weight_type));
+    wh_outline *outline = &report->outline;
+    WH_TRY(choose_type(outline, "--weights", o->run.weights, outline->type, &report->weight_type));
     wh_type type = report->weight_type;
     report->weight_bytes = o->weight_bytes;
     if (!o->weight_bytes)

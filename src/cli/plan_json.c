@@ -9,8 +9,9 @@ static json_t *integer_if(bool known, int64_t value) {
 }
 static json_t *real_if(bool known, double value) { return known ? json_real(value) : json_null(); }
 
+/* Where any context fits, scripts still get a number: the longest that a sequence can be. */
 static json_t *tokens_json(bool known, wh_fit fit) {
-    return integer_if(known && fit.tokens != WH_UNLIMITED, fit.tokens);
+    return integer_if(known, fit.tokens == WH_UNLIMITED ? WH_MAX_TOKENS : fit.tokens);
 }
 
 /* Takes both over. NULL if either is, so that a failure reaches the top. */

@@ -15,6 +15,9 @@ typedef struct quantities {
 
 static bool parse(plan_options *o, quantities *q, int argc, const char **argv, int *code) {
     plan_numbers *m = &o->plain;
+    cli_option kv = runner_kv_option(&o->run);
+    kv.help = "the cache's type: f32, f16, bf16, int8 or int4, or KEYS,VALUES such as int8,int4 "
+              "(default: 16 bits)";
     cli_syntax syntax = {
         .about =
             "Sizes a model's KV cache, says what fits in memory, and bounds the speed of "
@@ -25,12 +28,12 @@ static bool parse(plan_options *o, quantities *q, int argc, const char **argv, i
                    "  writehead plan --layers 32 --heads 32 --kv-heads 8 --head-dim 128 --batch 16",
         .operands = {{"MODEL", &o->model, .optional = true}},
         .options = {
-            {"tokens", "N", "tokens in a sequence (default: the model's context)",
+            {"tokens", "N", "tokens in a sequence (default: the model's context, or 4096)",
              .text = &q->tokens},
             {"batch", "N", "sequences (default: 1)", .text = &q->batch},
             {"memory", "SIZE", "say how many tokens and sequences fit in this", .bytes = &o->memory,
              .high = INT64_MAX},
-            runner_kv_option(&o->run),
+            kv,
             runner_weights_option(&o->run),
             {"weight-bytes", "SIZE", "the size of the weights (default: counted from the config)",
              .bytes = &o->weight_bytes, .high = INT64_MAX},

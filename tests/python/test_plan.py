@@ -156,7 +156,7 @@ def test_max_tokens_is_the_longest_context_that_fits(plan, memory, batch):
 
 def test_a_model_of_only_windows_fits_any_context_once_they_fit(program):
     windowed = [*shape(), "--window=4k"]
-    assert program.json(*windowed, "--memory=512MiB")["max_tokens"] is None
+    assert program.json(*windowed, "--memory=512MiB")["max_tokens"] == 2**30
     assert b"any number" in program.run(*windowed, "--memory=512MiB").stdout
     assert program.json(*windowed, f"--memory={512 * 2**20 - 1}")["max_tokens"] == 4095
 
@@ -186,11 +186,24 @@ def test_each_listed_type_is_what_choosing_it_gives(program, kv):
     assert listed["total_bytes"] == program.json(*shape(), "--kv", kv)["total_bytes"]
 
 
-def test_types_default_to_the_checkpoints(plan):
-    half, single = plan(LLAMA), plan(LLAMA | {"torch_dtype": "float32"})
-    assert (half["kv"], half["weights"], single["kv"]) == ("bf16", "bf16", "f32")
-    assert single["total_bytes"] == 2 * half["total_bytes"] == 2 * GIB
-    assert single["weight_bytes"] == 2 * half["weight_bytes"]
+@pytest.mark.parametrize(
+    ("dtype", "kv", "weights", "note"),
+    [
+        ("bfloat16", "bf16", "bf16", None),
+        ("float16", "f16", "f16", None),
+        ("float32", "bf16", "f32", "The checkpoint is f32"),
+        (None, "bf16", "bf16", "If the checkpoint is f32"),
+    ],
+)
+def test_the_cache_defaults_to_16_bits_and_says_where_a_run_would_not(
+    plan, dtype, kv, weights, note
+):
+    config = LLAMA | {"torch_dtype": dtype}
+    result = plan(config)
+    assert (result["kv"], result["weights"], result["total_bytes"]) == (kv, weights, GIB)
+    assert [note in text for text in result["notes"]] == ([True] if note else [])
+    chosen = plan(config, "--kv=f32")
+    assert (chosen["total_bytes"], chosen["notes"]) == (2 * GIB, [])
 
 
 def test_what_fits_after_the_weights(plan):

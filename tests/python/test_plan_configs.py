@@ -108,12 +108,12 @@ def test_layers_that_differ(plan, settings, layers):
 def test_the_nested_text_model_is_read_and_not_the_vision_tower(plan, key):
     vision = {"num_hidden_layers": 27, "hidden_size": 1152, "num_attention_heads": 16}
     result = plan(
-        {"model_type": "wrapper", "vision_config": vision, "dtype": "float32", key: LLAMA}
+        {"model_type": "wrapper", "vision_config": vision, "dtype": "float16", key: LLAMA}
     )
     assert (result["model_type"], result["kv"], result["bytes_per_token"]) == (
         "llama",
-        "f32",
-        262_144,
+        "f16",
+        131_072,
     )
 
 
@@ -236,7 +236,7 @@ def test_published_configs(program):
         "kv_bytes_32768": "total_bytes",
     }
     for row in rows:
-        result = program.json("plan", SHARED / f"{row['name']}.json", "--tokens=32k", "--kv=f16")
+        result = program.json("plan", SHARED / f"{row['name']}.json", "--tokens=32k")
         assert {column: str(result[key]) for column, key in columns.items()} == {
             column: row[column] for column in columns
         }, row["name"]

@@ -142,10 +142,10 @@ def test_cache_and_parameters_are_those_of_the_model(plan, name, settings):
         assert 0.999 * parameters <= result["parameters"] <= parameters
 
 
-@pytest.mark.parametrize("family", ["llama", "falcon", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "falcon", "gemma3_text", "deepseek_v3"])
 def test_the_allocated_size_is_what_generate_takes(program, tmp_path, family):
-    save_model(tmp_path, family)
-    for kv in [[], ["--kv=bf16"], ["--kv=int4"]]:
+    save_model(tmp_path, family, torch.float16)
+    for kv in [[], ["--kv=f32"], ["--kv=int4"]]:
         run = program.json("generate", tmp_path, "--prompt", "x" * 70, "--max-tokens=1", *kv)
         result = program.json("plan", tmp_path, "--tokens=70", *kv)
         assert (result["kv"], result["allocated_bytes"]) == (run["kv"], run["cache_bytes"])
