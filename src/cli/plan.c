@@ -45,10 +45,11 @@ static wh_status choose_cache_type(const plan_options *o, wh_outline *outline, w
     wh_type half = outline->type == WH_F32 ? WH_TYPE_DEFAULT : outline->type;
     WH_TRY(choose_type(outline, "--kv", o->run.kv.keys, half, type));
     if (o->run.kv.keys || half || !o->model) return WH_OK;
-    return wh_outline_note(
-        outline, "%s writehead would run it with an f32 cache, twice this size, unless given --kv.",
-        outline->type ? "The checkpoint is f32, so"
-                      : "The config names no dtype. If the checkpoint is f32,");
+    return wh_outline_note(outline,
+                           "%s writehead's other commands default to an f32 cache for %s, twice "
+                           "this size, unless given --kv bf16.",
+                           outline->type ? "The checkpoint is f32." : "The config names no dtype.",
+                           outline->type ? "it" : "an f32 checkpoint");
 }
 
 static wh_status choose_workload(const plan_options *o, plan_report *report) {

@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "checkpoint/json_file.h"
 #include "cli/text_file.h"
+#include "model/rope.h"
 #include "planner/footprint.h"
 
 static wh_status read_piped_config(const char *path, wh_config *config) {
@@ -70,7 +71,9 @@ static wh_status outline_numbers(plan_numbers m, wh_outline *outline) {
 wh_status plan_source_read(const plan_options *options, plan_source *source, wh_outline *outline) {
     if (!options->model) return outline_numbers(options->plain, outline);
     WH_TRY(read_config(options->model, source));
-    return wh_outline_read(&source->config, outline);
+    WH_TRY(wh_outline_read(&source->config, outline));
+    outline->context = wh_rope_context(&outline->text, outline->context);
+    return WH_OK;
 }
 
 void plan_source_close(plan_source *source) {

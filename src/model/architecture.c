@@ -53,6 +53,9 @@ static wh_status check_layers(const wh_outline *outline, const wh_architecture *
     if (outline->layers[0].latent != (a->family->attention->kv_down != NULL))
         return wh_config_refuse(config, WH_UNSUPPORTED, "kv_lora_rank",
                                 "DeepSeek's families need it, and the others have none");
+    if (!outline->layers[0].latent && outline->layers[0].value_dim != outline->layers[0].head_dim)
+        return wh_config_refuse(config, WH_UNSUPPORTED, "v_head_dim",
+                                "this family's values are as wide as its keys");
     int window = 0;
     for (int i = 0; i < outline->layer_count; i++) {
         const wh_layer_outline *layer = &outline->layers[i];
@@ -71,6 +74,7 @@ static wh_status check_layers(const wh_outline *outline, const wh_architecture *
 }
 
 static wh_status take_outline(const wh_outline *outline, wh_architecture *a) {
+    WH_TRY(wh_outline_require_hidden(outline));
     WH_TRY(check_layers(outline, a));
     const wh_layer_outline *layer = &outline->layers[0];
     a->layers = outline->layer_count;
@@ -151,7 +155,9 @@ static wh_status read_text_model(const wh_outline *outline, wh_architecture *a) 
     WH_TRY(take_outline(outline, a));
     WH_TRY(read_options(config, a));
     WH_TRY(read_mlp(config, a));
-    return family->read ? family->read(config, a) : WH_OK;
+    if (family->read) WH_TRY(family->read(config, a));
+    if (a->traits.rope != WH_ROPE_NONE) a->context = wh_rope_context(config, a->context);
+    return WH_OK;
 }
 
 wh_status wh_architecture_read(const wh_config *config, wh_architecture *architecture) {

@@ -46,8 +46,7 @@ typedef struct wh_mlp_names {
 /* What config.json may change, with the values that transformers assumes where it is silent. */
 typedef struct wh_traits {
     bool layer_norm; /* with a bias; otherwise RMSNorm */
-    /* qkv holds each KV head's queries, key and value in turn; otherwise all of Q, of K and of V.
-     */
+    /* qkv holds each KV head's queries, key and value in turn; otherwise Q, then K, then V. */
     bool fused_by_group;
     bool parallel; /* attention and the MLP both read the layer's input */
     bool alibi;
@@ -81,8 +80,7 @@ typedef struct wh_family {
         int vocabulary, mlp_width, mlp_ratio; /* of the MLP's width to hidden */
     } defaults;
 
-    /* Reads RoPE, and the settings that only this family has, after all the others. NULL: neither.
-     */
+    /* Runs last, and reads RoPE and the settings that only this family has. NULL: neither. */
     wh_status (*read)(const wh_config *config, struct wh_architecture *architecture);
 } wh_family;
 

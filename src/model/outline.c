@@ -86,7 +86,9 @@ static wh_status read_sizes(const wh_outline_reader *reader) {
     const wh_config *text = reader->text;
     WH_TRY(read_layer_count(reader, &outline->layer_count));
     outline->hidden = outline->sizes_may_default ? reader->type->hidden : 0;
-    WH_TRY(wh_outline_int(outline, text, reader->hidden_key, 1, WH_MAX_FEATURES, &outline->hidden));
+    if (outline->hidden || wh_config_get(text, reader->hidden_key))
+        WH_TRY(wh_outline_int(outline, text, reader->hidden_key, 1, WH_MAX_FEATURES,
+                              &outline->hidden));
 
     const char *key = wh_config_spelling(
         text, WH_KEYS("max_position_embeddings", "n_positions", "max_seq_len", "seq_length",
@@ -125,6 +127,12 @@ void wh_outline_free(wh_outline *outline) {
     free(outline->layers);
     json_decref(outline->assumed);
     json_decref(outline->notes);
+}
+
+wh_status wh_outline_require_hidden(const wh_outline *outline) {
+    if (outline->hidden) return WH_OK;
+    return wh_config_refuse(&outline->text, WH_CORRUPT, "hidden_size",
+                            "it must give the width of the model");
 }
 
 const wh_layer_outline *wh_typical_layer(const wh_outline *outline) {

@@ -11,8 +11,7 @@
 typedef enum wh_layer_kind {
     WH_LAYER_CACHED,   /* attends to keys and values of its own */
     WH_LAYER_BORROWED, /* attends to those of an earlier layer */
-    WH_LAYER_UNCACHED, /* keeps nothing for each token: recurrent, convolution, MLP, cross-attention
-                        */
+    WH_LAYER_UNCACHED, /* keeps nothing for each token: recurrent, MLP or cross-attention */
 } wh_layer_kind;
 
 /* An uncached layer has no heads, widths or window. */
@@ -49,7 +48,8 @@ typedef struct wh_outline {
      * its type's. Elsewhere a missing size is a mistake, and no default stands in. */
     bool sizes_may_default;
 
-    int layer_count, hidden;
+    int layer_count;
+    int hidden;   /* 0: the config gives only the heads' widths */
     int context;  /* 0: the config sets no limit */
     wh_type type; /* of dtype or torch_dtype; 0 unless that is f32, f16 or bf16 */
     wh_latent_outline latent;
@@ -60,10 +60,12 @@ typedef struct wh_outline {
 } wh_outline;
 
 /* Reads the outline, with the defaults that transformers has for the model_type. Refuses, by name,
- * a config whose cache it cannot account for. The caller frees the outline, even after a failure.
- */
+ * a config whose cache it cannot account for. The caller frees it, even after a failure. */
 wh_status wh_outline_read(const wh_config *config, wh_outline *outline);
 void wh_outline_free(wh_outline *outline);
+
+/* Fails if hidden is 0. A cache does not need it, but the weights do. */
+wh_status wh_outline_require_hidden(const wh_outline *outline);
 
 /* The cached layer whose heads most others have too. It stands for the model. */
 const wh_layer_outline *wh_typical_layer(const wh_outline *outline);

@@ -88,11 +88,12 @@ static wh_status read_sharing_switch(const wh_outline_reader *model, const wh_co
     if (grouped || wh_config_get(text, "n_head_kv")) return WH_OK;
     if (multi_query && !wh_config_get(text, "multi_query"))
         WH_TRY(wh_outline_assume(model->outline, "multi_query", json_true()));
-    /* The other types that transformers knows have no such switch. */
-    if (multi_query || !model->type->heads)
+    if (multi_query || !wh_has_class(model->type))
         WH_TRY(wh_config_bool(text, "multi_query", &multi_query));
-    if (wh_config_get(text, "multi_query_group_num")) chatglm_groups = false;
-    WH_TRY(wh_config_bool(text, "multi_query_attention", &chatglm_groups));
+    if (!wh_has_class(model->type)) {
+        chatglm_groups = !wh_config_get(text, "multi_query_group_num");
+        WH_TRY(wh_config_bool(text, "multi_query_attention", &chatglm_groups));
+    }
 
     if (multi_query || says(text, "attention_head_type", "multiquery") ||
         says(attention, "attn_type", "multiquery_attention"))
@@ -108,7 +109,7 @@ static setting find_kv_heads(const layer_reader *layer, const wh_config *attenti
     const wh_config *text = model->text;
     setting inner = {attention, "kv_n_heads"}, global = {text, "num_global_key_value_heads"};
     if (is_set(inner) || says(attention, "attn_type", "grouped_query_attention")) return inner;
-    if (json_is_true(wh_config_get(text, "multi_query_attention")))
+    if (!wh_has_class(model->type) && json_is_true(wh_config_get(text, "multi_query_attention")))
         return (setting){text, "multi_query_group_num"};
     if (!layer->sliding && is_set(global) && json_is_true(wh_config_get(text, "attention_k_eq_v")))
         return global;
@@ -157,6 +158,7 @@ static wh_status read_head_dim(const layer_reader *layer, int heads, int *head_d
     if (*head_dim || (is_set(s) && !(traits & WH_NO_GROUPS)))
         return read_number(layer, s, WH_MAX_DIM, head_dim);
 
+    WH_TRY(wh_outline_require_hidden(model->outline));
     int hidden = model->outline->hidden, width = traits & WH_WIDE_HEADS ? 2 * hidden : hidden;
     *head_dim = width / heads;
     if (width % heads == 0 && *head_dim <= WH_MAX_DIM) return WH_OK;

@@ -245,7 +245,7 @@ static wh_status find_roles(const wh_outline_reader *reader, int sliding, int ch
     if (reader->type->name && !reader->type->cycle)
         WH_TRY(wh_outline_note(reader->outline,
                                "The config sets a window, which %s does not have by itself. It is "
-                               "applied here, as the cache of transformers applies it.",
+                               "applied here.",
                                reader->type->name));
     return apply_max_window_layers(reader, roles);
 }
@@ -253,11 +253,11 @@ static wh_status find_roles(const wh_outline_reader *reader, int sliding, int ch
 /* ---- Windows, and layers that share a cache ---- */
 
 /* A null, 0 or -1 turns a window off. */
-static wh_status read_window(const wh_outline_reader *reader, const char *key, int fallback,
-                             int *window) {
-    *window = wh_config_has(reader->text, key) ? 0 : fallback;
+static wh_status read_window(const wh_outline_reader *reader, const wh_config *config,
+                             const char *key, int fallback, int *window) {
+    *window = wh_config_has(config, key) ? 0 : fallback;
     if (*window) return wh_outline_assume(reader->outline, key, json_integer(*window));
-    WH_TRY(wh_config_int(reader->text, key, -1, INT32_MAX, window));
+    WH_TRY(wh_config_int(config, key, -1, INT32_MAX, window));
     if (*window < 0 || *window > WH_MAX_TOKENS) *window = 0;
     return WH_OK;
 }
@@ -266,13 +266,20 @@ static wh_status read_windows(const wh_outline_reader *reader, int *sliding, int
     const wh_model_type *type = reader->type;
     const wh_config *text = reader->text;
     bool has_chunks = type->cycle && strchr(type->cycle, WH_ROLE_CHUNKED);
-    WH_TRY(read_window(reader, "attention_chunk_size", has_chunks ? type->window : 0, chunk));
+    WH_TRY(read_window(reader, text, "attention_chunk_size", has_chunks ? type->window : 0, chunk));
 
-    const char *key = wh_config_spelling(text, WH_KEYS("sliding_window", "sliding_window_size",
-                                                       "attention_window_size", "window_size"));
+    wh_config mpt;
+    WH_TRY(wh_config_section(text, "attn_config", &mpt));
+    if (wh_config_get(&mpt, "sliding_window_size"))
+        return read_window(reader, &mpt, "sliding_window_size", 0, sliding);
+
+    const char *key = "sliding_window";
+    if (!wh_has_class(type) || (type->traits & WH_OWN_WINDOW_KEY))
+        key = wh_config_spelling(
+            text, WH_KEYS(key, "sliding_window_size", "attention_window_size", "window_size"));
     bool on = !(type->traits & WH_OPT_IN);
     WH_TRY(wh_config_bool(text, "use_sliding_window", &on));
-    if (on) return read_window(reader, key, has_chunks ? 0 : type->window, sliding);
+    if (on) return read_window(reader, text, key, has_chunks ? 0 : type->window, sliding);
     if (wh_config_get(text, "use_sliding_window") || !wh_config_get(text, key)) return WH_OK;
     return wh_outline_assume(reader->outline, "use_sliding_window", json_false());
 }

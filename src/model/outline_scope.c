@@ -76,6 +76,7 @@ static wh_status note_unknown_type(const wh_outline_reader *reader, bool has_rec
                 "pattern", "group", "sparse", "multi_query");
     const char *const *harmless = WH_KEYS("expert", "moe", "bias", "rope", "topk", "n_group", "qkv",
                                           "decoder_sparse_step", "mlp", "beam", "kv_lora_rank");
+    const char *const *plain = WH_KEYS("n_kv_heads", "num_kv_heads", "n_head_kv", "multi_query");
     wh_outline *outline = reader->outline;
     char keys[240] = "";
     const char *key;
@@ -83,7 +84,7 @@ static wh_status note_unknown_type(const wh_outline_reader *reader, bool has_rec
     json_object_foreach(reader->text->object, key, value) {
         size_t used = strlen(keys);
         if (json_is_null(value) || json_is_false(value) || !contains_any(key, hints) ||
-            contains_any(key, harmless))
+            contains_any(key, harmless) || wh_is_among(key, plain))
             continue;
         if (json_object_get(outline->assumed, "num_key_value_heads") &&
             contains_any(key, WH_KEYS("kv_head", "head_kv", "heads_kv", "kv_group", "query_group")))

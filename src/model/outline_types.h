@@ -31,6 +31,7 @@ enum {
     WH_FULL_FIRST = 1 << 9,        /* the first max_window_layers layers have no window */
     WH_FULL_LAST = 1 << 10,        /* only those have one */
     WH_BY_ROPE = 1 << 11,          /* no_rope_layers marks the layers that end a cycle, with 0 */
+    WH_OWN_WINDOW_KEY = 1 << 12,   /* its window is not called sliding_window */
 };
 
 /* A number is 0 where the type has no default, or derives it from other keys. */
@@ -46,6 +47,10 @@ typedef struct wh_model_type {
     unsigned traits;
     int max_window_layers, shared_layers;
 } wh_model_type;
+
+/* Whether transformers has a class for the type. A class ignores the keys of other families, which
+ * conversions and merges leave behind; a model with code of its own may mean any of them. */
+static inline bool wh_has_class(const wh_model_type *type) { return type->hidden > 0; }
 
 /* Never NULL. */
 const wh_model_type *wh_model_type_find(const char *name);

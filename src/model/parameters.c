@@ -198,8 +198,11 @@ static double expert_count(counter *c) {
         WH_KEYS("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts");
     if (has_trait(c, WH_EXPERTS_BESIDE) && !is_on(c, "enable_moe_block")) return 0;
     if (!has_trait(c, WH_EXPERTS)) {
-        if (read_from(c, c->text, 0, keys) > 1)
-            c->status = WH_FAIL(WH_UNSUPPORTED, "this model_type's experts are not known");
+        const char *key = wh_config_spelling(c->text, keys);
+        if (c->status == WH_OK && json_number_value(wh_config_get(c->text, key)) > 1)
+            c->status =
+                wh_outline_note(c->outline, "Not counted: experts (%s), which %s does not have.",
+                                key, c->outline->known_type);
         return 0;
     }
     wh_config ffn = section_or_text(c, "ffn_config");
@@ -281,6 +284,7 @@ wh_status wh_parameters_count(const wh_config *config, wh_outline *outline,
                               wh_parameters *parameters) {
     counter c = {outline, &outline->text, wh_layout_find(outline->known_type), outline->hidden};
     if (!c.layout) return WH_FAIL(WH_UNSUPPORTED, "the matrices of this model_type are not known");
+    WH_TRY(wh_outline_require_hidden(outline));
     const wh_layer_outline *typical = wh_typical_layer(outline);
     add_embeddings(&c, config);
     for (; c.layer < outline->layer_count && c.status == WH_OK; c.layer++) {

@@ -18,7 +18,6 @@ static wh_status read_one_rope(const wh_config *config, double theta, wh_archite
     WH_TRY(wh_rope_find_section(config, &source.section));
     WH_TRY(wh_rope_read(&source, &a->rope[WH_GLOBAL]));
     a->rope[WH_WINDOWED] = a->rope[WH_GLOBAL];
-    a->context = a->rope[WH_GLOBAL].context;
     return WH_OK;
 }
 
@@ -117,9 +116,7 @@ wh_status wh_read_gemma3(const wh_config *config, wh_architecture *a) {
         return wh_config_refuse(config, WH_CORRUPT, "rope_parameters",
                                 "it must hold full_attention and sliding_attention");
     WH_TRY(wh_rope_read(&local, &a->rope[WH_WINDOWED]));
-    WH_TRY(read_global_rope(config, &global, a));
-    a->context = a->rope[WH_GLOBAL].context;
-    return WH_OK;
+    return read_global_rope(config, &global, a);
 }
 
 /* ---- DeepSeek ---- */

@@ -56,8 +56,7 @@ static wh_status scale_llama3(const wh_rope_source *source, wh_rope_settings *ro
 
 /* ---- YaRN ---- */
 
-/* How much longer YaRN makes queries and keys, so that attention over more tokens stays as sharp.
- */
+/* How much longer YaRN makes queries and keys, to keep attention over more tokens as sharp. */
 static double yarn_gain(double factor, double weight) {
     return factor > 1 ? 0.1 * weight * log(factor) + 1 : 1;
 }
@@ -78,19 +77,23 @@ static double pair_turning(double turns, double original, double theta, int dims
     return dims * log(original / (turns * 2 * M_PI)) / (2 * log(theta));
 }
 
+/* A null factor is the ratio of the two contexts. */
+static wh_status read_stretch(const wh_rope_source *source, double *original, double *factor) {
+    WH_TRY(read_original_context(source, original));
+    *factor = wh_config_has(&source->section, "factor") ? source->context / *original : 0;
+    return wh_config_positive(&source->section, "factor", factor);
+}
+
 /* As llama3, but the blend is linear in the pair's number. */
 static wh_status scale_yarn(const wh_rope_source *source, double theta, wh_rope_settings *rope) {
     const wh_config *section = &source->section;
-    double original, fast = 32, slow = 1;
+    double original, factor, fast = 32, slow = 1;
     bool truncate = true;
-    WH_TRY(read_original_context(source, &original));
-    double factor = json_object_get(section->object, "factor") ? source->context / original : 0;
-    WH_TRY(wh_config_positive(section, "factor", &factor));
+    WH_TRY(read_stretch(source, &original, &factor));
     WH_TRY(read_unless_zero(section, "beta_fast", &fast));
     WH_TRY(read_unless_zero(section, "beta_slow", &slow));
     WH_TRY(wh_config_bool(section, "truncate", &truncate));
     WH_TRY(read_yarn_gain(section, factor, &rope->gain));
-    rope->context = (int)fmin(fmax(source->context, original * factor), WH_MAX_TOKENS);
 
     double first = pair_turning(fast, original, theta, rope->dims);
     double last = pair_turning(slow, original, theta, rope->dims);
@@ -123,6 +126,23 @@ wh_status wh_rope_find_section(const wh_config *config, wh_config *section) {
     return wh_config_section(config, "rope_parameters", section);
 }
 
+static const char *kind_key(const wh_config *section) {
+    return wh_config_spelling(section, WH_KEYS("rope_type", "type"));
+}
+
+int wh_rope_context(const wh_config *config, int context) {
+    wh_rope_source source = {config, .context = context};
+    wh_config *section = &source.section;
+    if (wh_rope_find_section(config, section) != WH_OK) return context;
+    json_t *global = json_object_get(section->object, "full_attention");
+    if (global) section->object = global;
+    const char *kind = json_string_value(wh_config_get(section, kind_key(section)));
+    double original, factor;
+    if (!wh_is_among(kind, WH_KEYS("yarn")) || read_stretch(&source, &original, &factor) != WH_OK)
+        return context;
+    return (int)fmin(fmax(context, round(original * factor)), WH_MAX_TOKENS);
+}
+
 static wh_status read_dims(const wh_rope_source *source, int *dims) {
     static const char key[] = "partial_rotary_factor";
     const wh_config *from =
@@ -141,7 +161,7 @@ static wh_status read_dims(const wh_rope_source *source, int *dims) {
 
 wh_status wh_rope_read(const wh_rope_source *source, wh_rope_settings *rope) {
     const wh_config *section = &source->section;
-    *rope = (wh_rope_settings){.gain = 1, .context = source->context};
+    *rope = (wh_rope_settings){.gain = 1};
     WH_TRY(read_dims(source, &rope->dims));
     double theta = source->theta;
     WH_TRY(wh_config_positive(source->config, source->theta_key, &theta));
@@ -153,9 +173,7 @@ wh_status wh_rope_read(const wh_rope_source *source, wh_rope_settings *rope) {
     size_t shared = (wh_config_get(section, "rope_theta") != NULL) +
                     (wh_config_get(section, "partial_rotary_factor") != NULL);
     const char *type = json_object_size(section->object) > shared ? NULL : "default";
-    const char *key = wh_config_get(section, "type") && !wh_config_get(section, "rope_type")
-                          ? "type"
-                          : "rope_type";
+    const char *key = kind_key(section);
     WH_TRY(wh_config_string(section, key, &type));
     rope->scaled = strcmp(type, "default") != 0;
     if (!rope->scaled) return WH_OK;

@@ -18,7 +18,6 @@ typedef struct wh_rope_settings {
     int dims;                          /* that turn */
     bool scaled;                       /* its kind is not "default" */
     float gain;                        /* of those dimensions */
-    int context;                       /* the source's, unless YaRN extends it */
     float frequencies[WH_MAX_DIM / 2]; /* [dims / 2] */
 } wh_rope_settings;
 
@@ -26,6 +25,10 @@ typedef struct wh_rope_settings {
 wh_status wh_rope_find_section(const wh_config *config, wh_config *section);
 
 wh_status wh_rope_read(const wh_rope_source *source, wh_rope_settings *rope);
+
+/* The context that the config states, or the longer one that its YaRN settings reach. Settings
+ * that wh_rope_read would refuse extend nothing. */
+int wh_rope_context(const wh_config *config, int context);
 
 /* The factor that DeepSeek puts on attention's scale when its RoPE is scaled. */
 wh_status wh_rope_read_score_gain(const wh_config *section, double *gain);

@@ -17,6 +17,18 @@ LLAMA = {
     "torch_dtype": "bfloat16",
 }
 
+# Other families' keys, which transformers ignores in a Llama or a Mistral
+STRAY_KEYS = [
+    {"multi_query": True},
+    {"multi_query_attention": False},
+    {"multi_query_attention": True, "multi_query_group_num": 1},
+    {"multi_query_group_num": 1},
+    {"window_size": 4},
+    {"sliding_window_size": 4},
+    {"attention_window_size": 4},
+    {"num_local_experts": 8, "num_experts_per_tok": 2},
+]
+
 
 def without(config, *keys):
     return {key: value for key, value in config.items() if key not in keys}

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from chatglm_reference import CONFIG as CHATGLM
+from plan_support import STRAY_KEYS
 from tiny_models import edit_json, edit_tensors, save_model, tiny_config
 
 
@@ -35,6 +36,7 @@ def refusal(program, folder):
         ({"num_key_value_heads": 0}, ["num_key_value_heads is 0"]),
         ({"num_attention_heads": None}, ["num_attention_heads is missing"]),
         ({"num_attention_heads": 10, "head_dim": None}, ["heads is 10", "hidden_size, 96"]),
+        ({"hidden_size": None}, ["hidden_size is missing"]),
         ({"head_dim": 15}, ["15", "even"]),
         ({"hidden_size": "96"}, ['hidden_size is "96"']),
         ({"hidden_size": 96.5}, ["hidden_size is 96.5"]),
@@ -56,6 +58,7 @@ def test_a_bad_setting_is_named_before_the_weights_are_needed(program, llama, ch
     [
         ("gpt_bigcode", "scale_attn_weights", False, {}),
         ("falcon", "apply_residual_connection_post_layernorm", True, {}),
+        ("falcon", "v_head_dim", 32, {}),
         ("falcon", "parallel_attn", False, {"new_decoder_architecture": True}),
         ("falcon", "num_ln_in_parallel_attn", 2, {}),
         ("chatglm", "quantization_bit", 4, {}),
@@ -133,6 +136,17 @@ def test_an_f32_router_leaves_a_checkpoint_bf16(program, tmp_path):
     save_model(tmp_path, "deepseek_v3", torch.bfloat16)
     edit_tensors(tmp_path, lambda t: {k: x.float() if ".gate." in k else x for k, x in t.items()})
     assert program.json("generate", tmp_path, "--prompt=a", "--max-tokens=1")["weights"] == "bf16"
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+def test_keys_left_behind_by_another_family_change_nothing(program, llama, model_type):
+    command = ["generate", llama, "--prompt=hello, world", "--max-tokens=2"]
+    expected = program.json(*command)["logprobs"]
+    path = llama / "config.json"
+    config = json.loads(path.read_text()) | {"model_type": model_type, "sliding_window": None}
+    for strays in STRAY_KEYS:
+        path.write_text(json.dumps(config | strays))
+        assert program.json(*command)["logprobs"] == expected, strays
 
 
 def test_yarn_extends_the_context(program, llama):

@@ -192,7 +192,7 @@ def test_each_listed_type_is_what_choosing_it_gives(program, kv):
         ("bfloat16", "bf16", "bf16", None),
         ("float16", "f16", "f16", None),
         ("float32", "bf16", "f32", "The checkpoint is f32"),
-        (None, "bf16", "bf16", "If the checkpoint is f32"),
+        (None, "bf16", "bf16", "names no dtype"),
     ],
 )
 def test_the_cache_defaults_to_16_bits_and_says_where_a_run_would_not(

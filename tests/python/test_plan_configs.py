@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from plan_support import LLAMA, cached_layers, plan_fixture, without  # noqa: F401
+from plan_support import LLAMA, STRAY_KEYS, cached_layers, plan_fixture, without  # noqa: F401
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "configs"
 BARE = without(LLAMA, "num_key_value_heads", "model_type")
@@ -40,10 +40,44 @@ CHATGLM = {
         (BARE | {"model_type": "mixtral", "num_key_value_heads": None}, 32),
         ({"n_layers": 32, "n_heads": 32, "n_kv_heads": 8, "dim": 4096}, 8),
         (LLAMA | {"num_key_value_heads": 8.0}, 8),
+        (without(LLAMA, "hidden_size") | {"head_dim": 128}, 8),
     ],
 )
 def test_every_way_of_giving_the_kv_heads(plan, config, kv_heads):
     assert cached_layers(plan(config)) == {(kv_heads, 128, 128, 0): 32}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "starcoder2"])
+def test_keys_left_behind_by_another_family_change_nothing(plan, model_type):
+    config = LLAMA | {"model_type": model_type, "sliding_window": None}
+    clean = plan(config)
+    for strays in STRAY_KEYS:
+        assert without(plan(config | strays), "notes") == without(clean, "notes"), strays
+
+
+def test_a_window_may_stand_in_attn_config(plan):
+    for size, window in [(64, 64), (-1, 0)]:
+        result = plan(MPT | {"attn_config": {"sliding_window_size": size}})
+        assert cached_layers(result) == {(32, 128, 128, window): 32}
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("settings", "context"),
+    [
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, 32768),
+        ({"rope_parameters": YARN | {"original_max_position_embeddings": 4096}}, 16384),
+        ({"rope_parameters": YARN | {"original_max_position_embeddings": 1024}}, 8192),
+        ({"rope_parameters": {"full_attention": YARN}}, 32768),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, 8192),
+        ({"rope_scaling": {"type": "yarn"}}, 8192),
+    ],
+    ids=str,
+)
+def test_only_yarn_extends_the_context(plan, settings, context):
+    assert plan(LLAMA | settings)["context"] == context
 
 
 def block(**attention):
@@ -135,6 +169,7 @@ def test_a_sparse_text_config_takes_its_types_defaults_and_says_so(plan):
     ("config", "words"),
     [
         (without(LLAMA, "num_attention_heads"), "num_attention_heads is missing"),
+        (without(LLAMA, "hidden_size"), "hidden_size is missing"),
         (without(LLAMA, "num_hidden_layers"), "num_hidden_layers is missing"),
         ({"text_config": without(FOUR, "num_attention_heads")}, "num_attention_heads is missing"),
         (CHATGLM | {"multi_query_attention": True}, "multi_query_group_num is missing"),
@@ -180,7 +215,7 @@ def test_what_cannot_be_accounted_for_is_refused_by_name(plan, config, words):
         ({"attn_layer_indices": [1]}, "31 recurrent layers"),
         ({"cross_attention_layers": [1]}, "cross-attention"),
         ({"quantization_config": {"bits": 4}}, "quantisation"),
-        ({"num_experts": 8}, "experts are not known"),
+        ({"num_experts": 8}, "experts (num_experts)"),
     ],
 )
 def test_what_is_not_counted_is_noted(plan, settings, words):
