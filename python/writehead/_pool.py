@@ -49,12 +49,21 @@ def _set_default_room(desc: Any) -> None:
     )
 
 
+class _Torn:
+    """Stands for the lock of a pool that os.fork copied in the middle of another thread's call."""
+
+    def __enter__(self) -> None:
+        raise RuntimeError("this process was forked while another thread was using the cache")
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
 class Pool:
     """Every call on the cache or on one of its sequences is made under `lock`."""
 
     def __init__(self, layers: Sequence[Layer], max_tokens: int | None, max_rewind: int) -> None:
         self.layers = layers
-        self.lock = threading.Lock()
+        self.lock: threading.Lock | _Torn = threading.Lock()
         self.handle = c_void_p()
         self._abandoned: deque[int] = deque()
         shapes = (_abi.KvShape * len(layers))(*(_abi.KvShape(*layer[:-1]) for layer in layers))
@@ -72,9 +81,10 @@ class Pool:
             check(library.wh_cache_create(byref(desc), byref(self.handle)))
         except MemoryError as error:
             raise MemoryError(f"{error}; give a smaller max_tokens") from None
-        _pools.add(self)
         # At exit, a daemon thread may still be in a call.
-        weakref.finalize(self, library.wh_cache_destroy, self.handle).atexit = False
+        self.finalizer = weakref.finalize(self, library.wh_cache_destroy, self.handle)
+        self.finalizer.atexit = False
+        _pools.add(self)
 
     def new_sequence(self, parent: int | None) -> int:
         """An empty one, or a fork."""
@@ -94,7 +104,7 @@ class Pool:
         lock, and so must not wait for it. What is left waits for the next `collect`."""
         while sequences:
             self._abandoned.append(sequences.pop())
-        if self.lock.acquire(blocking=False):
+        if not isinstance(self.lock, _Torn) and self.lock.acquire(blocking=False):
             try:
                 self.collect()
             finally:
@@ -103,3 +113,13 @@ class Pool:
     def collect(self) -> None:
         while self._abandoned:
             self.release([self._abandoned.pop()])
+
+
+def _give_up_torn_pools() -> None:
+    for pool in _pools:
+        if not isinstance(pool.lock, _Torn) and pool.lock.locked():
+            pool.lock = _Torn()
+            pool.finalizer.detach()
+
+
+os.register_at_fork(after_in_child=_give_up_torn_pools)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import multiprocessing
 import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -257,6 +258,22 @@ def test_threads_may_use_and_drop_forks_at_once():
         list(threads.map(work, range(4)))
     gc.collect()
     assert cache.usage.live_pages == 9
+
+
+def test_a_forked_process_uses_an_idle_cache_and_is_refused_a_busy_one():
+    (idle, q, _, _), busy = filled(), filled()[0]
+    want = idle.attend(q.numpy())
+
+    def child():
+        assert np.array_equal(idle.attend(q.numpy(), threads=2), want)
+        with pytest.raises(RuntimeError, match="was forked"):
+            busy.attend(q.numpy())
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    with busy._pool.lock:  # as another thread's call would
+        process.start()
+    process.join(30)
+    assert process.exitcode == 0
 
 
 def test_inference_runs_outside_no_grad_and_only_backward_is_refused():
