@@ -1,6 +1,7 @@
 /* Checks the API key, or keeps web pages away from a server that has none. */
 #include "server/access.h"
 
+#include <ctype.h>
 #include <netdb.h>
 #include <openssl/crypto.h>
 #include <string.h>
@@ -21,15 +22,36 @@ wh_status access_set_key(access_rule *rule, const char *text, const char *source
     return WH_OK;
 }
 
+/* Takes a word, in either case, and the blanks after it from the start of the text. */
+static bool take_word(wh_span *text, const char *word) {
+    size_t end = strlen(word);
+    if (text->length < end || strncasecmp(text->data, word, end) != 0) return false;
+    while (end < text->length && isblank((uint8_t)text->data[end])) end++;
+    *text = wh_span_slice(*text, end, text->length);
+    return true;
+}
+
 /* Comparing digests hides the key's length as well as its letters. */
-static bool bears_key(const access_rule *rule, const char *authorization) {
-    const char scheme[] = "Bearer ";
-    if (!authorization || strncasecmp(authorization, scheme, strlen(scheme)) != 0) return false;
-    const char *key = authorization + strlen(scheme);
-    key += strspn(key, " ");
+static bool bears_key(const access_rule *rule, wh_span value) {
+    if (!take_word(&value, "Bearer ")) return false;
+    while (value.length && isspace((uint8_t)value.data[value.length - 1])) value.length--;
     unsigned char digest[SHA256_DIGEST_LENGTH];
-    SHA256((const unsigned char *)key, strlen(key), digest);
+    SHA256((const unsigned char *)value.data, value.length, digest);
     return CRYPTO_memcmp(digest, rule->key_digest, sizeof digest) == 0;
+}
+
+bool access_sees_key(const access_rule *rule, wh_span text) {
+    for (const char *end; (end = memchr(text.data, '\n', text.length));) {
+        wh_span line = {text.data, end - text.data};
+        text = wh_span_slice(text, line.length + 1, text.length);
+        if (take_word(&line, "Authorization:") && bears_key(rule, line)) return true;
+    }
+    return false;
+}
+
+problem access_refuse_key(void) {
+    wh_set_error("the API key is missing or wrong; send it as Authorization: Bearer KEY");
+    return PROBLEM_KEY;
 }
 
 /* Names are never looked up: a page's own name can be made to resolve to this machine. */
@@ -43,9 +65,9 @@ static bool names_loopback(const char *host) {
 problem access_check(const access_rule *rule, struct evhttp_request *request) {
     const struct evkeyvalq *headers = evhttp_request_get_input_headers(request);
     if (rule->has_key) {
-        if (bears_key(rule, evhttp_find_header(headers, "Authorization"))) return PROBLEM_NONE;
-        wh_set_error("the API key is missing or wrong; send it as Authorization: Bearer KEY");
-        return PROBLEM_KEY;
+        const char *value = evhttp_find_header(headers, "Authorization");
+        return value && bears_key(rule, (wh_span){value, strlen(value)}) ? PROBLEM_NONE
+                                                                         : access_refuse_key();
     }
     /* A browser sends Origin with every POST, and the page's own name as Host. */
     const char *host = evhttp_request_get_host(request);

@@ -95,10 +95,9 @@ void fields_neutral(fields *f, const char *name, const char *neutral) {
 wh_status fields_finish(fields *f) {
     const char *name;
     json_t *value;
-    json_object_foreach(
-        f->object, name,
-        value) if (!json_is_null(value) &&
-                   !was_read(f, name)) return fields_fail(f, WH_UNSUPPORTED, name,
-                                                          "is not supported; leave it out");
+    json_object_foreach(f->object, name, value) {
+        if (!json_is_null(value) && !was_read(f, name))
+            return fields_fail(f, WH_UNSUPPORTED, name, "is not supported; leave it out");
+    }
     return f->status;
 }

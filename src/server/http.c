@@ -1,5 +1,6 @@
 /* Adds to evhttp what libevent 2.1 lacks: a limit on connections, a deadline for a whole request,
- * word of a client that leaves before its reply starts, and JSON for its own errors. */
+ * a refusal before the body's end, word of a client that leaves before its reply starts, and JSON
+ * for its own errors. */
 #include "server/http.h"
 
 #include <errno.h>
@@ -15,6 +16,7 @@
 
 enum {
     HEADER_BYTES = 32 << 10,
+    STRANGER_BYTES = 2 * HEADER_BYTES, /* of a request, from a client that has shown no key */
     BEHIND_BYTES = 64 << 10,
     LINGER_SECONDS = 5, /* for a client that was turned away to read why */
     EVICT_SECONDS = 1,  /* a connection that is idle for longer gives way to a new one */
@@ -32,6 +34,9 @@ struct http_connection {
     /* evhttp's callbacks cannot close or rewrite a connection, so they wake `review`, which runs
      * before the loop next polls. */
     struct event *review, *deadline;
+
+    bool stranger;         /* the server has a key, and this client has never sent it */
+    size_t stranger_bytes; /* what it has sent in this phase */
 
     struct evhttp_request *request; /* from the handler's call until the reply is complete */
     bool streaming, behind;
@@ -69,6 +74,7 @@ static void enter(http_connection *c, phase next) {
     unlist(c);
     c->phase = next;
     c->since = wh_seconds();
+    c->stranger_bytes = 0;
     list(c);
     int seconds = next == WAITING ? c->http->desc.limits.idle_seconds : LINGER_SECONDS;
     if (next == REPLYING) event_del(c->deadline);
@@ -88,14 +94,35 @@ static void free_connection(http_connection *c) {
 
 static bool is_flooded(const http_connection *c) {
     size_t unparsed = evbuffer_get_length(bufferevent_get_input(c->socket));
-    return unparsed > c->http->desc.limits.body_bytes + HEADER_BYTES;
+    size_t most = c->http->desc.limits.body_bytes + HEADER_BYTES;
+    return unparsed > (c->stranger && c->phase == REPLYING ? STRANGER_BYTES : most);
+}
+
+static bool is_overdue_with_key(const http_connection *c) {
+    return c->stranger && c->phase == WAITING && c->stranger_bytes > STRANGER_BYTES;
+}
+
+/* evhttp shows no header until it has the whole body. But it leaves a line in the input until that
+ * is complete, and we see the input first. */
+static void look_for_key(http_connection *c, struct evbuffer *input, size_t added) {
+    c->stranger_bytes += added;
+    size_t length = evbuffer_get_length(input);
+    const char *text = (char *)evbuffer_pullup(input, -1);
+    if (!text || added > length || !memchr(text + length - added, '\n', added)) return;
+    const char *before = memrchr(text, '\n', length - added); /* earlier lines have been seen */
+    wh_span lines = wh_span_slice((wh_span){text, length}, before ? before - text : 0, length);
+    c->stranger = !access_sees_key(c->http->desc.access, lines);
 }
 
 static void on_buffer_change(struct evbuffer *buffer, const struct evbuffer_cb_info *change,
                              void *context) {
     http_connection *c = context;
-    bool evhttp_replied = c->phase == WAITING && buffer == bufferevent_get_output(c->socket);
-    if (change->n_added && (evhttp_replied || is_flooded(c))) event_active(c->review, 0, 0);
+    if (!change->n_added) return;
+    bool is_input = buffer == bufferevent_get_input(c->socket);
+    if (is_input && c->stranger && c->phase != TURNED_AWAY)
+        look_for_key(c, buffer, change->n_added);
+    bool evhttp_replied = c->phase == WAITING && !is_input;
+    if (evhttp_replied || is_flooded(c) || is_overdue_with_key(c)) event_active(c->review, 0, 0);
 }
 
 static void on_close(struct evhttp_connection *evhttp, void *context) {
@@ -155,8 +182,9 @@ static void turn_away(http_connection *c, problem kind) {
     const problem_info *info = problem_get_info(kind);
     evbuffer_add_printf(output,
                         "HTTP/1.1 %d %s\r\nContent-Type: application/json\r\n"
-                        "Content-Length: %zu\r\nConnection: close\r\n\r\n",
-                        info->status, info->reason, evbuffer_get_length(body));
+                        "Content-Length: %zu\r\nConnection: close\r\n%s\r\n",
+                        info->status, info->reason, evbuffer_get_length(body),
+                        kind == PROBLEM_KEY ? "WWW-Authenticate: Bearer\r\n" : "");
     evbuffer_add_buffer(output, body);
     evbuffer_free(body);
     discard_input(c->socket, NULL);
@@ -225,6 +253,7 @@ static void on_review(evutil_socket_t descriptor, short what, void *context) {
     http_connection *c = context;
     if (c->phase == NEW) adopt(c);
     else if (is_flooded(c)) hang_up(c);
+    else if (is_overdue_with_key(c)) turn_away(c, access_refuse_key());
     else if (c->phase == WAITING) reword_error(c);
 }
 
@@ -233,6 +262,7 @@ static struct bufferevent *on_accept(struct event_base *base, void *http) {
     http_connection *c = calloc(1, sizeof *c);
     if (!c) return NULL;
     c->http = http;
+    c->stranger = c->http->desc.access->has_key;
     list(c);
     c->review = evtimer_new(base, on_review, c);
     c->deadline = evtimer_new(base, on_deadline, c);

@@ -5,6 +5,7 @@
 #include <event2/event.h>
 #include <event2/http.h>
 
+#include "server/access.h"
 #include "server/metrics.h"
 
 typedef struct http_server http_server;
@@ -23,6 +24,8 @@ typedef void http_handler(void *context, http_connection *connection,
 typedef struct http_desc {
     struct event_base *base;
     http_limits limits;
+    const access_rule
+        *access; /* a client that has not shown its key may send only short requests */
     metrics *metrics;
     http_handler *handle;
     void *context;

@@ -80,8 +80,8 @@ static wh_status assemble(server *s) {
     if (!s->base) return WH_FAIL(WH_NO_MEMORY, "cannot start the event loop");
     WH_TRY(watch_signals(s));
     WH_TRY(dispatcher_create(r->service, s->base, r->metrics, desc->max_queue, &r->dispatcher));
-    WH_TRY(
-        http_create(&(http_desc){s->base, desc->limits, r->metrics, routes_handle, r}, &s->http));
+    http_desc http = {s->base, desc->limits, &r->access, r->metrics, routes_handle, r};
+    WH_TRY(http_create(&http, &s->http));
     return http_listen(s->http, desc->socket);
 }
 

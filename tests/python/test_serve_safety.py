@@ -71,6 +71,29 @@ def test_a_key_saved_by_windows_guards_all_but_health(start, tmp_path):
         assert KEY not in server.log()
 
 
+def test_a_long_body_is_held_only_for_a_client_with_the_key(start):
+    body = json.dumps(SHORT).encode().ljust(300_000)
+    with start(key=KEY, environment={"WRITEHEAD_API_KEY": KEY}) as server:
+        for wrong in [None, f"Bearer {KEY}0"]:
+            cut = {"Authorization": wrong, "Content_Length": 1 << 20}
+            status, headers, _ = server.fetch(COMPLETIONS, body, **cut)
+            assert (status, headers["WWW-Authenticate"]) == (401, "Bearer")
+
+        key = {"Authorization": None, "authorization": f" bearer  {KEY} "}
+        request = server.format(COMPLETIONS, body, **key)
+        middle = request.index(KEY.encode()) + 3
+        with server.connect() as connection:
+            for _ in range(4):  # Together these are over the limit of one.
+                connection.sendall(server.format("/health", Authorization=None, A="a" * 20_000))
+                assert read_reply(connection)[0] == 200
+            connection.sendall(request[:middle])
+            assert answers(server)  # So the header's two halves are read apart.
+            connection.sendall(request[middle:])
+            assert read_reply(connection)[0] == 200
+            connection.sendall(server.format(COMPLETIONS, SHORT, Authorization=None))
+            assert read_reply(connection)[0] == 401
+
+
 def test_a_key_may_come_from_the_environment(start):
     with start(key=KEY, environment={"WRITEHEAD_API_KEY": KEY}) as server:
         assert answers(server)
