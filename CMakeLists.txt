@@ -3,6 +3,7 @@ project(writehead VERSION 0.1.0 LANGUAGES C
         DESCRIPTION "Attention with shared keys and values for LLM inference")
 
 option(WRITEHEAD_ENGINE "Build libwritehead-engine and the writehead program" ON)
+option(WRITEHEAD_CUDA "Build libwritehead-cuda, which needs the CUDA toolkit" OFF)
 option(WRITEHEAD_TESTS "Build the C tests and the examples" OFF)
 option(WRITEHEAD_WERROR "Treat warnings as errors" OFF)
 set(WRITEHEAD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -22,10 +23,11 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig)
 
 # A field that is left out is zero, which here means its default.
-add_compile_options(-Wall -Wextra -Wshadow -Wvla -Wmissing-prototypes
-                    -Wno-missing-field-initializers $<$<BOOL:${WRITEHEAD_WERROR}>:-Werror>)
+set(c_flags -Wall -Wextra -Wshadow -Wvla $<$<COMPILE_LANGUAGE:C>:-Wmissing-prototypes>
+            -Wno-missing-field-initializers $<$<BOOL:${WRITEHEAD_WERROR}>:-Werror>)
 # Identical bits need every multiply-add to be fused, or not, exactly where the source says so.
-add_compile_options(-ffp-contract=off -fno-math-errno)
+list(APPEND c_flags -ffp-contract=off -fno-math-errno)
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${c_flags}>")
 add_compile_definitions(_GNU_SOURCE)
 include_directories(include src)
 if(WRITEHEAD_SANITIZE)
@@ -68,6 +70,10 @@ if(SKBUILD)
   return()
 endif()
 add_public_library(writehead core)
+
+if(WRITEHEAD_CUDA)
+  include(cmake/cuda.cmake)
+endif()
 
 if(WRITEHEAD_ENGINE)
   pkg_check_modules(ENGINE REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl

@@ -28,6 +28,11 @@ endfunction()
 add_test_folder(core LINK core ISAS ${isas})
 target_link_options(test_cache_property PRIVATE
                     LINKER:--wrap=calloc,--wrap=aligned_alloc,--wrap=wh_hash)
+# The model switches stacks in a way that ThreadSanitizer cannot follow, and clang lacks on Arm.
+if(NOT CMAKE_CROSSCOMPILING AND NOT WRITEHEAD_SANITIZE MATCHES thread
+   AND (CMAKE_C_COMPILER_ID STREQUAL GNU OR avx2 IN_LIST isas))
+  add_subdirectory(cuda)
+endif()
 if(WRITEHEAD_ENGINE)
   add_test_folder(engine LINK engine core)
   target_link_options(test_engine_property PRIVATE LINKER:--wrap=calloc)

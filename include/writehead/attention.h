@@ -36,6 +36,7 @@ typedef struct wh_attention_desc {
     float scale;   /* 0: 1 / sqrt(head_dim). It must not be negative. */
     float softcap; /* a scaled score x becomes softcap * tanh(x / softcap); 0: none */
     int threads;   /* 0: wh_default_threads() */
+    wh_device *device;
 } wh_attention_desc;
 
 /* Another engine's pages, which hold one row a token. */

@@ -35,6 +35,7 @@ typedef enum wh_status {
     WH_IO,        /* reading or writing a file failed */
     WH_CORRUPT,   /* a file's content is broken */
     WH_NETWORK,   /* a server could not be reached, or a transfer broke */
+    WH_DEVICE,    /* a GPU is missing, or failed; a cache that it failed on must be destroyed */
 } wh_status;
 
 /* The cause of this thread's latest failure. Valid until its next one. */
@@ -52,6 +53,9 @@ typedef enum wh_type {
 
 /* "f32", "f16", "bf16", "int8", "int4" or "bool"; NULL for any other value. */
 WH_API const char *wh_type_name(wh_type type);
+
+/* A processor other than the CPU, from writehead/cuda.h. NULL is the CPU. */
+typedef struct wh_device wh_device;
 
 /* A stride that really is zero: every index along that axis reads the same elements. */
 #define WH_BROADCAST INT64_MIN

@@ -57,6 +57,8 @@ typedef struct wh_cache_desc {
 
     /* Windows keep enough to undo a sequence's latest append, and this many tokens before it. */
     int max_rewind;
+
+    wh_device *device; /* where the pages are. A GPU gives all their memory at once. */
 } wh_cache_desc;
 
 WH_API wh_status wh_cache_create(const wh_cache_desc *desc, wh_cache **cache);
@@ -156,6 +158,7 @@ typedef struct wh_pages {
     size_t page_stride; /* in bytes; 0: wh_page_bytes */
     int page_count;
     const wh_page_table *tables; /* [batch] */
+    wh_device *device;           /* where data is. Each kind of device has its own layout. */
 } wh_pages;
 
 /* Stores sequence b's tokens from position positions[b] on. An int8 or int4 page's keys are

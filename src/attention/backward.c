@@ -149,6 +149,7 @@ wh_status wh_attention_backward(const wh_attention_desc *desc, const wh_tensor *
                                 const wh_gradients *gradients) {
     WH_REQUIRE(kv);
     WH_REQUIRE(gradients);
+    if (desc && desc->device) return WH_FAIL(WH_UNSUPPORTED, "a GPU has no backward pass");
     if (wh_kv_has_pages(kv))
         return WH_FAIL(WH_UNSUPPORTED, "the backward pass takes k and v as tensors, not in pages");
     wh_plan plan = {0};

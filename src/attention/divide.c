@@ -8,14 +8,17 @@
 #include "attention/plan.h"
 
 /* Costs count multiply-adds; about 250,000 take a microsecond. */
-#define MIN_PARALLEL_COST 4e5
 #define MIN_HALVED_COST 6e7 /* a thread's work must be above this to take a further round */
-enum {
-    READ_COST = 12, /* reading a key from memory takes about as long as this many rows' products */
-    MIN_BLOCK_ROWS = 12,
-    KERNEL_ROWS = 6,
-    MAX_ROUNDS = 6,
-};
+
+wh_machine wh_cpu_machine(int threads) {
+    return (wh_machine){.workers = threads,
+                        .block_rows = WH_JOB_ROWS,
+                        .least_block_rows = 12,
+                        .row_multiple = 6, /* the micro-kernel's */
+                        .read_cost = 12,
+                        .rounds = 6,
+                        .least_cost = 4e5};
+}
 
 /* The work is walked twice: to count the tasks and shares, and then to write them. */
 typedef struct divider {
@@ -27,7 +30,7 @@ typedef struct divider {
 } divider;
 
 static double key_cost(const wh_plan *plan, double rows) {
-    return (rows + READ_COST) * (plan->desc.head_dim + plan->desc.value_dim);
+    return (rows + plan->machine.read_cost) * (plan->desc.head_dim + plan->desc.value_dim);
 }
 
 static wh_block block_of(const wh_plan *plan, int party_index, int kv_head, int index) {
@@ -57,7 +60,8 @@ static double make_blocks(wh_plan *plan, int block_rows, double *pieces) {
         party->blocks = (int)wh_ceil_div(party->rows, block_rows);
         party->first_block = plan->block_count;
         if (!party->blocks) continue;
-        party->block_rows = (int)wh_round_up(wh_ceil_div(party->rows, party->blocks), KERNEL_ROWS);
+        party->block_rows =
+            (int)wh_round_up(wh_ceil_div(party->rows, party->blocks), plan->machine.row_multiple);
         party->blocks = (int)wh_ceil_div(party->rows, party->block_rows);
         plan->block_count += (int64_t)party->blocks * plan->desc.kv_heads;
         for (int i = 0; i < party->blocks; i++) {
@@ -83,7 +87,7 @@ static void open_share(divider *d) {
     double left = d->total - d->share_end;
     if (plan->share_count % plan->threads == 0) {
         bool last = left < MIN_HALVED_COST * plan->threads || plan->threads == 1 ||
-                    plan->share_count / plan->threads >= MAX_ROUNDS - 1;
+                    plan->share_count / plan->threads >= plan->machine.rounds - 1;
         d->share_cost = left / plan->threads / (last ? 1 : 2);
     }
     d->share_end = left < 1.01 * d->share_cost ? INFINITY : d->share_end + d->share_cost;
@@ -192,9 +196,10 @@ static wh_status allocate(wh_plan *plan) {
     size_t tasks = wh_carve(&bytes, plan->task_count, sizeof *plan->tasks);
     size_t share_ends = wh_carve(&bytes, plan->share_count, sizeof *plan->share_ends);
     size_t merges = wh_carve(&bytes, plan->merge_count, sizeof *plan->merges);
-    size_t partials = wh_carve(&bytes, plan->partial_count, state_bytes);
+    bool here = !plan->desc.device; /* a device keeps its own states and scratch memory */
+    size_t partials = wh_carve(&bytes, here ? plan->partial_count : 0, state_bytes);
     size_t workers =
-        wh_carve(&bytes, wh_min(plan->threads, plan->share_count), plan->scratch.bytes);
+        wh_carve(&bytes, here ? wh_min(plan->threads, plan->share_count) : 0, plan->scratch.bytes);
     WH_TRY(wh_buffer_reserve(&plan->work_memory, bytes, "the attention plan"));
     char *memory = plan->work_memory.data;
     plan->blocks = (wh_block *)(memory + blocks);
@@ -207,10 +212,11 @@ static wh_status allocate(wh_plan *plan) {
 }
 
 wh_status wh_divide_work(wh_plan *plan) {
-    double pieces, cost = make_blocks(plan, WH_JOB_ROWS, &pieces);
-    plan->threads = cost < MIN_PARALLEL_COST ? 1 : plan->desc.threads;
-    for (int rows = WH_JOB_ROWS / 2; rows >= MIN_BLOCK_ROWS && pieces < 2 * plan->threads - 2;
-         rows /= 2)
+    const wh_machine *machine = &plan->machine;
+    double pieces, cost = make_blocks(plan, machine->block_rows, &pieces);
+    plan->threads = cost < machine->least_cost ? 1 : machine->workers;
+    for (int rows = machine->block_rows / 2;
+         rows >= machine->least_block_rows && pieces < 2 * plan->threads - 2; rows /= 2)
         cost = make_blocks(plan, rows, &pieces);
     walk(plan, cost);
     WH_TRY(allocate(plan));

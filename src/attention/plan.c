@@ -46,6 +46,8 @@ static wh_status check(wh_plan *plan) {
         WH_TRY(wh_check_range("a query offset", desc->query_offsets[b], -WH_MAX_TOKENS,
                               WH_MAX_TOKENS));
     plan->group = desc->heads / desc->kv_heads;
+    if (desc->device) WH_TRY(desc->device->describe(desc->device, desc, &plan->machine));
+    else plan->machine = wh_cpu_machine(desc->threads);
     return wh_check_range("the batch's queries x heads", plan->total_queries * desc->heads, 0,
                           WH_MAX_TOKENS);
 }

@@ -56,7 +56,8 @@ typedef struct wh_scratch {
 struct wh_plan {
     const wh_kernels *kernels; /* NULL until the plan is prepared */
     wh_attention_desc desc;    /* with its defaults filled in, and without its arrays */
-    int group;                 /* query heads for each KV head */
+    wh_machine machine;
+    int group; /* query heads for each KV head */
     int64_t total_queries, total_keys;
     int most_keys;
 
@@ -85,7 +86,7 @@ typedef struct wh_range {
 } wh_range;
 
 /* The keys that some of a member's queries first to last see. It is empty if begin >= end. */
-static inline wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member, int first,
+WH_ANY_DEVICE wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member, int first,
                                     int last) {
     int64_t offset = member->offset;
     int64_t begin = plan->desc.window ? offset + first + 1 - plan->desc.window : 0;
@@ -105,6 +106,9 @@ void wh_form_parties(wh_plan *plan, const wh_source *source);
 
 /* sharing.c: checks that a run's pages are shared as the plan's were. */
 wh_status wh_check_sharing(const wh_plan *plan, const wh_source *source);
+
+/* divide.c */
+wh_machine wh_cpu_machine(int threads);
 
 /* divide.c: makes the blocks, tasks and shares, and their memory. */
 wh_status wh_divide_work(wh_plan *plan);

@@ -11,10 +11,26 @@ typedef struct wh_place {
 } wh_place;
 
 /* row counts from the member's first. */
-static inline wh_place wh_place_in(const wh_plan *plan, const wh_member *member, int kv_head,
+WH_ANY_DEVICE wh_place wh_place_in(const wh_plan *plan, const wh_member *member, int kv_head,
                                    int row) {
     int first_head = kv_head * plan->group;
     return (wh_place){member, row / plan->group, first_head + row % plan->group, first_head};
+}
+
+/* row counts from the block's first. */
+WH_ANY_DEVICE wh_place wh_place_of(const wh_plan *plan, const wh_block *block, int row) {
+    const wh_member *member = &plan->members[plan->parties[block->party].member];
+    row += block->first_row;
+    while (row >= member->first_row + member->queries * plan->group) member++;
+    return wh_place_in(plan, member, block->kv_head, row - member->first_row);
+}
+
+/* The party's block that holds a row, which counts from the batch's first. */
+WH_ANY_DEVICE const wh_block *wh_block_holding(const wh_plan *plan, int party_index, int kv_head,
+                                               int row) {
+    const wh_party *party = &plan->parties[party_index];
+    int from_last = party->blocks - 1 - (row - party->first_row) / party->block_rows;
+    return &plan->blocks[party->first_block + (int64_t)kv_head * party->blocks + from_last];
 }
 
 static inline void wh_next_place(const wh_plan *plan, wh_place *p) {
@@ -25,12 +41,12 @@ static inline void wh_next_place(const wh_plan *plan, wh_place *p) {
     p->member++;
 }
 
-static inline char *wh_row_in(const wh_view *view, const wh_place *p) {
+WH_ANY_DEVICE char *wh_row_in(const wh_view *view, const wh_place *p) {
     return wh_view_row(view, p->member->sequence, p->member->earlier_queries, p->query, p->head);
 }
 
 /* In an array like lse. */
-static inline int64_t wh_row_index(const wh_plan *plan, const wh_place *p) {
+WH_ANY_DEVICE int64_t wh_row_index(const wh_plan *plan, const wh_place *p) {
     return (p->member->earlier_queries + p->query) * plan->desc.heads + p->head;
 }
 

@@ -7,13 +7,6 @@
 
 enum { MERGE_ROWS = 8, MIN_PARALLEL_MERGE_FLOATS = 32768 };
 
-static wh_place place_of(const wh_plan *plan, const wh_block *block, int row) {
-    const wh_member *member = &plan->members[plan->parties[block->party].member];
-    row += block->first_row;
-    while (row >= member->first_row + member->queries * plan->group) member++;
-    return wh_place_in(plan, member, block->kv_head, row - member->first_row);
-}
-
 /* Writes a row's output and log-sum-exp. A sink joins the sum, and adds no value. */
 static void finish(const wh_call *call, const wh_place *p, float *state) {
     const wh_extras *extras = &call->extras;
@@ -44,7 +37,7 @@ static float *partial_of(const wh_call *call, const wh_task *task, int row) {
 static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
     const wh_plan *plan = call->plan;
     const wh_block *block = &plan->blocks[task->block];
-    wh_place first = place_of(plan, block, 0), p = first;
+    wh_place first = wh_place_of(plan, block, 0), p = first;
     wh_row rows[WH_JOB_ROWS];
     bool whole = task->partial < 0;
     for (int i = 0; i < block->rows; i++, wh_next_place(plan, &p)) {
@@ -99,7 +92,7 @@ static void fold_top(const wh_call *call, folder *f) {
 static void add_node(const wh_call *call, folder *f, int segment, float *state) {
     if (state[WH_STATE_SUM] == 0 && f->count) return;
     for (int top; (top = f->count - 1) > 0 &&
-                  (f->segments[top] ^ f->segments[top - 1]) < (f->segments[top] ^ segment);)
+                  wh_tree_joins(f->segments[top - 1], f->segments[top], segment);)
         fold_top(call, f);
     f->segments[f->count] = segment;
     f->states[f->count++] = state;
@@ -111,9 +104,7 @@ static float *merge_row(const wh_call *call, const wh_block *block, int row) {
     folder f;
     f.count = 0;
     for (int p = block->party; p >= 0; p = plan->parties[p].parent) {
-        const wh_party *party = &plan->parties[p];
-        int from_last = party->blocks - 1 - (row - party->first_row) / party->block_rows;
-        block = &plan->blocks[party->first_block + block->kv_head * party->blocks + from_last];
+        block = wh_block_holding(plan, p, block->kv_head, row);
         for (int t = block->tasks - 1; t >= 0; t--) {
             const wh_task *task = &plan->tasks[block->first_task + t];
             add_node(call, &f, task->begin / WH_SEGMENT,
@@ -132,7 +123,7 @@ static void run_merge(void *context, int64_t index, int worker) {
     const wh_block *block = &plan->blocks[plan->merges[index / runs]];
     int first = (int)(index % runs) * MERGE_ROWS;
     for (int row = first; row < first + MERGE_ROWS && row < block->rows; row++) {
-        wh_place p = place_of(plan, block, row);
+        wh_place p = wh_place_of(plan, block, row);
         finish(call, &p, merge_row(call, block, block->first_row + row));
     }
 }
@@ -150,6 +141,7 @@ wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const 
                       const wh_extras *extras) {
     wh_call call;
     WH_TRY(wh_call_of(plan, q, kv, out, extras, &call));
+    if (plan->desc.device) return plan->desc.device->run(plan->desc.device, &call);
     wh_run_call(&call);
     return WH_OK;
 }

@@ -57,6 +57,10 @@ static wh_status bind_panels(wh_source *source, const wh_attention_desc *desc) {
     } else {
         WH_TRY(wh_paged_of_sequences(kv->sequences, desc->batch, kv->layer, &source->paged));
     }
+    if (source->paged.device != desc->device)
+        return WH_FAIL(WH_INVALID, "the pages are on %s, but the call is described for %s",
+                       source->paged.device ? "a GPU" : "the CPU",
+                       desc->device ? "another device" : "the CPU");
     const wh_page_layout *layout = &source->paged.layout;
     source->page_tokens = WH_PAGE_TOKENS;
     source->latent = layout->shape.latent;

@@ -35,7 +35,7 @@ wh_status wh_source_check(const wh_source *source, int sequence, int keys, int b
 /* A paged sequence's table, and how many tokens from the first on it holds now. */
 const int32_t *wh_source_table(const wh_source *source, int sequence, int64_t *tokens);
 
-void wh_source_tiles(const wh_source *source, int sequence, int64_t earlier_keys, int kv_head,
-                     wh_tiles *keys, wh_tiles *values);
+WH_PRIVATE_API void wh_source_tiles(const wh_source *source, int sequence, int64_t earlier_keys,
+                                    int kv_head, wh_tiles *keys, wh_tiles *values);
 
 #endif

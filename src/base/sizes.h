@@ -4,14 +4,21 @@
 
 #include "writehead/base.h"
 
+/* For what a GPU's kernels use too. */
+#ifdef __CUDACC__
+#define WH_ANY_DEVICE static inline __host__ __device__
+#else
+#define WH_ANY_DEVICE static inline
+#endif
+
 #define WH_COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum { WH_LINE = 64 }; /* bytes in a CPU cache line, and in the widest vector */
 
-static inline int64_t wh_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t wh_max(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t wh_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t wh_round_up(int64_t a, int64_t b) { return wh_ceil_div(a, b) * b; }
+WH_ANY_DEVICE int64_t wh_min(int64_t a, int64_t b) { return a < b ? a : b; }
+WH_ANY_DEVICE int64_t wh_max(int64_t a, int64_t b) { return a > b ? a : b; }
+WH_ANY_DEVICE int64_t wh_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+WH_ANY_DEVICE int64_t wh_round_up(int64_t a, int64_t b) { return wh_ceil_div(a, b) * b; }
 
 /* These stick at SIZE_MAX, which every allocator then refuses. */
 static inline size_t wh_size_mul(size_t a, size_t b) {
@@ -35,7 +42,7 @@ static inline size_t wh_carve(size_t *total, size_t count, size_t size) {
 static inline bool wh_is_float(wh_type type) { return type >= WH_F32 && type <= WH_BF16; }
 
 /* The bytes of one element of any type but int4. */
-static inline int wh_type_bytes(wh_type type) {
+WH_ANY_DEVICE int wh_type_bytes(wh_type type) {
     return type >= WH_INT8 ? 1 : type == WH_F16 || type == WH_BF16 ? 2 : 4;
 }
 

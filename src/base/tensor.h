@@ -3,6 +3,7 @@
 #define WH_BASE_TENSOR_H
 
 #include "base/error.h"
+#include "base/sizes.h"
 
 /* Checks a float type, and replaces 0 by fallback. */
 wh_status wh_resolve_type(const char *name, wh_type given, wh_type fallback, wh_type *type);
@@ -43,7 +44,7 @@ wh_status wh_output_view_of(const char *name, const wh_tensor *out, int64_t toke
                             int dim, wh_view *view);
 
 /* `earlier` counts the tokens of all sequences before this one. */
-static inline char *wh_view_row(const wh_view *view, int sequence, int64_t earlier, int64_t token,
+WH_ANY_DEVICE char *wh_view_row(const wh_view *view, int sequence, int64_t earlier, int64_t token,
                                 int head) {
     int64_t start = view->packed ? earlier * view->token_stride : sequence * view->batch_stride;
     return view->data + start + token * view->token_stride + head * view->head_stride;

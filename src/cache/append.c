@@ -81,22 +81,25 @@ static void slide_window(const growth *g, int group) {
 }
 
 /* If only the index shares the page and the pool has no other, it is evicted and taken back. */
-static void unshare_last_page(wh_sequence *sequence, int group) {
+static wh_status unshare_last_page(wh_sequence *sequence, int group) {
     wh_cache *cache = sequence->cache;
     wh_pool *pool = &cache->pools[group];
     wh_table *table = &sequence->tables[group];
     int last = sequence->reach / WH_PAGE_TOKENS, tokens = sequence->reach % WH_PAGE_TOKENS;
-    if (tokens == 0 || wh_pool_is_private(pool, table->pages[last])) return;
+    if (tokens == 0 || wh_pool_is_private(pool, table->pages[last])) return WH_OK;
     int32_t shared = table->pages[last];
     wh_pool_drop(pool, shared);
     wh_pool_make_free(pool, 1);
     wh_table_take(table, pool, last, last + 1);
-    if (table->pages[last] == shared) return;
+    if (table->pages[last] == shared) return WH_OK;
     for (int layer = 0; layer < cache->geometry.layer_count; layer++) {
         if (cache->geometry.layers[layer].group != group) continue;
         wh_paged paged = wh_layer_pages(cache, layer);
-        wh_copy_page(&paged, table->pages[last], &paged, shared, tokens);
+        if (paged.device)
+            WH_TRY(paged.device->copy_page(paged.device, &paged, table->pages[last], shared));
+        else wh_copy_page(&paged, table->pages[last], &paged, shared, tokens);
     }
+    return WH_OK;
 }
 
 static void take_pages(const growth *g, int group) {
@@ -106,16 +109,20 @@ static void take_pages(const growth *g, int group) {
     wh_table_take(&g->sequence->tables[group], pool, begin, end);
 }
 
-static void take_room(const append *a) {
+/* Only a device can fail, and the pages are accounted for even then. */
+static wh_status take_room(const append *a) {
+    wh_status status = WH_OK;
     const growth *end = a->growths + a->growth_count;
     for (int group = 0; group < a->cache->geometry.group_count; group++) {
         for (const growth *g = a->growths; g < end; g++) slide_window(g, group);
         for (const growth *g = a->growths; g < end; g++) {
-            unshare_last_page(g->sequence, group);
+            wh_status copied = unshare_last_page(g->sequence, group);
+            if (copied != WH_OK) status = copied;
             take_pages(g, group);
         }
     }
     for (const growth *g = a->growths; g < end; g++) g->sequence->reach = g->reach;
+    return status;
 }
 
 wh_status wh_cache_append(wh_sequence *const *sequences, int layer, const wh_new_tokens *tokens) {
@@ -124,13 +131,12 @@ wh_status wh_cache_append(wh_sequence *const *sequences, int layer, const wh_new
     wh_write write;
     WH_TRY(wh_resolve_batch(tokens->batch, &write.batch));
     WH_TRY(wh_paged_of_sequences(sequences, write.batch, layer, &paged));
-    WH_TRY(wh_write_of(tokens, &paged.layout.shape, &write));
+    WH_TRY(wh_write_of(tokens, &paged, &write));
     append a = {.cache = sequences[0]->cache};
     WH_TRY(find_growths(&a, sequences, layer, &write));
     WH_TRY(check_room(&a, write.total));
 
-    take_room(&a);
+    WH_TRY(take_room(&a));
     for (int b = 0; b < write.batch; b++) sequences[b]->lengths[layer] += wh_count(write.counts, b);
-    wh_write_pages(&write, &paged, a.positions);
-    return WH_OK;
+    return wh_write_pages(&write, &paged, a.positions);
 }

@@ -7,6 +7,9 @@ static wh_status create_pools(wh_cache *cache, const wh_cache_desc *desc) {
     const wh_geometry *geometry = &cache->geometry;
     const int64_t most = (int64_t)INT32_MAX * WH_PAGE_TOKENS;
     WH_TRY(wh_check_range("max_window_tokens", desc->max_window_tokens, 0, most));
+    cache->device = desc->device;
+    for (int i = 0; desc->device && i < geometry->layer_count; i++)
+        WH_TRY(desc->device->check_shape(&geometry->layers[i].layout.shape));
     cache->trie.groups = geometry->group_count;
     cache->pools = wh_calloc(geometry->group_count, sizeof *cache->pools, "a cache");
     if (!cache->pools) return WH_NO_MEMORY;
@@ -15,8 +18,8 @@ static wh_status create_pools(wh_cache *cache, const wh_cache_desc *desc) {
         int64_t room =
             group->window && desc->max_window_tokens ? desc->max_window_tokens : desc->max_tokens;
         WH_TRY(wh_check_range("max_tokens", room, 1, most));
-        WH_TRY(
-            wh_pool_init(&cache->pools[g], &cache->trie, g, wh_pages_for(room), group->page_bytes));
+        WH_TRY(wh_pool_init(&cache->pools[g], &cache->trie, g, wh_pages_for(room),
+                            group->page_bytes, desc->device));
     }
     return WH_OK;
 }
@@ -69,6 +72,7 @@ wh_paged wh_layer_pages(const wh_cache *cache, int layer) {
     const wh_pool *pool = &cache->pools[place->group];
     int shift = pool->slabs.shift;
     return (wh_paged){.data = pool->data + (place->offset << shift),
+                      .device = cache->device,
                       .slab_shift = shift,
                       .slab_stride = cache->geometry.groups[place->group].page_bytes << shift,
                       .layout = place->layout,

@@ -8,6 +8,7 @@
 
 struct wh_cache {
     wh_geometry geometry;
+    wh_device *device;
     wh_pool *pools; /* [groups] */
     wh_trie trie;
     wh_link sequences;
@@ -35,6 +36,11 @@ struct wh_sequence {
 
 /* A layer's pages, without the tables of a batch. */
 wh_paged wh_layer_pages(const wh_cache *cache, int layer);
+
+static inline wh_status wh_check_snapshot_device(const wh_cache *cache) {
+    if (!cache->device) return WH_OK;
+    return WH_FAIL(WH_UNSUPPORTED, "a snapshot is not implemented for a cache on a GPU");
+}
 
 /* WH_FULL unless a group has this many pages available for this many tokens. */
 wh_status wh_check_room(const wh_cache *cache, int group, int64_t pages, int64_t tokens);

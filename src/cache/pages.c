@@ -41,10 +41,9 @@ wh_status wh_page_bytes(const wh_kv_shape *shape, size_t *bytes) {
     return WH_OK;
 }
 
-static void head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys, wh_tiles *values) {
+void wh_head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys, wh_tiles *values) {
     const wh_page_layout *layout = &paged->layout;
-    *keys = (wh_tiles){.data = paged->data + (kv_head * layout->head_bytes << paged->slab_shift),
-
+    *keys = (wh_tiles){.data = paged->data + kv_head * wh_head_stride(paged),
                        .packed = true,
                        .page_stride = layout->keys.bytes,
                        .slab_shift = paged->slab_shift,
@@ -56,7 +55,7 @@ static void head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys, wh_ti
 
 void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
                     wh_tiles *values) {
-    head_tiles(paged, kv_head, keys, values);
+    wh_head_tiles(paged, kv_head, keys, values);
     keys->pages = values->pages = paged->table(paged, sequence);
 }
 
@@ -65,8 +64,8 @@ void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int
     const wh_page_layout *layout = &from->layout;
     for (int head = 0; head < layout->shape.kv_heads; head++) {
         wh_tiles to_keys, to_values, from_keys, from_values;
-        head_tiles(to, head, &to_keys, &to_values);
-        head_tiles(from, head, &from_keys, &from_values);
+        wh_head_tiles(to, head, &to_keys, &to_values);
+        wh_head_tiles(from, head, &from_keys, &from_values);
         char *keys = wh_page_address(&to_keys, to_page),
              *values = wh_page_address(&to_values, to_page);
         memcpy(keys, wh_page_address(&from_keys, from_page), layout->keys.bytes);
@@ -99,14 +98,19 @@ static const int32_t *callers_table(const wh_paged *paged, int sequence) {
 wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged) {
     WH_REQUIRE(pages->data);
     WH_REQUIRE(pages->tables);
-    *paged = (wh_paged){.data = pages->data, .owner = pages->tables, .table = callers_table};
+    *paged = (wh_paged){.data = pages->data,
+                        .device = pages->device,
+                        .owner = pages->tables,
+                        .table = callers_table};
     WH_TRY(wh_page_layout_of(&pages->shape, &paged->layout));
+    if (pages->device) WH_TRY(pages->device->check_shape(&paged->layout.shape));
     paged->slab_stride = pages->page_stride ? (int64_t)pages->page_stride : paged->layout.bytes;
     return wh_check_range("page_stride", paged->slab_stride, paged->layout.bytes,
                           INT64_MAX / wh_max(pages->page_count, 1));
 }
 
-wh_status wh_write_of(const wh_new_tokens *tokens, const wh_kv_shape *shape, wh_write *write) {
+wh_status wh_write_of(const wh_new_tokens *tokens, const wh_paged *paged, wh_write *write) {
+    const wh_kv_shape *shape = &paged->layout.shape;
     WH_REQUIRE(tokens);
     write->counts = (wh_counts){tokens->tokens, tokens->token_counts};
     WH_TRY(wh_get_kernels(&write->kernels));
@@ -114,8 +118,10 @@ wh_status wh_write_of(const wh_new_tokens *tokens, const wh_kv_shape *shape, wh_
     WH_TRY(wh_resolve_threads(tokens->threads, &write->threads));
     WH_TRY(wh_check_counts("new tokens", write->counts, write->batch, &write->total));
     WH_TRY(wh_view_of("k", &tokens->k, write->total, shape->kv_heads, shape->head_dim, &write->k));
-    if (shape->latent) return WH_OK;
-    return wh_view_of("v", &tokens->v, write->total, shape->kv_heads, shape->value_dim, &write->v);
+    if (!shape->latent)
+        WH_TRY(wh_view_of("v", &tokens->v, write->total, shape->kv_heads, shape->value_dim,
+                          &write->v));
+    return paged->device ? paged->device->check_write(paged->device, write, paged) : WH_OK;
 }
 
 typedef struct writing {
@@ -126,17 +132,16 @@ typedef struct writing {
 } writing;
 
 /* One head of the tokens that go into one page. */
-static void write_tile(const writing *w, int sequence, int64_t earlier, int token, int count,
-                       int head) {
+static void write_tile(const writing *w, const wh_write_run *run, int head) {
     const wh_page_layout *layout = &w->paged->layout;
-    int position = w->positions[sequence] + token;
+    int sequence = run->sequence, position = run->position;
     wh_tiles key_tiles, value_tiles;
     wh_paged_tiles(w->paged, sequence, head, &key_tiles, &value_tiles);
     wh_packing keys = {
-        .from = wh_view_row(&w->write->k, sequence, earlier, token, head),
+        .from = wh_view_row(&w->write->k, sequence, run->earlier, run->token, head),
         .from_type = w->write->k.type,
         .from_stride = w->write->k.token_stride,
-        .count = count,
+        .count = run->count,
         .width = layout->shape.head_dim,
         .to = wh_tile_address(&key_tiles, position),
         .panel = &layout->keys,
@@ -146,7 +151,7 @@ static void write_tile(const writing *w, int sequence, int64_t earlier, int toke
     w->write->kernels->pack_columns(&keys);
     if (layout->shape.latent) return;
     wh_packing values = keys;
-    values.from = wh_view_row(&w->write->v, sequence, earlier, token, head);
+    values.from = wh_view_row(&w->write->v, sequence, run->earlier, run->token, head);
     values.from_type = w->write->v.type;
     values.from_stride = w->write->v.token_stride;
     values.width = layout->shape.value_dim;
@@ -160,26 +165,21 @@ static void write_tile(const writing *w, int sequence, int64_t earlier, int toke
 static void write_share(void *context, int64_t share, int worker) {
     (void)worker;
     const writing *w = context;
-    int64_t earlier = 0, turn = 0;
-    for (int b = 0; b < w->write->batch; b++) {
-        int tokens = wh_count(w->write->counts, b);
-        for (int token = 0, count; token < tokens; token += count) {
-            int room = WH_PAGE_TOKENS - (w->positions[b] + token) % WH_PAGE_TOKENS;
-            count = (int)wh_min(room, tokens - token);
-            for (int head = 0; head < w->paged->layout.shape.kv_heads; head++)
-                if (turn++ % w->shares == share) write_tile(w, b, earlier, token, count, head);
-        }
-        earlier += tokens;
-    }
+    int64_t turn = 0;
+    for (wh_write_run run = {0}; wh_next_run(w->write, w->positions, &run);)
+        for (int head = 0; head < w->paged->layout.shape.kv_heads; head++)
+            if (turn++ % w->shares == share) write_tile(w, &run, head);
 }
 
-void wh_write_pages(const wh_write *write, const wh_paged *paged, const int32_t *positions) {
+wh_status wh_write_pages(const wh_write *write, const wh_paged *paged, const int32_t *positions) {
+    if (paged->device) return paged->device->write(paged->device, write, paged, positions);
     /* A lone token touches as much memory as a vector of them. */
     enum { PARALLEL_BYTES = 64 << 10 };
     int64_t tokens = write->total + (int64_t)write->batch * WH_COLUMN_MULTIPLE / 2;
     bool large = tokens > PARALLEL_BYTES * WH_PAGE_TOKENS / paged->layout.bytes;
     writing w = {write, paged, positions, large ? write->threads : 1};
     wh_parallel_for(w.shares, w.shares, write_share, &w);
+    return WH_OK;
 }
 
 wh_status wh_pages_write(const wh_pages *pages, const int32_t *positions,
@@ -189,13 +189,12 @@ wh_status wh_pages_write(const wh_pages *pages, const int32_t *positions,
     wh_paged paged;
     wh_write write;
     WH_TRY(wh_paged_of_pages(pages, &paged));
-    WH_TRY(wh_write_of(tokens, &paged.layout.shape, &write));
+    WH_TRY(wh_write_of(tokens, &paged, &write));
     for (int b = 0; b < write.batch; b++) {
         int count = wh_count(write.counts, b);
         WH_TRY(wh_check_range("a position", positions[b], 0, WH_MAX_TOKENS - count));
         WH_TRY(wh_check_page_table(pages->tables, WH_PAGE_TOKENS, pages->page_count, b,
                                    positions[b], positions[b] + count));
     }
-    wh_write_pages(&write, &paged, positions);
-    return WH_OK;
+    return wh_write_pages(&write, &paged, positions);
 }

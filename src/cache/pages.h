@@ -2,11 +2,14 @@
 #ifndef WH_CACHE_PAGES_H
 #define WH_CACHE_PAGES_H
 
+#include <assert.h>
+
+#include "base/device.h"
 #include "base/tensor.h"
 #include "kernels/kernels.h"
 #include "writehead/cache.h"
 
-_Static_assert(WH_PAGE_TOKENS == WH_TILE, "a page holds one tile of each head");
+static_assert(WH_PAGE_TOKENS == WH_TILE, "a page holds one tile of each head");
 
 /* One layer's page holds a tile of keys and a tile of values for each KV head. */
 typedef struct wh_page_layout {
@@ -22,6 +25,7 @@ wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout);
  * one stream of memory. The caller's pages are slabs of one. */
 typedef struct wh_paged {
     char *data;
+    wh_device *device;
     int slab_shift;
     int64_t slab_stride;
     wh_page_layout layout;
@@ -30,8 +34,16 @@ typedef struct wh_paged {
     const int32_t *(*table)(const struct wh_paged *paged, int sequence);
 } wh_paged;
 
-void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
-                    wh_tiles *values);
+static inline int64_t wh_head_stride(const wh_paged *paged) {
+    return paged->layout.head_bytes << paged->slab_shift;
+}
+
+WH_PRIVATE_API void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *keys,
+                                   wh_tiles *values);
+
+/* The same without a page table. */
+WH_PRIVATE_API void wh_head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys,
+                                  wh_tiles *values);
 
 /* Copies a page's first `tokens` tokens, and zeroes what its other slots hold. */
 void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int32_t from_page,
@@ -52,9 +64,30 @@ typedef struct wh_write {
     wh_view k, v; /* a latent has no v */
 } wh_write;
 
-wh_status wh_write_of(const wh_new_tokens *tokens, const wh_kv_shape *shape, wh_write *write);
+wh_status wh_write_of(const wh_new_tokens *tokens, const wh_paged *paged, wh_write *write);
 
-/* Stores sequence b's tokens from positions[b] on. */
-void wh_write_pages(const wh_write *write, const wh_paged *paged, const int32_t *positions);
+/* New tokens that go into one page. */
+typedef struct wh_write_run {
+    int sequence, token, count; /* token counts from the sequence's first new one */
+    int position;
+    int64_t earlier; /* the new tokens of the sequences before */
+} wh_write_run;
+
+/* Moves on to the next run, or from a zeroed one to the first. False after the last. */
+static inline bool wh_next_run(const wh_write *write, const int32_t *positions, wh_write_run *run) {
+    run->token += run->count;
+    while (run->token == wh_count(write->counts, run->sequence)) {
+        run->earlier += run->token;
+        run->token = 0;
+        if (++run->sequence == write->batch) return false;
+    }
+    run->position = positions[run->sequence] + run->token;
+    run->count = (int)wh_min(WH_PAGE_TOKENS - run->position % WH_PAGE_TOKENS,
+                             wh_count(write->counts, run->sequence) - run->token);
+    return true;
+}
+
+/* Stores sequence b's tokens from positions[b] on. Only a device can fail. */
+wh_status wh_write_pages(const wh_write *write, const wh_paged *paged, const int32_t *positions);
 
 #endif

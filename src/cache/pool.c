@@ -6,18 +6,21 @@
 #include "base/memory.h"
 #include "base/sizes.h"
 
-wh_status wh_pool_init(wh_pool *pool, wh_trie *trie, int group, int32_t pages, size_t page_bytes) {
-    *pool = (wh_pool){.trie = trie, .group = group};
+wh_status wh_pool_init(wh_pool *pool, wh_trie *trie, int group, int32_t pages, size_t page_bytes,
+                       wh_device *device) {
+    *pool = (wh_pool){.trie = trie, .group = group, .device = device};
     wh_list_init(&pool->cached);
     WH_TRY(wh_slabs_init(&pool->slabs, pages));
     pool->bytes = wh_size_mul(wh_round_up(pages, 1 << pool->slabs.shift), page_bytes);
-    pool->data = wh_map(pool->bytes, "the cache's pages");
+    if (device) WH_TRY(device->allocate(device, pool->bytes, &pool->data));
+    else pool->data = wh_map(pool->bytes, "the cache's pages");
     if (pool->data) pool->pages = wh_calloc(pages, sizeof *pool->pages, "a list of pages");
     return pool->pages ? WH_OK : WH_NO_MEMORY;
 }
 
 void wh_pool_free(wh_pool *pool) {
-    wh_unmap(pool->data, pool->bytes);
+    if (pool->device) pool->device->release(pool->device, pool->data);
+    else wh_unmap(pool->data, pool->bytes);
     wh_slabs_free(&pool->slabs);
     free(pool->pages);
 }

@@ -2,6 +2,7 @@
 #ifndef WH_CACHE_POOL_H
 #define WH_CACHE_POOL_H
 
+#include "base/device.h"
 #include "cache/slabs.h"
 #include "cache/trie.h"
 
@@ -15,6 +16,7 @@ typedef struct wh_page {
 typedef struct wh_pool {
     wh_trie *trie;
     int group;
+    wh_device *device;
     char *data; /* [slabs][the group's layers], each a slab as wh_paged describes it */
     size_t bytes;
     wh_slabs slabs;
@@ -24,7 +26,8 @@ typedef struct wh_pool {
 } wh_pool;
 
 /* The caller frees the pool, even after a failure. A zeroed one may be freed too. */
-wh_status wh_pool_init(wh_pool *pool, wh_trie *trie, int group, int32_t pages, size_t page_bytes);
+wh_status wh_pool_init(wh_pool *pool, wh_trie *trie, int group, int32_t pages, size_t page_bytes,
+                       wh_device *device);
 void wh_pool_free(wh_pool *pool);
 
 static inline int32_t wh_pool_available(const wh_pool *pool) {

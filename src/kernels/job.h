@@ -16,6 +16,12 @@ static inline int wh_tree_split(int begin, int end) {
     return (end - 1) >> level << level;
 }
 
+/* Whether, of three nodes side by side, the middle one is nearer kin to `one` than to `other`. Each
+ * is named by any of its segments. */
+WH_ANY_DEVICE bool wh_tree_joins(int one, int middle, int other) {
+    return (middle ^ one) < (middle ^ other);
+}
+
 /* The states that a row needs at once, to walk a tree over this many segments. */
 static inline int wh_tree_levels(int segments) { return 33 - __builtin_clz(segments | 1); }
 
@@ -24,7 +30,7 @@ static inline int wh_tree_levels(int segments) { return 33 - __builtin_clz(segme
  * A state whose sum is 0 has seen no key, and its other entries mean nothing. */
 enum { WH_STATE_MAX, WH_STATE_SUM, WH_STATE_VALUES = WH_COLUMN_MULTIPLE };
 
-static inline int wh_state_floats(int value_dim) {
+WH_ANY_DEVICE int wh_state_floats(int value_dim) {
     return WH_STATE_VALUES + (int)wh_round_up(value_dim, WH_ROTATED_BLOCK);
 }
 
@@ -83,16 +89,16 @@ typedef struct wh_tiles {
     int64_t token_stride;
 } wh_tiles;
 
-static inline char *wh_page_address(const wh_tiles *tiles, int32_t page) {
+WH_ANY_DEVICE char *wh_page_address(const wh_tiles *tiles, int32_t page) {
     int32_t slab = page >> tiles->slab_shift, within = page - (slab << tiles->slab_shift);
     return tiles->data + slab * tiles->slab_stride + within * tiles->page_stride;
 }
 
-static inline char *wh_tile_address(const wh_tiles *tiles, int token) {
+WH_ANY_DEVICE char *wh_tile_address(const wh_tiles *tiles, int token) {
     return wh_page_address(tiles, tiles->pages[token / WH_TILE]);
 }
 
-static inline char *wh_row_address(const wh_tiles *tiles, int token) {
+WH_ANY_DEVICE char *wh_row_address(const wh_tiles *tiles, int token) {
     if (!tiles->page_tokens) return tiles->data + token * tiles->token_stride;
     return tiles->data + tiles->pages[token / tiles->page_tokens] * tiles->page_stride +
            token % tiles->page_tokens * tiles->token_stride;

@@ -17,6 +17,7 @@ enum {
     WH_TILE = 64,            /* tokens */
     WH_COLUMN_MULTIPLE = 16, /* the lanes of the widest vector */
     WH_ROTATED_BLOCK = 32,
+    WH_OUTLIER_MEDIANS = 6, /* an int8 anchor keeps the elements this far above the median size */
 };
 
 typedef struct wh_panel {
@@ -30,12 +31,12 @@ typedef struct wh_panel {
 static inline bool wh_is_coded(wh_type type) { return type == WH_INT8 || type == WH_INT4; }
 
 /* A coded row is padded with zeros before it is rotated. */
-static inline int wh_coded_width(int width) { return (width + 15) & -16; }
+WH_ANY_DEVICE int wh_coded_width(int width) { return (width + 15) & -16; }
 
 static inline wh_panel wh_panel_of(wh_type type, int depth, int columns) {
     int pack = type == WH_INT4 ? 8 : type == WH_INT8 ? 4 : type == WH_BF16 ? 2 : 1;
     int step_bytes = (int)wh_round_up(columns, WH_COLUMN_MULTIPLE) * (type == WH_F16 ? 2 : 4);
-    return (wh_panel){type, pack, step_bytes, .bytes = wh_ceil_div(depth, pack) * step_bytes};
+    return (wh_panel){type, pack, step_bytes, 0, 0, wh_ceil_div(depth, pack) * step_bytes};
 }
 
 wh_panel wh_key_panel(wh_type type, int head_dim);

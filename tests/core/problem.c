@@ -139,7 +139,8 @@ wh_pages poisoned_pages(const problem *p) {
                                 .value_dim = d->value_dim,
                                 .type = p->page_key_type ? p->page_key_type : p->k.type,
                                 .value_type = p->page_value_type ? p->page_value_type : p->v.type,
-                                .latent = p->latent}};
+                                .latent = p->latent},
+                      .device = d->device};
     pages.tables = shuffled_tables(p, WH_PAGE_TOKENS, &pages.page_count);
     size_t bytes;
     assert_ok(wh_page_bytes(&pages.shape, &bytes));

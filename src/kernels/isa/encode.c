@@ -31,12 +31,11 @@ static float encode(wh_type type, float *x, int width, uint8_t *codes) {
 /* A tile's keys are stored as differences from its first. Subtracting it doubles the variance of a
  * channel without a bias, which int8 is fine enough to feel, so int8 keeps only the outliers. */
 static void choose_anchor(wh_type type, const float *key, int width, uint16_t *anchor) {
-    enum { OUTLIER_MEDIANS = 6 };
     KERNEL(convert)(anchor, WH_BF16, key, WH_F32, wh_coded_width(width));
     for (int i = 0; i < width; i++) {
         int dwarfed = 0;
         for (int j = 0; type == WH_INT8 && j < width; j++)
-            dwarfed += OUTLIER_MEDIANS * fabsf(key[j]) < fabsf(key[i]);
+            dwarfed += WH_OUTLIER_MEDIANS * fabsf(key[j]) < fabsf(key[i]);
         bool is_finite = (anchor[i] & 0x7f80) != 0x7f80;
         if (!is_finite || (type == WH_INT8 && 2 * dwarfed <= width && width > 2)) anchor[i] = 0;
     }

@@ -1,0 +1,21 @@
+# libwritehead-cuda. The CUDA runtime is linked statically, so it needs only the driver to run.
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12.1 REQUIRED) # the first with arguments of more than 4 KiB
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+file(GLOB cuda_kernels CONFIGURE_DEPENDS src/cuda/kernels/*.cu)
+add_objects(cuda cuda)
+target_sources(cuda PRIVATE ${cuda_kernels})
+target_link_libraries(cuda PUBLIC CUDA::cudart_static)
+# -fmad=false is for identical bits, like -ffp-contract=off.
+set(cuda_flags -fmad=false --threads=0 -Xptxas=--warn-on-spills
+               $<$<BOOL:${WRITEHEAD_WERROR}>:-Werror=all-warnings>)
+target_compile_options(cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
+add_public_library(writehead-cuda cuda)
+target_link_libraries(writehead-cuda PUBLIC writehead)
+# Another runtime in the process, such as PyTorch's, must not be mixed with this one.
+target_link_options(writehead-cuda PRIVATE LINKER:--exclude-libs,ALL)

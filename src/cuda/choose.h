@@ -1,0 +1,11 @@
+/* What a GPU takes, and the kernel and the shared memory that a call gets. */
+#ifndef WH_CUDA_CHOOSE_H
+#define WH_CUDA_CHOOSE_H
+
+#include "cuda/gpu.h"
+
+/* Refuses, by name, what the kernels lack. */
+wh_status wh_choose_kernel(const wh_gpu *gpu, const wh_call *call, const void **kernel,
+                           wh_shared_layout *shared);
+
+#endif

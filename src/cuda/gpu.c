@@ -1,0 +1,142 @@
+/* Opens a GPU, and looks after its memory. */
+#include "cuda/gpu.h"
+
+#include <stdlib.h>
+
+#include "writehead/cuda.h"
+
+wh_status wh_cuda_status(cudaError_t error, const char *what) {
+    if (error == cudaSuccess) return WH_OK;
+    cudaGetLastError(); /* or the runtime would report it again */
+    return WH_FAIL(error == cudaErrorMemoryAllocation ? WH_NO_MEMORY : WH_DEVICE,
+                   "CUDA failed to %s: %s", what, cudaGetErrorString(error));
+}
+
+wh_status wh_gpu_enter(const wh_gpu *gpu, int *previous) {
+    WH_TRY(wh_cuda_status(cudaGetDevice(previous), "find the current GPU"));
+    if (*previous == gpu->ordinal) return WH_OK;
+    return wh_cuda_status(cudaSetDevice(gpu->ordinal), "choose the GPU");
+}
+
+void wh_gpu_leave(const wh_gpu *gpu, int previous) {
+    if (previous != gpu->ordinal) cudaSetDevice(previous);
+}
+
+wh_status wh_gpu_check_memory(const wh_gpu *gpu, const char *name, const void *data,
+                              int alignment) {
+    if ((uintptr_t)data % alignment)
+        return WH_FAIL(WH_INVALID, "on a GPU, %s must be aligned to %d bytes", name, alignment);
+    struct cudaPointerAttributes found;
+    WH_TRY(wh_cuda_status(cudaPointerGetAttributes(&found, data), "look up a pointer"));
+    if (found.type == cudaMemoryTypeDevice && found.device != gpu->ordinal)
+        return WH_FAIL(WH_INVALID, "%s is on GPU %d, not on GPU %d", name, found.device,
+                       gpu->ordinal);
+    if (found.type != cudaMemoryTypeUnregistered) return WH_OK;
+    /* What a graph allocates for itself does not exist while it is captured. */
+    enum cudaStreamCaptureStatus capture;
+    WH_TRY(wh_cuda_status(cudaStreamIsCapturing(gpu->stream, &capture), "look at the stream"));
+    if (capture == cudaStreamCaptureStatusActive) return WH_OK;
+    return WH_FAIL(WH_INVALID, "%s is in the CPU's memory, but the call is on a GPU", name);
+}
+
+static wh_status allocate(wh_device *device, size_t bytes, char **data) {
+    int previous;
+    WH_TRY(wh_gpu_enter(wh_gpu_of(device), &previous));
+    wh_status status = wh_cuda_status(cudaMalloc((void **)data, bytes), "allocate");
+    wh_gpu_leave(wh_gpu_of(device), previous);
+    if (status != WH_OK)
+        wh_set_error("%zu bytes for the cache's pages: %s", bytes, wh_last_error());
+    return status;
+}
+
+static void release(wh_device *device, char *data) {
+    (void)device;
+    cudaFree(data); /* which waits for the work that uses it */
+}
+
+static wh_status find(int ordinal) {
+    int count = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    if (error == cudaErrorInsufficientDriver)
+        return WH_FAIL(WH_DEVICE,
+                       "there is no NVIDIA driver, or it is older than CUDA %d.%d, which writehead "
+                       "was built with",
+                       CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    WH_TRY(wh_cuda_status(error, "find a GPU"));
+    if (ordinal >= 0 && ordinal < count) return WH_OK;
+    return WH_FAIL(WH_DEVICE, "there is no GPU %d; this machine has %d", ordinal, count);
+}
+
+static wh_status read_limits(wh_gpu *gpu) {
+    enum { OLDEST = 8 };
+    int major = 0;
+    const struct {
+        enum cudaDeviceAttr name;
+        int *value;
+    } limits[] = {
+        {cudaDevAttrComputeCapabilityMajor, &major},
+        {cudaDevAttrMultiProcessorCount, &gpu->multiprocessors},
+        {cudaDevAttrMaxSharedMemoryPerBlockOptin, &gpu->block_shared_bytes},
+        {cudaDevAttrMaxSharedMemoryPerMultiprocessor, &gpu->multiprocessor_shared_bytes},
+    };
+    for (size_t i = 0; i < WH_COUNT(limits); i++)
+        WH_TRY(wh_cuda_status(cudaDeviceGetAttribute(limits[i].value, limits[i].name, gpu->ordinal),
+                              "read the GPU's limits"));
+    if (major >= OLDEST) return WH_OK;
+    return WH_FAIL(WH_UNSUPPORTED, "GPU %d has compute capability %d; writehead needs %d or later",
+                   gpu->ordinal, major, OLDEST);
+}
+
+/* The pool keeps what it is given back, so that a steady run of calls allocates nothing new. */
+static wh_status set_up(wh_gpu *gpu) {
+    WH_TRY(read_limits(gpu));
+    for (const wh_attend_kernel *k = wh_attend_kernels; k->rows; k++)
+        for (int bf16 = 0; bf16 < 2; bf16++)
+            WH_TRY(wh_cuda_status(cudaFuncSetAttribute(bf16 ? k->bf16 : k->f16,
+                                                       cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                       gpu->block_shared_bytes),
+                                  "load the kernels"));
+    struct cudaMemPoolProps pool = {
+        .allocType = cudaMemAllocationTypePinned,
+        .location = {.type = cudaMemLocationTypeDevice, .id = gpu->ordinal}};
+    WH_TRY(wh_cuda_status(cudaMemPoolCreate(&gpu->pool, &pool), "create a memory pool"));
+    uint64_t kept = UINT64_MAX;
+    return wh_cuda_status(
+        cudaMemPoolSetAttribute(gpu->pool, cudaMemPoolAttrReleaseThreshold, &kept),
+        "set up a memory pool");
+}
+
+wh_status wh_cuda_create(int ordinal, wh_device **device) {
+    WH_REQUIRE(device);
+    WH_TRY(find(ordinal));
+    wh_gpu *gpu = wh_calloc(1, sizeof *gpu, "a device");
+    if (!gpu) return WH_NO_MEMORY;
+    gpu->ordinal = ordinal;
+    gpu->device = (wh_device){.describe = wh_gpu_describe,
+                              .check_shape = wh_gpu_check_shape,
+                              .run = wh_gpu_run,
+                              .allocate = allocate,
+                              .release = release,
+                              .copy_page = wh_gpu_copy_page,
+                              .check_write = wh_gpu_check_write,
+                              .write = wh_gpu_write};
+    int previous;
+    wh_status status = wh_gpu_enter(gpu, &previous);
+    if (status == WH_OK) {
+        status = set_up(gpu);
+        wh_gpu_leave(gpu, previous);
+    }
+    if (status == WH_OK) *device = &gpu->device;
+    else wh_cuda_destroy(&gpu->device);
+    return status;
+}
+
+void wh_cuda_destroy(wh_device *device) {
+    wh_gpu *gpu = wh_gpu_of(device);
+    if (!gpu) return;
+    if (gpu->pool) cudaMemPoolDestroy(gpu->pool);
+    wh_buffer_free(&gpu->lists);
+    free(gpu);
+}
+
+void wh_cuda_set_stream(wh_device *device, void *stream) { wh_gpu_of(device)->stream = stream; }

@@ -1,0 +1,171 @@
+/* Each instruction as the PTX manual lays its operands out over the lanes. */
+#include "instructions.h"
+
+#include <string.h>
+
+#include "block.h"
+
+enum { CHUNK = 16 };
+
+uint32_t model_pack(wh_type type, float low, float high) {
+    uint32_t pair = 0;
+    if (wh_convert(&pair, type, (float[]){low, high}, WH_F32, 2) != WH_OK)
+        model_fault(wh_last_error());
+    return pair;
+}
+
+static const float *widened(wh_type type) {
+    static float tables[2][1 << 16];
+    float *table = tables[type == WH_BF16];
+    for (int bits = 0xffff; table[1] == 0 && bits > 0; bits--)
+        if (wh_convert(&table[bits], WH_F32, &(uint16_t){(uint16_t)bits}, type, 1) != WH_OK)
+            model_fault(wh_last_error());
+    return table;
+}
+
+float model_widen(wh_type type, uint16_t bits) { return widened(type)[bits]; }
+
+static void vote(void *const operands[MODEL_WARP]) {
+    bool any = false;
+    for (int lane = 0; lane < MODEL_WARP; lane++) any |= *(bool *)operands[lane];
+    for (int lane = 0; lane < MODEL_WARP; lane++) *(bool *)operands[lane] = any;
+}
+
+bool model_any(bool condition) {
+    model_converge(vote, &condition);
+    return condition;
+}
+
+typedef struct shuffling {
+    uint32_t given, taken;
+    int bit;
+} shuffling;
+
+static void shuffle(void *const operands[MODEL_WARP]) {
+    for (int lane = 0; lane < MODEL_WARP; lane++) {
+        shuffling *own = operands[lane];
+        own->taken = ((shuffling *)operands[lane ^ own->bit])->given;
+    }
+}
+
+void model_exchange(void *word, int bit) {
+    shuffling s = {.bit = bit};
+    memcpy(&s.given, word, sizeof s.given);
+    model_converge(shuffle, &s);
+    memcpy(word, &s.taken, sizeof s.taken);
+}
+
+typedef struct fragments {
+    wh_type type;
+    float *c;
+    const uint32_t *a;
+    uint32_t b[2];
+} fragments;
+
+/* "Matrix fragments for mma.m16n8k16 with floating point type": a0 to a7, b0 to b3 and c0 to c3. */
+static void multiply(void *const operands[MODEL_WARP]) {
+    const float *real = widened(((fragments *)operands[0])->type);
+    double a[16][16], b[8][16];
+    for (int lane = 0; lane < MODEL_WARP; lane++) {
+        const fragments *f = operands[lane];
+        int group = lane >> 2, place = lane % 4;
+        for (int i = 0; i < 8; i++) {
+            int row = i < 2 || (i >= 4 && i < 6) ? group : group + 8;
+            a[row][place * 2 + (i & 1) + (i < 4 ? 0 : 8)] =
+                real[f->a[i / 2] >> i % 2 * 16 & 0xffff];
+        }
+        for (int i = 0; i < 4; i++)
+            b[group][place * 2 + (i & 1) + (i < 2 ? 0 : 8)] =
+                real[f->b[i / 2] >> i % 2 * 16 & 0xffff];
+    }
+    for (int lane = 0; lane < MODEL_WARP; lane++) {
+        float *c = ((fragments *)operands[lane])->c;
+        for (int i = 0; i < 4; i++) {
+            const double *row = a[(lane >> 2) + (i < 2 ? 0 : 8)],
+                         *column = b[lane % 4 * 2 + (i & 1)];
+            double sum = c[i];
+            for (int k = 0; k < 16; k++) sum += row[k] * column[k];
+            c[i] = (float)sum;
+        }
+    }
+}
+
+void model_mma(wh_type type, float c[4], const uint32_t a[4], uint32_t b0, uint32_t b1) {
+    model_converge(multiply, &(fragments){type, c, a, {b0, b1}});
+}
+
+static size_t shared_offset(const char *chunk) {
+    size_t offset = (uintptr_t)chunk - (uintptr_t)model_place.shared;
+    if (offset % CHUNK || offset >= model_place.shared_bytes)
+        model_fault("16 bytes are not aligned, or not in shared memory");
+    return offset;
+}
+
+typedef struct loading {
+    uint32_t *r;
+    const char *row;
+    bool transposed;
+} loading;
+
+/* Four lanes in a row take each of a matrix's rows, or with .trans each of its columns. */
+static void load(void *const operands[MODEL_WARP]) {
+    for (int matrix = 0; matrix < 4; matrix++) {
+        uint16_t m[8][8];
+        unsigned banks = 0;
+        for (int row = 0; row < 8; row++) {
+            const char *from = ((loading *)operands[8 * matrix + row])->row;
+            banks |= 1U << shared_offset(from) / CHUNK % 8;
+            memcpy(m[row], from, CHUNK);
+        }
+        if (banks != 0xff) model_fault("a matrix's rows share a bank");
+        for (int lane = 0; lane < MODEL_WARP; lane++) {
+            const loading *l = operands[lane];
+            int i = lane / 4, j = lane % 4 * 2;
+            l->r[matrix] = l->transposed ? m[j][i] | (uint32_t)m[j + 1][i] << 16
+                                         : m[i][j] | (uint32_t)m[i][j + 1] << 16;
+        }
+    }
+}
+
+void model_load_matrices(uint32_t r[4], const char *row, bool transposed) {
+    model_converge(load, &(loading){r, row, transposed});
+}
+
+enum { MOST_COPIES = 256 };
+
+/* A thread's unfinished copies, as a ring. */
+static struct copies {
+    struct copy {
+        char *to;
+        const char *from;
+        int bytes;
+        unsigned group;
+    } ring[MOST_COPIES];
+    unsigned begin, end, groups;
+} copies_of[MODEL_MOST_THREADS];
+
+void model_copy(char *to, const char *from, int bytes) {
+    struct copies *c = &copies_of[model_place.thread];
+    shared_offset(to);
+    if (!from || (uintptr_t)from % CHUNK || bytes < 0 || bytes > CHUNK)
+        model_fault("a copy's source is not aligned, or its size is not from 0 to 16");
+    if (c->end - c->begin == MOST_COPIES) model_fault("too many copies are in flight");
+    c->ring[c->end++ % MOST_COPIES] =
+        (struct copy){memset(to, 0xff, CHUNK), from, bytes, c->groups};
+}
+
+void model_commit(void) { copies_of[model_place.thread].groups++; }
+
+void model_await(int unfinished) {
+    struct copies *c = &copies_of[model_place.thread];
+    for (; c->begin != c->end; c->begin++) {
+        const struct copy *next = &c->ring[c->begin % MOST_COPIES];
+        if (c->groups - next->group <= (unsigned)unfinished) break;
+        memcpy(memset(next->to, 0, CHUNK), next->from, next->bytes);
+    }
+}
+
+void model_end_copies(void) {
+    const struct copies *c = &copies_of[model_place.thread];
+    if (c->begin != c->end) model_fault("a thread ended with copies in flight");
+}
