@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.20)
-project(writehead VERSION 0.1.0 LANGUAGES C
+project(writehead VERSION 0.2.0 LANGUAGES C
         DESCRIPTION "Attention with shared keys and values for LLM inference")
 
 option(WRITEHEAD_ENGINE "Build libwritehead-engine and the writehead program" ON)
@@ -62,17 +62,20 @@ target_compile_definitions(core PRIVATE WH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(core PRIVATE OpenMP::OpenMP_C PUBLIC Threads::Threads m)
 include(cmake/kernels.cmake)
 
-# The Python wheel holds libwritehead alone, as one file inside the package.
+# The Python wheel holds no engine, and each library as one file inside the package.
 if(SKBUILD)
   add_library(writehead SHARED)
   target_link_libraries(writehead PRIVATE core)
   install(TARGETS writehead LIBRARY DESTINATION writehead)
-  return()
+  else()
+  add_public_library(writehead core)
 endif()
-add_public_library(writehead core)
 
 if(WRITEHEAD_CUDA)
   include(cmake/cuda.cmake)
+endif()
+if(SKBUILD)
+  return()
 endif()
 
 if(WRITEHEAD_ENGINE)
@@ -98,7 +101,7 @@ if(WRITEHEAD_ENGINE)
 endif()
 
 include(CMakePackageConfigHelpers)
-write_basic_package_version_file(writehead-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(writehead-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(DIRECTORY include/writehead TYPE INCLUDE)
 install(EXPORT writehead NAMESPACE writehead:: FILE writehead-config.cmake
         DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/writehead)

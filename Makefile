@@ -4,22 +4,25 @@ BUILD ?= build
 PREFIX ?= /usr/local
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VENV ?= .venv
+PYTHON ?= python3
 
 export CMAKE_GENERATOR ?= Ninja
 export WRITEHEAD_BUILD := $(BUILD)
 export WRITEHEAD_LIBRARY := $(BUILD)/libwritehead.so
-configure = cmake -S . -B "$(BUILD)" --log-level=WARNING $(CMAKE_FLAGS)
+configure = cmake -S . -B "$(BUILD)" --log-level=WARNING $(if $(CUDA),-DWRITEHEAD_CUDA=$(CUDA)) \
+    $(CMAKE_FLAGS)
 python = "$(VENV)/bin/python"
 # An environment that the user names is theirs, and is used as it is.
 environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python lint bench install clean
+.PHONY: all demo test test-c test-python lint bench check-gpu install clean
 
 all:
 	@scripts/install-packages build
 	$(configure)
-	cmake --build "$(BUILD)" --target program writehead-engine
+	cmake --build "$(BUILD)" --target program writehead-engine \
+	    $(if $(filter 1,$(CUDA)),writehead-cuda)
 
 demo: all
 	@scripts/demo "$(BUILD)/writehead" "$(MODEL)"
@@ -44,6 +47,12 @@ lint: $(environment)
 bench: all $(environment)
 	PYTHONPATH=python $(python) -m bench --program "$(BUILD)/writehead" \
 	    $(addprefix --ggml ,$(GGML)) $(BENCH_FLAGS)
+
+# It installs nothing, and takes PyTorch from the machine's own Python.
+check-gpu:
+	cmake -S . -B "$(BUILD)-gpu" --log-level=WARNING -DWRITEHEAD_CUDA=ON -DWRITEHEAD_ENGINE=OFF
+	cmake --build "$(BUILD)-gpu" --target writehead-cuda
+	scripts/check-gpu "$(BUILD)-gpu" "$(PYTHON)"
 
 install: all
 	cmake --install "$(BUILD)" --prefix "$(PREFIX)"

@@ -61,6 +61,7 @@ CacheDesc = mirror(
     (c_void_p, "shapes windows"),
     (c_int64, "max_tokens max_window_tokens"),
     (c_int, "max_rewind"),
+    (c_void_p, "device"),
 )
 CacheUsage = mirror(
     "wh_cache_usage",
@@ -84,6 +85,7 @@ AttentionDesc = mirror(
     (c_int, "window"),
     (c_float, "scale softcap"),
     (c_int, "threads"),
+    (c_void_p, "device"),
 )
 PageTable = mirror("wh_page_table", (c_void_p, "pages"), (c_int, "count"))
 RowPages = mirror(
@@ -113,21 +115,23 @@ Gradients = mirror(
 Partial = mirror("wh_partial", (c_void_p, "out"), (c_int, "type"), (c_void_p, "lse"))
 
 
-def _load() -> ctypes.CDLL:
+def _find() -> Path:
     if path := os.environ.get("WRITEHEAD_LIBRARY"):
-        return ctypes.CDLL(os.path.abspath(path))
+        return Path(path).absolute()
     for folder in sys.modules["writehead"].__path__:  # An editable install has two.
         if (file := Path(folder, "libwritehead.so")).exists():
-            return ctypes.CDLL(str(file))
+            return file
     raise ImportError(
         "writehead's package lacks libwritehead.so: install it with pip, or set "
         "WRITEHEAD_LIBRARY to the library's path"
     )
 
 
+LIBRARY_PATH = _find()
+
 # Its calls release the GIL. They have no argtypes, which would double their cost, so a bare int is
 # passed as a C int, and a pointer must be bytes or a ctypes object.
-library = _load()
+library = ctypes.CDLL(str(LIBRARY_PATH))
 library.wh_last_error.restype = c_char_p
 library.wh_version.restype = c_char_p
 library.wh_cache_get_usage.restype = CacheUsage

@@ -48,6 +48,14 @@ class Arrays(ABC):
     def run(self, name: str, function: Callable[[], Result], inputs: Sequence[Any]) -> Result:
         """Calls a function that reads the inputs' memory, and has no gradient."""
 
+    def device(self) -> int:
+        """The address of the wh_device that the arrays are on, or 0 for the CPU."""
+        return 0
+
+    def execute(self, function: Callable[..., int], *arguments: Any) -> int:
+        """Makes a C call that works on the arrays' device."""
+        return function(*arguments)
+
     def operator(self, inputs: Sequence[Any]) -> Callable[..., tuple[Any, Any]] | None:
         """The form of attention to call instead of C, if the library must see this call."""
         return None
@@ -122,5 +130,5 @@ def arrays_of(name: str, x: Any) -> Arrays:
         import writehead._tensors as tensors
 
         if isinstance(x, tensors.Tensor):
-            return tensors.TORCH
+            return tensors.arrays_for(x)
     raise TypeError(f"{name} is a {type(x).__name__}; it must be a NumPy array or a PyTorch tensor")

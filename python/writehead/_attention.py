@@ -155,6 +155,8 @@ def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
 
 
 def _merge(arrays: Arrays, pairs: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
+    if arrays.device():
+        raise NotImplementedError("merge is not implemented on a GPU")
     first = pairs[0][0]
     shape = tuple(first.shape)
     kept = []

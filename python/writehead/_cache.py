@@ -93,6 +93,14 @@ def _layers(count: int | None, **settings: Any) -> list[Layer]:
     ]
 
 
+def _device(name: Any) -> int:
+    if name is None or name == "cpu":
+        return 0
+    from writehead._gpu import device_named
+
+    return device_named(name)
+
+
 def _c_string(name: str, text: str | os.PathLike[str]) -> bytes:
     encoded = os.fsencode(text)
     if b"\0" in encoded:
@@ -116,6 +124,7 @@ class KVCache:
         max_tokens: the room in each layer, for all sequences and forks together. By default, what
             the machine's memory can hold, up to 2^24. It takes memory only as it is used.
         max_rewind: windows keep enough to truncate the latest append, and this many more tokens.
+        device: by default the CPU. On a CUDA GPU it needs max_tokens, and takes it all at once.
     """
 
     def __init__(
@@ -132,6 +141,7 @@ class KVCache:
         batch: int = 0,
         max_tokens: int | None = None,
         max_rewind: int = 0,
+        device: Any = None,
     ) -> None:
         shapes = _layers(
             layers,
@@ -144,7 +154,7 @@ class KVCache:
             window=window,
         )
         room = None if max_tokens is None else integer("max_tokens", max_tokens, 1, 2**62)
-        self._join(Pool(shapes, room, integer("max_rewind", max_rewind)))
+        self._join(Pool(shapes, room, integer("max_rewind", max_rewind), _device(device)))
         self.select([None] * integer("batch", batch, 0, _abi.MAX_BATCH))
 
     def _join(self, pool: Pool) -> None:
@@ -215,6 +225,8 @@ class KVCache:
         pool = self._open_pool()
         layer = integer("layer", layer, 0, len(pool.layers) - 1)
         kv_heads, head_dim, value_dim, _, _, latent, _ = pool.layers[layer]
+        if arrays.device() != pool.device:
+            raise ValueError("k is not on the cache's device, which KVCache's `device` sets")
         if latent != (v is None):
             raise ValueError(f"layer {layer} is latent, and takes no v" if latent else "v is None")
         if counts is not None:
@@ -231,9 +243,11 @@ class KVCache:
         threads = arrays.threads() if threads is None else integer("threads", threads, 1)
         new = _pack_new_tokens(batch, tokens, address_of(counts), *k_fields, *v_fields, threads)
         with pool.lock:
-            self._store(pool, layer, new, counts or [tokens] * batch)
+            self._store(arrays, pool, layer, new, counts or [tokens] * batch)
 
-    def _store(self, pool: Pool, layer: int, new_tokens: bytes, counts: Sequence[int]) -> None:
+    def _store(
+        self, arrays: Arrays, pool: Pool, layer: int, new_tokens: bytes, counts: Sequence[int]
+    ) -> None:
         pool.collect()
         is_first = not self._sequences
         if is_first:
@@ -242,7 +256,9 @@ class KVCache:
             raise ValueError(
                 f"k has a batch of {len(counts)}, but the cache has {self.batch} sequences"
             )
-        status = library.wh_cache_append(self._sequences.tobytes(), layer, new_tokens)
+        status = arrays.execute(
+            library.wh_cache_append, self._sequences.tobytes(), layer, new_tokens
+        )
         if status and is_first:
             self._select(pool, [])
         check(status)

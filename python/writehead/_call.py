@@ -158,6 +158,7 @@ class Call(Arguments):
                 scale or 0,
                 softcap or 0,
                 self.arrays.threads() if threads is None else integer("threads", threads, 1),
+                self.arrays.device(),
             )
         except (struct.error, OverflowError) as error:
             raise ValueError(f"a size, scale or softcap is out of C's range: {error}") from None
@@ -215,8 +216,8 @@ class Call(Arguments):
             packed, lse_address = self.pack_lse("lse", lse)
         extras = self.extras(lse_address)
         if self.batch:  # C takes 0 for 1.
-            q = pack_tensor(*self.q_fields)
-            check(library.wh_attention(self.desc, q, self.kv, pack_tensor(*fields), extras))
+            q, result = pack_tensor(*self.q_fields), pack_tensor(*fields)
+            check(self.arrays.execute(library.wh_attention, self.desc, q, self.kv, result, extras))
         if not with_lse:
             return out
         if (real := self.real_queries()) is not None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from writehead._arrays import arrays_of
 from writehead._call import Call, Options, empty_lse, empty_rows, empty_sink_gradients
 from writehead._tensors import TORCH, check_tensor
 
@@ -19,7 +20,7 @@ _TENSOR_INPUTS = 9
 
 
 def _call(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Call:
-    call = Call(TORCH, q, Options(*options))
+    call = Call(arrays_of("q", q), q, Options(*options))
     call.read_tensors(k, v)
     return call
 
@@ -120,8 +121,9 @@ def _as_tensor(x: Any, dtype: torch.dtype | None) -> Tensor | None:
 def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """Calls the operator with writehead.attention's arguments."""
     inputs = [check_tensor("q", q), check_tensor("k", k), check_tensor("v", v)]
-    if torch.is_autocast_enabled("cpu"):  # as PyTorch's own attention is cast
-        dtype = torch.get_autocast_dtype("cpu")
+    place = "cuda" if q.is_cuda else "cpu"
+    if torch.is_autocast_enabled(place):  # as PyTorch's own attention is cast
+        dtype = torch.get_autocast_dtype(place)
         lowered = (torch.float32, torch.float16, torch.bfloat16)
         inputs = [x.to(dtype) if x.dtype in lowered else x for x in inputs]
     mask = None if options.mask is None else check_tensor("mask", options.mask)

@@ -61,8 +61,12 @@ class _Torn:
 class Pool:
     """Every call on the cache or on one of its sequences is made under `lock`."""
 
-    def __init__(self, layers: Sequence[Layer], max_tokens: int | None, max_rewind: int) -> None:
-        self.layers = layers
+    def __init__(
+        self, layers: Sequence[Layer], max_tokens: int | None, max_rewind: int, device: int
+    ) -> None:
+        if device and max_tokens is None:
+            raise ValueError("a cache on a GPU takes all its memory at once, so give max_tokens")
+        self.layers, self.device = layers, device
         self.lock: threading.Lock | _Torn = threading.Lock()
         self.handle = c_void_p()
         self._abandoned: deque[int] = deque()
@@ -74,6 +78,7 @@ class Pool:
             windows=addressof(windows),
             max_tokens=max_tokens or 0,
             max_rewind=max_rewind,
+            device=device,
         )
         if max_tokens is None:
             _set_default_room(desc)

@@ -65,13 +65,17 @@ class _NoGradient(torch.autograd.Function):
 
 class TorchArrays(Arrays):
     float32 = torch.float32
+    place: Any = "the CPU"
+
+    def holds(self, x: Tensor) -> bool:
+        return x.is_cpu
 
     def borrow(self, name: str, x: Any) -> Borrowed:
         check_tensor(name, x)
         if type(x) is not Tensor and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise TypeError(f"{name} is a {type(x).__name__}, whose memory cannot be read directly")
-        if not x.is_cpu:
-            raise ValueError(f"{name} is on the device {x.device}; it must be on the CPU")
+        if not self.holds(x):
+            raise ValueError(f"{name} is on the device {x.device}; it must be on {self.place}")
         kind = TYPES.get(x.dtype)
         if kind is None:
             raise refuse_type(name, x.dtype)
@@ -98,8 +102,9 @@ class TorchArrays(Arrays):
         return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
 
     def operator(self, inputs: Sequence[Any]) -> Callable[..., tuple[Any, Any]] | None:
-        if _is_plain_inference(inputs):
-            return None
+        return None if _is_plain_inference(inputs) else self.dispatched()
+
+    def dispatched(self) -> Callable[..., tuple[Any, Any]]:
         import writehead._operators as operators
 
         return operators.attention
@@ -120,3 +125,11 @@ class TorchArrays(Arrays):
 
 
 TORCH = TorchArrays()
+
+
+def arrays_for(x: Tensor) -> TorchArrays:
+    if not x.is_cuda:
+        return TORCH
+    import writehead._gpu as gpu
+
+    return gpu.GpuArrays(x.device)

@@ -28,7 +28,7 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """torch.nn.functional's, in which is_causal puts the first query on the first key.
 
-    It refuses dropout, a mask that requires grad, float64, and tensors that are not on the CPU.
+    It refuses dropout, a mask that requires grad, float64, and on a GPU what its kernels lack.
     """
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but writehead has no dropout")

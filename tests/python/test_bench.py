@@ -11,8 +11,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-
 from bench import chart, report
 from bench.cases import PRECISIONS, Case
 from bench.contenders import Contender, Measurement, Peer, Workload

@@ -2,12 +2,9 @@
 
 import json
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from bench import serve, serve_heads
 from bench.cases import BenchError

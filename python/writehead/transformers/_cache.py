@@ -32,13 +32,13 @@ class PagedCache(Cache):
     ) -> None:
         if config.is_encoder_decoder:
             raise ValueError("a PagedCache is for decoder-only models; use this one's default")
-        settings = {
+        settings: dict[str, Any] = {
             "dtype": dtype,
             "value_dtype": value_dtype,
             "max_tokens": max_tokens,
             "max_rewind": max_rewind,
         }
-        KVCache(1, 1, **settings | {"dtype": dtype or "f32"}).close()  # refuses a bad setting now
+        KVCache(1, 1, dtype=dtype or "f32", value_dtype=value_dtype).close()  # refuses a bad type
         layers: list[Any] = DynamicCache(config=config).layers
         for index, layer in enumerate(layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):

@@ -17,7 +17,7 @@ class NewTokens:
     """
 
     def __init__(self, layer: "PagedLayer", keys: Tensor, values: Tensor) -> None:
-        self._layer = layer
+        self._layer, self._device = layer, keys.device
         self._unstored: tuple[Tensor, Tensor] | None = keys, values
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
@@ -28,7 +28,7 @@ class NewTokens:
         return self._layer.attend(query, options)
 
     def to(self, device: torch.device) -> "NewTokens":
-        return self if torch.device(device).type == "cpu" else self._refuse()
+        return self if torch.device(device) == self._device else self._refuse()
 
     @staticmethod
     def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
@@ -64,7 +64,8 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         _, kv_heads, _, head_dim = key_states.shape
-        settings = self.settings | {"dtype": self.settings["dtype"] or key_states.dtype}
+        settings: dict[str, Any] = {**self.settings, "device": key_states.device}
+        settings["dtype"] = settings["dtype"] or key_states.dtype
         self.pages = KVCache(
             kv_heads, head_dim, value_dim=value_states.shape[3], window=self.window, **settings
         )

@@ -162,18 +162,18 @@ static void multiply_by_tile(const wh_band *band, const wh_tile *t, const wh_ban
                              int width, const char *right, float *to, wh_span prefetch) {
     wh_panel panel = wh_key_panel(band->operand, width);
     int64_t stride = wh_operand_bytes(width, band->operand);
-    KERNEL(multiply)
-    (&(wh_product){.rows = t->rows,
-                   .columns = t->count,
-                   .depth = width,
-                   .a = left->rows + t->first_row * stride,
-                   .a_type = band->operand,
-                   .a_stride = stride,
-                   .b = right,
-                   .panel = &panel,
-                   .c = to,
-                   .c_stride = WH_TILE_STRIDE,
-                   .prefetch = prefetch});
+    wh_product product = {.rows = t->rows,
+                          .columns = t->count,
+                          .depth = width,
+                          .a = left->rows + t->first_row * stride,
+                          .a_type = band->operand,
+                          .a_stride = stride,
+                          .b = right,
+                          .panel = &panel,
+                          .c = to,
+                          .c_stride = WH_TILE_STRIDE,
+                          .prefetch = prefetch};
+    KERNEL(multiply)(&product);
 }
 
 /* sums += left^T right, over the tile's rows. f32 rows are a panel as they are. */
@@ -181,40 +181,45 @@ static void sum_over_rows(const wh_band *band, const wh_tile *t, const wh_band_o
                           int width, const float *right, float *sums, bool accumulate) {
     wh_type type = band->operand;
     wh_panel panel = wh_panel_of(type, t->rows, type == WH_F32 ? WH_TILE_STRIDE : WH_TILE);
-    if (type != WH_F32) KERNEL(pack_depths)
-    (&(wh_packing){(const char *)right, type, WH_TILE_STRIDE * sizeof(float), t->rows, WH_TILE,
-                   band->spare, &panel});
+    wh_packing packing = {.from = (const char *)right,
+                          .from_type = type,
+                          .from_stride = WH_TILE_STRIDE * sizeof(float),
+                          .count = t->rows,
+                          .width = WH_TILE,
+                          .to = band->spare,
+                          .panel = &panel};
+    if (type != WH_F32) KERNEL(pack_depths)(&packing);
     const char *block = left->columns + t->first_row / WH_BAND_BLOCK * columns_bytes(band, width);
-    KERNEL(multiply)
-    (&(wh_product){.rows = width,
-                   .columns = WH_TILE,
-                   .depth = t->rows,
-                   .a = block + t->first_row % WH_BAND_BLOCK * wh_type_bytes(type),
-                   .a_type = type,
-                   .a_stride = WH_BAND_BLOCK * wh_type_bytes(type),
-                   .b = type == WH_F32 ? (const char *)right : band->spare,
-                   .panel = &panel,
-                   .c = sums,
-                   .c_stride = WH_TILE,
-                   .accumulate = accumulate});
+    wh_product product = {.rows = width,
+                          .columns = WH_TILE,
+                          .depth = t->rows,
+                          .a = block + t->first_row % WH_BAND_BLOCK * wh_type_bytes(type),
+                          .a_type = type,
+                          .a_stride = WH_BAND_BLOCK * wh_type_bytes(type),
+                          .b = type == WH_F32 ? (const char *)right : band->spare,
+                          .panel = &panel,
+                          .c = sums,
+                          .c_stride = WH_TILE,
+                          .accumulate = accumulate};
+    KERNEL(multiply)(&product);
 }
 
 /* dQ += dS K */
 static void add_to_queries(const wh_band *band, const wh_tile *t) {
     int width = band->job.head->head_dim;
     wh_panel panel = wh_value_panel(band->operand, width);
-    KERNEL(multiply)
-    (&(wh_product){.rows = t->rows,
-                   .columns = width,
-                   .depth = t->count,
-                   .a = (const char *)band->d_scores,
-                   .a_type = band->operand,
-                   .a_stride = WH_TILE_STRIDE * sizeof(float),
-                   .b = band->keys,
-                   .panel = &panel,
-                   .c = band->d_queries + t->first_row * wh_sum_stride(width),
-                   .c_stride = wh_sum_stride(width),
-                   .accumulate = true});
+    wh_product product = {.rows = t->rows,
+                          .columns = width,
+                          .depth = t->count,
+                          .a = (const char *)band->d_scores,
+                          .a_type = band->operand,
+                          .a_stride = WH_TILE_STRIDE * sizeof(float),
+                          .b = band->keys,
+                          .panel = &panel,
+                          .c = band->d_queries + t->first_row * wh_sum_stride(width),
+                          .c_stride = wh_sum_stride(width),
+                          .accumulate = true};
+    KERNEL(multiply)(&product);
 }
 
 static void pack_tile(const wh_band *band, int start, int count) {
