@@ -16,7 +16,7 @@ python = "$(VENV)/bin/python"
 environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)
 
 .NOTPARALLEL:
-.PHONY: all demo test test-c test-python lint bench check-gpu install clean
+.PHONY: all environment demo test test-c test-python lint bench check-gpu install clean
 
 all:
 	@scripts/install-packages build
@@ -37,7 +37,7 @@ test-c:
 
 test-python: all $(environment)
 	@scripts/install-packages test
-	$(python) -m pytest
+	OMP_WAIT_POLICY=passive $(python) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 lint: $(environment)
 	@scripts/install-packages build test lint
@@ -56,6 +56,8 @@ check-gpu:
 
 install: all
 	cmake --install "$(BUILD)" --prefix "$(PREFIX)"
+
+environment: $(environment)
 
 clean:
 	if [ -e "$(BUILD)/CMakeCache.txt" ]; then rm -rf "$(BUILD)"; fi
