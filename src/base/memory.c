@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/cgroup.h"
@@ -76,5 +77,11 @@ static int64_t read_bytes(const char *path, const char *label, int64_t absent) {
 size_t wh_available_memory(void) {
     int64_t own = read_bytes("/proc/self/status", "RssAnon:", 0);
     int64_t machine = read_bytes("/proc/meminfo", "MemAvailable:", MAX_BYTES);
-    return wh_max(0, wh_min(wh_cgroup_bytes("") - own, machine));
+    int64_t available = wh_min(wh_cgroup_bytes("") - own, machine);
+    struct rlimit space;
+    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur < (rlim_t)MAX_BYTES) {
+        int64_t mapped = read_bytes("/proc/self/status", "VmSize:", 0);
+        available = wh_min(available, (int64_t)space.rlim_cur - mapped);
+    }
+    return wh_max(0, available);
 }

@@ -22,8 +22,8 @@ WH_PRIVATE_API void wh_buffer_free(wh_buffer *buffer);
 void *wh_map(size_t bytes, const char *what);
 void wh_unmap(void *data, size_t bytes);
 
-/* The bytes that this process can still make resident. Mappings succeed beyond that, and the
- * process is killed once it writes them. */
+/* The bytes that this process can still map and make resident. Mappings may succeed beyond that,
+ * and the process is killed once it writes them. */
 WH_PRIVATE_API size_t wh_available_memory(void);
 
 #endif

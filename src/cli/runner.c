@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "base/memory.h"
 #include "base/parallel.h"
 
 cli_option runner_weights_option(runner_options *options) {
@@ -75,6 +76,20 @@ wh_status runner_load(runner *r) {
     return WH_OK;
 }
 
+static void warn_about_pool(const runner *r, size_t free_bytes) {
+    const wh_engine_info *engine = wh_engine_get_info(r->engine);
+    const runner_options *o = &r->options;
+    cli_size pool = cli_format_size((double)engine->kv_bytes);
+    if (engine->context < (o->context ? o->context : r->info->context))
+        fprintf(stderr, "a cache of %s holds a context of %d tokens; --kv-memory gives it more\n",
+                pool.text, engine->context);
+    if (o->kv_memory && engine->kv_bytes > free_bytes)
+        fprintf(stderr,
+                "warning: the cache will grow to %s, but only %s of memory is free, so the system "
+                "may end the program; lower --kv-memory\n",
+                pool.text, cli_format_size((double)free_bytes).text);
+}
+
 wh_status runner_start_engine(runner *r) {
     WH_TRY(runner_load(r));
     const runner_options *o = &r->options;
@@ -89,13 +104,11 @@ wh_status runner_start_engine(runner *r) {
         .prefill_chunk = o->prefill_chunk,
         .threads = o->threads,
     };
+    size_t free_bytes = wh_available_memory();
     wh_status status = wh_engine_create(&desc, &r->engine);
     if (status == WH_FULL) return WH_FAIL(status, "%s; raise --kv-memory", wh_last_error());
     WH_TRY(status);
-    const wh_engine_info *engine = wh_engine_get_info(r->engine);
-    if (engine->context < (o->context ? o->context : r->info->context))
-        fprintf(stderr, "a cache of %s holds a context of %d tokens; --kv-memory gives it more\n",
-                cli_format_size((double)engine->kv_bytes).text, engine->context);
+    warn_about_pool(r, free_bytes);
     return WH_OK;
 }
 

@@ -126,28 +126,31 @@ static wh_span token_bytes(const answer *a, int32_t id) {
     return bytes ? (wh_span){bytes, length} : (wh_span){"", 0};
 }
 
-/* A token that the prompt's text lacks, such as BOS, takes no room in it. Nor does a space that the
- * tokenizer put in front. */
-static void pass_prompt_token(answer *a, int index, int32_t id) {
+/* Moves past a prompt's token, and gives its offset. A token that the text lacks, such as BOS or a
+ * normalised letter, takes no room in it, and nor does a space that the tokenizer put in front. Up
+ * to `reach` bytes that no token spells are skipped. */
+static size_t pass_prompt_token(answer *a, int index, int32_t id, size_t reach) {
     choice *c = &a->choices[index];
-    const wh_list *text = &prompt_of(a, index)->text;
-    wh_span token = token_bytes(a, id);
-    while (token.length) {
-        if (token.length <= text->bytes - c->echo_cursor &&
-            memcmp((char *)text->data + c->echo_cursor, token.data, token.length) == 0)
-            break;
-        token = wh_span_slice(token, token.data[0] == ' ' ? 1 : token.length, token.length);
-    }
-    c->echo_cursor += token.length;
-    c->offset += count_characters(token);
+    wh_span text = wh_list_span(&prompt_of(a, index)->text), token = token_bytes(a, id);
+    wh_span rest = wh_span_slice(text, c->echo_cursor, text.length);
+    if (!wh_span_starts_with(rest, token) && token.data[0] == ' ' &&
+        wh_span_starts_with(rest, wh_span_slice(token, 1, token.length)))
+        token = wh_span_slice(token, 1, token.length);
+    size_t searched = rest.length < reach + token.length ? rest.length : reach + token.length;
+    const char *found = memmem(rest.data, searched, token.data, token.length);
+    if (!found) return c->offset;
+    size_t start = c->offset + count_characters((wh_span){rest.data, found - rest.data});
+    c->echo_cursor = found + token.length - text.data;
+    c->offset = start + count_characters(token);
+    return start;
 }
 
 /* ---- Events ---- */
 
 static void take_prompt_token(answer *a, int index, const wh_event *event) {
-    choice *c = &a->choices[index];
-    a->out_of_memory |= !logprobs_add(&c->logprobs, event, c->offset);
-    pass_prompt_token(a, index, event->token.id);
+    enum { REACH = 256 };
+    size_t offset = pass_prompt_token(a, index, event->token.id, REACH);
+    a->out_of_memory |= !logprobs_add(&a->choices[index].logprobs, event, offset);
 }
 
 static void pass_prompt(answer *a, int index) {
@@ -234,7 +237,7 @@ static void start_choice(answer *a, int index) {
     if (!r->common.prompt_logprobs) return;
     int32_t first = prompt_of(a, index)->ids[0];
     a->out_of_memory |= !logprobs_add_first(&c->logprobs, first);
-    pass_prompt_token(a, index, first);
+    pass_prompt_token(a, index, first, 0);
 }
 
 wh_status answer_create(const service *s, const request *r, struct evbuffer *output,

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import resource
 import select
 import signal
 import subprocess
@@ -124,6 +125,25 @@ def test_a_full_context_drops_the_oldest_turns_and_keeps_the_system_prompt(progr
 def test_a_bad_message_ends_a_piped_chat(program, model, line, words):
     answers, notices = chat(program, model, f"a\n{line}\nb\n", code=1)
     assert len(answers) == 1 and words in notices
+
+
+def test_a_cache_that_would_outgrow_the_memory_gets_a_warning(program, model):
+    beyond = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + (1 << 30)
+    assert "lower --kv-memory" in chat(program, model, "a\n", f"--kv-memory={beyond}B")[1]
+    assert "--kv-memory" not in chat(program, model, "a\n", "--kv-memory=1MB")[1]
+
+
+def test_the_default_cache_fits_a_limit_on_address_space(program, model):
+    if b"__asan_init" in program.path.read_bytes():
+        pytest.skip("AddressSanitizer needs terabytes of address space")
+    edit_json(model / "config.json", max_position_embeddings=1 << 24)
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+
+    options = "--max-tokens=1", "--threads=1"
+    result = program.run("chat", model, *options, stdin=b"a\n", preexec_fn=limit)
+    assert b"holds a context of" in result.stderr
 
 
 class Terminal:

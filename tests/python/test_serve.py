@@ -9,7 +9,7 @@ import openai
 import pytest
 from serving import CHAT, COMPLETIONS, MODEL, Server, parse_events, read_reply
 from tiny_models import END, VOCABULARY, load_reference, load_tokenizer, reference_logits
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 PROMPT = "Keys and values, shared by every head: 鍵と値. "
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -175,6 +175,18 @@ def test_a_tokenizers_own_bos_and_first_space_stay_out_of_the_text(program, llam
         assert choice.logprobs.tokens == ["<s>", " a", " ", "b", " a", " a"]
         assert (choice.text, choice.logprobs.text_offset) == ("a b a a", [0, 0, 1, 2, 3, 5])
         assert chat(client, **said("b"), **fields).choices[0].message.content == "a a"
+
+
+def test_offsets_recover_from_text_that_the_tokenizer_changes_or_drops(program, llama):
+    lossy = Tokenizer(models.BPE({"a": 0, "b": 1, "é": 2}, []))
+    lossy.normalizer, lossy.decoder = normalizers.NFC(), decoders.Fuse()
+    lossy.save(str(llama / "tokenizer.json"))
+    with Server(program.path, llama) as server, server.client() as client:
+        choice = complete(client, "ae\u0301b??ab", echo=True, logprobs=0, max_tokens=0).choices[0]
+        empty = complete(client, "", echo=True, logprobs=0, max_tokens=1).choices[0]
+    assert empty.logprobs.text_offset == [0, 0]
+    assert choice.logprobs.tokens == ["a", "é", "b", "a", "b"]
+    assert choice.logprobs.text_offset == [0, 1, 3, 6, 7]
 
 
 def test_an_answer_can_be_sent_back_whole(client):
