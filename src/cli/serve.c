@@ -44,7 +44,8 @@ static wh_status read_key(const char *path, access_rule *rule) {
 /* Completions need no template, so only one that the user named has to open. */
 static wh_status open_template(serving *s, const char *path) {
     wh_status status = wh_model_open_chat_template(s->runner.model, path, &s->chat_template);
-    if (path || (status != WH_NOT_FOUND && status != WH_UNSUPPORTED)) return status;
+    bool unusable = status == WH_NOT_FOUND || status == WH_UNSUPPORTED || status == WH_CORRUPT;
+    if (path || !unusable) return status;
     fprintf(stderr, "writehead: /v1/chat/completions is off without --chat-template: %s\n",
             wh_last_error());
     return WH_OK;

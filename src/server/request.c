@@ -118,7 +118,7 @@ static wh_status read_stop_ids(request *r, const service *s, const json_t *ids) 
     if (ids) WH_TRY(prompt_read_ids(s, ids, "stop_token_ids", r->stop_ids));
     if (r->chat && s->chat_template && !r->common.ignore_eos) {
         r->stop_ids[count] = wh_chat_template_stop_id(s->chat_template, s->tokenizer);
-        count += r->stop_ids[count] >= 0;
+        count += r->stop_ids[count] >= 0 && r->stop_ids[count] < s->model->vocabulary;
     }
     r->common.stop_ids = r->stop_ids;
     r->common.stop_id_count = (int)count;

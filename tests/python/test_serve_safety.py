@@ -21,6 +21,7 @@ from serving import (
     read_to_end,
     wait_until,
 )
+from tiny_models import END, save_model
 
 SHORT = {"prompt": "x", "max_tokens": 2, "seed": 1}
 MAX_BODY = 200_000
@@ -151,6 +152,24 @@ def test_a_model_without_a_template_serves_only_completions(program, served_mode
         assert answers(server)
         assert "--chat-template" in server.error(CHAT, hello)[1]["message"]
     with Server(program.path, folder, "--chat-template", tmp_path / "given.jinja") as server:
+        assert server.fetch(CHAT, hello)[0] == 200
+
+
+def test_a_broken_template_stops_the_server_only_if_it_was_named(program, served_model, tmp_path):
+    folder = shutil.copytree(served_model, tmp_path / "broken")
+    template = folder / "chat_template.jinja"
+    template.write_text("{{ 'unclosed }}")
+    with Server(program.path, folder) as server:
+        assert answers(server) and "not closed" in server.log()
+    assert "not closed" in program.failure("serve", folder, "--port=0", "--chat-template", template)
+
+
+def test_an_eos_token_that_the_model_lacks_does_not_spoil_chats(program, tmp_path):
+    save_model(tmp_path, vocab_size=END, bos_token_id=None, eos_token_id=None)
+    settings = {"chat_template": "{{ messages[0].content }}", "eos_token": "<|end|>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with Server(program.path, tmp_path) as server:
+        hello = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
         assert server.fetch(CHAT, hello)[0] == 200
 
 
