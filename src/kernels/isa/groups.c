@@ -17,7 +17,8 @@ void KERNEL(encode_weights)(const wh_input_group *group, const wh_packing *p) {
         rotate_group(x, width);
         float scale = encode_int8(x, width, codes[row]);
         memcpy(p->to + wh_group_scales_offset(width) + row * sizeof scale, &scale, sizeof scale);
-        for (int i = 0; i < width; i++) codes[row][i] ^= 0x80;
+        for (int i = 0; i < width; i += VEC_LANES)
+            vec_store_u8(codes[row] + i, vec_load_u8(codes[row] + i) ^ 0x80);
     }
     /* A lane's four codes move as one f32 would. */
     wh_panel lanes = wh_panel_of(WH_F32, width / 4, WH_TILE);
