@@ -4,15 +4,24 @@
 VEC_INLINE void convert(char *to, wh_type to_type, const char *from, wh_type from_type,
                         int64_t count) {
     int to_bytes = wh_type_bytes(to_type), from_bytes = wh_type_bytes(from_type);
-    for (int64_t i = 0; i < count; i += VEC_LANES) {
-        vec x = load_elements(from_type, from + i * from_bytes, count - i);
-        store_elements(to_type, to + i * to_bytes, x, count - i);
-    }
+    int64_t i = 0;
+    for (; i + VEC_LANES <= count; i += VEC_LANES)
+        store_elements(to_type, to + i * to_bytes,
+                       load_elements(from_type, from + i * from_bytes, VEC_LANES), VEC_LANES);
+    if (i < count)
+        store_elements(to_type, to + i * to_bytes,
+                       load_elements(from_type, from + i * from_bytes, count - i), count - i);
 }
 
+/* The usual pairs get loops of their own. */
 void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count) {
+    int64_t n = (int64_t)count;
     if (to_type == from_type) memcpy(to, from, count * wh_type_bytes(to_type));
-    else convert(to, to_type, from, from_type, (int64_t)count);
+    else if (from_type == WH_F32 && to_type == WH_BF16) convert(to, WH_BF16, from, WH_F32, n);
+    else if (from_type == WH_F32) convert(to, WH_F16, from, WH_F32, n);
+    else if (to_type == WH_F32 && from_type == WH_BF16) convert(to, WH_F32, from, WH_BF16, n);
+    else if (to_type == WH_F32) convert(to, WH_F32, from, WH_F16, n);
+    else convert(to, to_type, from, from_type, n);
 }
 
 #ifdef VEC_BF16_DOT
