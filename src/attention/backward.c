@@ -48,60 +48,92 @@ static wh_band_task task_of(const wh_backward *b, const wh_member *member, int b
         wh_keys_seen(plan, member, first / plan->group, (first + rows - 1) / plan->group);
     wh_range tiles = {band ? seen.begin / WH_TILE : 0,
                       (int)wh_ceil_div(is_last ? member->keys : seen.end, WH_TILE)};
-    return (wh_band_task){member,         .first_row = first, .rows = rows,
-                          .tiles = tiles, .is_last = is_last, .after = -1};
+    return (wh_band_task){member, .first_row = first, .rows = rows, .tiles = tiles,
+                          .is_last = is_last};
 }
 
-/* last_users is [threads]: the band that last had each array of totals. */
-static void list_tasks(wh_backward *b, int threads, int64_t *last_users) {
+/* In proportion to a unit's work. */
+static double cost_of(const wh_plan *plan, const wh_member *member) {
+    wh_range first = wh_keys_seen(plan, member, 0, 0);
+    wh_range last = wh_keys_seen(plan, member, member->queries - 1, member->queries - 1);
+    return (double)member->queries *
+           (1 + wh_max(first.end - first.begin, 0) + wh_max(last.end - last.begin, 0));
+}
+
+static void list_unit(wh_backward *b, const wh_member *member, int kv_head, int totals,
+                      int64_t after) {
+    for (int band = 0, bands = bands_of(b, member); band < bands; band++) {
+        if (b->tasks) {
+            wh_band_task *task = &b->tasks[b->task_count];
+            *task = task_of(b, member, band);
+            task->kv_head = kv_head, task->totals = totals, task->after = after;
+        }
+        b->task_count++;
+        if (totals < 0 && band + 1 < bands) continue;
+        if (b->tasks) b->share_ends[b->share_count] = b->task_count;
+        b->share_count++;
+    }
+}
+
+/* Called twice: to count, and then to write. Gives the number of units that threads share. */
+static int64_t list_tasks(wh_backward *b) {
     const wh_plan *plan = b->call.plan;
-    int64_t count = 0, borrowers = 0;
-    for (const wh_member *m = plan->members; m < plan->members + plan->desc.batch; m++) {
+    const wh_attention_desc *d = &plan->desc;
+    const wh_member *end = plan->members + d->batch;
+    int64_t shared = 0, last_users[WH_MAX_THREADS]; /* of each array of totals */
+    double left = 0;
+    for (const wh_member *m = plan->members; m < end; m++) left += cost_of(plan, m) * d->kv_heads;
+    b->task_count = b->share_count = 0;
+    for (const wh_member *m = plan->members; m < end; m++) {
         int bands = bands_of(b, m);
-        for (int kv_head = 0; bands && kv_head < plan->desc.kv_heads; kv_head++) {
-            int totals = (int)(borrowers % threads);
-            for (int band = 0; band < bands; band++) {
-                wh_band_task *task = &b->tasks[count++];
-                *task = task_of(b, m, band);
-                task->kv_head = kv_head;
-                task->totals = totals;
-                if (bands > 1 && borrowers >= threads) task->after = last_users[totals];
-            }
-            if (bands > 1) last_users[totals] = count - 1, borrowers++;
+        int64_t floats =
+            bands > 1 ? wh_round_up(m->keys, WH_TILE) * (d->head_dim + d->value_dim) : 0;
+        for (int kv_head = 0; bands && kv_head < d->kv_heads; kv_head++, left -= cost_of(plan, m)) {
+            bool whole =
+                bands == 1 || plan->threads == 1 || cost_of(plan, m) * plan->threads <= left;
+            int totals = whole ? -1 : (int)(shared++ % plan->threads);
+            list_unit(b, m, kv_head, totals,
+                      !whole && shared > plan->threads ? last_users[totals] : -1);
+            if (!whole) last_users[totals] = b->task_count - 1;
+            size_t *most = whole ? &b->own_totals_floats : &b->totals_floats;
+            *most = wh_max((int64_t)*most, floats);
         }
     }
+    return shared;
 }
 
 static wh_status divide(wh_backward *b, bool wants_deltas, wh_buffer *memory) {
     const wh_plan *plan = b->call.plan;
-    const wh_attention_desc *d = &plan->desc;
-    int64_t borrowers = 0, most_keys = 0, most_rows = 1, rows = plan->total_queries * d->heads;
-    for (const wh_member *m = plan->members; m < plan->members + d->batch; m++)
+    int64_t most_rows = 1, rows = plan->total_queries * plan->desc.heads;
+    for (const wh_member *m = plan->members; m < plan->members + plan->desc.batch; m++)
         most_rows = wh_max(most_rows, m->queries * plan->group);
     b->band_rows = (int)wh_min(rows_in_band(b), most_rows);
-    for (const wh_member *m = plan->members; m < plan->members + d->batch; m++) {
-        b->task_count += (int64_t)bands_of(b, m) * d->kv_heads;
-        if (bands_of(b, m) > 1) borrowers += d->kv_heads, most_keys = wh_max(most_keys, m->keys);
-    }
-    b->totals_floats = (size_t)wh_round_up(most_keys, WH_TILE) * (d->head_dim + d->value_dim);
+    int64_t shared = list_tasks(b);
     b->worker_bytes = wh_band_bytes(b);
 
     size_t bytes = 0, tasks = wh_carve(&bytes, b->task_count, sizeof *b->tasks);
-    size_t last_users = wh_carve(&bytes, plan->threads, sizeof(int64_t));
+    size_t share_ends = wh_carve(&bytes, b->share_count, sizeof *b->share_ends);
     size_t normalizers = wh_carve(&bytes, rows, sizeof *b->normalizers);
     size_t deltas = wh_carve(&bytes, wants_deltas ? rows : 0, sizeof *b->deltas);
-    size_t workers = wh_carve(&bytes, wh_min(plan->threads, b->task_count), b->worker_bytes);
+    size_t workers = wh_carve(&bytes, wh_min(plan->threads, b->share_count), b->worker_bytes);
     size_t totals =
-        wh_carve(&bytes, wh_min(plan->threads, borrowers), b->totals_floats * sizeof(float));
+        wh_carve(&bytes, wh_min(plan->threads, shared), b->totals_floats * sizeof(float));
     WH_TRY(wh_buffer_reserve(memory, bytes, "the backward pass"));
     char *data = memory->data;
     b->tasks = (wh_band_task *)(data + tasks);
+    b->share_ends = (int64_t *)(data + share_ends);
     b->normalizers = (wh_normalizer *)(data + normalizers);
     b->deltas = wants_deltas ? (float *)(data + deltas) : NULL;
     b->workers = data + workers;
     b->totals = (float *)(data + totals);
-    list_tasks(b, plan->threads, (int64_t *)(data + last_users));
+    list_tasks(b);
     return WH_OK;
+}
+
+static void run_share(void *context, int64_t share, int worker) {
+    const wh_backward *b = context;
+    for (int64_t t = share ? b->share_ends[share - 1] : 0; t < b->share_ends[share]; t++)
+        wh_run_band(b, &b->tasks[t], worker);
 }
 
 /* A very large lse, as under a mask of -1e9, has no digits left for the sum. The forward pass is
@@ -138,7 +170,7 @@ static wh_status run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const w
     WH_TRY(bind(&b, gradients));
     WH_TRY(divide(&b, gradients->d_sinks, &memory));
     find_normalizers(&b);
-    wh_parallel_for(plan->threads, b.task_count, wh_run_band, &b);
+    wh_parallel_for(plan->threads, b.share_count, run_share, &b);
     if (gradients->d_sinks) differentiate_sinks(&b, gradients->d_sinks);
     wh_buffer_free(&memory);
     return WH_OK;

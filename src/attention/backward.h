@@ -2,7 +2,8 @@
  *
  * A unit is one sequence's KV head, and its query rows are cut into bands by their widths alone.
  * Threads take the bands in order. A unit's bands add to each tile's running totals in that order
- * too, each waiting for the one before, so no bit depends on the threads. */
+ * too, each waiting for the one before, so no bit depends on the threads. While there are units
+ * enough, one thread takes all of a unit's bands, and none waits. */
 #ifndef WH_ATTENTION_BACKWARD_H
 #define WH_ATTENTION_BACKWARD_H
 
@@ -15,8 +16,8 @@ typedef struct wh_band_task {
     int first_row, rows; /* among the unit's */
     wh_range tiles;      /* those that it sees, widened so that the unit's bands cover them all */
     bool is_last;
-    /* A unit of several bands borrows one of the arrays of totals, once an earlier unit's last band
-     * is done with it. */
+    /* A unit that threads share borrows one of the arrays of totals, once an earlier unit's last
+     * band is done with it. -1: the unit has one thread, and uses that thread's own. */
     int totals;
     int64_t after;        /* that band, or -1 */
     wh_progress progress; /* the tiles passed, and INT_MAX once this and all earlier bands end */
@@ -31,9 +32,10 @@ typedef struct wh_backward {
     float *deltas;              /* the same; NULL unless the sinks' gradients are wanted */
 
     int band_rows; /* at most */
-    int64_t task_count;
+    int64_t task_count, share_count;
     wh_band_task *tasks;
-    size_t totals_floats;
+    int64_t *share_ends; /* tasks; a thread takes a share at a time */
+    size_t totals_floats, own_totals_floats;
     float *totals; /* [some][tiles][head_dim + value_dim][WH_TILE] */
     size_t worker_bytes;
     char *workers;
@@ -42,7 +44,6 @@ typedef struct wh_backward {
 /* The scratch memory of one thread. */
 size_t wh_band_bytes(const wh_backward *backward);
 
-/* A loop body over a wh_backward's tasks. */
-void wh_run_band(void *backward, int64_t task, int worker);
+void wh_run_band(const wh_backward *backward, wh_band_task *task, int worker);
 
 #endif

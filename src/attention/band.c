@@ -26,7 +26,12 @@ static wh_band_operand take_operand(carver *c, size_t rows, int width, wh_type t
     return (wh_band_operand){by_row, take(c, padded_rows * width, wh_type_bytes(type))};
 }
 
-static float *lay_out(const wh_backward *b, carver *c, wh_band *band) {
+/* A tile's part from the band in hand, and every tile's totals. */
+typedef struct key_gradients {
+    float *sums, *totals;
+} key_gradients;
+
+static key_gradients lay_out(const wh_backward *b, carver *c, wh_band *band) {
     const wh_head *head = &b->call.head;
     size_t rows = b->band_rows, widest = wh_max(head->head_dim, head->value_dim);
     band->job.rows = take(c, rows, sizeof(wh_row));
@@ -44,7 +49,7 @@ static float *lay_out(const wh_backward *b, carver *c, wh_band *band) {
         take(c, WH_BAND_BLOCK, wh_sum_stride((int)wh_max(widest, WH_TILE)) * sizeof(float));
     float *sums = take(c, tile_floats(head), sizeof(float));
     band->earlier_d_queries = take(c, rows, wh_sum_stride(head->head_dim) * sizeof(float));
-    return sums;
+    return (key_gradients){sums, take(c, b->own_totals_floats, sizeof(float))};
 }
 
 size_t wh_band_bytes(const wh_backward *backward) {
@@ -90,19 +95,18 @@ static void write_tile(const wh_backward *b, const wh_band_task *task, int start
 
 /* A tile's first band starts its totals, and its last writes them out. */
 static void run_tile(const wh_backward *b, wh_band_task *task, wh_band *band, int tile,
-                     float *sums) {
+                     key_gradients g) {
     const wh_kernels *kernels = b->call.plan->kernels;
     const wh_head *head = &b->call.head;
     bool first = task->first_row == 0 || tile >= task[-1].tiles.end;
     bool last = task->is_last || tile < task[1].tiles.begin;
     size_t floats = tile_floats(head);
-    float *totals =
-        first && last ? sums : b->totals + task->totals * b->totals_floats + tile * floats;
+    float *totals = first && last ? g.sums : g.totals + tile * floats;
     wh_span prefetch = {(char *)totals, first ? 0 : (int64_t)(floats * sizeof(float))};
-    kernels->band_tile(band, tile * WH_TILE, first ? totals : sums, prefetch);
+    kernels->band_tile(band, tile * WH_TILE, first ? totals : g.sums, prefetch);
     if (!first) {
         wh_progress_await(&task[-1].progress, tile + 1);
-        kernels->add(totals, sums, (int)floats, totals);
+        kernels->add(totals, g.sums, (int)floats, totals);
     }
     wh_progress_set(&task->progress, tile + 1);
     if (!last) return;
@@ -111,17 +115,16 @@ static void run_tile(const wh_backward *b, wh_band_task *task, wh_band *band, in
                band->spare);
 }
 
-void wh_run_band(void *backward, int64_t index, int worker) {
-    const wh_backward *b = backward;
+void wh_run_band(const wh_backward *b, wh_band_task *task, int worker) {
     const wh_plan *plan = b->call.plan;
-    wh_band_task *task = &b->tasks[index];
     const wh_member *member = task->member;
     wh_band band = {.job = {.head = &b->call.head, .row_count = task->rows},
                     .operand = b->operand,
                     .out_type = b->call.out.type,
                     .d_out_type = b->d_out.type,
                     .d_query_type = b->d_q.type};
-    float *sums = lay_out(b, &(carver){b->workers + worker * b->worker_bytes}, &band);
+    key_gradients g = lay_out(b, &(carver){b->workers + worker * b->worker_bytes}, &band);
+    if (task->totals >= 0) g.totals = b->totals + task->totals * b->totals_floats;
     describe_rows(b, task, &band);
     if (member->keys)
         wh_source_tiles(&b->call.source, member->sequence, member->earlier_keys, task->kv_head,
@@ -130,7 +133,7 @@ void wh_run_band(void *backward, int64_t index, int worker) {
     plan->kernels->begin_band(&band);
     if (task->after >= 0) wh_progress_await(&b->tasks[task->after].progress, INT_MAX);
     for (int tile = task->tiles.begin; tile < task->tiles.end; tile++)
-        run_tile(b, task, &band, tile, sums);
+        run_tile(b, task, &band, tile, g);
     plan->kernels->end_band(&band);
 
     wh_place p = first_place(b, task);

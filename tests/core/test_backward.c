@@ -151,6 +151,24 @@ static void threads_and_the_batch_change_no_bit(void **state) {
     }
 }
 
+/* Sequences of falling length are each shared, so more of them need totals than there are threads.
+ */
+static void long_and_short_sequences_take_turns_with_the_totals(void **state) {
+    static const int32_t queries[] = {200, 110, 110, 110}, keys[] = {700, 300, 120, 50};
+    lesson l = plain_lesson((wh_attention_desc){.batch = 4,
+                                                .heads = 8,
+                                                .kv_heads = 1,
+                                                .head_dim = 8,
+                                                .query_counts = queries,
+                                                .key_counts = keys,
+                                                .threads = 1},
+                            TYPE);
+    answer want = run_backward(&l);
+    l.p.desc.threads = 2;
+    answer got = run_backward(&l);
+    for (int i = 0; i < 3; i++) assert_same_bits(got.parts[i], want.parts[i], want.counts[i]);
+}
+
 static const wh_attention_desc small = {
     .heads = 4, .kv_heads = 2, .head_dim = 17, .queries = 9, .keys = 100};
 
@@ -221,6 +239,7 @@ int main(void) {
         IN_EACH_TYPE(wide_heads_and_long_contexts_meet_the_rule),
         IN_TYPE(threads_and_the_batch_change_no_bit, 0, "f32"),
         IN_TYPE(threads_and_the_batch_change_no_bit, 2, "bf16"),
+        IN_TYPE(long_and_short_sequences_take_turns_with_the_totals, 0, "f32"),
         IN_EACH_TYPE(hidden_nans_reach_no_gradient),
         IN_EACH_TYPE(an_overflow_in_the_loss_reaches_every_gradient),
         IN_EACH_TYPE(a_row_under_a_huge_finite_mask_keeps_its_weights),
