@@ -29,8 +29,8 @@ struct wh_rewrite {
 
 /* Some rows of the tensors that start where a module does. */
 typedef struct place {
-    const wh_module *module; /* NULL: the layer has no such part */
-    int first, rows;
+    const wh_module *module;
+    int first, rows; /* no rows: this part and the later ones stay as they are */
 } place;
 
 enum { Q, K, V, O, UP, DOWN, PARTS };
@@ -112,7 +112,7 @@ static wh_status list_tensors(wh_rewrite *r) {
     }
     for (int layer = 0; changes && layer < a->layers; layer++) {
         layout l = layout_of(r, layer);
-        for (const place *p = l.places; p < l.places + PARTS && p->module; p++) {
+        for (const place *p = l.places; p < l.places + PARTS && p->rows; p++) {
             const wh_weight *weight = &p->module->part.weight;
             reshape(r, weight->data, p->first + p->rows, p->module->inputs);
             if (weight->bias) reshape(r, weight->bias, p->first + p->rows, 0);
@@ -192,7 +192,7 @@ wh_status wh_rewrite_write_layer(wh_rewrite *r, wh_workspace *w, int layer,
                                  const wh_projections *p) {
     layout l = layout_of(r, layer);
     wh_matrix parts[PARTS] = {p->q, p->k, p->v, p->o};
-    for (int i = 0; i < PARTS && l.places[i].module; i++) {
+    for (int i = 0; i < PARTS && l.places[i].rows; i++) {
         const wh_module *module = l.places[i].module;
         if (i >= UP) WH_TRY(wh_projection_read(w, module, &parts[i]));
         WH_TRY(replace(r, w, module->part.weight.data, l.places[i].first, wh_weight_of(parts[i])));

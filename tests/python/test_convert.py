@@ -12,6 +12,7 @@ from conversions import (
     divergence,
     expand_to_mha,
     logits_of,
+    orthogonal,
     prose,
     read_tensors,
 )
@@ -91,6 +92,24 @@ def test_calibration_undoes_repeated_heads_with_any_gains(program, tmp_path):
     expand_to_mha(source, disguised=False)
     convert(program, source, tmp_path / "out", 2, *QUICK)
     assert (logits_of(tmp_path / "out") - expected).abs().max() < 2e-4
+
+
+def test_rotary_pairs_that_barely_turn_stand_in_for_each_other(program, tmp_path):
+    source = save_model(tmp_path / "source", rope_theta=1e16)
+    expected = logits_of(source)
+    expand_to_mha(source, disguised=True)
+    slow = [4, 5, 6, 7, 12, 13, 14, 15]
+    mixtures = torch.eye(16).repeat(6, 1, 1)
+    mixtures[:, torch.tensor(slow)[:, None], slow] = orthogonal(6, len(slow))
+
+    def mix(name, tensor):
+        if "q_proj" not in name and "k_proj" not in name:
+            return tensor
+        return (mixtures @ tensor.unflatten(0, (6, 16))).flatten(0, 1)
+
+    edit_tensors(source, lambda tensors: {name: mix(name, t) for name, t in tensors.items()})
+    convert(program, source, tmp_path / "out", 2, *QUICK)
+    assert (logits_of(tmp_path / "out") - expected).abs().max() < 1e-3
 
 
 def test_calibration_undoes_rotated_heads_of_gpt2(program, tmp_path):

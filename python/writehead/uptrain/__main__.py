@@ -55,8 +55,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--steps", metavar="N", type=count, default=1000, help="default: 1000")
     add("--batch", metavar="N", type=count, default=1, help="windows in a step (default: 1)")
     add("--context", metavar="N", type=at_least(int, 2), help="tokens in a window (default: 1024)")
-    rate = "the largest step, relative to a tensor's size (default: 0.003)"
-    add("--learning-rate", metavar="R", type=at_least(float, 1e-9), default=0.003, help=rate)
+    rate = "the largest step, relative to a tensor's size (default: 0.002)"
+    add("--learning-rate", metavar="R", type=at_least(float, 1e-9), default=0.002, help=rate)
     add("--all", action="store_true", help="train every weight, and not only attention's")
     add("--bf16", action="store_true", help="multiply in bf16, which some CPUs do much faster")
     every = "between checkpoints (default: 300)"
