@@ -69,7 +69,7 @@ static wh_status prepare_sides(fitting *f) {
     wh_matrix moment = f->statistics->key_moment;
     *keys = (wh_sharing){w, p->dim, p->k, .moment = moment, .turning = f->statistics->turning};
     *values = (wh_sharing){w, p->dim, p->v, .moment = moment};
-    if (!keys->turning.cos_cos.data) WH_TRY(center(w, moment, &keys->moment));
+    if (!wh_turns(&keys->turning)) WH_TRY(center(w, moment, &keys->moment));
     WH_TRY(wh_matrix_create(w, p->heads * p->dim, p->dim, &keys->metrics));
     WH_TRY(wh_matrix_create(w, p->heads * p->dim, p->dim, &values->metrics));
     WH_TRY(weigh_keys(f, keys->metrics));
@@ -124,6 +124,17 @@ static wh_status start_side(fitting *f, int side, bool *exact) {
     return WH_OK;
 }
 
+static wh_status refine_group(fitting *f, int group) {
+    const int *heads = f->order + group * f->members;
+    wh_sharing *keys = &f->sides[KEYS], *values = &f->sides[VALUES];
+    wh_matrix key = wh_head_of(f->shared[KEYS], group, keys->dim);
+    wh_matrix value = wh_head_of(f->shared[VALUES], group, values->dim);
+    WH_TRY(wh_sharing_refine(keys, heads, f->members, key));
+    WH_TRY(wh_sharing_refine(values, heads, f->members, value));
+    if (!wh_turns(&keys->turning)) WH_TRY(wh_sharing_balance(keys, heads, f->members, key));
+    return wh_sharing_whiten(values, heads, f->members, value);
+}
+
 /* ---- The new layer ---- */
 
 /* q . (A k) = (A^T q) . k, and W_O (A v) = (W_O A) v. */
@@ -156,10 +167,7 @@ static wh_status fit_linear(wh_workspace *w, const wh_layer_statistics *statisti
     WH_TRY(choose_groups(&f));
     *exact = true;
     for (int side = 0; side < SIDES; side++) WH_TRY(start_side(&f, side, exact));
-    for (int side = 0; !*exact && side < SIDES; side++)
-        for (int g = 0; g < f.groups; g++)
-            WH_TRY(wh_sharing_refine(&f.sides[side], f.order + g * f.members, f.members,
-                                     wh_head_of(f.shared[side], g, p->dim)));
+    for (int g = 0; !*exact && g < f.groups; g++) WH_TRY(refine_group(&f, g));
     return fold(&f, p);
 }
 

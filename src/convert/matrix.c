@@ -4,16 +4,20 @@
 #include <cblas.h>
 #include <dlfcn.h>
 #include <lapacke.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/parallel.h"
 #include "base/sizes.h"
 
+#define NOT_FINITE "the weights or their activations are not all finite"
+
 static struct {
     __typeof__(cblas_dgemm) *multiply;
     __typeof__(cblas_dtrsm) *solve_triangle;
     __typeof__(LAPACKE_dpotrf_work) *cholesky;
+    __typeof__(LAPACKE_dsyev_work) *eigenvectors;
 } library;
 
 /* function points to a function pointer. The library stays loaded. */
@@ -37,6 +41,7 @@ wh_status wh_matrix_load_libraries(void) {
         setenv("OPENBLAS_CORETYPE", strstr(isa, "avx512") ? "SkylakeX" : "Haswell", false);
     WH_TRY(load("libopenblas.so.0", "cblas_dgemm", &library.multiply));
     WH_TRY(load("libopenblas.so.0", "cblas_dtrsm", &library.solve_triangle));
+    WH_TRY(load("liblapacke.so.3", "LAPACKE_dsyev_work", &library.eigenvectors));
     return load("liblapacke.so.3", "LAPACKE_dpotrf_work", &library.cholesky);
 }
 
@@ -113,7 +118,7 @@ void wh_multiply(const wh_workspace *w, wh_matrix c, wh_matrix a, wh_matrix b, d
 wh_status wh_matrix_factor(wh_matrix s) {
     /* By columns, our lower triangle is the upper one. */
     if (library.cholesky(LAPACK_COL_MAJOR, 'U', s.rows, s.data, s.stride) != 0)
-        return WH_FAIL(WH_INVALID, "the weights or their activations are not all finite");
+        return WH_FAIL(WH_INVALID, NOT_FINITE);
     for (int i = 0; i < s.rows; i++)
         memset(wh_matrix_row(s, i) + i + 1, 0, (s.rows - i - 1) * sizeof(double));
     return WH_OK;
@@ -131,3 +136,18 @@ void wh_matrix_divide(wh_matrix b, wh_matrix factor, wh_side side) {
 }
 
 void wh_matrix_whiten(wh_matrix b, wh_matrix factor) { solve_triangle(b, factor, WH_LEFT, false); }
+
+wh_status wh_matrix_raise(wh_workspace *w, wh_matrix s, double power) {
+    wh_matrix vectors, values, scratch;
+    WH_TRY(wh_matrix_create(w, s.rows, s.rows, &vectors));
+    WH_TRY(wh_matrix_create(w, 1, s.rows, &values));
+    WH_TRY(wh_matrix_create(w, 3, s.rows, &scratch));
+    wh_matrix_copy(vectors, s);
+    if (library.eigenvectors(LAPACK_COL_MAJOR, 'V', 'U', s.rows, vectors.data, s.rows, values.data,
+                             scratch.data, 3 * s.rows) != 0)
+        return WH_FAIL(WH_INVALID, NOT_FINITE);
+    for (int i = 0; i < s.rows; i++)
+        wh_matrix_scale(wh_rows_of(vectors, i, 1), pow(fmax(values.data[i], 0), power / 2));
+    wh_multiply(w, s, wh_transposed(vectors), vectors, 0);
+    return WH_OK;
+}

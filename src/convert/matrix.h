@@ -75,4 +75,7 @@ void wh_matrix_divide(wh_matrix b, wh_matrix factor, wh_side side);
 /* b = L^-1 b, whose rows are uncorrelated if S was their covariance. */
 void wh_matrix_whiten(wh_matrix b, wh_matrix factor);
 
+/* Raises a positive semidefinite matrix to a positive power. */
+wh_status wh_matrix_raise(wh_workspace *w, wh_matrix s, double power);
+
 #endif

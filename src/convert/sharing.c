@@ -38,13 +38,17 @@ static wh_status factor_square(const wh_sharing *s) {
     return wh_matrix_factor(s->square);
 }
 
-/* Each map is the regression of the head's own outputs on the shared ones. It leaves the factor of
- * the shared outputs' moment in s->square. */
-wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_matrix shared,
-                                double *errors, double *total) {
+/* Puts the factor of the shared outputs' moment in s->square. */
+static wh_status factor_moment(const wh_sharing *s, wh_matrix shared) {
     wh_multiply(s->workspace, s->wide, shared, s->moment, 0);
     turned_moment(s, s->square, s->wide, shared);
-    WH_TRY(factor_square(s));
+    return factor_square(s);
+}
+
+/* Each map is the regression of the head's own outputs on the shared ones. */
+wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_matrix shared,
+                                double *errors, double *total) {
+    WH_TRY(factor_moment(s, shared));
     *total = 0;
     for (int i = 0; i < count; i++) {
         int h = heads[i];
@@ -60,14 +64,20 @@ wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_m
     return WH_OK;
 }
 
+/* Sums A^T M A in s->square, and leaves the head's A^T M in s->weighted. */
+static void add_metric(const wh_sharing *s, int head, bool first) {
+    wh_matrix map = wh_head_of(s->maps, head, s->dim);
+    wh_multiply(s->workspace, s->weighted, wh_transposed(map), wh_head_of(s->metrics, head, s->dim),
+                0);
+    wh_multiply(s->workspace, s->square, s->weighted, map, !first);
+}
+
 /* The normal equations are  sum of mean(R^T A^T M A R) S = sum of mean(R^T A^T M R) P. */
 static wh_status solve_shared(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
     const wh_workspace *w = s->workspace;
     for (int i = 0; i < count; i++) {
         int h = heads[i];
-        wh_matrix map = wh_head_of(s->maps, h, s->dim);
-        wh_multiply(w, s->weighted, wh_transposed(map), wh_head_of(s->metrics, h, s->dim), 0);
-        wh_multiply(w, s->square, s->weighted, map, i > 0);
+        add_metric(s, h, i == 0);
         wh_turning_average(&s->turning, s->weighted, true);
         wh_multiply(w, shared, s->weighted, wh_head_of(s->own, h, s->dim), i > 0);
     }
@@ -75,14 +85,6 @@ static wh_status solve_shared(wh_sharing *s, const int *heads, int count, wh_mat
     WH_TRY(factor_square(s));
     wh_matrix_divide(shared, s->square, WH_LEFT);
     return WH_OK;
-}
-
-/* Keeps the mean square of the shared outputs. */
-static wh_status whiten(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
-    double size = sqrt(wh_matrix_dot(s->square, s->square) / s->dim), error;
-    wh_matrix_whiten(shared, s->square);
-    wh_matrix_scale(shared, size);
-    return wh_sharing_solve_maps(s, heads, count, shared, NULL, &error);
 }
 
 wh_status wh_sharing_refine(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
@@ -94,5 +96,23 @@ wh_status wh_sharing_refine(wh_sharing *s, const int *heads, int count, wh_matri
         WH_TRY(solve_shared(s, heads, count, shared));
         WH_TRY(wh_sharing_solve_maps(s, heads, count, shared, NULL, &error));
     }
-    return s->turning.cos_cos.data ? WH_OK : whiten(s, heads, count, shared);
+    return WH_OK;
+}
+
+wh_status wh_sharing_whiten(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
+    WH_TRY(factor_moment(s, shared));
+    wh_matrix_whiten(shared, s->square);
+    wh_matrix_scale(shared, sqrt(wh_matrix_dot(s->square, s->square) / s->dim));
+    return wh_sharing_solve_maps(s, heads, count, shared, NULL, &(double){0});
+}
+
+wh_status wh_sharing_balance(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
+    WH_TRY(wh_sharing_whiten(s, heads, count, shared));
+    for (int i = 0; i < count; i++) add_metric(s, heads[i], i == 0);
+    wh_matrix_damp(s->square, 0, DAMPING);
+    WH_TRY(wh_matrix_raise(s->workspace, s->square, 0.25));
+    wh_matrix_scale(s->square, sqrt(s->dim / wh_matrix_dot(s->square, s->square)));
+    wh_multiply(s->workspace, s->wide, s->square, shared, 0);
+    wh_matrix_copy(shared, s->wide);
+    return wh_sharing_solve_maps(s, heads, count, shared, NULL, &(double){0});
 }

@@ -37,8 +37,14 @@ wh_status wh_sharing_prepare(wh_sharing *s);
 wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_matrix shared,
                                 double *errors, double *total);
 
-/* Improves S, and the heads' maps with it, until the error stops falling. Without RoPE the outputs
- * of S then come out uncorrelated and of one size, which suits a quantised cache. */
+/* Improves S, and the heads' maps with it, until the error stops falling. */
 wh_status wh_sharing_refine(wh_sharing *s, const int *heads, int count, wh_matrix shared);
+
+/* Without RoPE any basis of S's outputs gives the same error. These two choose one, and keep the
+ * outputs' size. The first makes them uncorrelated and alike, as a ridge regression wants them. The
+ * second splits each singular value evenly between S and the maps, which is best when both keys and
+ * queries are rounded for a quantised cache. */
+wh_status wh_sharing_whiten(wh_sharing *s, const int *heads, int count, wh_matrix shared);
+wh_status wh_sharing_balance(wh_sharing *s, const int *heads, int count, wh_matrix shared);
 
 #endif

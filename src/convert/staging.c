@@ -77,7 +77,7 @@ wh_status wh_staging_open(wh_staging *s, const char *target) {
     WH_TRY(wh_path_make_parents(s->target));
     DIR *parent = opendir(s->parent);
     if (!parent) return wh_path_fail("open", s->parent);
-    /* The parent's lock keeps another run from finding the new folder before that has its own. */
+    /* The parent's lock keeps other runs from sweeping until the new folder has its own. */
     if (flock(dirfd(parent), LOCK_EX | LOCK_NB) == 0) remove_abandoned(parent);
     wh_status status = create_locked(s);
     closedir(parent);

@@ -14,6 +14,8 @@ typedef struct wh_turning {
     wh_matrix cos_cos, cos_sin, sin_cos, sin_sin;
 } wh_turning;
 
+static inline bool wh_turns(const wh_turning *t) { return t->cos_cos.rows > 0; }
+
 /* For half-split RoPE on whole heads, and distances below span. */
 wh_status wh_turning_create(wh_workspace *w, const float *frequencies, int pairs, int span,
                             wh_turning *t);
