@@ -39,12 +39,14 @@ wh_status wh_gpu_check_shape(const wh_kv_shape *shape) {
 
 wh_status wh_gpu_describe(const wh_device *device, const wh_attention_desc *desc,
                           wh_machine *machine) {
-    const wh_attend_kernel *k;
-    WH_TRY(find_kernel(desc->head_dim, desc->value_dim, INT32_MAX, &k));
+    const wh_attend_kernel *smallest, *largest;
+    WH_TRY(find_kernel(desc->head_dim, desc->value_dim, 0, &smallest));
+    WH_TRY(find_kernel(desc->head_dim, desc->value_dim, INT32_MAX, &largest));
     *machine =
         (wh_machine){.workers = ((const wh_gpu *)device)->multiprocessors * BLOCKS_A_MULTIPROCESSOR,
-                     .block_rows = k->rows,
-                     .least_block_rows = 16,
+                     .block_rows = largest->rows,
+                     /* Fewer would only idle warps, and read the keys again. */
+                     .least_block_rows = smallest->rows,
                      .row_multiple = 16, /* a product's */
                      .read_cost = 100,
                      .rounds = 1};

@@ -15,6 +15,13 @@ enum { WH_CHUNK = 16 };
 
 enum { WH_MOST_STAGES = 4, WH_MOST_STEP = 64 };
 
+/* The columns of a row that one warp merges. */
+enum { WH_MERGE_STRIP = 4 * WH_WARP };
+
+WH_ANY_DEVICE int wh_merge_strips(int value_dim) {
+    return (value_dim + WH_MERGE_STRIP - 1) / WH_MERGE_STRIP;
+}
+
 WH_ANY_DEVICE int wh_stored_row_bytes(wh_type type, int width) {
     return type == WH_INT8 ? wh_coded_width(width) : 2 * width;
 }

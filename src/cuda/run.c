@@ -123,8 +123,10 @@ wh_status wh_gpu_run(wh_device *device, const wh_call *call) {
     wh_status status = wh_visit_upload(&visit);
     if (status == WH_OK)
         status = wh_visit_launch(&visit, "attend", kernel, grid, launch.shared.bytes, &launch);
+    int64_t strips =
+        plan->merge_count * plan->most_merged_rows * wh_merge_strips(call->head.value_dim);
     if (status == WH_OK)
-        status = wh_visit_launch(&visit, "merge", wh_merge_kernel,
-                                 plan->merge_count * plan->most_merged_rows, 0, &launch);
+        status = wh_visit_launch(&visit, "merge", wh_merge_kernel, wh_ceil_div(strips, WH_WARPS), 0,
+                                 &launch);
     return wh_visit_end(&visit, status);
 }

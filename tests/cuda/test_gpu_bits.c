@@ -3,16 +3,15 @@
 
 static problem mixed_batch(wh_type type) {
     static const int32_t queries[] = {1, 37, 0, 1, 3, 1}, keys[] = {5300, 1100, 9, 1, 2049, 512};
-    problem p = gpu_problem((wh_attention_desc){.batch = COUNT(keys),
-                                                .heads = 3,
-                                                .kv_heads = 1,
-                                                .head_dim = 27,
-                                                .value_dim = 19,
-                                                .query_counts = queries,
-                                                .key_counts = keys,
-                                                .causal = true},
-                            type);
-    return p;
+    return gpu_problem((wh_attention_desc){.batch = COUNT(keys),
+                                           .heads = 3,
+                                           .kv_heads = 1,
+                                           .head_dim = 27,
+                                           .value_dim = 19,
+                                           .query_counts = queries,
+                                           .key_counts = keys,
+                                           .causal = true},
+                       type);
 }
 
 static void the_batch_and_the_size_of_the_gpu_change_no_bit(void **state) {
@@ -93,16 +92,24 @@ static void forks_that_share_pages_change_no_bit(void **state) {
     wh_cache_destroy(cache);
 }
 
+/* Aligned columns are written in pairs, and 600 keys go through the merge. */
 static void a_16_bit_output_is_the_f32_output_rounded(void **state) {
-    problem p = gpu_problem(
-        (wh_attention_desc){.heads = 4, .kv_heads = 2, .head_dim = 21, .queries = 2, .keys = 600},
-        TYPE);
-    const float *wide = attend_tensors(&p);
-    for (int t = 1; t < COUNT(float_types); t++) {
-        wh_tensor out = filled_tensor(float_types[t], p.outputs, NAN);
-        assert_ok(wh_attention(&p.desc, &p.q, &(wh_kv){.k = p.k, .v = p.v}, &out, NULL));
-        for (int i = 0; i < p.outputs; i++)
-            assert_true(element(out.data, out.type, i) == round_to(out.type, wide[i]));
+    for (int trial = 0; trial < 8; trial++) {
+        problem p = gpu_problem((wh_attention_desc){.heads = 4,
+                                                    .kv_heads = 2,
+                                                    .head_dim = trial & 1 ? 21 : 22,
+                                                    .queries = 2,
+                                                    .keys = trial & 2 ? 600 : 60},
+                                TYPE);
+        const float *wide = attend_tensors(&p);
+        int skipped = trial / 4;
+        for (int t = 1; t < COUNT(float_types); t++) {
+            wh_tensor out =
+                tensor_from(filled_tensor(float_types[t], skipped + p.outputs, NAN), skipped);
+            assert_ok(wh_attention(&p.desc, &p.q, &(wh_kv){.k = p.k, .v = p.v}, &out, NULL));
+            for (int i = 0; i < p.outputs; i++)
+                assert_true(element(out.data, out.type, i) == round_to(out.type, wide[i]));
+        }
     }
 }
 

@@ -111,8 +111,7 @@ DEVICE float *stack_top(const wh_attend_launch &a, unsigned waiting) {
            count_bits(waiting) * a.plan.most_rows * wh_state_floats(a.head.value_dim);
 }
 
-DEVICE float *result_of(const wh_attend_launch &a, const wh_task *task) {
-    if (task->partial < 0) return stack_top(a, 0);
+DEVICE float *partials_of(const wh_attend_launch &a, const wh_task *task) {
     return a.plan.partials + task->partial * wh_state_floats(a.head.value_dim);
 }
 
@@ -127,35 +126,27 @@ DEVICE void attend_task(const wh_attend_launch &a, const wh_task *task, const wh
     pipeline<S> steps = {{a, tiles, block->kv_head, seen.some}};
     int start = seen.some.begin & -S::STEP;
     steps.fill(start);
-    for (unsigned waiting = 0, is_last = false; !is_last;) {
-        warp_rows<S> rows;
+    warp_rows<S> rows;
+    for (unsigned waiting = 0;;) {
         rows.clear();
         unsigned segment = start / WH_SEGMENT, level = 1;
         for (int end = least((segment + 1) * WH_SEGMENT, seen.some.end); start < end;
              start += S::STEP)
             attend_step<S>(a, rows, steps.next(start), start, seen, own);
         rows.end_segment();
-        is_last = start >= seen.some.end;
+        bool is_last = start >= seen.some.end;
         for (; is_last ? waiting : segment & level; level *= 2) {
             if (!(waiting & level)) continue;
             waiting &= ~level;
             rows.template meet<false>(a.head, stack_top(a, waiting), count);
         }
-        rows.template meet<true>(a.head, is_last ? result_of(a, task) : stack_top(a, waiting),
-                                 count);
+        if (is_last) break;
+        rows.template meet<true>(a.head, stack_top(a, waiting), count);
         waiting |= level;
     }
+    if (task->partial < 0) rows.finish(a, block_rows(), count);
+    else rows.template meet<true>(a.head, partials_of(a, task), count);
     await_copies<0>();
-}
-
-DEVICE void finish_rows(const wh_attend_launch &a, const float *states, int count) {
-    barrier();
-    for (int r = warp_number(); r < count; r += WH_WARPS) {
-        const float *state = states + r * wh_state_floats(a.head.value_dim);
-        for (int column = lane_number(); column < a.head.value_dim; column += WH_WARP)
-            finish(a, block_rows()[r], column, state[WH_STATE_MAX], state[WH_STATE_SUM],
-                   state[WH_STATE_VALUES + column]);
-    }
 }
 
 template <typename S> KERNEL(2) attend(ARGUMENT(wh_attend_launch) a) {
@@ -166,7 +157,6 @@ template <typename S> KERNEL(2) attend(ARGUMENT(wh_attend_launch) a) {
             const wh_block *block = &plan.blocks[task->block];
             load_rows<S>(a, task, block);
             attend_task<S>(a, task, block);
-            if (task->partial < 0) finish_rows(a, result_of(a, task), block->rows);
         }
     }
 }

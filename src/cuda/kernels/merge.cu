@@ -1,11 +1,18 @@
-/* Puts together the rows that several tasks had a part in. A thread takes a column. */
+/* Puts together the rows that several tasks had a part in. A warp takes a strip of one row. */
 #include "cuda/kernels/states.cuh"
 
 namespace {
 
+constexpr int LANE_COLUMNS = WH_MERGE_STRIP / WH_WARP;
+
+struct alignas(WH_CHUNK) columns {
+    float x[LANE_COLUMNS];
+};
+
 struct node {
     int segment;
-    float largest, sum, value;
+    float largest, sum;
+    columns values;
 };
 
 /* Folds nodes of the segment tree that arrive from right to left. */
@@ -15,10 +22,11 @@ struct folder {
     node nodes[32];
 
     DEVICE void fold_top() {
-        const node &left = nodes[--count], &right = nodes[count - 1];
+        node left = nodes[--count], &right = nodes[count - 1];
         folding fold(left.largest, right.largest, scale_log2);
-        nodes[count - 1] = {left.segment, fold.largest, fold(left.sum, right.sum),
-                            fold(left.value, right.value)};
+        right = {left.segment, fold.largest, fold(left.sum, right.sum), right.values};
+        UNROLLED_FOR (int i = 0; i < LANE_COLUMNS; i++)
+            right.values.x[i] = fold(left.values.x[i], right.values.x[i]);
     }
 
     DEVICE void add(const node &next) {
@@ -41,29 +49,37 @@ DEVICE void add_block(const wh_attend_launch &a, const wh_block *block, int row,
             const float *state = a.plan.partials + (task->partial + row - block->first_row) *
                                                        wh_state_floats(a.head.value_dim);
             nodes[i] = {task->begin / WH_SEGMENT, state[WH_STATE_MAX], state[WH_STATE_SUM],
-                        state[WH_STATE_VALUES + column]};
+                        *(const columns *)(state + WH_STATE_VALUES + column)};
         }
         UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
             if (i <= last) f.add(nodes[i]);
     }
 }
 
+DEVICE void merge_columns(const wh_attend_launch &a, const wh_block *block, int r, int column) {
+    const wh_plan &plan = a.plan;
+    wh_block_row described = describe_row(a, block, r);
+    int row = block->first_row + r;
+    folder f;
+    f.scale_log2 = a.head.scale_log2, f.count = 0;
+    for (int p = block->party; p >= 0; p = plan.parties[p].parent)
+        add_block(a, wh_block_holding(&plan, p, block->kv_head, row), row, column, f);
+    while (f.count > 1) f.fold_top();
+    node whole = f.nodes[0];
+    finishing write(a, described, column, whole.largest, whole.sum);
+    UNROLLED_FOR (int i = 0; i < LANE_COLUMNS; i += 2)
+        write(i, whole.values.x[i], whole.values.x[i + 1]);
+}
+
 KERNEL(1) merge(ARGUMENT(wh_attend_launch) a) {
     const wh_plan &plan = a.plan;
-    for (int64_t i = block_number(); i < plan.merge_count * plan.most_merged_rows;
-         i += block_count()) {
-        const wh_block *block = &plan.blocks[plan.merges[i / plan.most_merged_rows]];
-        int r = i % plan.most_merged_rows, row = block->first_row + r;
-        if (r >= block->rows) continue;
-        wh_block_row described = describe_row(a, block, r);
-        for (int column = thread_number(); column < a.head.value_dim; column += WH_THREADS) {
-            folder f;
-            f.scale_log2 = a.head.scale_log2, f.count = 0;
-            for (int p = block->party; p >= 0; p = plan.parties[p].parent)
-                add_block(a, wh_block_holding(&plan, p, block->kv_head, row), row, column, f);
-            while (f.count > 1) f.fold_top();
-            finish(a, described, column, f.nodes[0].largest, f.nodes[0].sum, f.nodes[0].value);
-        }
+    int strips = wh_merge_strips(a.head.value_dim), each = plan.most_merged_rows * strips;
+    for (int64_t i = block_number() * WH_WARPS + warp_number(); i < plan.merge_count * each;
+         i += block_count() * WH_WARPS) {
+        const wh_block *block = &plan.blocks[plan.merges[i / each]];
+        int strip = i % each, r = strip / strips;
+        int column = strip % strips * WH_MERGE_STRIP + lane_number() * LANE_COLUMNS;
+        if (r < block->rows && column < a.head.value_dim) merge_columns(a, block, r, column);
     }
 }
 

@@ -162,6 +162,18 @@ template <typename S> struct warp_rows {
             }
         }
     }
+
+    DEVICE void finish(const wh_attend_launch &a, const wh_block_row *rows, int count) const {
+        int column = first_column() + column_in(0);
+        UNROLLED_FOR (int m = 0; m < M; m++) {
+            UNROLLED_FOR (int half = 0; half < 2; half++) {
+                if (row_of(m, half) >= count) continue;
+                finishing write(a, rows[row_of(m, half)], column, largest[m][half], sum[m][half]);
+                UNROLLED_FOR (int n = 0; n < VALUE_TILES; n++)
+                    write(8 * n, values[m][n][2 * half], values[m][n][2 * half + 1]);
+            }
+        }
+    }
 };
 
 #endif
