@@ -29,8 +29,10 @@ typedef struct divider {
     int64_t share_first_task;
 } divider;
 
-static double key_cost(const wh_plan *plan, double rows) {
-    return (rows + plan->machine.read_cost) * (plan->desc.head_dim + plan->desc.value_dim);
+static double key_cost(const wh_plan *plan, const wh_block *block) {
+    double keys = fmax(block->end - block->begin, 1);
+    return (block->rows + plan->machine.read_cost) * fmax(plan->machine.least_keys / keys, 1) *
+           (plan->desc.head_dim + plan->desc.value_dim);
 }
 
 static wh_block block_of(const wh_plan *plan, int party_index, int kv_head, int index) {
@@ -66,7 +68,7 @@ static double make_blocks(wh_plan *plan, int block_rows, double *pieces) {
         plan->block_count += (int64_t)party->blocks * plan->desc.kv_heads;
         for (int i = 0; i < party->blocks; i++) {
             wh_block block = block_of(plan, p, 0, i);
-            cost += key_cost(plan, block.rows) * (block.end - block.begin);
+            cost += key_cost(plan, &block) * (block.end - block.begin);
             *pieces += (double)wh_ceil_div(block.end - block.begin, WH_SEGMENT);
         }
     }
@@ -131,7 +133,7 @@ static void add_tasks(divider *d, const wh_block *block, int64_t index) {
     /* The block's rows may see keys on either side of it, in other parties. */
     wh_range root = {party->parent < 0 ? own.begin : 0,
                      party->is_prefix ? WH_MAX_TOKENS / WH_SEGMENT : own.end};
-    double per_key = key_cost(plan, block->rows), start = d->done;
+    double per_key = key_cost(plan, block), start = d->done;
     d->done += per_key * (block->end - block->begin);
     while (d->share_end < d->done) {
         double key = block->begin + (d->share_end - start) / per_key;

@@ -15,6 +15,7 @@ typedef struct wh_machine {
     int workers;
     int block_rows, least_block_rows, row_multiple;
     int read_cost;     /* reading a key takes about as long as this many rows' products */
+    int least_keys;    /* starting a block takes so long that fewer keys count as this many */
     int rounds;        /* of shares, at most */
     double least_cost; /* of a call that is worth more than one worker, in multiply-adds */
 } wh_machine;

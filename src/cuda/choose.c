@@ -49,6 +49,7 @@ wh_status wh_gpu_describe(const wh_device *device, const wh_attention_desc *desc
                      .least_block_rows = smallest->rows,
                      .row_multiple = 16, /* a product's */
                      .read_cost = 100,
+                     .least_keys = 256,
                      .rounds = 1};
     return WH_OK;
 }

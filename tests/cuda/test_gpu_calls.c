@@ -1,4 +1,5 @@
-/* Graphs, failures and refusals on a GPU. */
+/* Graphs, plans, failures and refusals on a GPU. */
+#include "attention/plan.h"
 #include "gpu_support.h"
 #include "writehead/snapshot.h"
 
@@ -48,6 +49,26 @@ static void each_launch_is_checked(void **state) {
     assert_fails(
         wh_pages_write(&pages, &(int32_t){0}, &(wh_new_tokens){.tokens = 1, .k = p.k, .v = p.v}),
         WH_DEVICE, "the write kernel");
+}
+
+/* The first blocks of a causal prefill see a few keys each, but each takes time to start. */
+static void a_prefill_gives_no_worker_a_long_run_of_small_tasks(void **state) {
+    (void)state;
+    use_gpu(132, H100);
+    wh_attention_desc desc = {.heads = 32,
+                              .kv_heads = 1,
+                              .head_dim = 128,
+                              .queries = 2048,
+                              .keys = 2048,
+                              .causal = true,
+                              .device = gpu};
+    wh_plan *plan;
+    assert_ok(wh_plan_create(&plan));
+    assert_ok(wh_plan_prepare(plan, &desc, NULL));
+    assert_int_equal(plan->share_count, 2 * 132);
+    for (int i = 1; i < plan->share_count; i++)
+        assert_in_range(plan->share_ends[i] - plan->share_ends[i - 1], 1, 10);
+    wh_plan_destroy(plan);
 }
 
 static void a_missing_or_unfit_gpu_is_named(void **state) {
@@ -125,6 +146,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         ON_GPU(a_captured_step_replays_on_new_data),
         ON_GPU(each_launch_is_checked),
+        ON_GPU(a_prefill_gives_no_worker_a_long_run_of_small_tasks),
         ON_GPU(a_missing_or_unfit_gpu_is_named),
         ON_GPU(what_the_kernels_lack_is_refused_by_name),
         ON_GPU(heads_that_do_not_fit_are_refused),
