@@ -1,6 +1,7 @@
 """Times attention on a CUDA GPU, beside PyTorch's back ends and the card's copy bandwidth."""
 
 import functools
+import itertools
 import statistics
 import warnings
 from collections.abc import Callable
@@ -33,21 +34,24 @@ CASES = {
 }
 
 
+def median_seconds(run: Callable[[], object]) -> float:
+    """The runs are queued back to back, so the GPU does not wait for their launches."""
+    event: Any = torch.cuda.Event
+    marks = [event(enable_timing=True) for _ in range(21)]
+    for mark in marks:
+        run()
+        mark.record()
+    marks[-1].synchronize()
+    return statistics.median(float(a.elapsed_time(b)) for a, b in itertools.pairwise(marks)) / 1000
+
+
 def seconds_of(run: Callable[[], object]) -> float:
-    """The median of replays of a CUDA graph, which leaves Python's share out for everyone."""
+    """As a CUDA graph, which leaves Python's share out for everyone."""
     run()
-    graph, times = torch.cuda.CUDAGraph(), []
+    graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         run()
-    for _ in range(20):
-        event: Any = torch.cuda.Event
-        start, end = event(enable_timing=True), event(enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        times.append(float(start.elapsed_time(end)) / 1000)
-    return statistics.median(times)
+    return median_seconds(graph.replay)
 
 
 def time_pytorch(case: Case, q: torch.Tensor, layers: list[Any]) -> dict[str, float]:
@@ -99,7 +103,8 @@ def measure(case: Case, place: str, bandwidth: float) -> list[str]:
 
 def main() -> None:
     source = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
-    bandwidth = 2 * source.nbytes / seconds_of(functools.partial(source.clone().copy_, source))
+    # Not in a graph, where the driver may copy by other means.
+    bandwidth = 2 * source.nbytes / median_seconds(functools.partial(source.clone().copy_, source))
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, bf16")
     print(f"A copy moves {bandwidth / 1e9:,.0f} GB/s, counting reads and writes.")
     print("Microseconds a layer:\n")

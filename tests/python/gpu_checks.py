@@ -49,11 +49,21 @@ def append(cache, k, v):
     cache.append(k, None if k.shape[3] > 256 else v)
 
 
+def reference_by_head(q, k, v, **options):
+    """All heads at once would take a copy of the keys for each, which is gigabytes."""
+    group = q.shape[1] // k.shape[1]
+    parts = [
+        reference(head, k[:, h // group, None], v[:, h // group, None], **options)
+        for h, head in enumerate(q.split(1, 1))
+    ]
+    return [torch.cat(results, 1) for results in zip(*parts, strict=True)]
+
+
 def check_accuracy(shape, dtype, options, place):
     """Tensors meet the rule, pages give the same bits, and int8 pages meet their own rule."""
     here, (q, k, v) = inputs(shape, dtype, place)
-    want, want_lse = reference(*(x.double() for x in here), **options)
-    plain = error(reference(*here, **options)[0], want)
+    want, want_lse = reference_by_head(*(x.double() for x in here), **options)
+    plain = error(reference_by_head(*here, **options)[0], want)
     out, lse = writehead.attention(q, k, v, return_lse=True, **options)
     assert error(out.cpu(), want) <= 2 * plain, (shape, dtype, options)
     assert error(lse.cpu(), want_lse) <= 1e-5, (shape, dtype, options)
@@ -73,6 +83,19 @@ def check_identical_bits(shape, place):
     whole = writehead.attention(q, k, v, causal=True)
     last = writehead.attention(q[-1:, :, -1:], k[-1:], v[-1:], causal=True)
     assert torch.equal(last, whole[-1:, :, -1:]), shape
+
+
+def check_shared_prefix(place):
+    """A ragged batch of forks, whose common pages are read once for all."""
+    _, (q, k, v) = inputs((3, 8, 2, 1, 1200, 64, 64), torch.bfloat16, place)
+    shared, counts = 1100, [100, 0, 7]
+    k[1:, :, :shared], v[1:, :, :shared] = k[0, :, :shared], v[0, :, :shared]
+    with writehead.KVCache(2, 64, dtype="bf16", max_tokens=4096, device=place) as cache:
+        cache.append(k[:1, :, :shared], v[:1, :, :shared])
+        cache.select([0, 0, 0])
+        cache.append(k[:, :, shared:], v[:, :, shared:], counts=counts)
+        want = writehead.attention(q, k, v, key_counts=[shared + count for count in counts])
+        assert torch.equal(cache.attend(q), want)
 
 
 def check_graph_and_stream():
@@ -96,10 +119,12 @@ def run(shapes, place):
         for options, dtype in itertools.islice(kinds, 3):
             check_accuracy(shape, dtype, options, place)
         check_identical_bits(shape, place)
+        print(shape, "passes", flush=True)
 
 
 if __name__ == "__main__":
     run(SHORT, "cuda")
+    check_shared_prefix("cuda")
     if "--short" not in sys.argv:
         run(LONG, "cuda")
         check_graph_and_stream()

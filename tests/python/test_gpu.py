@@ -26,6 +26,7 @@ def on_model(build, monkeypatch):
 
 def test_the_short_checks_pass_on_the_model(on_model):
     gpu_checks.run(gpu_checks.SHORT, CPU)
+    gpu_checks.check_shared_prefix(CPU)
 
 
 def test_what_a_gpu_lacks_is_refused(on_model):
