@@ -102,7 +102,7 @@ endif()
 
 include(CMakePackageConfigHelpers)
 write_basic_package_version_file(writehead-config-version.cmake COMPATIBILITY SameMajorVersion)
-install(DIRECTORY include/writehead TYPE INCLUDE)
+install(DIRECTORY include/writehead TYPE INCLUDE PATTERN cuda.h EXCLUDE)
 install(EXPORT writehead NAMESPACE writehead:: FILE writehead-config.cmake
         DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/writehead)
 install(FILES ${PROJECT_BINARY_DIR}/writehead-config-version.cmake

@@ -22,6 +22,7 @@ if(SKBUILD)
   install(TARGETS writehead-cuda LIBRARY DESTINATION writehead)
 else()
   add_public_library(writehead-cuda cuda)
+  install(FILES include/writehead/cuda.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/writehead)
 endif()
 target_link_libraries(writehead-cuda PUBLIC writehead)
 # Another runtime in the process, such as PyTorch's, must not be mixed with this one.

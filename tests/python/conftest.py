@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from serving import save_served_model
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WRITEHEAD_BUILD", ROOT / "build")).resolve()
 os.environ["WRITEHEAD_LIBRARY"] = str(BUILD / "libwritehead.so")  # for the package in python/
+# A shell has its background jobs ignore SIGINT, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ import pytest
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 COMPILERS = {"c": ["cc", "-std=c11"], "c++": ["c++", "-std=c++20"]}
-LIBRARIES = ["writehead", "writehead-engine"]
 ENGINE_USER = """
 #include <stdio.h>
 #include <writehead/model.h>
@@ -104,7 +103,7 @@ def test_the_program_and_the_package_give_one_version(prefix, libdir):
 def test_the_libraries_export_all_their_headers_declare_and_only_wh_names(prefix, libdir):
     headers = "".join(path.read_text() for path in (prefix / "include/writehead").glob("*.h"))
     declared = re.findall(r"^WH_API [^(]*\b(wh_\w+)\(", headers, re.MULTILINE)
-    tables = [run("nm", "-D", "--defined-only", libdir / f"lib{name}.so") for name in LIBRARIES]
+    tables = [run("nm", "-D", "--defined-only", path) for path in libdir.glob("lib*.so")]
     exported = [line.split()[-1] for table in tables for line in table.splitlines()]
     assert "wh_attention" in declared
     assert set(declared) <= set(exported)
