@@ -107,7 +107,9 @@ def panel(left: int, model: str, rows: list[Point]) -> list[str]:
             parts.append(text(x, y + 16, escape(row.name), fill + middle))
         else:
             label_floor = min(y + 2, label_floor - 14)
-            parts.append(text(x + 8, label_floor, f"{row.name}: {row.perplexity:,.0f}", fill))
+            leader = f"M{x:.1f} {y:.1f}L{x + 20:.1f} {label_floor - 4:.1f}"
+            parts.append(f'<path d="{leader}" stroke="{row.colour}"/>')
+            parts.append(text(x + 23, label_floor, f"{row.name}: {row.perplexity:,.0f}", fill))
     return parts
 
 
