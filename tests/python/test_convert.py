@@ -25,7 +25,7 @@ from tiny_models import (
     reference_logits,
     save_model,
 )
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 QUICK = "--tokens", "768", "--context", "128"
 
@@ -165,6 +165,16 @@ def test_gpt2_as_it_was_published_becomes_gpt_bigcode(program, tmp_path):
     edit_tensors(source, lambda old: masks | {n.split(".", 1)[1]: t for n, t in old.items()})
     convert(program, source, tmp_path / "out", 1, "--method", "mean", *QUICK)
     assert_same_tensors(tmp_path / "expected", tmp_path / "out")
+
+
+def test_gpt2s_tokenizer_keeps_its_special_tokens(program, tmp_path):
+    source, out = save_model(tmp_path / "source", "gpt2"), tmp_path / "out"
+    load_tokenizer(source).model.save(str(source))
+    (source / "tokenizer_config.json").write_text('{"model_max_length": 77}')
+    convert(program, source, out, 1, "--method", "mean", *QUICK)
+    expected, actual = (AutoTokenizer.from_pretrained(folder) for folder in (source, out))
+    assert actual.special_tokens_map == expected.special_tokens_map != {}
+    assert actual.model_max_length == 77
 
 
 def test_types_settings_and_other_files_are_kept(program, tmp_path):
