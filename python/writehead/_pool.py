@@ -8,26 +8,15 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
 from ctypes import addressof, byref, c_int32, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 from writehead import _abi
 from writehead._abi import check, library
+from writehead._layers import Layer
 
 MOST_DEFAULT_TOKENS = 2**24  # Even unused room costs a list entry for each page.
 ADDRESS_BUDGET = 2**42
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
-
-
-class Layer(NamedTuple):
-    """A wh_kv_shape, and then a window or 0."""
-
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    type: int
-    value_type: int
-    latent: bool
-    window: int
 
 
 def _default_bytes() -> int:

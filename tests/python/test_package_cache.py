@@ -270,7 +270,7 @@ def test_a_forked_process_uses_an_idle_cache_and_is_refused_a_busy_one():
             busy.attend(q.numpy())
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    with busy._pool.lock:  # as another thread's call would
+    with busy._batch.pool.lock:  # as another thread's call would
         process.start()
     process.join(30)
     assert process.exitcode == 0

@@ -1,0 +1,72 @@
+"""What each layer of a cache stores, from KVCache's arguments."""
+
+from typing import Any, NamedTuple
+
+from writehead import _abi
+from writehead._arguments import integer
+
+_TYPES = {
+    name: kind
+    for kind, names in [
+        (_abi.F32, "f32 float32"),
+        (_abi.F16, "f16 float16"),
+        (_abi.BF16, "bf16 bfloat16"),
+        (_abi.INT8, "int8"),
+        (_abi.INT4, "int4"),
+    ]
+    for name in names.split()
+}
+
+
+class Layer(NamedTuple):
+    """A wh_kv_shape, and then a window or 0."""
+
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    type: int
+    value_type: int
+    latent: bool
+    window: int
+
+
+def _stored_type(name: str, dtype: Any) -> int:
+    spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if spelling not in _TYPES:
+        raise ValueError(f"{name} is {spelling}; it must be f32, f16, bf16, int8 or int4")
+    return _TYPES[spelling]
+
+
+def _layer(
+    kv_heads: Any,
+    head_dim: Any,
+    value_dim: Any,
+    dtype: Any,
+    value_dtype: Any,
+    latent: Any,
+    window: Any,
+) -> Layer:
+    return Layer(
+        integer("kv_heads", kv_heads, 1),
+        integer("head_dim", head_dim, 1),
+        integer("value_dim", head_dim if value_dim is None else value_dim, 1),
+        _stored_type("dtype", dtype),
+        _stored_type("value_dtype", dtype if value_dtype is None else value_dtype),
+        bool(latent),
+        0 if window is None else integer("window", window, 1),
+    )
+
+
+def layers_of(count: int | None, **settings: Any) -> list[Layer]:
+    """Each setting is one value, or a list with one for each layer."""
+    lists = {name: value for name, value in settings.items() if isinstance(value, list | tuple)}
+    if count is None:
+        count = max(map(len, lists.values()), default=1)
+    count = integer("layers", count, 1, 2**16)
+    for name, values in lists.items():
+        if len(values) != count:
+            raise ValueError(f"{name} has {len(values)} entries for {count} layers")
+    return [
+        _layer(**settings | {name: values[index] for name, values in lists.items()})
+        for index in range(count)
+    ]
