@@ -27,6 +27,11 @@ def check_tensor(name: str, x: Any) -> Tensor:
     return x
 
 
+def _check_storage(name: str, x: Tensor) -> None:
+    if x.numel() and not x.untyped_storage().nbytes():
+        raise ValueError(f"{name} has no memory: its storage was freed, as by resize_(0)")
+
+
 def _is_plain_inference(inputs: Sequence[Any]) -> bool:
     """Whether nothing in PyTorch needs to see the call. The dispatcher costs more than a small
     call does."""
@@ -79,11 +84,13 @@ class TorchArrays(Arrays):
         kind = TYPES.get(x.dtype)
         if kind is None:
             raise refuse_type(name, x.dtype)
-        shape, strides = x.shape, x.stride()
+        address, shape, strides = x.data_ptr(), x.shape, x.stride()
+        if address <= 4 * x.storage_offset():  # Freed storage is at 0, and is slower to ask for.
+            _check_storage(name, x)
         if x.is_neg() or (strides and strides[-1] != 1 and shape[-1] > 1):
             x = self.copy_rows(x, strides)
-            strides = x.stride()
-        return x, x.data_ptr(), kind, shape, strides
+            address, strides = x.data_ptr(), x.stride()
+        return x, address, kind, shape, strides
 
     def strides(self, x: Tensor) -> Shape:
         return x.stride()

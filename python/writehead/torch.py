@@ -174,10 +174,10 @@ class MultiQueryAttention(nn.Module):
 def _step(
     cache: KVCache, layer: int, q: Tensor, k: Tensor, v: Tensor, counts: Any, options: Any
 ) -> Any:
-    """Appends and attends. If the options are refused, the cache goes back to before the step."""
+    """Appends and attends. If either fails, every layer goes back to before the step."""
     before = cache.lengths
-    cache.append(k, v, layer=layer, counts=counts)
     try:
+        cache.append(k, v, layer=layer, counts=counts)
         return cache.attend(q, layer=layer, query_counts=counts, **options)
     except BaseException:
         cache.truncate(before or 0)

@@ -262,6 +262,17 @@ def test_a_bad_argument_is_refused_by_name(change, kind, message):
         writehead.attention(**{"q": Q, "k": K, "v": V} | change)
 
 
+@pytest.mark.parametrize("offset", [0, 5000])
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask"])
+def test_a_tensor_whose_storage_was_freed_is_refused(name, offset):
+    arguments = {"q": Q, "k": K, "v": V, "mask": torch.zeros(5, 70)}
+    flat = torch.zeros(offset + arguments[name].numel())
+    arguments[name] = flat[offset:].view(arguments[name].shape)
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=f"{name} has no memory"):
+        writehead.attention(**arguments)
+
+
 @pytest.mark.parametrize("library", [torch.as_tensor, np.asarray])
 def test_merged_parts_give_attention_over_all_their_keys(qkv, library):
     q, k, v = qkv

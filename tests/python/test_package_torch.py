@@ -175,6 +175,15 @@ def test_the_layer_gives_the_same_through_a_cache_as_without():
         step.sum().backward()
 
 
+def test_a_step_that_a_later_layer_refuses_is_taken_back_from_the_earlier_ones():
+    layer, x = MultiQueryAttention(6, 48, 2), torch.randn(1, 3, 48)
+    cache = layer.new_cache(layers=2)
+    layer(x, cache=cache, layer=0)
+    with pytest.raises(ValueError, match="shape"):
+        MultiQueryAttention(6, 48, 1)(x, cache=cache, layer=1)
+    assert cache.layer_lengths(0) == [0]
+
+
 @pytest.mark.parametrize("sizes", [(5, 48, 1), (6, 48, 4), (0, 48, 1), (6, 48, 0)])
 def test_the_layer_refuses_heads_that_do_not_divide(sizes):
     with pytest.raises(ValueError, match="must divide"):
