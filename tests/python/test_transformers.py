@@ -8,12 +8,14 @@ from test_model_real import MODELS, fetch
 from tiny_models import SIZES
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+from writehead import CacheFullError
 from writehead.transformers import PagedCache
 
 COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 LLAMA = SIZES["llama"]
 CONFIGS = {
     **{name: SIZES[name] for name in ["llama", "gpt_bigcode", "mistral", "gemma3_text"]},
+    "falcon": SIZES["falcon"] | {"alibi": True},
     "gemma2": LLAMA | {"head_dim": 16, "sliding_window": 40, "attn_logit_softcapping": 0.5},
     "gpt_oss": LLAMA | {"head_dim": 16, "sliding_window": 40, "num_local_experts": 4},
     "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"]},
@@ -94,6 +96,67 @@ def test_a_copied_prompt_is_continued_in_chunks_and_left_intact(name):
     assert_same(generate(ours, inputs, cache=prompt), want)
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_a_step_that_does_not_fit_leaves_the_cache_as_it_was(name):
+    theirs, ours = pair(name)
+    inputs, cache = batch(320), PagedCache(ours.config, max_tokens=256)
+    ids = inputs["input_ids"]
+    with pytest.raises(CacheFullError):
+        ours(ids.repeat(2, 1), cache=cache)
+    for chunk in ids[:, :240].split(60, dim=1):
+        ours(chunk, cache=cache)
+    with pytest.raises(CacheFullError):
+        ours(ids[:, 240:260], cache=cache)  # A windowed layer has room, and a full one has not.
+    assert {layer.get_seq_length() for layer in cache.layers} == {240}
+    rest = {key: value[:, :245] for key, value in inputs.items()}
+    assert_same(generate(ours, rest, cache=cache), generate(theirs, rest))
+
+
+def test_a_crop_past_a_window_cuts_no_layer():
+    kinds = ["full_attention", "sliding_attention", "full_attention"]
+    _, model = pair("gemma3_text", layer_types=kinds)
+    cache = PagedCache(model.config)
+    for _ in range(4):
+        model(batch(60)["input_ids"], cache=cache)
+    with pytest.raises(ValueError, match="max_rewind"):
+        cache.crop(-200)
+    assert {layer.get_seq_length() for layer in cache.layers} == {240}
+
+
+def interrupt(model, cache):
+    def stop(*arguments):
+        raise KeyboardInterrupt
+
+    with model.model.layers[0].register_forward_hook(stop), pytest.raises(KeyboardInterrupt):
+        model(**batch(5), cache=cache)
+
+
+def overfill(model, cache):
+    with pytest.raises(CacheFullError):
+        model(**batch(200), cache=cache)
+
+
+@pytest.mark.parametrize(("name", "spoil"), [("llama", interrupt), ("lfm2", overfill)])
+def test_a_step_that_cannot_be_taken_back_is_not_built_upon(name, spoil):
+    theirs, ours = pair(name)
+    cache = PagedCache(ours.config, max_tokens=64)
+    spoil(ours, cache)
+    with pytest.raises(RuntimeError, match="half-way"):
+        ours(batch(1)["input_ids"], cache=cache)
+    cache.reset()
+    assert_same(generate(ours, batch(9), cache=cache), generate(theirs, batch(9)))
+
+
+@pytest.mark.parametrize("trained", ["q_proj", "k_proj", "v_proj"])
+def test_no_gradient_is_lost_silently_in_the_pages(trained):
+    _, model = pair("llama")
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(f"1.self_attn.{trained}" in name or "lm_head" in name)
+    logits = model(**batch(5), cache=PagedCache(model.config)).logits
+    with pytest.raises(NotImplementedError, match="PagedCache has no gradient"):
+        logits.sum().backward()
+
+
 def test_a_static_cache_and_a_custom_mask_work():
     theirs, ours = pair("llama")
     inputs = batch(20)
@@ -165,6 +228,8 @@ def test_what_cannot_work_is_refused_by_name():
             theirs(**inputs, cache=PagedCache(theirs.config))
     with pytest.raises(ValueError, match="int3"):
         PagedCache(ours.config, "int3")
+    with pytest.raises(ValueError, match="max_tokens"):
+        PagedCache(ours.config, max_tokens=0)
     _, latent = pair("deepseek_v3", SIZES["deepseek_v3"])
     with pytest.raises(TypeError, match="default cache"):
         latent(**inputs, cache=PagedCache(latent.config))

@@ -1,7 +1,9 @@
 """A transformers Cache whose attention layers are held in pages."""
 
+from functools import partial
 from typing import Any
 
+from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
@@ -38,7 +40,8 @@ class PagedCache(Cache):
             "max_tokens": max_tokens,
             "max_rewind": max_rewind,
         }
-        KVCache(1, 1, dtype=dtype or "f32", value_dtype=value_dtype).close()  # refuses a bad type
+        trial: dict[str, Any] = settings | {"dtype": dtype or "f32"}
+        KVCache(1, 1, **trial).close()  # refuses a bad setting now, and not inside the model
         layers: list[Any] = DynamicCache(config=config).layers
         for index, layer in enumerate(layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
@@ -46,9 +49,50 @@ class PagedCache(Cache):
         if not any(isinstance(layer, PagedLayer) for layer in layers):
             raise ValueError(f"{config.model_type} has no layer that a PagedCache can hold")
         super().__init__(layers=layers)
+        self._latest_index = len(layers)  # of the paged layer that was last updated
+        self._is_torn = False
+
+    def _paged_layers(self) -> list[PagedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        layer = self.layers[layer_idx]
+        if isinstance(layer, PagedLayer):
+            self._check_in_step(layer_idx, layer.length + key_states.shape[2])
+            kwargs["undo"] = partial(self._undo_step, layer.length)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def _check_in_step(self, index: int, length: int) -> None:
+        """A step brings each layer to the length of the one before."""
+        before, self._latest_index = self._latest_index, index
+        if before < index and self.get_seq_length(before) != length:
+            self._is_torn = True
+        if self._is_torn:
+            raise RuntimeError(
+                "the PagedCache's layers hold different tokens: a step stopped half-way, or its "
+                "update was called from outside the model; reset() it, or make a new one"
+            )
+
+    def _undo_step(self, length: int) -> None:
+        paged = self._paged_layers()
+        for layer in paged:
+            layer.truncate(length)
+        if len(paged) < len(self.layers):  # A recurrent state cannot go back.
+            self._is_torn = True
+
+    def crop(self, tokens_to_remove: int) -> None:
+        for layer in self._paged_layers():  # Any refusal comes before the first layer is cut.
+            layer.length_after_crop(tokens_to_remove)
+        super().crop(tokens_to_remove)
+
+    def reset(self) -> None:
+        super().reset()  # type: ignore[no-untyped-call]
+        self._is_torn = False
 
     @property
     def nbytes(self) -> int:
         """Of the pages in use, with those of any deep copies."""
-        held = (layer.pages for layer in self.layers if isinstance(layer, PagedLayer))
+        held = (layer.pages for layer in self._paged_layers())
         return sum(pages.usage.live_bytes for pages in held if pages is not None)

@@ -1,5 +1,6 @@
 """One layer of a transformers cache, held in pages."""
 
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin
 
 from writehead import KVCache
+from writehead._tensors import TORCH
 
 
 class NewTokens:
@@ -16,19 +18,29 @@ class NewTokens:
     stores the tokens, since only it is told which of them are padding.
     """
 
-    def __init__(self, layer: "PagedLayer", keys: Tensor, values: Tensor) -> None:
-        self._layer, self._device = layer, keys.device
-        self._unstored: tuple[Tensor, Tensor] | None = keys, values
+    def __init__(
+        self, layer: "PagedLayer", keys: Tensor, values: Tensor, undo: Callable[[], None]
+    ) -> None:
+        self._layer, self._tensors, self._undo = layer, (keys, values), undo
+        self._is_stored = False
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
         """Later layers may read these keys too."""
-        if self._unstored:
-            self._layer.append(*self._unstored, options["mask"])
-            self._unstored = None
-        return self._layer.attend(query, options)
+        inputs = (query, *self._tensors)
+        return TORCH.run("a PagedCache", lambda: self._attend(query, options), inputs)
+
+    def _attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
+        try:
+            if not self._is_stored:
+                self._layer.append(*self._tensors, options["mask"])
+                self._is_stored = True
+            return self._layer.attend(query, options)
+        except BaseException:
+            self._undo()
+            raise
 
     def to(self, device: torch.device) -> "NewTokens":
-        return self if torch.device(device) == self._device else self._refuse()
+        return self if torch.device(device) == self._tensors[0].device else self._refuse()
 
     @staticmethod
     def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
@@ -71,10 +83,18 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         )
         self.is_initialized = True
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def update(
+        self,
+        key_states: Tensor,
+        value_states: Tensor,
+        *args: Any,
+        undo: Callable[[], None] = lambda: None,
+        **kwargs: Any,
+    ) -> Any:
+        """undo is called if the tokens cannot be stored or attended to."""
         if self.pages is None:
             self.lazy_initialization(key_states, value_states)
-        new = NewTokens(self, key_states, value_states)
+        new = NewTokens(self, key_states, value_states, undo)
         return new, new
 
     def append(self, keys: Tensor, values: Tensor, mask: Tensor | None) -> None:
@@ -107,12 +127,26 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def reset(self) -> None:
         self.pages, self.length, self.is_initialized = None, 0, False
 
-    def crop(self, tokens_to_remove: int) -> None:
+    def length_after_crop(self, tokens_to_remove: int) -> int:
         """transformers gives the count as a negative number."""
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes minus the tokens to remove, not {tokens_to_remove}")
-        if self.pages is not None and tokens_to_remove:
-            length = max(self.length + int(tokens_to_remove), 0)
+        length = max(self.length + int(tokens_to_remove), 0)
+        if self.pages is not None and 0 < length < max(self.pages.min_lengths, default=0):
+            raise ValueError(
+                f"a windowed layer has given back the pages for a crop from {self.length} tokens "
+                f"to {length}; give the PagedCache a larger max_rewind"
+            )
+        return length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        self.truncate(self.length_after_crop(tokens_to_remove))
+
+    def truncate(self, length: int) -> None:
+        """An empty layer takes any batch again."""
+        if not length:
+            self.reset()
+        elif self.pages is not None and length < self.length:
             self.pages.truncate(length)
             self.length = length
 
