@@ -207,7 +207,7 @@ static void a_row_under_a_huge_finite_mask_keeps_its_weights(void **state) {
         l.p.extras.mask.data = filled_tensor(WH_F32, 600, masks[i]).data;
         set_elements(l.d_out, 0, 8, 600);
         answer a = run_backward(&l);
-        for (int at = 0; at < a.counts[2]; at++) assert_true(fabs(a.parts[2][at] - 1) < 0.01);
+        for (int at = 0; at < a.counts[2]; at++) assert_true(fabsf(a.parts[2][at] - 1) < 0.01f);
     }
 }
 
