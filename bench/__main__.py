@@ -14,7 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from bench import chart, report
-from bench.cases import PRECISIONS, BenchError, bench_attention, choose_cases, list_cases
+from bench.cases import (
+    PRECISIONS,
+    BenchError,
+    bench_attention,
+    choose_cases,
+    list_cases,
+    run_command,
+)
 from bench.contenders import Contender, Writehead
 from bench.peer_ggml import Ggml, compile_driver
 from bench.peer_onnxruntime import OnnxRuntime
@@ -141,9 +148,4 @@ def run(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        run(make_parser().parse_args())
-    except (BenchError, OSError) as failure:
-        sys.exit(f"bench: {failure}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(lambda: run(make_parser().parse_args()))

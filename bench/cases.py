@@ -2,6 +2,8 @@
 
 import json
 import subprocess
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,16 @@ from typing import Any
 
 class BenchError(Exception):
     """A failure whose message names the cause."""
+
+
+def run_command(main: Callable[[], object]) -> None:
+    """Ends with a failure's message, and no traceback."""
+    try:
+        main()
+    except (BenchError, OSError) as failure:
+        sys.exit(f"bench: {failure}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import statistics
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,15 @@ from typing import Any
 import torch
 
 import writehead
-from bench.cases import PRECISIONS, Case, Precision, choose_cases, list_cases
+from bench.cases import (
+    PRECISIONS,
+    BenchError,
+    Case,
+    Precision,
+    choose_cases,
+    list_cases,
+    run_command,
+)
 from bench.contenders import (
     Contender,
     Measurement,
@@ -86,7 +93,7 @@ def compare(cases: list[Case], name: str, backward: bool, method: Method) -> Non
     for case in cases:
         ours, theirs = contest(case, callers, method).values()
         if not ours["microseconds"] or not theirs["microseconds"]:
-            sys.exit(f"bench: {case.name} has no right result to compare")
+            raise BenchError(f"{case.name} has no right result to compare")
         ratios.append(theirs["microseconds"] / ours["microseconds"])
         print(
             f"| {case.name} | {ours['microseconds']:,.0f} | {theirs['microseconds']:,.0f} | "
@@ -128,4 +135,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main)

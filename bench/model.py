@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.__main__ import count, cpu_name
-from bench.cases import BenchError, output_of
+from bench.cases import BenchError, output_of, run_command
 from bench.report import counted
 
 PEER_OPTIONS = "-fa 1 -rtr 1 -thp 1 -ub 256"
@@ -175,9 +175,4 @@ def run(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        run(make_parser().parse_args())
-    except (BenchError, OSError) as failure:
-        sys.exit(f"bench: {failure}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(lambda: run(make_parser().parse_args()))

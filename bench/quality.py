@@ -9,7 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from bench.cases import BenchError, output_of
+from bench.cases import output_of, run_command
 from bench.chart import INK, OURS, text
 
 PANEL, HEIGHT, TOP, BOTTOM, LEFT, RIGHT = 400, 340, 56, 44, 56, 24
@@ -153,9 +153,4 @@ def run(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    try:
-        run(make_parser().parse_args())
-    except (BenchError, OSError) as failure:
-        sys.exit(f"bench: {failure}")
-    except KeyboardInterrupt:
-        sys.exit(130)
+    run_command(lambda: run(make_parser().parse_args()))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.__main__ import count, cpu_name, output_file
-from bench.cases import BenchError
+from bench.cases import run_command
 from bench.serve_load import Measurement, measure, post, running
 
 OURS, PEER, TOLD_PEER = "writehead", "peer", "peer-told"
@@ -166,7 +166,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchError, OSError) as error:
-        sys.exit(f"bench.serve: {error}")
+    run_command(main)

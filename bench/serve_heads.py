@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from bench.__main__ import count, cpu_name, output_file
-from bench.cases import BenchError
+from bench.cases import run_command
 from bench.chart import INK, MARGIN, OURS, THEIRS, WIDTH, text
 from bench.serve_load import measure, running
 
@@ -169,7 +169,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (BenchError, OSError) as error:
-        sys.exit(f"bench.serve_heads: {error}")
+    run_command(main)
