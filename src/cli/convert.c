@@ -61,7 +61,7 @@ static wh_status run(job *j) {
 
     wh_conversion_report report;
     handle_signals();
-    WH_TRY(wh_staging_open(&staging, j->folder));
+    WH_TRY(wh_staging_open(&staging, j->folder, d->model.name));
     WH_TRY(wh_conversion_run(j->conversion, staging.path, &report));
     WH_TRY(wh_staging_publish(&staging));
     if (j->json) return convert_print_json(d, &report);
@@ -76,7 +76,7 @@ int cli_convert(int argc, const char **argv) {
     cli_syntax syntax = {
         .about = "Writes a copy of a model with fewer KV heads, as an ordinary Hugging Face\n"
                  "checkpoint, and reports what that costs beside a quantised cache. MODEL is a\n"
-                 "folder or a Hugging Face name. OUT is a folder that does not exist yet.",
+                 "folder or a Hugging Face name. OUT is a new folder outside MODEL.",
         .example = "writehead convert gpt2 gpt2-mqa --kv-heads 1",
         .operands = {{"MODEL", &d->model.name}, {"OUT", &j.folder}},
         .options =
@@ -89,9 +89,8 @@ int cli_convert(int argc, const char **argv) {
                  "UTF-8 text like that which the model will see (default: sampled from the model)",
                  .text = &d->calibration.name},
                 {"tokens", "N",
-                 "tokens to calibrate on; what FILE lacks is sampled (default: 32 x the hidden "
-                 "size, "
-                 "up to 32768)",
+                 "tokens that the calibrated method uses; what the calibration file lacks is "
+                 "sampled (default: 32 x the hidden size, up to 32768)",
                  .integer = &d->tokens, .low = 1, .high = MOST_TOKENS},
                 {"evaluation", "FILE",
                  "text for the report (default: the end of the calibration file, kept apart, or "

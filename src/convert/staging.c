@@ -6,6 +6,7 @@
 #include <fcntl.h>
 #include <stdalign.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/random.h>
@@ -14,7 +15,27 @@
 
 #define PREFIX ".writehead-partial-"
 
-enum { AS_FOLDER = O_RDONLY | O_DIRECTORY | O_CLOEXEC };
+enum { TAG_DIGITS = 16, AS_FOLDER = O_RDONLY | O_DIRECTORY | O_CLOEXEC };
+
+static bool is_hidden_name(const char *name) {
+    if (strncmp(name, PREFIX, strlen(PREFIX)) != 0) return false;
+    const char *tag = name + strlen(PREFIX);
+    return strspn(tag, "0123456789abcdef") == TAG_DIGITS && !tag[TAG_DIGITS];
+}
+
+/* Whether path, or else the nearest folder above it that exists, is `folder` or lies in it. */
+static bool lies_in(const char *path, const char *folder) {
+    char outer[PATH_MAX], inner[PATH_MAX], existing[PATH_MAX];
+    if (!realpath(folder, outer)) return false;
+    snprintf(existing, sizeof existing, "%s", path);
+    while (!realpath(existing, inner)) {
+        char *slash = strrchr(existing, '/');
+        if (!slash) return false;
+        *slash = '\0';
+    }
+    size_t length = strlen(outer);
+    return strncmp(inner, outer, length) == 0 && (inner[length] == '/' || !inner[length]);
+}
 
 /* With system calls alone, as readdir allocates. */
 static void empty_folder(int folder) {
@@ -28,19 +49,26 @@ static void empty_folder(int folder) {
     }
 }
 
-static void remove_abandoned(DIR *parent) {
-    for (const struct dirent *entry; (entry = readdir(parent));) {
-        if (strncmp(entry->d_name, PREFIX, strlen(PREFIX)) != 0) continue;
-        int folder = openat(dirfd(parent), entry->d_name, AS_FOLDER | O_NOFOLLOW);
-        if (folder < 0) continue;
-        /* A run that ended just before the lock was taken has renamed its folder. */
-        if (flock(folder, LOCK_EX | LOCK_NB) == 0 &&
-            faccessat(dirfd(parent), entry->d_name, F_OK, 0) == 0) {
-            empty_folder(folder);
-            unlinkat(dirfd(parent), entry->d_name, AT_REMOVEDIR);
-        }
-        close(folder);
+static void remove_if_abandoned(const char *path) {
+    int folder = open(path, AS_FOLDER | O_NOFOLLOW);
+    if (folder < 0) return;
+    /* A run that ended just before the lock was taken has renamed its folder. */
+    if (flock(folder, LOCK_EX | LOCK_NB) == 0 && access(path, F_OK) == 0) {
+        empty_folder(folder);
+        rmdir(path);
     }
+    close(folder);
+}
+
+static void sweep(const char *parent, const char *source) {
+    DIR *entries = opendir(parent);
+    if (!entries) return;
+    char path[PATH_MAX];
+    for (const struct dirent *entry; (entry = readdir(entries));)
+        if (is_hidden_name(entry->d_name) &&
+            wh_path_format(path, "%s%s", parent, entry->d_name) == WH_OK && !lies_in(source, path))
+            remove_if_abandoned(path);
+    closedir(entries);
 }
 
 static wh_status refuse_existing(const char *target) {
@@ -49,39 +77,44 @@ static wh_status refuse_existing(const char *target) {
     return errno == ENOENT ? WH_OK : wh_path_fail("create", target);
 }
 
-static wh_status name_folders(wh_staging *s, const char *target) {
+static wh_status name_target(wh_staging *s, const char *target) {
     size_t length = strlen(target);
     if (length == 0) return WH_FAIL(WH_INVALID, "the output folder's name is empty");
-    while (length > 1 && target[length - 1] == '/') length--;
+    while (length > 1 && (target[length - 1] == '/' || strncmp(target + length - 2, "/.", 2) == 0))
+        length--;
     WH_TRY(wh_path_format(s->target, "%.*s", (int)length, target));
-    const char *slash = strrchr(s->target, '/');
-    if (slash) WH_TRY(wh_path_format(s->parent, "%.*s", (int)(slash + 1 - s->target), s->target));
-    else strcpy(s->parent, "./");
-    unsigned long long tag;
-    if (getentropy(&tag, sizeof tag) != 0) return wh_path_fail("name a folder in", s->parent);
-    return wh_path_format(s->path, "%s" PREFIX "%016llx", s->parent, tag);
+    const char *slash = strrchr(s->target, '/'), *name = slash ? slash + 1 : s->target;
+    if (is_hidden_name(name))
+        return WH_FAIL(WH_INVALID, "%s would be taken for a killed run's; choose another name",
+                       s->target);
+    return wh_path_format(s->parent, "%s%.*s", target[0] == '/' ? "" : "./",
+                          (int)(name - s->target), s->target);
 }
 
-static wh_status create_locked(wh_staging *s) {
+/* Another run may sweep the folder away until it is locked. Then s->open stays false. */
+static wh_status try_to_create(wh_staging *s) {
+    unsigned long long tag;
+    if (getentropy(&tag, sizeof tag) != 0) return wh_path_fail("name a folder in", s->parent);
+    WH_TRY(wh_path_format(s->path, "%s" PREFIX "%0*llx", s->parent, TAG_DIGITS, tag));
     if (mkdir(s->path, 0777) != 0) return wh_path_fail("create a folder in", s->parent);
     s->descriptor = open(s->path, AS_FOLDER);
-    if (s->descriptor < 0) return wh_path_fail("open", s->path);
+    if (s->descriptor < 0) return errno == ENOENT ? WH_OK : wh_path_fail("open", s->path);
     s->open = true;
     flock(s->descriptor, LOCK_EX); /* where folders cannot be locked, none is ever removed */
+    if (access(s->path, F_OK) != 0) wh_staging_close(s);
     return WH_OK;
 }
 
-wh_status wh_staging_open(wh_staging *s, const char *target) {
-    WH_TRY(name_folders(s, target));
+wh_status wh_staging_open(wh_staging *s, const char *target, const char *source) {
+    WH_TRY(name_target(s, target));
     WH_TRY(refuse_existing(s->target));
+    if (lies_in(s->parent, source))
+        return WH_FAIL(WH_INVALID, "%s is inside the model's folder %s; choose a place outside it",
+                       s->target, source);
     WH_TRY(wh_path_make_parents(s->target));
-    DIR *parent = opendir(s->parent);
-    if (!parent) return wh_path_fail("open", s->parent);
-    /* The parent's lock keeps other runs from sweeping until the new folder has its own. */
-    if (flock(dirfd(parent), LOCK_EX | LOCK_NB) == 0) remove_abandoned(parent);
-    wh_status status = create_locked(s);
-    closedir(parent);
-    return status;
+    sweep(s->parent, source);
+    while (!s->open) WH_TRY(try_to_create(s));
+    return WH_OK;
 }
 
 static wh_status rename_without_replacing(const wh_staging *s) {

@@ -13,8 +13,9 @@ typedef struct wh_staging {
     char parent[PATH_MAX];
 } wh_staging;
 
-/* Refuses a target that exists. Removes the hidden folders that killed runs have left beside it. */
-wh_status wh_staging_open(wh_staging *s, const char *target);
+/* Refuses a target that exists, or that lies in `source`, which need not be a folder's name.
+ * Removes the hidden folders that killed runs have left beside the target, but never the source. */
+wh_status wh_staging_open(wh_staging *s, const char *target, const char *source);
 
 /* Renames the folder, whose files must be on the disk already. It never replaces anything. */
 wh_status wh_staging_publish(wh_staging *s);
