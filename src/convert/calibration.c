@@ -78,13 +78,17 @@ static wh_status start(wh_calibration *c) {
 }
 
 wh_status wh_calibration_check_fit(const wh_model *model, int64_t tokens) {
-    size_t bytes = wh_size_mul(2 * tokens * sizeof(float), model->info.hidden);
+    enum { MATRICES = 16 }; /* of W_Q's size in f64, which a layer's workspace holds at the least */
+    const wh_model_info *info = &model->info;
+    size_t column = wh_size_mul(info->hidden, sizeof(double));
+    size_t layer = wh_size_mul(column, (size_t)MATRICES * info->heads * info->head_dim);
+    size_t residuals = wh_size_mul(2 * tokens * sizeof(float), info->hidden);
     size_t available = wh_available_memory();
-    if (bytes <= available) return WH_OK;
+    if (wh_size_add(layer, residuals) <= available) return WH_OK;
     return WH_FAIL(WH_NO_MEMORY,
-                   "calibrating on %lld tokens takes %zu MiB beside the model, and %zu MiB are "
-                   "available; use fewer tokens",
-                   (long long)tokens, bytes >> 20, available >> 20);
+                   "beside the model, calibration takes %zu MiB for a layer and %zu MiB for %lld "
+                   "tokens, but %zu MiB are available; use fewer tokens",
+                   layer >> 20, residuals >> 20, (long long)tokens, available >> 20);
 }
 
 wh_status wh_calibration_create(const wh_model *model, const wh_corpus *corpus, int threads,

@@ -8,7 +8,7 @@
 
 typedef struct wh_calibration wh_calibration;
 
-/* Refuses a count of tokens that could not be held in memory. */
+/* Refuses a count of tokens that could not be held in memory beside a layer's matrices. */
 wh_status wh_calibration_check_fit(const wh_model *model, int64_t tokens);
 
 /* The loaded model and the corpus must outlive the calibration. */

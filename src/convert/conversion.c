@@ -168,7 +168,7 @@ wh_status wh_conversion_run(wh_conversion *c, const char *folder, wh_conversion_
     *report = (wh_conversion_report){c->model->info.heads, c->model->info.kv_heads, d->kv_heads};
     WH_TRY(wh_write_side_files(c->model, d->kv_heads, folder));
     WH_TRY(wh_model_load(c->model, 0, d->threads));
-    WH_TRY(wh_calibration_check_fit(c->model, c->texts.wanted));
+    if (calibrates(c)) WH_TRY(wh_calibration_check_fit(c->model, c->texts.wanted));
     WH_TRY(wh_rewrite_create(c->model, d->kv_heads, folder, &c->rewrite));
     WH_TRY(wh_texts_complete(&c->texts));
     WH_TRY(score(c, "original", report->original, WH_ORIGINAL_CACHES));

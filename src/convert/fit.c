@@ -1,6 +1,8 @@
 /* Groups a layer's heads, fits each group's key and value, and folds the rest into W_Q and W_O. */
 #include "convert/fit.h"
 
+#include <math.h>
+
 #include "convert/grouping.h"
 #include "convert/head_norms.h"
 #include "convert/sharing.h"
@@ -107,6 +109,27 @@ static wh_status choose_groups(fitting *f) {
     return WH_OK;
 }
 
+static double energy_of_weights(const wh_sharing *s, int head) {
+    wh_matrix weights = wh_weight_of(wh_head_of(s->own, head, s->dim));
+    return wh_matrix_dot(weights, weights);
+}
+
+/* Of heads[count], the one whose key and value cost the others least. A fit keeps the size of its
+ * start, so dead heads are passed over: zero would stay zero, and tiny weights need huge maps. */
+static int central_head(const fitting *f, const wh_sharing *s, const int *heads, int count) {
+    int best = heads[0];
+    double mean = 0, least = INFINITY;
+    for (int i = 0; i < count; i++) mean += energy_of_weights(s, heads[i]) / count;
+    for (int i = 0; i < count; i++) {
+        double cost = 0;
+        for (int j = 0; j < count; j++) cost += wh_matrix_row(f->costs, heads[i])[heads[j]];
+        if (cost >= least || energy_of_weights(s, heads[i]) < NEGLIGIBLE * mean) continue;
+        least = cost;
+        best = heads[i];
+    }
+    return best;
+}
+
 /* Starts each group from its most central head. Clears *exact unless that is all it needs. */
 static wh_status start_side(fitting *f, int side, bool *exact) {
     wh_sharing *s = &f->sides[side];
@@ -114,7 +137,7 @@ static wh_status start_side(fitting *f, int side, bool *exact) {
     for (int g = 0; g < f->groups; g++) {
         const int *heads = f->order + g * f->members;
         wh_matrix shared = wh_head_of(f->shared[side], g, s->dim);
-        int central = wh_central_head(f->costs, heads, f->members);
+        int central = central_head(f, s, heads, f->members);
         wh_matrix_copy(shared, wh_head_of(s->own, central, s->dim));
         double error, energy = 0;
         WH_TRY(wh_sharing_solve_maps(s, heads, f->members, shared, NULL, &error));

@@ -64,16 +64,3 @@ void wh_group_heads(wh_matrix costs, int members, int *order) {
         qsort(order + h, members, sizeof *order, compare_first);
     qsort(order, costs.rows / members, members * sizeof *order, compare_first);
 }
-
-int wh_central_head(wh_matrix costs, const int *heads, int count) {
-    int best = heads[0];
-    double least = INFINITY;
-    for (int i = 0; i < count; i++) {
-        double cost = 0;
-        for (int j = 0; j < count; j++) cost += wh_matrix_row(costs, heads[i])[heads[j]];
-        if (cost >= least) continue;
-        least = cost;
-        best = heads[i];
-    }
-    return best;
-}

@@ -8,7 +8,4 @@
  * groups of `members` heads one after another, each in rising order, and sorted by their first. */
 void wh_group_heads(wh_matrix costs, int members, int *order);
 
-/* Of heads[count], the one whose key and value cost the others least. */
-int wh_central_head(wh_matrix costs, const int *heads, int count);
-
 #endif

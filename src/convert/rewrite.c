@@ -4,6 +4,7 @@
  * but for the step from gpt2 to gpt_bigcode. That stores a layer's matrices the other way round. */
 #include "convert/rewrite.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -177,15 +178,28 @@ wh_status wh_rewrite_read_layer(const wh_rewrite *r, wh_workspace *w, int layer,
     return wh_projections_read(w, r->architecture, &r->modules.blocks[layer].attention, p);
 }
 
+static wh_status check_range(const wh_new_tensor *tensor, const float *values, int64_t count) {
+    enum { LARGEST_F16 = 65504 };
+    for (int64_t i = 0; tensor->type == WH_F16 && i < count; i++)
+        if (fabsf(values[i]) > LARGEST_F16)
+            return WH_FAIL(WH_INVALID,
+                           "%s would hold %g, which is too large for f16; save the model as bf16 "
+                           "or f32, and convert that",
+                           tensor->name, values[i]);
+    return WH_OK;
+}
+
 /* Writes m from row `first` on, in the tensor whose old data is given, if there is one. */
 static wh_status replace(wh_rewrite *r, wh_workspace *w, const void *data, int first, wh_matrix m) {
     if (!data) return WH_OK;
     int index = index_of(r, data);
     wh_safetensors_evict(data, r->origins[index].stored.bytes);
     const float *floats;
+    int64_t count = (int64_t)m.rows * m.columns;
     WH_TRY(wh_matrix_to_floats(w, m, &floats));
+    WH_TRY(check_range(&r->tensors[index], floats, count));
     return wh_safetensors_write(r->writer, &r->tensors[index], (int64_t)first * m.columns, floats,
-                                WH_F32, (int64_t)m.rows * m.columns);
+                                WH_F32, count);
 }
 
 wh_status wh_rewrite_write_layer(wh_rewrite *r, wh_workspace *w, int layer,

@@ -83,8 +83,7 @@ static wh_status write_config(const wh_model *model, int kv_heads, const char *f
     return status;
 }
 
-/* transformers knows gpt2's special tokens from its model_type, so those must now be spelled out.
- */
+/* transformers knows gpt2's special tokens from its model_type, so they must be spelled out. */
 static wh_status write_tokenizer_config(const wh_model *model, int kv_heads, const char *folder) {
     static const char name[] = "tokenizer_config.json", end[] = "<|endoftext|>";
     wh_checkpoint *checkpoint = model->checkpoint;
@@ -104,9 +103,19 @@ static wh_status write_tokenizer_config(const wh_model *model, int kv_heads, con
 
 wh_status wh_write_side_files(const wh_model *model, int kv_heads, const char *folder) {
     static const char *const copied[] = {
-        "generation_config.json", "tokenizer.json", "tokenizer.model", "special_tokens_map.json",
-        "added_tokens.json",      "vocab.json",     "merges.txt",      "chat_template.jinja",
-        "chat_template.json",     "LICENSE",        "LICENSE.txt",     "NOTICE",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer.model",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "merges.txt",
+        "chat_template.jinja",
+        "chat_template.json",
+        "LICENSE",
+        "LICENSE.txt",
+        "LICENSE.md",
+        "NOTICE",
     };
     for (size_t i = 0; i < WH_COUNT(copied); i++)
         WH_TRY(copy_if_present(model->checkpoint, copied[i], folder));

@@ -1,5 +1,4 @@
-/* int8 weights: their error against the unrounded weights, also where large models have outliers.
- */
+/* int8 weights: their error against the unrounded weights, also with large models' outliers. */
 #include "layer/linear.h"
 #include "layer_support.h"
 
@@ -117,6 +116,18 @@ static void inputs_that_are_all_alike_cost_nothing_more(void **state) {
     assert_product_is_close(&p, TOLERANCE);
 }
 
+/* They have no spread to divide by. The last case has nothing else. */
+static void inputs_whose_weights_are_dead_or_constant_cost_nothing_more(void **state) {
+    for (int step = 7; step >= 1; step -= 3, free_arena(state)) {
+        seed_random(step);
+        product p = random_product(WH_F32, 200, 300, 3);
+        for (int input = 0; input < p.inputs; input += step)
+            for (int output = 0; output < p.outputs; output++)
+                change_weight(&p, output, input, 0, input % 2 * 0.05);
+        assert_product_is_close(&p, TOLERANCE);
+    }
+}
+
 static void a_huge_or_broken_output_leaves_the_others_alone(void **state) {
     static const double factors[] = {1e4, 0, NAN, INFINITY};
     for (int i = 0; i < COUNT(factors); i++, free_arena(state)) {
@@ -185,6 +196,7 @@ int main(void) {
         TEST(an_outlier_in_any_place_with_ordinary_weights_costs_nothing_more),
         TEST(weights_that_all_outputs_share_do_not_blur_their_differences),
         TEST(inputs_that_are_all_alike_cost_nothing_more),
+        TEST(inputs_whose_weights_are_dead_or_constant_cost_nothing_more),
         TEST(a_huge_or_broken_output_leaves_the_others_alone),
         TEST(a_row_that_is_not_finite_spoils_only_itself),
         TEST(an_embedding_is_read_back_from_either_orientation),

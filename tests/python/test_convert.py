@@ -214,6 +214,26 @@ def test_dead_heads_are_converted(program, llama, tmp_path):
     assert logits_of(tmp_path / "out").isfinite().all()
 
 
+@pytest.mark.parametrize("size", [0, 1e-6])
+def test_a_dead_key_does_not_become_the_shared_one(program, tmp_path, size):
+    """Head 0 has no query, so its key changes no logit. Its value is the most central."""
+    settings = {"num_key_value_heads": 6, "num_hidden_layers": 1}
+    source, losses = save_model(tmp_path / "source", dtype=torch.float16, **settings), []
+    for factor in 1, size:
+
+        def edit(tensors, factor=factor):
+            q, k, v = (tensors[f"model.layers.0.self_attn.{x}_proj.weight"] for x in "qkv")
+            q[:16] = 0
+            k[:16] *= factor
+            if factor == 1:
+                v[16:] = v[:16].repeat(5, 1) + 0.1 * v[16:]
+            return tensors
+
+        edit_tensors(source, edit)
+        losses.append(convert(program, source, tmp_path / str(factor), 1, *QUICK)["kl"])
+    assert losses[1] < 1.1 * losses[0]
+
+
 # ---- The report ----
 
 

@@ -1,11 +1,13 @@
 """writehead convert: users' texts, refusals, and an output that is whole or absent."""
 
 import resource
+import shutil
 import signal
 import subprocess
 import time
 
 import pytest
+import torch
 from conversions import convert, prose
 from tiny_models import edit_json, edit_tensors, save_model
 
@@ -100,6 +102,23 @@ def test_broken_weights_leave_nothing(program, llama, parent):
     assert "config.json implies" in failure(program, llama, parent)
 
 
+def test_weights_that_outgrow_f16_are_named(program, parent):
+    def enlarge(tensors):
+        for layer in 0, 1:
+            keys = tensors[f"model.layers.{layer}.self_attn.k_proj.weight"].unflatten(0, (2, -1))
+            values = tensors[f"model.layers.{layer}.self_attn.v_proj.weight"].unflatten(0, (2, -1))
+            # Only the first head's value predicts both, so the fit starts from its small key.
+            keys[0], values[1, 1:] = keys[1] / 20, 0
+            values[1, 0] = values[0, 0]
+            tensors[f"model.layers.{layer}.self_attn.q_proj.weight"] *= 3e4
+        return tensors
+
+    source = save_model(parent.parent / "source", dtype=torch.float16)
+    edit_tensors(source, enlarge)
+    message = failure(program, source, parent, "--tokens", "256")
+    assert "q_proj.weight would hold" in message and "bf16" in message
+
+
 # ---- The folder ----
 
 
@@ -111,9 +130,31 @@ def test_nothing_is_overwritten(program, saved_llama, parent, kind):
     assert list(parent.rglob("*")) == [parent / "out"]
 
 
-def test_missing_parents_are_made(program, saved_llama, parent):
-    convert(program, saved_llama, f"{parent}/a/b/", 1, "--method", "mean")
+@pytest.mark.parametrize("out", ["a/b/", "a/b/.", "./a//b"])
+def test_missing_parents_are_made(program, saved_llama, parent, out):
+    program.run("convert", saved_llama, out, "--kv-heads=1", "--method=mean", cwd=parent)
     assert (parent / "a/b/config.json").exists()
+
+
+def test_a_place_inside_the_model_is_refused(program, llama, tmp_path):
+    (tmp_path / "link").symlink_to(llama)
+    before = set(llama.iterdir())
+    for model, out in (".", "out"), (".", "a/b"), (tmp_path / "link", llama / "a/b"):
+        message = program.failure("convert", model, out, "--kv-heads=1", cwd=llama)
+        assert "inside the model's folder" in message
+    assert set(llama.iterdir()) == before
+    convert(program, llama, f"{llama}-mqa", 1, "--method", "mean")
+
+
+def test_folders_that_only_resemble_a_killed_runs_are_kept(program, llama, parent):
+    hidden = [parent / f".writehead-partial-{tag}" for tag in ("0" * 16, "notes", "1" * 17)]
+    for folder in hidden:
+        shutil.copytree(llama, folder)
+    (parent / f".writehead-partial-{'2' * 16}").symlink_to(llama)
+    convert(program, hidden[0], parent / "out", 1, "--method", "mean")
+    assert all((folder / "config.json").exists() for folder in (*hidden, llama))
+    out = parent / f".writehead-partial-{'3' * 16}"
+    assert "another name" in program.failure("convert", llama, out, "--kv-heads=1")
 
 
 @pytest.mark.parametrize("limit", [100, 100_000])
