@@ -1,15 +1,17 @@
 """python -m writehead.uptrain, on a tiny model."""
 
 import json
+import shutil
 import signal
 
 import pytest
 import torch
 from conversions import convert, divergence, logits_of, prose, read_tensors
-from tiny_models import save_model
+from tiny_models import edit_tensors, save_model
 
 from writehead.uptrain.__main__ import main
 from writehead.uptrain._distil import Distiller
+from writehead.uptrain._run import Run
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +64,27 @@ def test_every_weight_of_gpt_bigcode_can_be_trained(program, uptrain, tmp_path):
     assert after < before
 
 
+def test_a_tied_head_that_is_stored_twice_stays_tied(program, uptrain, tmp_path):
+    original = save_model(tmp_path / "original", tie_word_embeddings=True)
+    table = "model.embed_tokens.weight"
+    edit_tensors(original, lambda tensors: tensors | {"lm_head.weight": tensors[table].clone()})
+    convert(program, original, tmp_path / "converted", 1, "--method", "mean")
+    uptrain("out", "--all", "--steps", 2, models=tmp_path)
+    assert table in changed_tensors(tmp_path / "converted", tmp_path / "out")
+    tensors = read_tensors(tmp_path / "out")
+    assert torch.equal(tensors["lm_head.weight"], tensors[table])
+
+
+def test_a_run_that_diverged_can_be_repeated_at_a_lower_rate(uptrain):
+    with pytest.raises(SystemExit, match="lower --learning-rate"):
+        uptrain("out", "--learning-rate", 1e30)
+    assert uptrain("out", "--steps", 1)["steps"] == 1
+
+
+def test_a_perplexity_too_large_for_a_float_is_reported(uptrain):
+    assert uptrain("out", "--all", "--steps", 1, "--learning-rate", 100)["perplexity_after"] > 1e308
+
+
 @pytest.mark.parametrize("crash", [False, True])
 def test_a_resumed_run_gives_the_same_model(uptrain, tmp_path, monkeypatch, capsys, crash):
     uptrain("whole")
@@ -79,8 +102,8 @@ def test_a_resumed_run_gives_the_same_model(uptrain, tmp_path, monkeypatch, caps
     with pytest.raises(SystemExit):
         uptrain("resumed", *(["--save-every", 0] if crash else []))
     assert not (tmp_path / "resumed").exists()
-    with pytest.raises(SystemExit, match="another --steps"):
-        uptrain("resumed", "--steps", 13)
+    with pytest.raises(SystemExit, match="another --steps and --bf16"):
+        uptrain("resumed", "--steps", 13, "--bf16")
     uptrain("resumed")
     assert len(steps) == 12 + crash
     assert not changed_tensors(tmp_path / "whole", tmp_path / "resumed")
@@ -109,3 +132,41 @@ def test_nothing_is_overwritten(uptrain, tmp_path):
     (tmp_path / "out").mkdir()
     with pytest.raises(SystemExit, match="exists already"):
         uptrain("out")
+
+
+def test_a_copy_of_the_training_text_is_not_scored(folders, uptrain, tmp_path):
+    (tmp_path / "copy").write_text((folders / "text").read_text()[500:900])
+    with pytest.raises(SystemExit, match="the same text"):
+        uptrain("out", "--evaluation", tmp_path / "copy")
+
+
+def test_a_model_that_transformers_refuses_gets_a_message(folders, uptrain, tmp_path):
+    shutil.copytree(folders / "converted", tmp_path / "converted")
+    (tmp_path / "original").mkdir()
+    with pytest.raises(SystemExit, match="original"):
+        uptrain("out", models=tmp_path)
+    assert not (tmp_path / "out.partial").exists()
+
+
+@pytest.mark.parametrize("name", ["model/notes", "checkpoint.pt"])
+def test_a_users_folder_named_like_a_runs_is_left_alone(uptrain, tmp_path, name):
+    path = tmp_path / "out.partial" / name
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(SystemExit, match="holds other files"):
+        uptrain("out")
+    assert path.read_text() == "mine"
+
+
+@pytest.mark.parametrize("model", ["original", "converted"])
+def test_a_place_inside_a_model_is_refused(folders, uptrain, model):
+    with pytest.raises(SystemExit, match="inside"):
+        uptrain(folders / model / "out")
+    assert not list((folders / model).glob("out*"))
+
+
+def test_two_runs_do_not_share_a_folder(uptrain, tmp_path):
+    with Run(tmp_path / "out", []) as first:
+        with pytest.raises(SystemExit, match="another run is using"):
+            uptrain("out")
+        assert first.folder.exists()

@@ -1,6 +1,7 @@
 """The two models, and the steps that bring one's predictions toward the other's."""
 
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 import writehead.transformers  # noqa: F401 (registers the attention)
-from writehead.uptrain._files import UptrainError
+from writehead.uptrain._error import UptrainError
 
 WARM_UP = 0.05  # of the steps
+LARGEST_EXPONENT = math.log(sys.float_info.max)
 
 
 def load_model(name: str | Path) -> Any:
@@ -41,10 +43,9 @@ class Distiller:
         for name, parameter in self.student.named_parameters():
             if not everything and "attn." not in name:
                 continue
-            spellings = {name, name.removeprefix(self.student.base_model_prefix + ".")}
-            if not spellings & self.types.keys():
+            if not (stored := self.stored_name(name)):
                 raise UptrainError(f"{converted} has no {name} in a safetensors file")
-            self.trained[min(spellings & self.types.keys())] = parameter.requires_grad_()
+            self.trained[stored] = parameter.requires_grad_()
         # Adam moves every weight about equally far, and tensors differ much in their size.
         groups = [
             {
@@ -54,6 +55,18 @@ class Distiller:
             for parameter in self.trained.values()
         ]
         self.optimizer = torch.optim.Adam(groups, betas=(0.8, 0.99), fused=True)
+
+    def stored_name(self, name: str) -> str | None:
+        spellings = name, name.removeprefix(self.student.base_model_prefix + ".")
+        return next((spelling for spelling in spellings if spelling in self.types), None)
+
+    def new_tensors(self) -> dict[str, torch.Tensor]:
+        """By their names in the files, which may hold a tied tensor twice."""
+        return {
+            stored: parameter.detach()
+            for name, parameter in self.student.named_parameters(remove_duplicate=False)
+            if parameter.requires_grad and (stored := self.stored_name(name))
+        }
 
     def predict(self, ids: torch.Tensor, bf16: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """The teacher's probabilities and the student's log-probabilities after each token."""
@@ -86,7 +99,7 @@ class Distiller:
             theirs, ours = self.predict(ids[:-1])
             loss -= ours.gather(1, ids[1:, None]).sum().item()
             total += divergence(theirs, ours)
-        return math.exp(loss / tokens), total / tokens
+        return math.exp(min(loss / tokens, LARGEST_EXPONENT)), total / tokens
 
     @torch.no_grad()
     def round_as_stored(self) -> None:

@@ -1,41 +1,17 @@
-"""What uptraining reads and writes: texts, its own checkpoint, and the finished model."""
+"""What uptraining writes: its checkpoint, and then the finished model."""
 
+import fcntl
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
 
-PIECE = 1 << 14  # characters that are encoded at a time
-CHARACTERS_PER_TOKEN = 8  # more than ordinary text has
-
-
-class UptrainError(Exception):
-    """A failure that the user can put right."""
-
-
-def read_windows(path: Path, tokenizer: Any, context: int, wanted: int) -> list[torch.Tensor]:
-    """A text in windows of up to `context` tokens. Of a text with far more than `wanted` windows,
-    only evenly spaced pieces are encoded."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UptrainError(f"{path} is not UTF-8 text: {error}") from error
-    if "\0" in text:
-        raise UptrainError(f"{path} holds a NUL byte; save it as UTF-8 text")
-    stride = len(text) // (wanted * context * CHARACTERS_PER_TOKEN + PIECE)
-    if stride > 1:
-        text = "".join(text[at : at + PIECE] for at in range(0, len(text), stride * PIECE))
-    ids: list[int] = []
-    for at in range(0, len(text), 64 * PIECE):
-        ids += tokenizer.encode(text[at : at + 64 * PIECE], add_special_tokens=False, verbose=False)
-    start = tokenizer.encode("")[:1]
-    body = context - len(start)
-    windows = [torch.tensor(start + ids[at : at + body]) for at in range(0, len(ids), body)]
-    return [window for window in windows if len(window) > 1]
+from writehead.uptrain._error import UptrainError
 
 
 def sync(path: Path) -> None:
@@ -47,14 +23,40 @@ def sync(path: Path) -> None:
 
 
 class Run:
-    """OUT.partial, which holds a run's checkpoint until OUT appears whole."""
+    """OUT.partial, which holds a run's checkpoint until OUT appears whole. One run at a time has
+    it. Only the three names below are ever written or removed there."""
 
-    def __init__(self, out: Path) -> None:
+    def __init__(self, out: Path, sources: Iterable[Path]) -> None:
         self.out = out
         self.refuse_existing()
         self.folder = out.with_name(out.name + ".partial")
-        self.checkpoint = self.folder / "checkpoint.pt"
-        self.unfinished = self.folder / "checkpoint.new"
+        self.checkpoint = self.folder / "uptrain-checkpoint.pt"
+        self.unfinished = self.folder / "uptrain-checkpoint.new"
+        self.staged = self.folder / "uptrain-model"
+        for source in filter(Path.is_dir, sources):
+            if self.folder.resolve().is_relative_to(source.resolve()):
+                raise UptrainError(f"{self.folder} would be inside {source}; choose another OUT")
+
+    def __enter__(self) -> "Run":
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if set(self.folder.iterdir()) - {self.checkpoint, self.unfinished, self.staged}:
+            raise UptrainError(f"{self.folder} holds other files; move it or choose another OUT")
+        self.lock = os.open(self.folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self.lock)
+            raise UptrainError(f"another run is using {self.folder}") from None
+        except OSError:
+            pass  # some network file systems cannot lock a folder
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutil.rmtree(self.staged, ignore_errors=True)
+        self.unfinished.unlink(missing_ok=True)
+        with suppress(OSError):  # it stays while it holds a checkpoint
+            self.folder.rmdir()
+        os.close(self.lock)
 
     def refuse_existing(self) -> None:
         if os.path.lexists(self.out):
@@ -71,24 +73,25 @@ class Run:
             raise UptrainError(message) from error
 
     def save(self, state: Mapping[str, Any]) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
         try:
             torch.save(state, self.unfinished)
         except RuntimeError as error:
-            self.unfinished.unlink(missing_ok=True)
             raise UptrainError(f"cannot write {self.checkpoint}; is the disk full?") from error
         sync(self.unfinished)
         self.unfinished.replace(self.checkpoint)
 
     def publish(self, source: Path, trained: Mapping[str, torch.Tensor]) -> None:
         """Writes a copy of `source` with these tensors, each in the type that it had."""
-        staged = self.folder / "model"
-        shutil.rmtree(staged, ignore_errors=True)
-        staged.mkdir(parents=True)
+        staged = self.staged
+        shutil.rmtree(staged, ignore_errors=True)  # a killed run's
+        staged.mkdir()
         for path in filter(Path.is_file, source.iterdir()):
             if path.suffix == ".safetensors":
                 old = load_file(path)
-                new = {name: trained.get(name, t).to(t.dtype) for name, t in old.items()}
+                new = {
+                    name: trained[name].to(t.dtype, copy=True) if name in trained else t
+                    for name, t in old.items()
+                }
                 save_file(new, staged / path.name, metadata={"format": "pt"})
             else:
                 shutil.copyfile(path, staged / path.name)
@@ -98,6 +101,3 @@ class Run:
         staged.rename(self.out)
         sync(self.out.parent)
         self.checkpoint.unlink(missing_ok=True)
-        self.unfinished.unlink(missing_ok=True)
-        if not any(self.folder.iterdir()):
-            self.folder.rmdir()
