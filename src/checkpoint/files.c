@@ -16,6 +16,11 @@ wh_status wh_text_copy(const char *text, char **copy) {
     return *copy ? WH_OK : WH_FAIL(WH_NO_MEMORY, "out of memory for a copy of %s", text);
 }
 
+bool wh_text_ends_with(const char *text, const char *end) {
+    size_t length = strlen(text), end_length = strlen(end);
+    return length >= end_length && strcmp(text + length - end_length, end) == 0;
+}
+
 wh_status wh_path_format(char path[PATH_MAX], const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

@@ -9,6 +9,8 @@
 /* strdup that reports its failure. */
 wh_status wh_text_copy(const char *text, char **copy);
 
+bool wh_text_ends_with(const char *text, const char *end);
+
 /* Refuses a path that does not fit. path must not be among the arguments. */
 wh_status wh_path_format(char path[PATH_MAX], const char *format, ...)
     __attribute__((format(printf, 2, 3)));

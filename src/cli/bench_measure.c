@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/median.h"
 #include "base/memory.h"
 #include "cli/bench_workload.h"
 #include "cli/cli.h"
@@ -13,16 +14,6 @@
 enum { MIN_PASSES = 3, MAX_PASSES = 1 << 20 };
 
 #define WARM_UP_SHARE 0.25 /* of the timed seconds */
-
-static int by_value(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
-double bench_median(double *values, int count) {
-    qsort(values, count, sizeof *values, by_value);
-    return (values[(count - 1) / 2] + values[count / 2]) / 2;
-}
 
 /* Runs at least min_passes, for at least this long, and notes the seconds that each took. */
 static wh_status time_passes(bench_workload *workload, double seconds, int min_passes,
@@ -47,7 +38,7 @@ static wh_status measure_time(const bench_case *shape, const bench_method *metho
     if (!status) status = time_passes(workload, WARM_UP_SHARE * method->seconds, 1, times, &passes);
     if (!status) status = time_passes(workload, method->seconds, MIN_PASSES, times, &passes);
     if (!status) {
-        result->microseconds = 1e6 * bench_median(times, passes) / shape->layers;
+        result->microseconds = 1e6 * wh_median(times, passes) / shape->layers;
         result->passes = passes;
         result->relative_error = bench_workload_error(workload);
     }

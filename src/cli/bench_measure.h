@@ -24,7 +24,4 @@ typedef struct bench_result {
 /* shape has been through bench_case_complete. */
 wh_status bench_measure(const bench_case *shape, const bench_method *method, bench_result *result);
 
-/* Sorts values[count], of which there is at least one. */
-double bench_median(double *values, int count);
-
 #endif

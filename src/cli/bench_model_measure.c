@@ -5,9 +5,9 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
+#include "base/median.h"
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "cli/bench_measure.h"
 #include "cli/floor.h"
 #include "model/model.h"
 
@@ -141,8 +141,8 @@ static wh_status time_runs(workload *w, bench_model_case *c) {
     double deadline = wh_seconds() + c->seconds;
     for (c->runs = 0; c->runs == 0 || (c->runs < MAX_RUNS && wh_seconds() < deadline); c->runs++)
         WH_TRY(run(w, c->tokens, c->decode, &prefills[c->runs], &decodes[c->runs]));
-    c->prefill_speed = bench_median(prefills, c->runs);
-    c->decode_speed = bench_median(decodes, c->runs);
+    c->prefill_speed = wh_median(prefills, c->runs);
+    c->decode_speed = wh_median(decodes, c->runs);
     return WH_OK;
 }
 

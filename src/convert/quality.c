@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/median.h"
 #include "base/memory.h"
 #include "base/parallel.h"
 #include "engine/sampler.h"
@@ -107,11 +108,6 @@ static wh_status prepare(scoring *s, wh_type kv_type) {
     return wh_pass_create(&s->pass);
 }
 
-static int compare_seconds(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
 static wh_status score(scoring *s, wh_type kv_type, wh_quality *quality) {
     WH_TRY(prepare(s, kv_type));
     const wh_corpus *corpus = s->judge->corpus;
@@ -123,10 +119,9 @@ static wh_status score(scoring *s, wh_type kv_type, wh_quality *quality) {
     wh_cache_size size;
     WH_TRY(wh_model_describe_cache(s->model, kv_type, kv_type, &cache));
     WH_TRY(wh_cache_measure(&cache, 1, 0, &size));
-    qsort(s->step_seconds, s->steps, sizeof(double), compare_seconds);
-    double tokens = (double)s->tokens;
+    double tokens = (double)s->tokens, step = wh_median(s->step_seconds, s->steps);
     *quality = (wh_quality){kv_type, size.token_bytes, fmin(exp(s->loss / tokens), DBL_MAX),
-                            s->divergence / tokens, 1 / fmax(s->step_seconds[s->steps / 2], 1e-9)};
+                            s->divergence / tokens, 1 / fmax(step, 1e-9)};
     return WH_OK;
 }
 

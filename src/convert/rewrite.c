@@ -68,14 +68,11 @@ static int index_of(const wh_rewrite *r, const void *data) {
 
 /* ---- The list of tensors ---- */
 
-static bool ends_with(const char *text, const char *end) {
-    return strlen(text) >= strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
 /* Tensors of other types are left out: they are masks and the like, which a model rebuilds. So are
  * gpt2's causal masks, which gpt_bigcode does not have. */
 static wh_status add_tensor(wh_rewrite *r, const char *name, bool leaves_gpt2) {
-    if (leaves_gpt2 && (ends_with(name, ".attn.bias") || ends_with(name, ".attn.masked_bias")))
+    if (leaves_gpt2 &&
+        (wh_text_ends_with(name, ".attn.bias") || wh_text_ends_with(name, ".attn.masked_bias")))
         return WH_OK;
     wh_stored_tensor stored;
     wh_status status = wh_safetensors_find(r->store, name, &stored);
@@ -178,7 +175,7 @@ wh_status wh_rewrite_read_layer(const wh_rewrite *r, wh_workspace *w, int layer,
     return wh_projections_read(w, r->architecture, &r->modules.blocks[layer].attention, p);
 }
 
-static wh_status check_range(const wh_new_tensor *tensor, const float *values, int64_t count) {
+static wh_status check_f16_range(const wh_new_tensor *tensor, const float *values, int64_t count) {
     enum { LARGEST_F16 = 65504 };
     for (int64_t i = 0; tensor->type == WH_F16 && i < count; i++)
         if (fabsf(values[i]) > LARGEST_F16)
@@ -197,7 +194,7 @@ static wh_status replace(wh_rewrite *r, wh_workspace *w, const void *data, int f
     const float *floats;
     int64_t count = (int64_t)m.rows * m.columns;
     WH_TRY(wh_matrix_to_floats(w, m, &floats));
-    WH_TRY(check_range(&r->tensors[index], floats, count));
+    WH_TRY(check_f16_range(&r->tensors[index], floats, count));
     return wh_safetensors_write(r->writer, &r->tensors[index], (int64_t)first * m.columns, floats,
                                 WH_F32, count);
 }

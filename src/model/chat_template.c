@@ -7,11 +7,6 @@
 #include "model/model.h"
 #include "text/fields.h"
 
-static bool ends_with(const char *text, const char *end) {
-    size_t length = strlen(text), end_length = strlen(end);
-    return length >= end_length && strcmp(text + length - end_length, end) == 0;
-}
-
 /* A file that does not exist reads as one with no keys. */
 static wh_status read_optional(wh_checkpoint *checkpoint, const char *file, wh_config *config) {
     wh_status status = wh_config_read(checkpoint, file, config);
@@ -24,7 +19,8 @@ static wh_status copy_tokens(json_t *object, json_t *tokens) {
     json_t *value;
     json_object_foreach(object, key, value) {
         json_t *text = json_is_object(value) ? json_object_get(value, "content") : value;
-        if (ends_with(key, "_token") && json_is_string(text) && json_object_set(tokens, key, text))
+        if (wh_text_ends_with(key, "_token") && json_is_string(text) &&
+            json_object_set(tokens, key, text))
             return WH_FAIL(WH_NO_MEMORY, "out of memory for the special tokens");
     }
     return WH_OK;
@@ -104,7 +100,7 @@ wh_status wh_model_open_chat_template(wh_model *model, const char *path,
     wh_status status = read_optional(model->checkpoint, "tokenizer_config.json", &config);
     if (status == WH_OK) status = read_tokens(model->checkpoint, &config, tokens);
     if (status == WH_OK)
-        status = path ? open_file(path, ends_with(path, ".json"), tokens, chat_template)
+        status = path ? open_file(path, wh_text_ends_with(path, ".json"), tokens, chat_template)
                       : open_own(model->checkpoint, &config, tokens, chat_template);
     json_decref(tokens);
     wh_config_close(&config);
