@@ -80,7 +80,7 @@ static int64_t list_tasks(wh_backward *b) {
     const wh_plan *plan = b->call.plan;
     const wh_attention_desc *d = &plan->desc;
     const wh_member *end = plan->members + d->batch;
-    int64_t shared = 0, last_users[WH_MAX_THREADS]; /* of each array of totals */
+    int64_t shared = 0, last_users[WH_MAX_THREADS] = {0}; /* of each array of totals */
     double left = 0;
     for (const wh_member *m = plan->members; m < end; m++) left += cost_of(plan, m) * d->kv_heads;
     b->task_count = b->share_count = 0;
