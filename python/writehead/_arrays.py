@@ -1,5 +1,7 @@
 """What the binding needs of an array library, and NumPy's version of it."""
 
+import ctypes
+import mmap
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,6 +15,17 @@ Result = TypeVar("Result")
 Shape = tuple[int, ...]
 # The array that owns the memory, then its address, wh_type, shape, and strides in elements.
 Borrowed = tuple[Any, int, int, Shape, Shape]
+
+LARGE_BYTES = 4 << 20
+_libc = ctypes.CDLL(None)
+
+
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """For a new array, as NumPy does and PyTorch does not: faulting it in a small page at a time
+    can take longer than computing it. It is only a hint, so a failure does not matter."""
+    skipped = -address % mmap.PAGESIZE
+    whole = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
+    _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole), mmap.MADV_HUGEPAGE)
 
 
 class Arrays(ABC):

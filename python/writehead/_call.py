@@ -21,7 +21,7 @@ from writehead._arguments import (
     integer,
     vector,
 )
-from writehead._arrays import Arrays, Shape
+from writehead._arrays import LARGE_BYTES, Arrays, Shape, ask_for_huge_pages
 
 pack_desc = packer(_abi.AttentionDesc).pack
 pack_tensor = packer(_abi.Tensor).pack
@@ -186,6 +186,8 @@ class Call(Arguments):
         if counts is not None and sum(counts) != shape[0] * shape[2]:
             made[...] = 0
         fields = self.tensor(name, made, counts)[1]
+        if made.nbytes >= LARGE_BYTES and not self.arrays.device():
+            ask_for_huge_pages(fields[0], made.nbytes)
         return made, (*fields[:2], 0, 0, 0) if 0 in shape else fields  # Its strides may be 0.
 
     def real_queries(self) -> Any:

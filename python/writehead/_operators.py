@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from writehead._arrays import arrays_of
 from writehead._call import Call, Options, empty_lse, empty_rows, empty_sink_gradients
-from writehead._tensors import TORCH, check_tensor
+from writehead._tensors import TORCH, check_tensor, is_eager, needs_gradient
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? alibi_slopes, Tensor? sinks, "
@@ -25,21 +25,24 @@ def _call(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Call:
     return call
 
 
-@torch.library.custom_op(
-    "writehead::attention", mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)"
-)
-def forward(*inputs: Any) -> Any:
+def _forward(*inputs: Any) -> Any:
     return _call(*inputs).forward(with_lse=True)
 
 
-@torch.library.custom_op(
+def _backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *inputs: Any) -> Any:
+    return tuple(_call(*inputs).backward(inputs[1], inputs[2], out, lse, d_out, d_lse))
+
+
+forward = torch.library.custom_op(
+    "writehead::attention", _forward, mutates_args=(), schema=f"({_INPUTS}) -> (Tensor, Tensor)"
+)
+backward = torch.library.custom_op(
     "writehead::attention_backward",
+    _backward,
     mutates_args=(),
     schema=f"(Tensor out, Tensor lse, Tensor d_out, Tensor? d_lse, {_INPUTS}) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
 )
-def backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *inputs: Any) -> Any:
-    return tuple(_call(*inputs).backward(inputs[1], inputs[2], out, lse, d_out, d_lse))
 
 
 @forward.register_fake
@@ -83,9 +86,10 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
     raise NotImplementedError("writehead.attention has no double backward")
 
 
-def _with_gradient(operator: Any, save: Any, differentiate: Any) -> Callable[..., Any]:
+def _with_gradient(operator: Any, kernel: Any, save: Any, differentiate: Any) -> Callable[..., Any]:
     """Registers the gradient, and returns the operator in a form that torch.func.grad takes too.
-    That needs an autograd.Function with a setup_context, which torch.library's lacks."""
+    That needs an autograd.Function with a setup_context, which torch.library's lacks. In eager
+    mode the form calls the kernel itself."""
     operator.register_autograd(differentiate, setup_context=save)
 
     class Transformable(torch.autograd.Function):
@@ -94,16 +98,26 @@ def _with_gradient(operator: Any, save: Any, differentiate: Any) -> Callable[...
         setup_context = staticmethod(save)
         backward = staticmethod(differentiate)
 
+    class Eager(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            save(ctx, inputs, output := kernel(*inputs))
+            return output
+
+        backward = staticmethod(differentiate)
+
     def call(*inputs: Any) -> Any:
+        if is_eager(inputs):
+            return (Eager.apply if needs_gradient(inputs) else kernel)(*inputs)
         is_transformed = torch._C._are_functorch_transforms_active()
         return (Transformable.apply if is_transformed else operator)(*inputs)
 
     return call
 
 
-_call_forward = _with_gradient(forward, _save, _differentiate)
+_call_forward = _with_gradient(forward, _forward, _save, _differentiate)
 _call_backward = _with_gradient(
-    backward, lambda ctx, inputs, output: None, _refuse_second_derivative
+    backward, _backward, lambda ctx, inputs, output: None, _refuse_second_derivative
 )
 
 
@@ -130,6 +144,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, options: Options) -> tuple[Tensor
     floats = [_as_tensor(x, torch.float32) for x in (options.alibi_slopes, options.sinks)]
     counts = options.query_counts, options.key_counts, options.query_offsets
     tensors = [*inputs, mask, *floats, *(_as_tensor(x, None) for x in counts)]
-    _refuse_tangents(tensors)
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(tensors)
     out, lse = _call_forward(*tensors, *options[len(tensors) - len(inputs) :])
     return out, lse

@@ -32,9 +32,9 @@ def _check_storage(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} has no memory: its storage was freed, as by resize_(0)")
 
 
-def _is_plain_inference(inputs: Sequence[Any]) -> bool:
-    """Whether nothing in PyTorch needs to see the call. The dispatcher costs more than a small
-    call does."""
+def is_eager(inputs: Sequence[Any]) -> bool:
+    """Whether nothing in PyTorch but autograd needs to see the call. The dispatcher costs more than
+    a small call does."""
     if (
         torch.compiler.is_compiling()
         or torch.is_autocast_enabled("cpu")
@@ -46,11 +46,15 @@ def _is_plain_inference(inputs: Sequence[Any]) -> bool:
         return False
     for x in inputs:
         if type(x) is Tensor or type(x) is Parameter:
-            if x.is_meta or (x.requires_grad and torch.is_grad_enabled()):
+            if x.is_meta:
                 return False
         elif x is not None and isinstance(x, Tensor):
             return False
     return True
+
+
+def needs_gradient(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and bool(torch._C._any_requires_grad(*inputs))
 
 
 class _NoGradient(torch.autograd.Function):
@@ -109,7 +113,7 @@ class TorchArrays(Arrays):
         return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
 
     def operator(self, inputs: Sequence[Any]) -> Callable[..., tuple[Any, Any]] | None:
-        return None if _is_plain_inference(inputs) else self.dispatched()
+        return None if is_eager(inputs) and not needs_gradient(inputs) else self.dispatched()
 
     def dispatched(self) -> Callable[..., tuple[Any, Any]]:
         import writehead._operators as operators
