@@ -1,6 +1,9 @@
 /* Pages go by age. A choice starts only when all that run have room to go on for a while, and when
  * the pool fills even so, the youngest makes way. So the oldest that runs always advances, and one
- * that was preempted does not come back only to be preempted again. */
+ * that was preempted does not come back only to be preempted again.
+ *
+ * A request's age holds only a few places. Its choices beyond those are surplus: they run on what
+ * no other request wants, and make way first. */
 #include "engine/schedule.h"
 
 #include <string.h>
@@ -11,6 +14,7 @@
 #include "engine/request.h"
 
 enum { MAX_SCORING_BYTES = 64 << 20 }; /* of the logits of one step's prompt rows */
+enum { SHARES = 8 };                   /* a request's places are max_running over this */
 
 /* ---- The lists ---- */
 
@@ -37,12 +41,25 @@ void wh_schedule_withdraw(wh_choice *choice) {
     choice->link = (wh_link){0};
     if (choice->sequence || engine->blocked == choice) engine->blocked = NULL;
     engine->running_count -= choice->sequence != NULL;
+    choice->request->running -= choice->sequence != NULL;
     wh_sequence_release(choice->sequence);
     choice->sequence = NULL;
 }
 
+static int places(const wh_engine *engine) {
+    return (int)wh_ceil_div(engine->info.max_running, SHARES);
+}
+
+/* NULL if no request runs more choices than it has places. */
+static wh_choice *youngest_surplus(wh_engine *engine) {
+    for (wh_link *link = engine->running.previous; link != &engine->running; link = link->previous)
+        if (((wh_choice *)link)->request->running > places(engine)) return (wh_choice *)link;
+    return NULL;
+}
+
 void wh_schedule_preempt(wh_engine *engine) {
-    wh_choice *youngest = (wh_choice *)engine->running.previous;
+    wh_choice *youngest = youngest_surplus(engine);
+    if (!youngest) youngest = (wh_choice *)engine->running.previous;
     wh_schedule_withdraw(youngest);
     wh_schedule_wait(youngest);
     engine->blocked = youngest;
@@ -87,6 +104,7 @@ static void run(wh_engine *engine, wh_choice *choice, wh_sequence *sequence) {
     reset_feed(choice);
     insert_by_age(&engine->running, choice);
     engine->running_count++;
+    choice->request->running++;
 }
 
 void wh_schedule_fork(wh_choice *choice, const wh_choice *sibling) {
@@ -133,6 +151,7 @@ static bool follow(wh_engine *engine, const wh_choice *newcomer, int held) {
 /* Runs the choice on *sequence, which it takes, or on what a snapshot adds to that. */
 static wh_status start_from(wh_engine *engine, wh_choice *choice, wh_sequence **sequence) {
     wh_request *request = choice->request;
+    if (engine->running_count == engine->info.max_running) return WH_FULL;
     if (!request->prompt_done) WH_TRY(wh_prompt_restore(request, request->scored - 1, sequence));
     if (!has_room(engine, choice, *sequence)) return WH_FULL;
     run(engine, choice, *sequence);
@@ -141,31 +160,49 @@ static wh_status start_from(wh_engine *engine, wh_choice *choice, wh_sequence **
     return WH_OK;
 }
 
+static bool would_be_surplus(const wh_choice *choice) {
+    return choice->request->running >= places(choice->request->engine);
+}
+
+static wh_status push_in(wh_engine *engine, wh_choice *choice, wh_sequence **sequence) {
+    wh_status status;
+    while ((status = start_from(engine, choice, sequence)) == WH_FULL &&
+           !would_be_surplus(choice) && youngest_surplus(engine))
+        wh_schedule_preempt(engine);
+    return status;
+}
+
 /* Afterwards the choice runs, follows another, is blocked, or has failed. */
 static void try_to_start(wh_engine *engine, wh_choice *choice) {
     wh_prompt known = reusable(choice);
     wh_sequence *sequence = NULL;
     wh_status status = wh_prefix_find(engine->cache, &known, &sequence);
     if (status == WH_OK && !follow(engine, choice, wh_sequence_length(sequence)))
-        status = start_from(engine, choice, &sequence);
+        status = push_in(engine, choice, &sequence);
     wh_sequence_release(sequence);
     if (status == WH_FULL && engine->running_count > 0) engine->blocked = choice;
     else if (status != WH_OK) wh_request_end(choice->request, status);
 }
 
-/* Only a choice that follows another may be passed, and only so many, which bounds a step's work.
- */
-static void start_waiting(wh_engine *engine) {
-    int most = engine->info.max_running, passed = 0;
-    wh_link *last_passed = &engine->waiting;
-    while (last_passed->next != &engine->waiting && engine->running_count < most && passed < most) {
+/* Starts waiting choices by age, and returns whether it came to their end. Only so many that follow
+ * another may be passed, and few requests can have a surplus, which bounds a step's work. */
+static bool start_waiting(wh_engine *engine, bool with_surplus) {
+    int most = engine->info.max_running, followers = 0;
+    for (wh_link *last_passed = &engine->waiting; last_passed->next != &engine->waiting;) {
         wh_choice *choice = (wh_choice *)last_passed->next;
+        if (!with_surplus && would_be_surplus(choice)) {
+            last_passed = &choice->link;
+            continue;
+        }
+        bool full = engine->running_count == most && (with_surplus || !youngest_surplus(engine));
+        if (full || followers == most) return false;
         if (choice != engine->blocked) try_to_start(engine, choice);
-        if (choice == engine->blocked) return;
+        if (choice == engine->blocked) return false;
         /* A failure takes all of a request's choices out of the list, passed ones too. */
         if (choice->request->ended) last_passed = &engine->waiting;
-        else if (!choice->sequence) last_passed = &choice->link, passed++;
+        else if (!choice->sequence) last_passed = &choice->link, followers++;
     }
+    return true;
 }
 
 /* ---- Sharing a step's prefill ---- */
@@ -215,7 +252,7 @@ static void share_prefill(wh_engine *engine) {
 
 void wh_schedule_step(wh_engine *engine) {
     WH_EACH_CHOICE (choice, &engine->running) reset_feed(choice);
-    start_waiting(engine);
+    if (start_waiting(engine, false)) start_waiting(engine, true);
     share_prefill(engine);
 }
 

@@ -17,7 +17,7 @@ void wh_schedule_withdraw(wh_choice *choice);
  * oldest always gets a token. */
 void wh_schedule_step(wh_engine *engine);
 
-/* Makes the youngest running choice wait. */
+/* Makes a running choice wait: the youngest surplus one, or else the youngest. */
 void wh_schedule_preempt(wh_engine *engine);
 
 /* Records that a choice's sequence has been fed. */

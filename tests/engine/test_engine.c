@@ -336,6 +336,26 @@ static void choices_that_fit_only_one_at_a_time_all_finish(void **state) {
     wh_engine_destroy(roomy);
 }
 
+static void many_choices_make_way_for_later_requests_and_lose_nothing(void **state) {
+    (void)state;
+    const wh_engine_desc short_of[] = {{.max_running = 4},
+                                       {.max_running = 8, .kv_bytes = rig_bytes(0, 0, 4 * PAGE)}};
+    for (size_t i = 0; i < WH_COUNT(short_of); i++) {
+        wh_engine *engine = rig_engine(NO_WINDOW, short_of[i]);
+        wh_request_desc desc = ask(10, 1, 50);
+        desc.choices = CHOICES;
+        job *alone = run(engine, 0, desc), *many = submit(engine, 1, desc);
+        step(engine, 5);
+        job *later[] = {submit(engine, 2, ask(10, 2, 3)), submit(engine, 3, ask(10, 3, 3))};
+        drain(engine);
+        assert_int_equal(later[0]->ended_at, alone->ended_at + 5 + 3);
+        assert_int_equal(later[1]->ended_at, later[0]->ended_at);
+        assert_in_range(wh_engine_get_stats(engine).preemptions, 1, 2);
+        assert_memory_equal(many->ids, alone->ids, sizeof many->ids);
+        wh_engine_destroy(engine);
+    }
+}
+
 static void a_paused_request_keeps_nobody_waiting_and_loses_nothing(void **state) {
     (void)state;
     wh_engine *engine = with_pages(NO_WINDOW, 4);
@@ -460,6 +480,7 @@ int main(void) {
         cmocka_unit_test(a_prompt_under_another_salt_delays_as_any_other_does),
         cmocka_unit_test(of_two_that_fit_only_alone_the_younger_makes_way_once),
         cmocka_unit_test(choices_that_fit_only_one_at_a_time_all_finish),
+        cmocka_unit_test(many_choices_make_way_for_later_requests_and_lose_nothing),
         cmocka_unit_test(a_paused_request_keeps_nobody_waiting_and_loses_nothing),
         cmocka_unit_test(a_release_frees_pages_and_drops_events_at_once),
         cmocka_unit_test(logits_that_are_not_numbers_fail_their_own_request_alone),
