@@ -91,6 +91,14 @@ static wh_status name_target(wh_staging *s, const char *target) {
                           (int)(name - s->target), s->target);
 }
 
+static void remove_hidden(wh_staging *s) {
+    if (!s->open) return;
+    s->open = false;
+    if (access(s->path, F_OK) == 0) empty_folder(s->descriptor); /* it may just have been renamed */
+    rmdir(s->path);
+    close(s->descriptor);
+}
+
 /* Another run may sweep the folder away until it is locked. Then s->open stays false. */
 static wh_status try_to_create(wh_staging *s) {
     unsigned long long tag;
@@ -101,8 +109,29 @@ static wh_status try_to_create(wh_staging *s) {
     if (s->descriptor < 0) return errno == ENOENT ? WH_OK : wh_path_fail("open", s->path);
     s->open = true;
     flock(s->descriptor, LOCK_EX); /* where folders cannot be locked, none is ever removed */
-    if (access(s->path, F_OK) != 0) wh_staging_close(s);
+    if (access(s->path, F_OK) != 0) remove_hidden(s);
     return WH_OK;
+}
+
+static wh_status make_parents(wh_staging *s) {
+    char folder[PATH_MAX] = "";
+    for (int end = 1; s->parent[end]; end++) {
+        if (s->parent[end] != '/') continue;
+        memcpy(folder, s->parent, end);
+        s->made[end] = mkdir(folder, 0777) == 0;
+        if (!s->made[end] && errno != EEXIST) return wh_path_fail("create", folder);
+    }
+    return WH_OK;
+}
+
+/* One that is no longer empty stays. */
+static void remove_parents(const wh_staging *s) {
+    char folder[PATH_MAX];
+    memcpy(folder, s->parent, sizeof folder);
+    for (int end = PATH_MAX - 1; end > 0; end--) {
+        folder[end] = '\0';
+        if (s->made[end]) rmdir(folder);
+    }
 }
 
 wh_status wh_staging_open(wh_staging *s, const char *target, const char *source) {
@@ -111,7 +140,7 @@ wh_status wh_staging_open(wh_staging *s, const char *target, const char *source)
     if (lies_in(s->parent, source))
         return WH_FAIL(WH_INVALID, "%s is inside the model's folder %s; choose a place outside it",
                        s->target, source);
-    WH_TRY(wh_path_make_parents(s->target));
+    WH_TRY(make_parents(s));
     sweep(s->parent, source);
     while (!s->open) WH_TRY(try_to_create(s));
     return WH_OK;
@@ -128,6 +157,7 @@ wh_status wh_staging_publish(wh_staging *s) {
     if (fsync(s->descriptor) != 0 && errno != EINVAL) return wh_path_fail("write", s->path);
     WH_TRY(rename_without_replacing(s));
     s->open = false;
+    memset(s->made, false, sizeof s->made);
     close(s->descriptor);
     int parent = open(s->parent, AS_FOLDER);
     if (parent < 0) return WH_OK;
@@ -137,9 +167,6 @@ wh_status wh_staging_publish(wh_staging *s) {
 }
 
 void wh_staging_close(wh_staging *s) {
-    if (!s->open) return;
-    s->open = false;
-    if (access(s->path, F_OK) == 0) empty_folder(s->descriptor); /* it may just have been renamed */
-    rmdir(s->path);
-    close(s->descriptor);
+    remove_hidden(s);
+    remove_parents(s);
 }

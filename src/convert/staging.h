@@ -11,6 +11,7 @@ typedef struct wh_staging {
     char path[PATH_MAX];   /* of the hidden folder */
     char target[PATH_MAX]; /* its name to be */
     char parent[PATH_MAX];
+    bool made[PATH_MAX]; /* whether the start of `parent` of that length is a folder made for it */
 } wh_staging;
 
 /* Refuses a target that exists, or that lies in `source`, which need not be a folder's name.
@@ -20,7 +21,8 @@ wh_status wh_staging_open(wh_staging *s, const char *target, const char *source)
 /* Renames the folder, whose files must be on the disk already. It never replaces anything. */
 wh_status wh_staging_publish(wh_staging *s);
 
-/* Removes the folder unless it was published. A signal handler may call this. */
+/* Unless the folder was published, removes it and the parents that were made for it. A signal
+ * handler may call this. */
 void wh_staging_close(wh_staging *s);
 
 #endif

@@ -165,6 +165,14 @@ def test_a_failed_write_leaves_nothing(program, saved_llama, parent, limit):
     assert "File too large" in failure(program, saved_llama, parent, preexec_fn=restrict)
 
 
+@pytest.mark.parametrize("out", ["old/a/b/out", "a/../old/b/out", "old/a/" + "b" * 300 + "/out"])
+def test_a_failure_removes_the_parents_that_it_made_and_no_others(program, llama, parent, out):
+    (llama / "model.safetensors").unlink()
+    (parent / "old").mkdir()
+    program.failure("convert", llama, f"{parent}/{out}", "--kv-heads=1")
+    assert list(parent.rglob("*")) == [parent / "old"]
+
+
 @pytest.fixture
 def stopped_run(program, saved_llama, parent):
     """A conversion to parent/out, stopped while it writes the weights."""
