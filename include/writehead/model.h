@@ -56,7 +56,7 @@ WH_API wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokeniz
 
 /* Fetches the weights and packs them as weight_type (0: the checkpoint's type), which is f32, f16,
  * bf16 or int8. WH_NO_MEMORY, before anything is fetched, if they would not fit in the memory that
- * is available to the process. */
+ * is available to the process, unless the environment has WRITEHEAD_OVERCOMMIT=1. */
 WH_API wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads);
 
 /* The layers, shapes and windows of the model's cache, for wh_cache_measure and wh_cache_create.

@@ -3,6 +3,8 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "base/sizes.h"
 #include "layer/linear.h"
@@ -29,14 +31,18 @@ static size_text in_gib(size_t bytes) {
 
 wh_status wh_check_fit(const char *name, double weights, wh_type type, size_t available) {
     size_t needed = needed_bytes(weights, type), least = needed_bytes(weights, WH_INT8);
-    if (needed <= available) return WH_OK;
+    const char *overcommit = getenv("WRITEHEAD_OVERCOMMIT");
+    if (needed <= available || (overcommit && strcmp(overcommit, "1") == 0)) return WH_OK;
     wh_set_error("%s needs %s of memory with %s weights, but only %s is available", name,
                  in_gib(needed).text, wh_type_name(type), in_gib(available).text);
-    if (least <= available)
-        return WH_FAIL(WH_NO_MEMORY, "%s; with --weights int8 it needs %s", wh_last_error(),
-                       in_gib(least).text);
-    if (type != WH_INT8)
-        wh_set_error("%s, and even --weights int8 needs %s", wh_last_error(), in_gib(least).text);
-    return WH_FAIL(WH_NO_MEMORY, "%s; free some memory, or choose a smaller model",
+    if (least <= available) {
+        wh_set_error("%s; with --weights int8 it needs %s", wh_last_error(), in_gib(least).text);
+    } else {
+        if (type != WH_INT8)
+            wh_set_error("%s, and even --weights int8 needs %s", wh_last_error(),
+                         in_gib(least).text);
+        wh_set_error("%s; free some memory, or choose a smaller model", wh_last_error());
+    }
+    return WH_FAIL(WH_NO_MEMORY, "%s (WRITEHEAD_OVERCOMMIT=1 loads it anyway, as into swap)",
                    wh_last_error());
 }

@@ -55,3 +55,9 @@ def test_a_model_that_would_fit_as_int8_is_told_so(program, llama):
     available = float(re.search(r"only ([\d.]+) GiB is available", message)[1]) * 2**30
     message = refusal_at(program, llama, 2 * available)
     assert re.search(r"with f32 weights, .*; with --weights int8 it needs \d", message)
+
+
+def test_the_refusal_names_an_override_that_gets_past_it(program, llama, monkeypatch):
+    assert "WRITEHEAD_OVERCOMMIT=1" in refusal_at(program, llama, 1 << 46)
+    monkeypatch.setenv("WRITEHEAD_OVERCOMMIT", "1")
+    assert "model.safetensors" in refusal_at(program, llama, 1 << 46)
