@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "engine/answer_text.h"
+#include "model/model.h"
 
 /* ---- Options ---- */
 
@@ -54,7 +55,9 @@ int answer_resolve_options(answer_options *options, const char *command) {
     if (wh_check_stop_strings(&stops) != WH_OK)
         return cli_usage_error(command, "--stop must be UTF-8 of 1 to %d bytes", WH_MAX_STOP_BYTES);
     wh_sampling *s = &options->sampling;
-    if (s->temperature == UNSET) s->temperature = s->top_k > 0 || s->top_p < 1 || s->min_p > 0;
+    bool cuts = s->top_k > 0 || s->top_p < 1 || s->min_p > 0;
+    options->greedy_unasked = s->temperature == UNSET && !cuts;
+    if (s->temperature == UNSET) s->temperature = cuts;
     if (s->top_p == 0) s->top_k = 1; /* the engine reads a top_p of 0 as "no limit" */
     if (options->seed != UNSET) return CLI_OK;
     uint32_t seed = 0;
@@ -62,6 +65,29 @@ int answer_resolve_options(answer_options *options, const char *command) {
         return cli_finish(WH_FAIL(WH_IO, "cannot draw a seed: %s", strerror(errno)));
     options->seed = seed;
     return CLI_OK;
+}
+
+void answer_mention_suggestions(const runner *r, const answer_options *options) {
+    static const char *const settings[][2] = {{"top_k", "top-k"},
+                                              {"top_p", "top-p"},
+                                              {"min_p", "min-p"},
+                                              {"repetition_penalty", "repetition-penalty"}};
+    wh_config config;
+    if (!options->greedy_unasked ||
+        wh_config_read(r->model->checkpoint, "generation_config.json", &config) != WH_OK)
+        return;
+    if (json_is_true(wh_config_get(&config, "do_sample"))) {
+        const json_t *value = wh_config_get(&config, "temperature");
+        fprintf(stderr, "taking the likeliest tokens; the checkpoint suggests --temperature %g",
+                json_is_number(value) ? json_number_value(value) : 1);
+        for (size_t i = 0; i < WH_COUNT(settings); i++) {
+            value = wh_config_get(&config, settings[i][0]);
+            if (json_is_number(value))
+                fprintf(stderr, " --%s %.10g", settings[i][1], json_number_value(value));
+        }
+        fputc('\n', stderr);
+    }
+    wh_config_close(&config);
 }
 
 /* ---- Running ---- */

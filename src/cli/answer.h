@@ -13,6 +13,7 @@ typedef struct answer_options {
     const char *stops[WH_MAX_STOPS];
     int stop_count;
     bool ignore_eos, json;
+    bool greedy_unasked; /* no option said how to choose tokens */
 } answer_options;
 
 /* What they are before the command line is read. */
@@ -24,6 +25,9 @@ void answer_add_options(cli_syntax *syntax, answer_options *options);
 /* Checks them, fills in the defaults that depend on others, and draws a seed if one is needed.
  * Gives an exit code. */
 int answer_resolve_options(answer_options *options, const char *command);
+
+/* If the checkpoint was meant to be sampled and the user made no choice, says so on stderr. */
+void answer_mention_suggestions(const runner *r, const answer_options *options);
 
 typedef struct answer {
     /* The caller sets the prompt, and whatever else of the request the options do not. */

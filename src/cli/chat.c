@@ -176,6 +176,7 @@ static wh_status chat(session *s, const runner_options *model, const conversatio
     WH_TRY(runner_open(&s->runner, model));
     WH_TRY(conversation_open(&s->conversation, &s->runner, talk));
     WH_TRY(runner_start_engine(&s->runner));
+    answer_mention_suggestions(&s->runner, &s->options);
     if (s->options.sampling.temperature > 0) fprintf(stderr, "seed %" PRId64 "\n", s->options.seed);
     s->interactive = isatty(STDIN_FILENO);
     if (s->interactive)

@@ -7,6 +7,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "base/error.h"
 #include "base/sizes.h"
@@ -24,15 +25,27 @@ cli_option cli_json_option(bool *json) {
 
 /* ---- Values ---- */
 
+/* Also as PyTorch, vLLM and llama.cpp spell it, in either case. */
+static bool names_type(const char *text, size_t length, wh_type type) {
+    static const char *const others[WH_INT4 + 1][3] = {[WH_F32] = {"fp32", "float32", "float"},
+                                                       [WH_F16] = {"fp16", "float16", "half"},
+                                                       [WH_BF16] = {"bfloat16"},
+                                                       [WH_INT8] = {"i8"},
+                                                       [WH_INT4] = {"i4"}};
+    const char *names[] = {wh_type_name(type), others[type][0], others[type][1], others[type][2]};
+    for (size_t i = 0; i < WH_COUNT(names) && names[i]; i++)
+        if (strlen(names[i]) == length && strncasecmp(text, names[i], length) == 0) return true;
+    return false;
+}
+
 /* Finds text[length] among the types up to `last`. */
 static wh_status find_type(const cli_option *option, const char *text, size_t length, wh_type last,
                            wh_type *type) {
     char names[64] = "";
     for (*type = WH_F32; *type <= last; ++*type) {
-        const char *name = wh_type_name(*type);
-        if (strlen(name) == length && strncmp(text, name, length) == 0) return WH_OK;
+        if (names_type(text, length, *type)) return WH_OK;
         size_t used = strlen(names);
-        snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "", name);
+        snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "", wh_type_name(*type));
     }
     return WH_FAIL(WH_INVALID, "--%s cannot be '%.*s'; it must be one of %s", option->name,
                    (int)length, text, names);

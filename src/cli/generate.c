@@ -110,6 +110,7 @@ static wh_status generate(generation *g, const options *o) {
     r->options.context = (int)wh_min(longest, r->info->context);
     r->options.max_running = 1;
     WH_TRY(runner_start_engine(r));
+    answer_mention_suggestions(r, &o->answer);
     WH_TRY(answer_print(&g->answer, r, &o->answer));
     print_summary(r, &g->answer, o);
     return WH_OK;

@@ -178,6 +178,18 @@ def test_the_prompt_may_come_from_a_file_or_stdin(program, llama, tmp_path):
         assert result["prompt_tokens"] == expected
 
 
+def test_a_checkpoints_own_sampling_is_suggested_unless_the_user_chose(program, llama):
+    (llama / "generation_config.json").write_text('{"do_sample": true, "top_p": 0.8, "top_k": 20}')
+    command = ["generate", llama, "--prompt=a", "--max-tokens=1"]
+    assert b"suggests --temperature 1 --top-k 20 --top-p 0.8\n" in program.run(*command).stderr
+    assert b"suggests" not in program.run(*command, "--temperature=0").stderr
+
+
+def test_types_may_be_spelt_as_other_programs_do(program, llama):
+    result = generate(program, llama, "--weights=BFloat16", "--kv=fp16", count=1)
+    assert (result["weights"], result["kv"]) == ("bf16", "f16")
+
+
 def test_the_closing_line_gives_speeds_and_the_cache_size(program, tmp_path):
     folder = save_model(tmp_path, dtype=torch.bfloat16, head_dim=64)
     result = program.run("generate", folder, "--prompt=abc", "--max-tokens=70", "--ignore-eos")
