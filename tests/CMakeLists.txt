@@ -26,6 +26,9 @@ function(add_test_folder folder)
 endfunction()
 
 add_test_folder(core LINK core ISAS ${isas})
+# Instrumented, the oracles would take half of the tests' time.
+set_source_files_properties(core/support.c core/reference.c core/layer_reference.c
+                            PROPERTIES COMPILE_OPTIONS "-O3;-fno-sanitize=all")
 target_link_options(test_cache_property PRIVATE
                     LINKER:--wrap=calloc,--wrap=aligned_alloc,--wrap=wh_hash)
 # The model switches stacks in a way that ThreadSanitizer cannot follow, and clang lacks on Arm.

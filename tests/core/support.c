@@ -48,14 +48,17 @@ int clean_up(void **state) {
     return 0;
 }
 
-static unsigned short random_state[3];
+static uint64_t random_state;
 
-void seed_random(uint64_t seed) {
-    seed = (seed + 1) * 0x9e3779b97f4a7c15;
-    memcpy(random_state, &seed, sizeof random_state);
+void seed_random(uint64_t seed) { random_state = (seed + 1) * 0x9e3779b97f4a7c15; }
+
+/* POSIX's erand48, without the cost of a call. */
+static double random_fraction(void) {
+    random_state = (random_state * 0x5deece66d + 11) & 0xffffffffffff;
+    return (double)(int64_t)random_state * 0x1p-48;
 }
 
-int random_int(int low, int high) { return low + (int)(erand48(random_state) * (high - low + 1)); }
+int random_int(int low, int high) { return low + (int)(random_fraction() * (high - low + 1)); }
 
 int32_t *random_order(int count) {
     int32_t *order = allocate(count, sizeof *order);
@@ -68,7 +71,7 @@ int32_t *random_order(int count) {
 }
 
 double random_normal(void) { /* near enough, and quick */
-    return (erand48(random_state) + erand48(random_state) + erand48(random_state) - 1.5) * 2;
+    return (random_fraction() + random_fraction() + random_fraction() - 1.5) * 2;
 }
 
 const wh_type float_types[3] = {WH_F32, WH_F16, WH_BF16};
@@ -80,17 +83,25 @@ int bytes_of(wh_type type) {
 static int fraction_bits(wh_type type) { return type == WH_F16 ? 10 : 7; }
 static int exponent_bias(wh_type type) { return type == WH_F16 ? 15 : 127; }
 
+/* From a double's bits, since calls of ldexp and ilogb would outweigh the code under test. */
+static double two_to(int exponent) {
+    double x;
+    return *(double *)memcpy(&x, &(uint64_t){(uint64_t)(exponent + 1023) << 52}, sizeof x);
+}
+
 static int exponent_in(wh_type type, double x) {
-    int lowest = 1 - exponent_bias(type);
-    return x == 0 || ilogb(x) < lowest ? lowest : ilogb(x);
+    uint64_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    int exponent = (int)(bits >> 52 & 0x7ff) - 1023, lowest = 1 - exponent_bias(type);
+    return exponent < lowest ? lowest : exponent;
 }
 
 double round_to(wh_type type, double x) {
     if (type == WH_TYPE_DEFAULT || !isfinite(x)) return x;
     if (type == WH_F32) return (float)x;
-    double step = ldexp(1, exponent_in(type, x) - fraction_bits(type));
-    double rounded = nearbyint(x / step) * step;
-    return fabs(rounded) < ldexp(2, exponent_bias(type)) ? rounded : copysign(INFINITY, x);
+    int place = exponent_in(type, x) - fraction_bits(type);
+    double rounded = rint(x * two_to(-place)) * two_to(place);
+    return fabs(rounded) < two_to(exponent_bias(type) + 1) ? rounded : copysign(INFINITY, x);
 }
 
 double element(const void *data, wh_type type, int64_t index) {
@@ -102,8 +113,8 @@ double element(const void *data, wh_type type, int64_t index) {
     int width = fraction_bits(type), bias = exponent_bias(type);
     int exponent = (bits & 0x7fff) >> width, fraction = bits & ((1 << width) - 1);
     double size = exponent == 2 * bias + 1 ? (fraction ? NAN : INFINITY)
-                  : exponent               ? ldexp(fraction + (1 << width), exponent - bias - width)
-                                           : ldexp(fraction, 1 - bias - width);
+                  : exponent ? (fraction + (1 << width)) * two_to(exponent - bias - width)
+                             : fraction * two_to(1 - bias - width);
     return bits & 0x8000 ? -size : size;
 }
 
@@ -118,7 +129,7 @@ void set_element(void *data, wh_type type, int64_t index, double x) {
     uint16_t bits = ((2 * bias + 1) << width) + isnan(x) * (1 << (width - 1));
     if (isfinite(x)) {
         int exponent = exponent_in(type, x);
-        bits = ((exponent + bias - 1) << width) + (int)ldexp(fabs(x), width - exponent);
+        bits = ((exponent + bias - 1) << width) + (int)(fabs(x) * two_to(width - exponent));
     }
     if (signbit(x)) bits |= 0x8000;
     memcpy(at, &bits, 2);

@@ -38,11 +38,15 @@ static void decode_row(const uint8_t *tile, wh_type type, bool is_key, int width
     for (int i = 0; i < wide; i++)
         levels[i] =
             is_key ? level_at(tile, type, i, slot, 64) : level_at(tile, type, slot, i, wide);
+    for (int bit = 1; bit < 32; bit *= 2) /* H's sign is a product over the bits of i & j */
+        for (int i = bit; i < wide; i = (i + 1) | bit) {
+            int without = levels[i - bit], with = levels[i];
+            levels[i - bit] = without + with;
+            levels[i] = without - with;
+        }
     for (int i = 0; i < width; i++) {
-        int start = i / 32 * 32, block = wide - start < 32 ? 16 : 32, sum = 0;
-        for (int j = 0; j < block; j++)
-            sum += __builtin_parity(i & j) ? -levels[start + j] : levels[start + j];
-        row[i] = (float)(element(scales, WH_F32, slot) * sum / sqrt(block) +
+        int block = wide - i / 32 * 32 < 32 ? 16 : 32;
+        row[i] = (float)(element(scales, WH_F32, slot) * levels[i] / sqrt(block) +
                          (is_key ? element(scales + 64 * 4, WH_BF16, i) : 0));
     }
 }

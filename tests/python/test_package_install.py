@@ -24,6 +24,7 @@ BUILD_OPTIONS = [
     "--no-build-isolation",
     "--config-settings=build-dir=build",  # Equal relative paths let the three builds share objects.
     "--config-settings=cmake.define.CMAKE_DISABLE_FIND_PACKAGE_PkgConfig=ON",
+    "--config-settings=cmake.build-type=None",  # Optimising the kernels takes most of a minute.
 ]
 CHECK_INSTALL = """
 import importlib.metadata, sys, writehead
