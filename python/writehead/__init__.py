@@ -5,8 +5,9 @@ writehead.transformers do.
 """
 
 from writehead._abi import CacheFullError, isa, version
-from writehead._attention import attention, merge
+from writehead._attention import attention
 from writehead._cache import CacheUsage, KVCache
+from writehead._merge import merge
 
 __version__ = version()
 __all__ = ["CacheFullError", "CacheUsage", "KVCache", "attention", "isa", "merge"]

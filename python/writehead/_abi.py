@@ -4,6 +4,7 @@ import ctypes
 import os
 import struct
 import sys
+from collections.abc import Callable
 from ctypes import Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ BROADCAST = -(2**63)
 MAX_HEADS = 4096
 MAX_BATCH = 2**20
 MAX_THREADS = 1024
+ZEROS = b""  # for a packer, a nested struct that is left out
 
 STRUCTS: list[type[Structure]] = []  # A test compares each with the headers.
 
@@ -24,17 +26,18 @@ def mirror(name: str, *groups: tuple[Any, str]) -> type[Structure]:
     return STRUCTS[-1]
 
 
-def packer(kind: type[Structure]) -> struct.Struct:
-    """Makes a struct's bytes from its fields in order, with nested structs flattened. That is
-    several times quicker than filling a Structure."""
+def packer(kind: type[Structure]) -> Callable[..., bytes]:
+    """Makes a struct's bytes from its fields in order, which is several times quicker than filling
+    a Structure. A nested struct is given as its bytes, or as ZEROS."""
 
-    def layout(kind: Any) -> str:
-        if not issubclass(kind, Structure):
-            return str(kind._type_)
-        align = {4: "0i", 8: "0q"}[ctypes.alignment(kind)]
-        return align + "".join(layout(field[1]) for field in kind._fields_) + align
+    def aligned(kind: Any) -> str:
+        return {4: "0i", 8: "0q"}[ctypes.alignment(kind)]
 
-    return struct.Struct(layout(kind))
+    def code(kind: Any) -> str:
+        is_nested = issubclass(kind, Structure)
+        return f"{aligned(kind)}{ctypes.sizeof(kind)}s" if is_nested else str(kind._type_)
+
+    return struct.Struct("".join(code(field[1]) for field in kind._fields_) + aligned(kind)).pack
 
 
 Tensor = mirror(

@@ -8,13 +8,13 @@ import operator
 from array import array
 from typing import Any
 
-from writehead._abi import BROADCAST
+from writehead import _abi
+from writehead._abi import BROADCAST, ZEROS, packer
 from writehead._arrays import Arrays, Shape
 
-Fields = tuple[int, ...]  # of a struct, in order
-NO_TENSOR = (0, 0, 0, 0, 0)
-NO_MASK = (0, 0, 0, 0, 0, 0)
 INT_MAX = 2**31 - 1
+pack_tensor = packer(_abi.Tensor)
+pack_mask = packer(_abi.Mask)
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = INT_MAX) -> int:
@@ -35,7 +35,7 @@ def factor(name: str, value: Any) -> float:
         if not hasattr(value, "__float__"):
             raise TypeError(f"{name} is {value!r}; it must be a number")
     # One that is too small for a C float must not become 0, which C takes for the default.
-    return 1e-30 if 0 < abs(value) < 1e-30 else float(value)
+    return 1e-30 if -1e-30 < value < 1e-30 and value else float(value)
 
 
 def as_list(values: Any) -> Any:
@@ -45,7 +45,7 @@ def as_list(values: Any) -> Any:
 def vector(name: str, values: Any, code: str, count: int | None = None) -> "array[Any]":
     """A private copy, as C ints ("i") or floats ("f"), of a list, an array or a tensor."""
     try:
-        copy = array(code, list(as_list(values)))
+        copy = array(code, values if type(values) is list else list(as_list(values)))
     except (TypeError, OverflowError) as error:
         kind = "32-bit integers" if code == "i" else "numbers"
         raise TypeError(f"{name} must be a flat sequence of {kind}: {error}") from None
@@ -71,8 +71,8 @@ def check_shape(name: str, shape: Shape, wanted: Shape) -> None:
 def is_packed(name: str, shape: Shape, counts: "array[int]") -> bool:
     """Whether a ragged batch lies end to end in one row of a tensor, and not padded."""
     rows, tokens = shape[0], shape[2]
-    if min(counts, default=0) >= 0:
-        if rows == len(counts) and max(counts, default=0) <= tokens:
+    if not counts or min(counts) >= 0:
+        if rows == len(counts) and (not counts or max(counts) <= tokens):
             return False
         if rows == 1 and sum(counts) == tokens:
             return True
@@ -83,7 +83,9 @@ def is_packed(name: str, shape: Shape, counts: "array[int]") -> bool:
 
 
 class Arguments:
-    """Keeps alive whatever the fields that it has made point to."""
+    """Keeps alive whatever the structs that it has made point to."""
+
+    __slots__ = ("arrays", "kept")
 
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
@@ -91,44 +93,51 @@ class Arguments:
 
     def keep(self, values: "array[Any]") -> int:
         self.kept.append(values)
-        return address_of(values)
+        return values.buffer_info()[0]
 
-    def tensor(self, name: str, x: Any, counts: "array[int] | None" = None) -> tuple[Shape, Fields]:
+    def tensor(self, name: str, x: Any, counts: "array[int] | None" = None) -> tuple[Shape, bytes]:
         """The shape and the wh_tensor of a [batch, heads, tokens, dim] array."""
         x, address, kind, shape, strides = self.arrays.borrow(name, x)
         self.kept.append(x)
-        if len(shape) != 4 or not shape[1] or not shape[3] or shape[0] | shape[2] > INT_MAX:
+        rows, heads, tokens, dim = shape if len(strides) == 4 else (0, 0, 0, 0)
+        if not heads or not dim or rows > INT_MAX or tokens > INT_MAX:
             raise ValueError(
                 f"{name} has shape {tuple(shape)}; it must be [batch, heads, tokens, dim], with "
                 "heads and dim above 0 and fewer than 2^31 tokens"
             )
         batch, head, token, _ = strides
         batch = 0 if counts is not None and is_packed(name, shape, counts) else batch or BROADCAST
-        return shape, (address, kind, batch, token or BROADCAST, head or BROADCAST)
+        packed = pack_tensor(address, kind, batch, token or BROADCAST, head or BROADCAST)
+        return (rows, heads, tokens, dim), packed
 
-    def mask(self, x: Any, scores: Shape, is_tail: bool) -> Fields:
+    def mask(self, x: Any, scores: Shape, is_tail: bool) -> bytes:
         """The wh_mask of an array that broadcasts to the scores' [batch, heads, queries, keys]."""
         x, address, kind, given, strides = self.arrays.borrow("mask", x)
-        shape = (1,) * (4 - len(given)) + tuple(given)
-        width = shape[-1] if is_tail else scores[3]
-        wanted = (*scores[:3], width)
-        if len(shape) > 4 or any(n != 1 and n != m for n, m in zip(shape, wanted, strict=True)):
+        rows, heads, queries, keys = (1, 1, 1, 1, *given)[-4:]
+        width = integer("the mask's width", keys) if is_tail else scores[3]
+        if (
+            len(given) > 4
+            or 1 != rows != scores[0]
+            or 1 != heads != scores[1]
+            or 1 != queries != scores[2]
+            or 1 != keys != width
+        ):
             raise ValueError(
                 f"mask has shape {tuple(given)}, which does not broadcast to "
-                f"[batch, heads, queries, keys] = {wanted}"
+                f"[batch, heads, queries, keys] = {(*scores[:3], width)}"
             )
         if not width:
-            return NO_MASK
-        if shape[3] != width:
-            wide = self.arrays.broadcast(x, (*shape[:3], width))
+            return ZEROS
+        if keys != width:
+            wide = self.arrays.broadcast(x, (rows, heads, queries, width))
             x, address, kind, _, strides = self.arrays.borrow("mask", wide)
         self.kept.append(x)
-        batch, head, query, _ = (0,) * (4 - len(strides)) + strides
-        return (
+        batch, head, query, _ = ((0, 0, 0, 0) + strides)[-4:]
+        return pack_mask(
             address,
             kind,
-            integer("the mask's width", width) if is_tail else 0,
-            batch if shape[0] > 1 else 0,
-            head if shape[1] > 1 else 0,
-            query if shape[2] > 1 and query else BROADCAST,
+            width if is_tail else 0,
+            batch if rows > 1 else 0,
+            head if heads > 1 else 0,
+            query if queries > 1 and query else BROADCAST,
         )

@@ -15,6 +15,8 @@ Result = TypeVar("Result")
 Shape = tuple[int, ...]
 # The array that owns the memory, then its address, wh_type, shape, and strides in elements.
 Borrowed = tuple[Any, int, int, Shape, Shape]
+# A new array, then its address and wh_type.
+Allocated = tuple[Any, int, int]
 
 LARGE_BYTES = 4 << 20
 _libc = ctypes.CDLL(None)
@@ -47,12 +49,8 @@ class Arrays(ABC):
     def broadcast(self, x: Any, shape: Shape) -> Any: ...
 
     @abstractmethod
-    def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
-        """A dense array, by default of like's type."""
-
-    @abstractmethod
-    def empty_by_token(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
-        """The same for a [batch, heads, tokens, ...] shape, with tokens before heads in memory."""
+    def allocate(self, name: str, like: Any, shape: Shape, strides: Shape, dtype: Any) -> Allocated:
+        """By default of like's type. The strides count elements, and leave no gaps."""
 
     @abstractmethod
     def threads(self) -> int: ...
@@ -69,7 +67,7 @@ class Arrays(ABC):
         """Makes a C call that works on the arrays' device."""
         return function(*arguments)
 
-    def operator(self, inputs: Sequence[Any]) -> Callable[..., tuple[Any, Any]] | None:
+    def operator(self, inputs: Sequence[Any]) -> Callable[..., Any] | None:
         """The form of attention to call instead of C, if the library must see this call."""
         return None
 
@@ -84,6 +82,17 @@ def refuse_type(name: str, dtype: Any) -> TypeError:
     return TypeError(f"{name} is {dtype}; convert it to {allowed}float32, float16 or bfloat16")
 
 
+_read_pointer = ctypes.c_size_t.from_address
+
+
+def _address(x: np.ndarray[Any, Any]) -> int:
+    """x.ctypes.data takes longer than all the rest of borrowing x. So on CPython, where an id is an
+    address, this reads the pointer where NumPy's C interface fixes it: after the object header."""
+    if sys.implementation.name != "cpython":
+        return x.ctypes.data
+    return _read_pointer(id(x) + object.__basicsize__).value
+
+
 class NumPyArrays(Arrays):
     float32 = np.dtype(np.float32)
     types: dict[Any, int] = {
@@ -92,23 +101,25 @@ class NumPyArrays(Arrays):
         np.dtype(np.bool_): _abi.BOOL,
     }
 
+    def learn_type(self, name: str, dtype: Any) -> int:
+        if dtype.name != "bfloat16":  # of the ml_dtypes package
+            raise refuse_type(name, dtype)
+        return self.types.setdefault(dtype, _abi.BF16)
+
     def borrow(self, name: str, x: Any) -> Borrowed:
         if type(x) is not np.ndarray:
             if not isinstance(x, np.ndarray):
                 raise TypeError(f"{name} is a {type(x).__name__} among NumPy arrays")
             x = np.asarray(x)
-        kind = self.types.get(x.dtype)
-        if kind is None:
-            if not x.dtype.isnative:
-                return self.borrow(name, x.astype(x.dtype.newbyteorder("=")))
-            if x.dtype.name != "bfloat16":  # of the ml_dtypes package
-                raise refuse_type(name, x.dtype)
-            kind = self.types[x.dtype] = _abi.BF16
-        size, shape = x.itemsize, x.shape
+        if not (dtype := x.dtype).isnative:
+            x = x.astype(dtype := dtype.newbyteorder("="))
+        kind = self.types.get(dtype) or self.learn_type(name, dtype)
+        size, shape, strides = x.itemsize, x.shape, x.strides
         # An aligned array's strides are whole elements.
-        if not x.flags.aligned or (shape and shape[-1] > 1 and x.strides[-1] != size):
-            x = self.copy_rows(x, x.strides)
-        return x, x.ctypes.data, kind, shape, tuple([stride // size for stride in x.strides])
+        if not x.flags.aligned or (strides and strides[-1] != size and shape[-1] > 1):
+            x = self.copy_rows(x, strides)
+            strides = x.strides
+        return x, _address(x), kind, shape, tuple([stride // size for stride in strides])
 
     def strides(self, x: np.ndarray[Any, Any]) -> Shape:
         return x.strides
@@ -119,12 +130,13 @@ class NumPyArrays(Arrays):
     def broadcast(self, x: Any, shape: Shape) -> Any:
         return np.broadcast_to(x, shape)
 
-    def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
-        made = np.empty(shape, like.dtype if dtype is None else dtype)
-        return made if made.dtype.isnative else made.view(made.dtype.newbyteorder("="))
-
-    def empty_by_token(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
-        return self.empty(like, (shape[0], shape[2], shape[1], *shape[3:]), dtype).swapaxes(1, 2)
+    def allocate(self, name: str, like: Any, shape: Shape, strides: Shape, dtype: Any) -> Allocated:
+        dtype = like.dtype if dtype is None else np.dtype(dtype)
+        if not dtype.isnative:
+            dtype = dtype.newbyteorder("=")
+        kind, size = self.types.get(dtype) or self.learn_type(name, dtype), dtype.itemsize
+        made: Any = np.ndarray(shape, dtype, None, 0, [stride * size for stride in strides])
+        return made, _address(made), kind
 
     def threads(self) -> int:
         return 0

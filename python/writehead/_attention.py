@@ -1,15 +1,11 @@
-"""The operation, and the merging of its results."""
+"""The operation, and the types of its arguments."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
-from ctypes import c_int64
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from writehead import _abi
-from writehead._abi import check, library, packer
-from writehead._arguments import integer
 from writehead._arrays import Arrays, arrays_of
 from writehead._call import Call, Options, check_factors
 
@@ -105,7 +101,8 @@ def attention(
         [batch, heads, queries, value_dim], or that and the log-sum-exp.
     """
     arrays = arrays_of("q", q)
-    q, scale, softcap = check_factors(q, scale, softcap)
+    if scale is not None or softcap is not None:
+        q, scale, softcap = check_factors(q, scale, softcap)
     options = Options(
         mask,
         alibi_slopes,
@@ -123,12 +120,7 @@ def attention(
     )
     inputs = (q, k, v, mask, alibi_slopes, sinks)
     if page_table is not None:
-
-        def on_pages() -> Any:
-            call = Call(arrays, q, options)
-            call.read_pages(k, v, page_table)
-            return call.forward(return_lse)
-
+        on_pages = partial(_on_pages, arrays, q, k, v, page_table, options, return_lse)
         return arrays.run("attention with page_table", on_pages, inputs)
     if (operator := arrays.operator(inputs)) is not None:
         out, lse = operator(q, k, v, options)
@@ -138,43 +130,9 @@ def attention(
     return call.forward(return_lse)
 
 
-_pack_partial = packer(_abi.Partial).pack
-
-
-def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
-    """Joins (out, lse) pairs, taken over disjoint keys, into the pair over all of them.
-
-    Each out is [..., value_dim], and each lse is float32 [...]. Give sinks to only one part.
-    """
-    pairs = list(parts)
-    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
-        raise ValueError("merge takes a sequence of one or more (out, lse) pairs")
-    arrays = arrays_of("a part's out", pairs[0][0])
-    inputs = [x for pair in pairs for x in pair]
-    return arrays.run("writehead.merge", lambda: _merge(arrays, pairs), inputs)
-
-
-def _merge(arrays: Arrays, pairs: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
-    if arrays.device():
-        raise NotImplementedError("merge is not implemented on a GPU")
-    first = pairs[0][0]
-    shape = tuple(first.shape)
-    kept = []
-
-    def partial(name: str, out: Any, lse: Any) -> bytes:
-        out, _, kind, out_shape, _ = arrays.borrow(f"the out of {name}", out)
-        lse, _, lse_kind, lse_shape, _ = arrays.borrow(f"the lse of {name}", lse)
-        if not shape or out_shape != shape or lse_shape != shape[:-1] or lse_kind != _abi.F32:
-            raise ValueError(
-                f"{name} has an out of {tuple(out_shape)} and a {lse.dtype} lse of "
-                f"{tuple(lse_shape)}; they must be {shape}, and float32 {shape[:-1]}"
-            )
-        out, lse = arrays.borrow(name, arrays.dense(out)), arrays.borrow(name, arrays.dense(lse))
-        kept.append((out, lse))
-        return _pack_partial(out[1], kind, lse[1])
-
-    parts = b"".join(partial(f"part {i}", *pair) for i, pair in enumerate(pairs))
-    merged = arrays.empty(first, shape), arrays.empty(first, shape[:-1], arrays.float32)
-    rows, value_dim = c_int64(math.prod(shape[:-1])), integer("value_dim", shape[-1])
-    check(library.wh_merge(parts, len(pairs), rows, value_dim, partial("the result", *merged)))
-    return merged
+def _on_pages(
+    arrays: Arrays, q: Any, k: Any, v: Any, page_table: Any, options: Options, with_lse: bool
+) -> Any:
+    call = Call(arrays, q, options)
+    call.read_pages(k, v, page_table)
+    return call.forward(with_lse)

@@ -7,24 +7,16 @@ from ctypes import c_void_p
 from typing import Any, Literal, NamedTuple, NoReturn, Self, Unpack, overload
 
 from writehead import _abi, _snapshots
-from writehead._abi import library, packer
-from writehead._arguments import (
-    NO_TENSOR,
-    Arguments,
-    address_of,
-    as_list,
-    check_shape,
-    integer,
-    vector,
-)
+from writehead._abi import ZEROS, library, packer
+from writehead._arguments import Arguments, address_of, as_list, check_shape, integer, vector
 from writehead._arrays import Arrays, arrays_of
-from writehead._attention import AnyArray, Array, Floats, Integers, QueryKeywords
+from writehead._attention import AnyArray, Array, Integers, QueryKeywords
 from writehead._batch import Batch
 from writehead._call import Call, Options, check_factors
 from writehead._layers import layers_of
 from writehead._pool import Pool
 
-_pack_new_tokens = packer(_abi.NewTokens).pack
+_pack_new_tokens = packer(_abi.NewTokens)
 
 
 class CacheUsage(NamedTuple):
@@ -169,16 +161,16 @@ class KVCache:
         if counts is not None:
             counts = vector("counts", counts, "i")
         arguments = Arguments(arrays)
-        k_shape, k_fields = arguments.tensor("k", k, counts)
+        k_shape, k_tensor = arguments.tensor("k", k, counts)
         rows, _, tokens, _ = k_shape
         check_shape("k", k_shape, (rows, kv_heads, tokens, head_dim))
-        v_fields: tuple[int, ...] = NO_TENSOR
+        v_tensor = ZEROS
         if not latent:
-            v_shape, v_fields = arguments.tensor("v", v, counts)
+            v_shape, v_tensor = arguments.tensor("v", v, counts)
             check_shape("v", v_shape, (rows, kv_heads, tokens, value_dim))
         size = integer("k's batch", rows if counts is None else len(counts), 1, _abi.MAX_BATCH)
         threads = arrays.threads() if threads is None else integer("threads", threads, 1)
-        new = _pack_new_tokens(size, tokens, address_of(counts), *k_fields, *v_fields, threads)
+        new = _pack_new_tokens(size, tokens, address_of(counts), k_tensor, v_tensor, threads)
         with pool.lock:
             batch.append(arrays, layer, new, counts or [tokens] * size)
 
@@ -200,53 +192,30 @@ class KVCache:
         return_lse: Literal[True],
         **options: Unpack[QueryKeywords],
     ) -> tuple[Array, Array]: ...
-    def attend(
-        self,
-        q: Any,
-        *,
-        layer: int = 0,
-        causal: bool = False,
-        scale: float | None = None,
-        mask: AnyArray | None = None,
-        window: int | None = None,
-        softcap: float | None = None,
-        return_lse: bool = False,
-        alibi_slopes: Floats | None = None,
-        sinks: Floats | None = None,
-        tail_mask: bool = False,
-        query_counts: Integers | None = None,
-        query_offsets: int | Integers | None = None,
-        out_dtype: Any = None,
-        threads: int | None = None,
-    ) -> Any:
-        """writehead.attention over all that a layer holds, so append a step's tokens first.
-        window defaults to the layer's."""
+    def attend(self, q: Any, *, layer: int = 0, return_lse: bool = False, **options: Any) -> Any:
+        """writehead.attention, with its options, over all that a layer holds, so append a step's
+        tokens first. window defaults to the layer's."""
+        if not options.keys() <= QueryKeywords.__optional_keys__:
+            unknown = min(options.keys() - QueryKeywords.__optional_keys__)
+            raise TypeError(f"KVCache.attend() got an unexpected keyword argument {unknown!r}")
         batch, arrays, layer = self._open(), arrays_of("q", q), self._layer(layer)
         shape = batch.pool.layers[layer]
-        q, scale, softcap = check_factors(q, scale, softcap)
-        options = Options(
-            mask,
-            alibi_slopes,
-            sinks,
-            query_counts,
-            None,
-            query_offsets,
-            causal,
-            (shape.window or None) if window is None else window,
-            scale,
-            softcap,
-            tail_mask,
-            out_dtype,
-            threads,
+        q, options["scale"], options["softcap"] = check_factors(
+            q, options.get("scale"), options.get("softcap")
         )
+        if shape.window and options.get("window") is None:
+            options["window"] = shape.window
+        given = Options(**options)
 
         def attend() -> Any:
-            call = Call(arrays, q, options)
+            call = Call(arrays, q, given)
             with batch.pool.lock:
                 call.read_sequences(batch.sequences, layer, batch.lengths[layer], shape)
                 return call.forward(return_lse)
 
-        return arrays.run("KVCache.attend", attend, (q, mask, alibi_slopes, sinks))
+        return arrays.run(
+            "KVCache.attend", attend, (q, given.mask, given.alibi_slopes, given.sinks)
+        )
 
     def select(self, indices: Iterable[int | None] | AnyArray) -> None:
         """Makes the batch these sequences, in this order, and frees the others. One that is named

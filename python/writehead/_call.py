@@ -7,47 +7,44 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from writehead import _abi
-from writehead._abi import check, library, packer
+from writehead._abi import ZEROS, check, library, packer
 from writehead._arguments import (
-    NO_MASK,
-    NO_TENSOR,
     Arguments,
-    Fields,
     address_of,
     as_list,
     check_shape,
     factor,
     for_each_sequence,
     integer,
+    pack_tensor,
     vector,
 )
 from writehead._arrays import LARGE_BYTES, Arrays, Shape, ask_for_huge_pages
 
-pack_desc = packer(_abi.AttentionDesc).pack
-pack_tensor = packer(_abi.Tensor).pack
-pack_kv = packer(_abi.Kv).pack
-pack_extras = packer(_abi.Extras).pack
-pack_gradients = packer(_abi.Gradients).pack
-pack_page_table = packer(_abi.PageTable).pack
-pack_row_pages = packer(_abi.RowPages).pack
+pack_desc = packer(_abi.AttentionDesc)
+pack_kv = packer(_abi.Kv)
+pack_extras = packer(_abi.Extras)
+pack_gradients = packer(_abi.Gradients)
+pack_page_table = packer(_abi.PageTable)
+pack_row_pages = packer(_abi.RowPages)
 
 
 class Options(NamedTuple):
     """Those of writehead.attention, in the order of the PyTorch operator's arguments."""
 
-    mask: Any
-    alibi_slopes: Any
-    sinks: Any
-    query_counts: Any
-    key_counts: Any
-    query_offsets: Any
-    causal: bool
-    window: int | None
-    scale: float | None
-    softcap: float | None
-    tail_mask: bool
-    out_dtype: Any
-    threads: int | None
+    mask: Any = None
+    alibi_slopes: Any = None
+    sinks: Any = None
+    query_counts: Any = None
+    key_counts: Any = None
+    query_offsets: Any = None
+    causal: bool = False
+    window: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    tail_mask: bool = False
+    out_dtype: Any = None
+    threads: int | None = None
 
 
 def check_factors(q: Any, scale: Any, softcap: Any) -> tuple[Any, float | None, float | None]:
@@ -57,47 +54,48 @@ def check_factors(q: Any, scale: Any, softcap: Any) -> tuple[Any, float | None, 
     return q, scale, None if softcap is None else factor("softcap", softcap)
 
 
-def empty_rows(arrays: Arrays, like: Any, shape: Shape, dtype: Any) -> Any:
-    """A [batch, heads, tokens, dim] array with its heads and tokens in the order of like's, so that
-    a model's transpose back needs no copy."""
-    if shape[2] > 1 and shape[1] > 1:
+def row_strides(arrays: Arrays, like: Any, shape: Shape) -> Shape:
+    """Of a new [batch, heads, tokens, dim] array. Its heads and tokens are in the order of like's,
+    so that a model's transpose back needs no copy."""
+    _, heads, tokens, dim = shape
+    if tokens > 1 and heads > 1:
         _, head_stride, token_stride, _ = arrays.strides(like)
         if 0 < head_stride < token_stride:
-            return arrays.empty_by_token(like, shape, dtype)
-    return arrays.empty(like, shape, dtype)
+            return tokens * heads * dim, dim, heads * dim, 1
+    return heads * tokens * dim, tokens * dim, dim, 1
 
 
-def empty_lse(arrays: Arrays, q: Any) -> Any:
-    return arrays.empty_by_token(q, q.shape[:3], arrays.float32)
-
-
-def empty_sink_gradients(arrays: Arrays, q: Any, sinks: Any) -> Any:
-    return arrays.empty(q, (0 if sinks is None else q.shape[1],), arrays.float32)
+def lse_strides(q_shape: Shape) -> Shape:
+    """Of a [batch, heads, queries] array in C's order."""
+    return q_shape[2] * q_shape[1], 1, q_shape[1]
 
 
 class Call(Arguments):
-    """Made from the queries, then given one source of keys, then run."""
+    """Made from the queries, then given one source of keys, then run.
+
+    Every line here is paid by every call, and a small one takes C only a few microseconds.
+    """
 
     def __init__(self, arrays: Arrays, q: Any, options: Options) -> None:
         self.arrays, self.kept, self.options, self.q = arrays, [], options, q
         counts = options.query_counts
         self.query_counts = counts = None if counts is None else vector("query_counts", counts, "i")
-        self.q_shape, self.q_fields = self.tensor("q", q, counts)
+        self.q_shape, self.q_tensor = self.tensor("q", q, counts)
         self.batch = self.q_shape[0] if counts is None else len(counts)
 
     def read_tensors(self, k: Any, v: Any) -> None:
         counts = self.options.key_counts
         if counts is not None:
             counts = vector("key_counts", counts, "i", self.batch)
-        k_shape, k_fields = self.tensor("k", k, counts)
-        v_shape, v_fields = self.tensor("v", v, counts)
+        k_shape, k_tensor = self.tensor("k", k, counts)
+        v_shape, v_tensor = self.tensor("v", v, counts)
         rows, kv_heads, keys, _ = k_shape
-        if counts is None and rows != self.batch:
-            raise ValueError(f"q has a batch of {self.batch}, but k has one of {rows}")
-        self.check_pair(k_shape, v_shape)
-        self.kv = pack_kv(*k_fields, *v_fields, 0, 0, 0, 0)
-        if counts is not None and rows != self.batch:
+        if rows != self.batch:
+            if counts is None:
+                raise ValueError(f"q has a batch of {self.batch}, but k has one of {rows}")
             keys = max(counts, default=0)
+        self.check_pair(k_shape, v_shape)
+        self.kv = pack_kv(k_tensor, v_tensor, 0, 0, 0, 0)
         self.describe(kv_heads, v_shape[3], keys, counts)
 
     def read_pages(self, k: Any, v: Any, page_table: Any) -> None:
@@ -107,13 +105,13 @@ class Call(Arguments):
         rows = [vector("a row of page_table", row, "i") for row in as_list(page_table)]
         if len(rows) != self.batch:
             raise ValueError(f"q has a batch of {self.batch}, but page_table has {len(rows)} rows")
-        k_shape, k_fields = self.tensor("k", k)
-        v_shape, v_fields = self.tensor("v", v)
+        k_shape, k_tensor = self.tensor("k", k)
+        v_shape, v_tensor = self.tensor("v", v)
         self.check_pair(k_shape, v_shape)
         page_count, kv_heads, page_tokens, _ = k_shape
         tables = array("B", b"".join(pack_page_table(self.keep(row), len(row)) for row in rows))
-        pages = pack_row_pages(*k_fields, *v_fields, page_tokens, page_count, self.keep(tables))
-        self.kv = pack_kv(*NO_TENSOR, *NO_TENSOR, 0, 0, 0, self.keep(array("B", pages)))
+        pages = pack_row_pages(k_tensor, v_tensor, page_tokens, page_count, self.keep(tables))
+        self.kv = pack_kv(ZEROS, ZEROS, 0, 0, 0, self.keep(array("B", pages)))
         self.describe(kv_heads, v_shape[3], max(counts, default=0), counts)
 
     def read_sequences(
@@ -124,8 +122,8 @@ class Call(Arguments):
             raise ValueError(
                 f"q has a batch of {self.batch}, but the cache has {len(sequences)} sequences"
             )
-        self.kv = pack_kv(*NO_TENSOR, *NO_TENSOR, address_of(sequences), layer, 0, 0)
-        self.describe(shape.kv_heads, shape.value_dim, max(lengths, default=0), lengths)
+        self.kv = pack_kv(ZEROS, ZEROS, address_of(sequences), layer, 0, 0)
+        self.describe(shape.kv_heads, shape.value_dim, max(lengths) if lengths else 0, lengths)
 
     def check_pair(self, k: Shape, v: Shape) -> None:
         if k[0] != v[0] or k[1] != v[1] or k[2] != v[2]:
@@ -150,8 +148,8 @@ class Call(Arguments):
                 value_dim,
                 queries,
                 keys,
-                address_of(self.query_counts),
-                address_of(key_counts),
+                0 if self.query_counts is None else address_of(self.query_counts),
+                0 if key_counts is None else address_of(key_counts),
                 0 if offsets is None else self.keep(offsets),
                 causal,
                 0 if window is None else integer("window", window, 1),
@@ -164,7 +162,8 @@ class Call(Arguments):
             raise ValueError(f"a size, scale or softcap is out of C's range: {error}") from None
 
     def extras(self, lse: int) -> bytes | None:
-        mask, slopes, sinks = self.options[:3]
+        options = self.options
+        mask, slopes, sinks = options.mask, options.alibi_slopes, options.sinks
         if mask is None and slopes is None and sinks is None and not lse:
             return None
         rows, heads, queries, _ = self.q_shape
@@ -172,7 +171,7 @@ class Call(Arguments):
             queries = max(self.query_counts or [0])
         scores = (self.batch, heads, queries, self.longest_keys)
         return pack_extras(
-            *(NO_MASK if mask is None else self.mask(mask, scores, self.options.tail_mask)),
+            ZEROS if mask is None else self.mask(mask, scores, options.tail_mask),
             0 if slopes is None else self.keep(vector("alibi_slopes", slopes, "f", heads)),
             0 if sinks is None else self.keep(vector("sinks", sinks, "f", heads)),
             lse,
@@ -180,15 +179,18 @@ class Call(Arguments):
 
     def output(
         self, name: str, like: Any, shape: Shape, dtype: Any, counts: "array[int] | None"
-    ) -> tuple[Any, Fields]:
+    ) -> tuple[Any, bytes]:
         """A new array whose padding is 0, and its wh_tensor."""
-        made = empty_rows(self.arrays, like, shape, dtype)
-        if counts is not None and sum(counts) != shape[0] * shape[2]:
-            made[...] = 0
-        fields = self.tensor(name, made, counts)[1]
+        strides = batch, head, token, _ = row_strides(self.arrays, like, shape)
+        made, address, kind = self.arrays.allocate(name, like, shape, strides, dtype)
         if made.nbytes >= LARGE_BYTES and not self.arrays.device():
-            ask_for_huge_pages(fields[0], made.nbytes)
-        return made, (*fields[:2], 0, 0, 0) if 0 in shape else fields  # Its strides may be 0.
+            ask_for_huge_pages(address, made.nbytes)
+        if counts is not None:
+            if len(counts) != shape[0]:  # It is packed.
+                batch = 0
+            elif sum(counts) != shape[0] * shape[2]:
+                made[...] = 0
+        return made, pack_tensor(address, kind, batch, token, head)
 
     def real_queries(self) -> Any:
         """Which of [batch, queries] are not padding, or None if all. C's lse has only those."""
@@ -197,10 +199,11 @@ class Call(Arguments):
             return None
         return np.arange(self.q_shape[2]) < np.array(counts)[:, None]
 
-    def pack_lse(self, name: str, lse: Any) -> tuple[Any, int]:
+    def lse_for_c(self, name: str, lse: Any) -> tuple[Any, int]:
         """[batch, heads, queries] as C has it, and its address. It is a copy only if need be."""
         check_shape(name, lse.shape, self.q_shape[:3])
-        real, by_token = self.real_queries(), lse.swapaxes(1, 2)
+        real = self.real_queries()
+        by_token = lse.swapaxes(1, 2)
         dense = self.arrays.dense(by_token if real is None else by_token[real])
         packed, address, kind, _, _ = self.arrays.borrow(name, dense)
         if kind != _abi.F32:
@@ -209,50 +212,53 @@ class Call(Arguments):
         return packed, address
 
     def forward(self, with_lse: bool) -> Any:
+        arrays, q = self.arrays, self.q
         rows, heads, queries, _ = self.q_shape
         shape = (rows, heads, queries, self.value_dim)
-        out, fields = self.output("out", self.q, shape, self.options.out_dtype, self.query_counts)
-        lse_address = 0
+        out, out_tensor = self.output("out", q, shape, self.options.out_dtype, self.query_counts)
+        lse_address, real = 0, None
         if with_lse:
-            lse = empty_lse(self.arrays, self.q)
-            packed, lse_address = self.pack_lse("lse", lse)
+            strides = lse_strides(shape)
+            lse, lse_address, _ = arrays.allocate("lse", q, shape[:3], strides, arrays.float32)
+            if (real := self.real_queries()) is not None:
+                lse[...] = -np.inf
+                packed, lse_address = self.lse_for_c("lse", lse)
         extras = self.extras(lse_address)
         if self.batch:  # C takes 0 for 1.
-            q, result = pack_tensor(*self.q_fields), pack_tensor(*fields)
-            check(self.arrays.execute(library.wh_attention, self.desc, q, self.kv, result, extras))
-        if not with_lse:
-            return out
-        if (real := self.real_queries()) is not None:
-            lse[...] = -np.inf
+            function = library.wh_attention
+            check(arrays.execute(function, self.desc, self.q_tensor, self.kv, out_tensor, extras))
+        if real is not None:
             lse.swapaxes(1, 2)[real] = packed
-        return out, lse
+        return (out, lse) if with_lse else out
 
-    def like_out(self, name: str, x: Any) -> Fields:
-        shape, fields = self.tensor(name, x, self.query_counts)
+    def like_out(self, name: str, x: Any) -> bytes:
+        shape, tensor = self.tensor(name, x, self.query_counts)
         check_shape(name, shape, (*self.q_shape[:3], self.value_dim))
-        return fields
+        return tensor
 
-    def backward(self, k: Any, v: Any, out: Any, lse: Any, d_out: Any, d_lse: Any) -> list[Any]:
+    def backward(self, k: Any, v: Any, out: Any, lse: Any, d_out: Any, d_lse: Any) -> Any:
         """The gradients of q, k, v and the sinks, after read_tensors(k, v). d_lse may be None."""
-        d_q, q_fields = self.output("d_q", self.q, self.q_shape, None, self.query_counts)
-        d_k, k_fields = self.output("d_k", k, k.shape, None, self.key_counts)
-        d_v, v_fields = self.output("d_v", v, v.shape, None, self.key_counts)
-        d_sinks = empty_sink_gradients(self.arrays, self.q, self.options.sinks)
-        results = [d_q, d_k, d_v, d_sinks]
+        arrays, q = self.arrays, self.q
+        d_q, q_tensor = self.output("d_q", q, self.q_shape, None, self.query_counts)
+        d_k, k_tensor = self.output("d_k", k, k.shape, None, self.key_counts)
+        d_v, v_tensor = self.output("d_v", v, v.shape, None, self.key_counts)
+        sinks = 0 if self.options.sinks is None else self.q_shape[1]
+        d_sinks, sinks_address, _ = arrays.allocate("d_sinks", q, (sinks,), (1,), arrays.float32)
+        results = d_q, d_k, d_v, d_sinks
         gradients = pack_gradients(
-            *self.like_out("d_out", d_out),
-            0 if d_lse is None else self.pack_lse("d_lse", d_lse)[1],
-            *q_fields,
-            *k_fields,
-            *v_fields,
-            0 if self.options.sinks is None else self.arrays.borrow("d_sinks", d_sinks)[1],
+            self.like_out("d_out", d_out),
+            0 if d_lse is None else self.lse_for_c("d_lse", d_lse)[1],
+            q_tensor,
+            k_tensor,
+            v_tensor,
+            sinks_address if sinks else 0,
         )
-        q, out = pack_tensor(*self.q_fields), pack_tensor(*self.like_out("out", out))
-        packed, lse_address = self.pack_lse("lse", lse)
+        out_tensor = self.like_out("out", out)
+        packed, lse_address = self.lse_for_c("lse", lse)
         if 0 in packed.shape:  # There are no queries, and so no lse to give C.
             for result in results:
                 result[...] = 0
         else:
-            extras = self.extras(lse_address)
-            check(library.wh_attention_backward(self.desc, q, self.kv, out, extras, gradients))
+            extras, function = self.extras(lse_address), library.wh_attention_backward
+            check(function(self.desc, self.q_tensor, self.kv, out_tensor, extras, gradients))
         return results

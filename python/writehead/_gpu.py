@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from ctypes import byref, c_void_p
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,8 @@ _opening = threading.Lock()
 
 
 def current_stream(place: torch.device) -> int:
-    return int(torch.cuda.current_stream(place).cuda_stream)
+    """torch.cuda.current_stream takes longer than a small kernel does."""
+    return torch._C._cuda_getCurrentRawStream(place.index)
 
 
 class GpuArrays(TorchArrays):
@@ -56,9 +57,6 @@ class GpuArrays(TorchArrays):
         with gpu.lock:
             gpu.library.wh_cuda_set_stream(gpu.handle, c_void_p(current_stream(self.place)))
             return function(*arguments)
-
-    def operator(self, inputs: Sequence[Any]) -> Callable[..., tuple[Any, Any]] | None:
-        return self.dispatched() if torch.is_autocast_enabled("cuda") else super().operator(inputs)
 
 
 def device_named(name: Any) -> int:

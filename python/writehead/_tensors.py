@@ -1,15 +1,23 @@
 """PyTorch's tensors as the binding's arrays."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor as Tensor
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from writehead import _abi
-from writehead._arrays import Arrays, Borrowed, Result, Shape, refuse_type
+from writehead._arrays import Allocated, Arrays, Borrowed, Result, Shape, refuse_type
 
 TYPES = {
     torch.float32: _abi.F32,
@@ -27,34 +35,40 @@ def check_tensor(name: str, x: Any) -> Tensor:
     return x
 
 
+def _check_subclass(name: str, x: Any) -> None:
+    if type(check_tensor(name, x)).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} is a {type(x).__name__}, whose memory cannot be read directly")
+
+
 def _check_storage(name: str, x: Tensor) -> None:
     if x.numel() and not x.untyped_storage().nbytes():
         raise ValueError(f"{name} has no memory: its storage was freed, as by resize_(0)")
 
 
-def is_eager(inputs: Sequence[Any]) -> bool:
-    """Whether nothing in PyTorch but autograd needs to see the call. The dispatcher costs more than
-    a small call does."""
+DIRECT, AUTOGRAD, DISPATCHER = range(3)
+
+
+def route(inputs: Sequence[Any]) -> int:
+    """How much of PyTorch must see a call. Its dispatcher costs more than a small call does."""
     if (
-        torch.compiler.is_compiling()
-        or torch.is_autocast_enabled("cpu")
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
+        is_compiling()
+        or _is_tracing()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     ):
-        return False
+        return DISPATCHER
+    is_trained = False
     for x in inputs:
+        if x is None:
+            continue
         if type(x) is Tensor or type(x) is Parameter:
             if x.is_meta:
-                return False
-        elif x is not None and isinstance(x, Tensor):
-            return False
-    return True
-
-
-def needs_gradient(inputs: Sequence[Any]) -> bool:
-    return torch.is_grad_enabled() and bool(torch._C._any_requires_grad(*inputs))
+                return DISPATCHER
+            is_trained = is_trained or x.requires_grad
+        elif isinstance(x, Tensor):
+            return DISPATCHER
+    return AUTOGRAD if is_trained and torch.is_grad_enabled() else DIRECT
 
 
 class _NoGradient(torch.autograd.Function):
@@ -80,15 +94,17 @@ class TorchArrays(Arrays):
         return x.is_cpu
 
     def borrow(self, name: str, x: Any) -> Borrowed:
-        check_tensor(name, x)
-        if type(x) is not Tensor and type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-            raise TypeError(f"{name} is a {type(x).__name__}, whose memory cannot be read directly")
+        if type(x) is not Tensor:
+            _check_subclass(name, x)
         if not self.holds(x):
             raise ValueError(f"{name} is on the device {x.device}; it must be on {self.place}")
-        kind = TYPES.get(x.dtype)
-        if kind is None:
-            raise refuse_type(name, x.dtype)
-        address, shape, strides = x.data_ptr(), x.shape, x.stride()
+        try:
+            address, kind, shape, strides = x.data_ptr(), TYPES[x.dtype], x.shape, x.stride()
+        except KeyError:
+            raise refuse_type(name, x.dtype) from None
+        except RuntimeError:
+            check_tensor(name, x)
+            raise
         if address <= 4 * x.storage_offset():  # Freed storage is at 0, and is slower to ask for.
             _check_storage(name, x)
         if x.is_neg() or (strides and strides[-1] != 1 and shape[-1] > 1):
@@ -105,30 +121,32 @@ class TorchArrays(Arrays):
     def broadcast(self, x: Any, shape: Shape) -> Any:
         return x.expand(shape)
 
-    def empty(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
-        return like.new_empty(size=shape, dtype=dtype)
+    def allocate(self, name: str, like: Any, shape: Shape, strides: Shape, dtype: Any) -> Allocated:
+        if dtype is None:
+            made = like.new_empty_strided(shape, strides)
+        else:
+            made = like.new_empty_strided(shape, strides, dtype=dtype)
+        if (kind := TYPES.get(made.dtype)) is None:
+            raise refuse_type(name, made.dtype)
+        return made, made.data_ptr(), kind
 
-    def empty_by_token(self, like: Any, shape: Shape, dtype: Any = None) -> Any:
-        order = (0, 2, 1, 3)[: len(shape)]  # An operator's result must not be a view.
-        return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
-
-    def operator(self, inputs: Sequence[Any]) -> Callable[..., tuple[Any, Any]] | None:
-        return None if is_eager(inputs) and not needs_gradient(inputs) else self.dispatched()
-
-    def dispatched(self) -> Callable[..., tuple[Any, Any]]:
+    def operator(self, inputs: Sequence[Any]) -> Callable[..., Any] | None:
+        way = route(inputs)
+        if way == DIRECT and not _is_any_autocast_enabled():
+            return None
         import writehead._operators as operators
 
-        return operators.attention
+        return partial(operators.attention, way)
 
     def threads(self) -> int:
         threads = torch.get_num_threads()
         return threads if threads < _abi.MAX_THREADS else _abi.MAX_THREADS
 
     def run(self, name: str, function: Callable[[], Result], inputs: Sequence[Any]) -> Result:
-        if torch.compiler.is_compiling():
+        if is_compiling():
             # Traced code could free a tensor between the taking of its address and its use.
             return cast(Result, cast(Any, torch.compiler.disable)(self.run)(name, function, inputs))
-        if torch.is_grad_enabled():
+        if inputs and torch.is_grad_enabled():
             trained = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
             if trained:
                 return cast(Result, cast(Any, _NoGradient).apply(name, function, *trained))

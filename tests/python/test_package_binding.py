@@ -26,17 +26,11 @@ def test_the_mirrors_have_the_layout_and_the_constants_of_the_headers():
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
 
 
-def fields_of(value):
-    if not isinstance(value, ctypes.Structure):
-        return [value]
-    return [leaf for name, _ in value._fields_ for leaf in fields_of(getattr(value, name))]
-
-
 @pytest.mark.parametrize("struct", [_abi.AttentionDesc, _abi.Kv, _abi.NewTokens, _abi.Gradients])
 def test_packed_bytes_are_the_struct(struct):
-    count = len(fields_of(struct()))
-    for position in range(count):
-        values = [int(index == position) for index in range(count)]
-        packed = _abi.packer(struct).pack(*values)
-        assert len(packed) == ctypes.sizeof(struct)
-        assert [value or 0 for value in fields_of(struct.from_buffer_copy(packed))] == values
+    nested = _abi.Tensor(1, 2, 3, 4, 5)
+    zeros = {name: _abi.ZEROS if kind is _abi.Tensor else 0 for name, kind in struct._fields_}
+    for name, kind in struct._fields_:
+        value, given = (nested, bytes(nested)) if kind is _abi.Tensor else (1, 1)
+        packed = _abi.packer(struct)(*(zeros | {name: given}).values())
+        assert packed == bytes(struct(**{name: value}))

@@ -1,0 +1,60 @@
+"""Joins results of attention that were taken over disjoint keys."""
+
+import math
+from collections.abc import Iterable, Sequence
+from ctypes import c_int64
+from typing import Any
+
+from writehead import _abi
+from writehead._abi import check, library, packer
+from writehead._arguments import integer
+from writehead._arrays import Arrays, Shape, arrays_of
+from writehead._attention import Array
+
+_pack_partial = packer(_abi.Partial)
+
+
+def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
+    """Joins (out, lse) pairs, taken over disjoint keys, into the pair over all of them.
+
+    Each out is [..., value_dim], and each lse is float32 [...]. Give sinks to only one part.
+    """
+    pairs = list(parts)
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("merge takes a sequence of one or more (out, lse) pairs")
+    arrays = arrays_of("a part's out", pairs[0][0])
+    inputs = [x for pair in pairs for x in pair]
+    return arrays.run("writehead.merge", lambda: _merge(arrays, pairs), inputs)
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _merge(arrays: Arrays, pairs: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
+    if arrays.device():
+        raise NotImplementedError("merge is not implemented on a GPU")
+    first = pairs[0][0]
+    shape = tuple(first.shape)
+    kept = []
+
+    def partial(name: str, out: Any, lse: Any) -> bytes:
+        out, _, kind, out_shape, _ = arrays.borrow(f"the out of {name}", out)
+        lse, _, lse_kind, lse_shape, _ = arrays.borrow(f"the lse of {name}", lse)
+        if not shape or out_shape != shape or lse_shape != shape[:-1] or lse_kind != _abi.F32:
+            raise ValueError(
+                f"{name} has an out of {tuple(out_shape)} and a {lse.dtype} lse of "
+                f"{tuple(lse_shape)}; they must be {shape}, and float32 {shape[:-1]}"
+            )
+        out, lse = arrays.borrow(name, arrays.dense(out)), arrays.borrow(name, arrays.dense(lse))
+        kept.append((out, lse))
+        return _pack_partial(out[1], kind, lse[1])
+
+    parts = b"".join(partial(f"part {i}", *pair) for i, pair in enumerate(pairs))
+    rows = shape[:-1]
+    out, out_address, kind = arrays.allocate("out", first, shape, _row_major(shape), None)
+    lse, lse_address, _ = arrays.allocate("lse", first, rows, _row_major(rows), arrays.float32)
+    count, value_dim = c_int64(math.prod(rows)), integer("value_dim", shape[-1])
+    merged = _pack_partial(out_address, kind, lse_address)
+    check(library.wh_merge(parts, len(pairs), count, value_dim, merged))
+    return out, lse
