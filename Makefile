@@ -16,7 +16,7 @@ python = "$(VENV)/bin/python"
 environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)
 
 .NOTPARALLEL:
-.PHONY: all environment demo test test-c test-python lint bench check-gpu install clean
+.PHONY: all environment demo test test-c test-python lint bench figures check-gpu install clean
 
 all:
 	@scripts/install-packages build
@@ -47,6 +47,9 @@ lint: $(environment)
 bench: all $(environment)
 	PYTHONPATH=python $(python) -m bench --program "$(BUILD)/writehead" \
 	    $(addprefix --ggml ,$(GGML)) $(BENCH_FLAGS)
+
+figures: all $(environment)
+	$(python) -m bench.figures $(SECTIONS)
 
 # It installs nothing, and takes PyTorch from the machine's own Python.
 check-gpu:

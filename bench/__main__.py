@@ -1,46 +1,46 @@
-"""Times writehead's attention against PyTorch, ONNX Runtime and builds of ggml.
-
-The table goes to standard output, and progress to standard error."""
+"""Times writehead's attention against PyTorch, ONNX Runtime, vLLM and builds of ggml."""
 
 import argparse
 import json
-import os
 import platform
 import re
-import sys
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from bench import chart, report
-from bench.cases import (
-    PRECISIONS,
-    BenchError,
-    bench_attention,
-    choose_cases,
-    list_cases,
-    run_command,
-)
+from bench.cases import choose_cases
+from bench.command import BenchError, Parser, output_file, progress, run_command
 from bench.contenders import Contender, Writehead
+from bench.contest import Method, contest
 from bench.peer_ggml import Ggml, compile_driver
 from bench.peer_onnxruntime import OnnxRuntime
 from bench.peer_pytorch import PyTorch
-from bench.rounds import Method, contest
+from bench.peer_vllm import Vllm
+from bench.program import Program, cpu_name
 
-OPTIONAL = (report.PLAIN, PyTorch.name, OnnxRuntime.name)
-
-
-def count(text: str) -> int:
-    if not text.isdecimal() or not 1 <= int(text) <= 1024:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 to 1024")
-    return int(text)
+PYTORCH, ONNX_RUNTIME, VLLM = "PyTorch", "ONNX-Runtime", "vLLM"
+OPTIONAL = (report.PLAIN, PYTORCH, ONNX_RUNTIME)
 
 
-def seconds(text: str) -> float:
-    if not 0 <= float(text) <= 3600:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number from 0 to 3600")
-    return float(text)
+@dataclass(frozen=True)
+class Precision:
+    """The cache types that compete with each other."""
+
+    ours: str
+    ggml: tuple[str, ...]
+    vllm: tuple[str, ...] = ()
+    pytorch: tuple[str, ...] = ()
+    onnxruntime: tuple[str, ...] = ()
+
+
+PRECISIONS = {
+    "16": Precision("bf16", ("f16", "bf16"), ("f16", "bf16"), ("bf16", "f32"), ("f32",)),
+    "8": Precision("int8", ("q8_0",), ("fp8_e4m3", "fp8_e5m2")),
+    "4": Precision("int4", ("q4_0",)),
+    "32": Precision("f32", ("f32",), ("f32",), ("f32",), ("f32",)),
+}
 
 
 def ggml_build(text: str) -> tuple[str, Path]:
@@ -50,79 +50,66 @@ def ggml_build(text: str) -> tuple[str, Path]:
     return found[1], Path(found[2]).expanduser().resolve()
 
 
-def output_file(text: str) -> Path:
-    path = Path(text)
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise argparse.ArgumentTypeError(f"cannot write '{text}'")
-    return path
-
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "python -m bench",
-        description=__doc__,
-        epilog="example:\n  python -m bench --ggml ik=../ik_llama.cpp --json results.json",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add, program = parser.add_argument, Path(__file__).parents[1] / "build/writehead"
+def make_parser() -> Parser:
+    parser = Parser("bench", __doc__)
+    add = parser.add
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    add("--program", type=Path, default=program, metavar="FILE", help="default: build/writehead")
-    add("--cases", metavar="NAME", help="default: all of 'bench attention --list'", **many)
-    add("--ggml", type=ggml_build, metavar="NAME=PATH", help="builds of ggml to include", **many)
-    add("--skip", choices=OPTIONAL, metavar="NAME", help=f"any of {', '.join(OPTIONAL)}", **many)
-    add("--precision", choices=PRECISIONS, default="16", help="bits a cached value (default: 16)")
-    add("--threads", type=count, metavar="N", help="for every contender (default: writehead's)")
-    add("--rounds", type=count, default=3, metavar="N", help="default: 3")
-    add("--seconds", type=seconds, default=0.25, metavar="S", help="of each timing (default: 0.25)")
-    add("--json", type=output_file, metavar="FILE", help="save every measurement")
-    add("--chart", type=output_file, metavar="FILE", help="save the chart, as SVG")
-    add("--load", type=Path, metavar="FILE", help="report on saved measurements, and time nothing")
+    parser.add_program()
+    parser.add_cases()
+    add("--ggml", "builds of ggml to include", type=ggml_build, metavar="NAME=PATH", **many)
+    add("--vllm", "the library of vLLM's CPU operators", type=Path, nargs="?", metavar="FILE")
+    add("--skip", f"any of {', '.join(OPTIONAL)}", choices=OPTIONAL, metavar="NAME", **many)
+    add("--precision", "bits a cached value", choices=PRECISIONS, default="16")
+    parser.add_threads()
+    parser.add_rounds()
+    parser.add_seconds(0.25)
+    add("--json", "save every measurement", type=output_file, metavar="FILE")
+    add("--chart", "save the chart, as SVG", type=output_file, metavar="FILE")
+    add("--load", "report on saved measurements, and time nothing", type=Path, metavar="FILE")
     return parser
 
 
-def choose_contenders(options: argparse.Namespace, scratch: Path) -> list[Contender]:
-    contenders: list[Contender] = [
-        Writehead(report.PAGED, options.program, plain=False),
-        Writehead(report.PLAIN, options.program, plain=True),
-        PyTorch(),
-        OnnxRuntime(),
-    ]
+def choose_peers(options: argparse.Namespace, isa: str, scratch: Path) -> list[Contender]:
+    types = PRECISIONS[options.precision]
+    # Without bf16 instructions, ik_llama.cpp aborts on that type, and ggml is faster in f16.
+    ggml_types = tuple(name for name in types.ggml if name != "bf16" or "bf16" in isa)
+    peers: list[Contender] = []
     for name, build in options.ggml:
-        if any(contender.name == name for contender in contenders):
+        if name in (report.PAGED, *OPTIONAL, VLLM, *(peer.name for peer in peers)):
             raise BenchError(f"two contenders are named '{name}'; give --ggml another NAME")
         driver = scratch / f"{name}.so"
         compile_driver(build, driver)
-        contenders.append(Ggml(name, build, driver))
-    return [contender for contender in contenders if contender.name not in options.skip]
-
-
-def cpu_name() -> str:
-    found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return found[1].strip() if found else platform.machine()
+        peers.append(Ggml(name, ggml_types, build, driver))
+    if options.vllm:
+        peers.append(Vllm(VLLM, types.vllm, options.vllm))
+    peers += [PyTorch(PYTORCH, types.pytorch), OnnxRuntime(ONNX_RUNTIME, types.onnxruntime)]
+    return [peer for peer in peers if peer.types and peer.name not in options.skip]
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
-    options.program = options.program.resolve()
-    precision = PRECISIONS[options.precision]
-    cases = choose_cases(list_cases(options.program, precision), options.cases)
-    contenders = choose_contenders(options, scratch)
-    defaults = bench_attention(options.program, "--case=small-256", "--seconds=0")
-    threads = options.threads or defaults["threads"]
-    method = Method(precision, threads, options.seconds, options.rounds)
+    program, our_type = (
+        Program(options.program, options.threads),
+        PRECISIONS[options.precision].ours,
+    )
+    cases = choose_cases(program, our_type, options.cases)
+    ours = [Writehead(report.PAGED, (our_type,), program)]
+    if report.PLAIN not in options.skip and not our_type.startswith("int"):
+        ours.append(Writehead(report.PLAIN, (our_type,), program, plain=True))
+    peers = choose_peers(options, program.isa, scratch)
+    method = Method(program.threads, options.seconds, options.rounds)
     results = {
         "cpu": cpu_name(),
-        "isa": defaults["isa"],
+        "isa": program.isa,
         "system": platform.platform(),
-        "versions": {contender.name: contender.version() for contender in contenders},
+        "versions": {contender.name: contender.version() for contender in [*ours, *peers]},
         "precision": options.precision,
-        "threads": threads,
-        "seconds": options.seconds,
-        "rounds": options.rounds,
+        **asdict(method),
         "cases": [],
     }
     for number, case in enumerate(cases, 1):
-        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
-        results["cases"].append({**asdict(case), "contenders": contest(case, contenders, method)})
+        progress(f"[{number}/{len(cases)}] {case.name}")
+        standings = contest(case, ours, [peers], method)
+        results["cases"].append({**asdict(case), "contenders": standings})
     return results
 
 
@@ -135,17 +122,18 @@ def load(path: Path) -> Any:
     return results
 
 
-def run(options: argparse.Namespace) -> None:
+def main() -> None:
+    options = make_parser().parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         results = load(options.load) if options.load else measure(options, Path(scratch))
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.markdown(results), end="")
-    if options.chart:
-        options.chart.write_text(chart.draw(results), encoding="utf-8")
+    print(report.markdown(results))
     if failed := [r.case for r in report.read_rows(results) if report.PAGED not in r.microseconds]:
         raise BenchError(f"writehead has no result for {', '.join(failed)}")
+    if options.chart:
+        options.chart.write_text(chart.draw(results), encoding="utf-8")
 
 
 if __name__ == "__main__":
-    run_command(lambda: run(make_parser().parse_args()))
+    run_command(main)

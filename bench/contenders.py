@@ -1,7 +1,6 @@
-"""The things that are timed. Each measurement is a process that ends before the next starts."""
+"""The things that are timed on a case of attention, and how one timing is made."""
 
-import importlib.metadata
-import importlib.util
+import importlib
 import itertools
 import math
 import multiprocessing
@@ -13,13 +12,15 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from bench.cases import BenchError, Case, Precision, bench_attention, output_of
+from bench.cases import Case
+from bench.command import BenchError
 from bench.data import Array, checked_rows, relative_error
+from bench.program import Program
 
 WARM_UP_SHARE = 0.25  # of the timed seconds, as in the program
+LONG_PASS = 0.4  # seconds; what a first pass costs extra is lost in one this long
 
 # One way to call a contender, such as {"type": "f16", "layout": "by head"}.
 Variant = dict[str, str]
@@ -36,15 +37,17 @@ class Measurement:
     details: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass
 class Contender(ABC):
     name: str
+    types: tuple[str, ...]  # of its cache; it gets the best of them
 
     @abstractmethod
     def version(self) -> str:
         """Raises BenchError if the contender cannot run at all."""
 
-    @abstractmethod
-    def variants(self, case: Case, precision: Precision) -> list[Variant]: ...
+    def variants(self, case: Case, threads: int) -> list[Variant]:
+        return combinations(type=self.types)
 
     @abstractmethod
     def measure(
@@ -52,27 +55,26 @@ class Contender(ABC):
     ) -> Measurement: ...
 
 
+def measure_program(program: Program, seconds: float, *options: str) -> Measurement:
+    result = program.bench("attention", f"--seconds={seconds}", *options)
+    error = math.nan if result["relative_error"] is None else result["relative_error"]
+    details = "floor_microseconds", "bound", "bytes_per_second", "operations_per_second"
+    return Measurement(result["microseconds"], error, {key: result[key] for key in details})
+
+
 @dataclass
 class Writehead(Contender):
-    name: str
-    program: Path
-    plain: bool
+    """The C library, on its paged cache or on plain tensors. The program times itself."""
 
-    DETAILS = ("floor_microseconds", "bound", "bytes_per_second", "operations_per_second")
+    program: Program
+    plain: bool = False
 
     def version(self) -> str:
-        return output_of(self.program, "--version").split()[-1]
-
-    def variants(self, case: Case, precision: Precision) -> list[Variant]:
-        quantised = precision.ours.startswith("int")
-        return [] if self.plain and quantised else combinations(type=(precision.ours,))
+        return self.program.version()
 
     def measure(self, case: Case, variant: Variant, threads: int, seconds: float) -> Measurement:
-        options = [f"--case={case.name}", f"--kv={variant['type']}", f"--threads={threads}"]
-        options += [f"--seconds={seconds}", *["--plain"] * self.plain]
-        result = bench_attention(self.program, *options)
-        error = math.nan if result["relative_error"] is None else result["relative_error"]
-        return Measurement(result["microseconds"], error, {k: result[k] for k in self.DETAILS})
+        options = [f"--case={case.name}", f"--layers={case.layers}", f"--kv={variant['type']}"]
+        return measure_program(self.program, seconds, *options, *["--plain"] * self.plain)
 
 
 @dataclass(frozen=True)
@@ -90,43 +92,53 @@ def time_passes(run: Callable[[], object], seconds: float) -> list[float]:
     return [end - start for start, end in itertools.pairwise(marks)]
 
 
-def time_workload(case: Case, workload: Workload, seconds: float) -> tuple[float, Array]:
-    """The microseconds of a layer, and the rows of the output that are checked."""
-    time_passes(workload.run, WARM_UP_SHARE * seconds)
-    median = statistics.median(time_passes(workload.run, seconds))
-    return 1e6 * median / case.layers, checked_rows(case, workload.output())
+def median_seconds(run: Callable[[], object], seconds: float) -> float:
+    passes = time_passes(run, WARM_UP_SHARE * seconds)
+    if passes[0] < max(LONG_PASS, seconds):
+        passes = time_passes(run, seconds)
+    return statistics.median(passes)
 
 
-class Peer(Contender):
-    """Another implementation, which is loaded only in the processes that time it."""
-
-    start_method = "spawn"
+class Library(Contender):
+    """One that is called from Python, and timed there."""
 
     @abstractmethod
     def prepare(self, case: Case, variant: Variant, threads: int) -> Workload: ...
 
-    def time_here(
+    def time(
         self, case: Case, variant: Variant, threads: int, seconds: float
     ) -> tuple[float, Array]:
-        os.dup2(2, 1)  # what a peer prints must not land in the table
+        """The seconds of a pass, and the rows of the output that are checked."""
         try:
-            return time_workload(case, self.prepare(case, variant, threads), seconds)
-        except Exception as error:  # each peer has exception types of its own
+            workload = self.prepare(case, variant, threads)
+            return median_seconds(workload.run, seconds), checked_rows(case, workload.output())
+        except Exception as error:  # each library has exception types of its own
             raise BenchError(f"{type(error).__name__}: {error}") from None
 
     def measure(self, case: Case, variant: Variant, threads: int, seconds: float) -> Measurement:
-        with ProcessPoolExecutor(1, multiprocessing.get_context(self.start_method)) as process:
-            timing = process.submit(self.time_here, case, variant, threads, seconds)
+        pass_seconds, rows = self.time(case, variant, threads, seconds)
+        return Measurement(1e6 * pass_seconds / case.layers, relative_error(case, rows))
+
+
+class IsolatedLibrary(Library):
+    """One that may abort, or that has threads of its own. Each timing is a process."""
+
+    def time_in_child(self, *arguments: Any) -> tuple[float, Array]:
+        os.dup2(2, 1)  # what a peer prints must not land in the table
+        return super().time(*arguments)
+
+    def time(self, *arguments: Any) -> tuple[float, Array]:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
+        with ProcessPoolExecutor(1, context) as process:
             try:
-                microseconds, rows = timing.result()
+                return process.submit(self.time_in_child, *arguments).result()
             except BrokenProcessPool:
                 raise BenchError("its process died") from None
-        return Measurement(microseconds, relative_error(case, rows))
 
 
-def package_version(contender: str, *modules: str) -> str:
-    """The first module's version, without importing it."""
-    for module in modules:
-        if not importlib.util.find_spec(module):
-            raise BenchError(f"{module} is not installed; install it, or use --skip {contender}")
-    return importlib.metadata.version(importlib.metadata.packages_distributions()[modules[0]][0])
+def package_version(contender: str, module: str) -> str:
+    try:
+        return str(importlib.import_module(module).__version__)
+    except ImportError:
+        raise BenchError(f"{contender} needs {module}; install it, or leave it out") from None

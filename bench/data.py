@@ -32,6 +32,7 @@ def uniform(seed: int, *shape: int) -> Array:
     return np.resize(2 * np.random.default_rng(seed).random(PATTERN, np.float32) - 1, shape)
 
 
+@functools.lru_cache(maxsize=1)
 def make_inputs(case: Case) -> Inputs:
     k = uniform(2, case.kv_heads, case.tokens, case.head_dim)
     v = k if case.latent else uniform(3, case.kv_heads, case.tokens, case.value_dim)

@@ -1,137 +1,149 @@
-"""Times writehead.attention against scaled_dot_product_attention, in one process."""
+"""Times writehead on the caller's row-major tensors, from Python and from C, against PyTorch."""
 
-import argparse
 import functools
 import statistics
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import writehead
-from bench.cases import (
-    PRECISIONS,
-    BenchError,
-    Case,
-    Precision,
-    choose_cases,
-    list_cases,
-    run_command,
+from bench.cases import STANDARD_CASES, Case, choose_cases
+from bench.command import BenchError, Parser, progress, run_command
+from bench.contenders import Contender, Library, Variant, Workload, Writehead, median_seconds
+from bench.contest import Method, contest
+from bench.peer_pytorch import PyTorch, make_tensors, tensor_workload
+from bench.program import Program
+from bench.rounds import interleave
+from bench.tables import (
+    Target,
+    counted,
+    figure,
+    heading,
+    mean_target,
+    paragraphs,
+    table,
+    targets_table,
+    times,
 )
-from bench.contenders import (
-    Contender,
-    Measurement,
-    Variant,
-    Workload,
-    combinations,
-    time_passes,
-    time_workload,
-)
-from bench.data import relative_error
-from bench.peer_pytorch import PyTorch, as_rows, make_tensors, sdpa_form
-from bench.rounds import Method, contest
 
-# PyTorch may answer a 16-bit type with float32, where that is faster.
-TYPES = {
-    "bf16": Precision("bfloat16", ("bfloat16", "float32"), (), (), 0.05),
-    "f16": Precision("float16", ("float16", "float32"), (), (), 0.005),
-    "f32": Precision("float32", ("float32",), (), (), 0.001),
-}
-FORWARD_TARGETS = {"bf16": 3.0, "f16": 1.5, "f32": 1.5}
-BACKWARD_TARGET = 1.5
-
-shared_tensors = functools.lru_cache(maxsize=2)(make_tensors)
+FORWARD_GOALS = {"bf16": 3.0, "f16": 1.5, "f32": 1.5}
+BACKWARD_GOAL = 1.5
+TINY_CALL_GOAL = 15  # microseconds
 
 
 @dataclass
-class Caller(Contender):
-    name: str
+class Binding(Library):
     backward: bool
 
     def version(self) -> str:
-        return writehead.__version__ if self.name == "writehead" else torch.__version__
+        return writehead.__version__
 
-    def variants(self, case: Case, precision: Precision) -> list[Variant]:
-        if self.name == "writehead":
-            return combinations(type=(precision.ours,))
-        return PyTorch().variants(case, precision)
-
-    def measure(self, case: Case, variant: Variant, threads: int, seconds: float) -> Measurement:
-        q, keys, values = shared_tensors(case, variant["type"])
-        attend: Any = functools.partial(writehead.attention, causal=True)
-        if self.name == "writehead":
-            values = [v[..., : case.value_dim] for v in values]
-        else:
-            q, attend = sdpa_form(case, variant, threads, q)
-        layers = [
-            [x.detach().requires_grad_(self.backward) for x in (q, k, v)]
-            for k, v in zip(keys, values, strict=True)
-        ]
-        d_out = torch.rand(*q.shape[:3], values[0].shape[3]).to(q.dtype)
-        out = torch.empty(0)
-
-        def run() -> None:
-            nonlocal out
-            for inputs in layers:
-                out = attend(*inputs)
-                if self.backward:
-                    torch.autograd.grad(out, inputs, d_out)
-
-        workload = Workload(run, lambda: as_rows(case, out))
-        microseconds, rows = time_workload(case, workload, seconds)
-        return Measurement(microseconds, relative_error(case, rows))
+    def prepare(self, case: Case, variant: Variant, threads: int) -> Workload:
+        torch.set_num_threads(threads)
+        q, keys, values = make_tensors(case, variant["type"])
+        layers = [(q, k, v[..., : case.value_dim]) for k, v in zip(keys, values, strict=True)]
+        attend = functools.partial(writehead.attention, causal=True)
+        return tensor_workload(case, attend, layers, self.backward)
 
 
-def compare(cases: list[Case], name: str, backward: bool, method: Method) -> None:
-    print(
-        f"\n{name}, {'forward and backward' if backward else 'forward'}, in microseconds a layer\n"
-    )
-    print("| case | writehead | PyTorch | its best form | ratio |\n| --- | --: | --: | --- | --: |")
-    callers: list[Contender] = [Caller("writehead", backward), Caller("PyTorch", backward)]
-    ratios = []
-    for case in cases:
-        ours, theirs = contest(case, callers, method).values()
-        if not ours["microseconds"] or not theirs["microseconds"]:
-            raise BenchError(f"{case.name} has no right result to compare")
-        ratios.append(theirs["microseconds"] / ours["microseconds"])
-        print(
-            f"| {case.name} | {ours['microseconds']:,.0f} | {theirs['microseconds']:,.0f} | "
-            f"{', '.join(theirs['variant'].values())} | {ratios[-1]:.2f}x |",
-            flush=True,
-        )
-    target = BACKWARD_TARGET if backward else FORWARD_TARGETS[name]
-    print(
-        f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}x (target {target:g}x), "
-        f"least {min(ratios):.2f}x"
-    )
+def choose_ours(program: Program, types: list[str], backward: bool) -> list[Contender]:
+    ours: list[Contender] = []
+    for name in types:
+        ours.append(Binding(f"{name} from PyTorch", (name,), backward))
+        if not backward:
+            ours.append(Writehead(f"{name} from C", (name,), program, plain=True))
+    return ours
 
 
-def time_tiny_call() -> None:
+def compare(
+    case: Case, ours: list[Contender], backward: bool, method: Method
+) -> dict[str, tuple[float, float]]:
+    """The microseconds of each of ours, and its ratio to PyTorch's best form."""
+    # PyTorch may answer a 16-bit type with f32, where that is faster.
+    races = {
+        own.name: [PyTorch(f"PyTorch {t}", (t,), backward) for t in sorted({*own.types, "f32"})]
+        for own in ours
+    }
+    standings = contest(case, ours, list(races.values()), method)
+    found = {}
+    for name, race in races.items():
+        time = standings[name]["microseconds"]
+        theirs = [t for peer in race if (t := standings[peer.name]["microseconds"])]
+        if not time or not theirs:
+            raise BenchError(f"{case.name}, {name}, has no right result to compare")
+        found[name] = time, min(theirs) / time
+    return found
+
+
+def time_tiny_calls(method: Method) -> list[Target]:
     q, k = torch.rand(1, 4, 1, 32), torch.rand(1, 2, 16, 32)
-    for name, inputs in ("PyTorch", (q, k, k)), ("NumPy", (q.numpy(), k.numpy(), k.numpy())):
-        seconds = statistics.median(
-            time_passes(functools.partial(writehead.attention, *inputs), 0.3)
+    calls = {
+        "PyTorch": functools.partial(writehead.attention, q, k, k),
+        "NumPy": functools.partial(writehead.attention, q.numpy(), k.numpy(), k.numpy()),
+    }
+    rounds = interleave(calls, lambda n: median_seconds(calls[n], method.seconds), method.rounds)
+    return [
+        Target(
+            f"A call from {name} on 4/2 heads of 32 and 16 keys",
+            TINY_CALL_GOAL,
+            1e6 * statistics.median(seconds),
+            unit=" µs",
+            is_ceiling=True,
         )
-        print(f"A tiny call on {name} (4/2 heads of 32, 16 keys): {1e6 * seconds:.1f} microseconds")
+        for name, seconds in rounds.items()
+    ]
+
+
+def report(
+    results: dict[str, Any], ours: list[Contender], backward: bool
+) -> tuple[str, list[Target]]:
+    rows = [
+        [case, *(f"{figure(time)} ({times(ratio)})" for time, ratio in found.values())]
+        for case, found in results.items()
+    ]
+    means = [
+        mean_target(
+            f"Caller's tensors, {own.name}{', with backward' * backward}, against PyTorch",
+            BACKWARD_GOAL if backward else FORWARD_GOALS[own.types[0]],
+            {case: found[own.name][1] for case, found in results.items()},
+        )
+        for own in ours
+    ]
+    rows.append(["geometric mean", *(f"**{times(mean.measured)}**" for mean in means)])
+    text = table(["case", *(own.name for own in ours)], rows)
+    return text, means if len(results) == STANDARD_CASES else []
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m bench.from_python", description=__doc__)
-    add = parser.add_argument
-    add("--program", type=Path, default=Path("build/writehead"), help="it lists the cases")
-    add("--cases", nargs="+", default=[], metavar="NAME", help="default: all")
-    add("--types", nargs="+", choices=TYPES, default=list(TYPES))
-    add("--backward", action="store_true", help="time the forward and backward passes together")
-    add("--rounds", type=int, default=3)
-    add("--seconds", type=float, default=0.15, help="of each timing")
+    parser = Parser("bench.from_python", __doc__)
+    parser.add_program()
+    parser.add_cases()
+    types = list(FORWARD_GOALS)
+    parser.add("--types", "of the tensors", nargs="+", choices=types, default=types)
+    parser.add("--backward", "time the forward and backward passes together", action="store_true")
+    parser.add_threads()
+    parser.add_rounds()
+    parser.add_seconds(0.15)
     options = parser.parse_args()
-    cases = choose_cases(list_cases(options.program, PRECISIONS["16"]), options.cases)
-    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, {writehead.isa()}")
-    time_tiny_call()
-    for name in options.types:
-        method = Method(TYPES[name], torch.get_num_threads(), options.seconds, options.rounds)
-        compare(cases, name, options.backward, method)
+    program, backward = Program(options.program, options.threads), options.backward
+    cases = choose_cases(program, "bf16", options.cases)
+    ours = choose_ours(program, list(dict.fromkeys(options.types)), backward)
+    method = Method(program.threads, options.seconds, options.rounds)
+
+    # The first gradient imports much of PyTorch, which must not land in a timing.
+    leaf = torch.ones(1, requires_grad=True)
+    torch.autograd.grad(2 * leaf, leaf, leaf)
+    results = {}
+    for number, case in enumerate(cases, 1):
+        progress(f"[{number}/{len(cases)}] {case.name}")
+        results[case.name] = compare(case, ours, backward, method)
+
+    text, targets = report(results, ours, backward)
+    targets += [] if backward else time_tiny_calls(method)
+    unit = f"Microseconds a layer{', forward and backward' * backward}, and the lead over PyTorch"
+    conditions = f"PyTorch {torch.__version__}", writehead.isa(), counted(method.threads, "thread")
+    print(paragraphs(heading(unit, method.rounds, *conditions), text, targets_table(targets)))
 
 
 if __name__ == "__main__":

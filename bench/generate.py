@@ -1,14 +1,19 @@
 """Times transformers' model.generate after a long prompt, with sdpa and with writehead."""
 
-import argparse
 import statistics
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from bench.command import Parser, count, run_command
+from bench.rounds import interleave
+from bench.tables import Target, counted, heading, paragraphs, table, targets_table, times
 from writehead.transformers import PagedCache
+
+LONG, GOAL = 4096, 1.5  # the target is for a prompt at least this long
 
 # Each is an attn_implementation, and the type of a PagedCache or None for the default cache.
 SETUPS = {
@@ -49,36 +54,46 @@ def time_generate(model: Any, setup: str, prompt: torch.Tensor, tokens: int) -> 
     return clock.marks[1] - start, clock.marks[-1] - clock.marks[1]
 
 
+def report(seconds: dict[str, list[tuple[float, float]]], context: int, tokens: int) -> str:
+    whole = {setup: statistics.median(map(sum, runs)) for setup, runs in seconds.items()}
+    rows = []
+    for setup, runs in seconds.items():
+        first, rest = map(statistics.median, zip(*runs, strict=True))
+        speed, ratio = (tokens - 1) / rest, whole["sdpa"] / whole[setup]
+        rows.append([setup, f"{first:.2f}", f"{speed:.1f}", f"{whole[setup]:.2f}", times(ratio)])
+    header = ["attention", "first token", "then tokens a second", "whole call", "ratio"]
+    what = f"transformers' `generate` after {context:,} tokens, against sdpa"
+    target = Target(what, GOAL, whole["sdpa"] / whole["writehead, default cache"])
+    return paragraphs(table(header, rows), targets_table([target] * (context >= LONG)))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m bench.generate", description=__doc__)
-    add = parser.add_argument
-    add("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--context", type=int, default=4096, help="tokens of the prompt")
-    add("--tokens", type=int, default=64, help="to generate")
-    add("--rounds", type=int, default=3)
+    parser = Parser("bench.generate", __doc__)
+    add = parser.add
+    parser.add_model()
+    add("--dtype", "of the model", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    add("--context", "tokens of the prompt", type=count, default=LONG, metavar="N")
+    add("--tokens", "to generate, at least 2", type=count, default=64, metavar="N")
+    parser.add_rounds()
     options = parser.parse_args()
+    if options.tokens < 2:
+        parser.error("--tokens must be at least 2")
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=getattr(torch, options.dtype))
     torch.manual_seed(0)
     prompt = torch.randint(model.config.vocab_size, (1, options.context))
-    times: dict[str, list[tuple[float, float]]] = {setup: [] for setup in SETUPS}
     for setup in SETUPS:
         time_generate(model, setup, prompt[:, :64], 2)
-    for number in range(options.rounds):
-        for setup in list(SETUPS)[:: -1 if number % 2 else 1]:
-            times[setup].append(time_generate(model, setup, prompt, options.tokens))
-
-    print(f"{options.model} in {options.dtype}, {options.context} + {options.tokens} tokens\n")
-    print("| attention | first token, s | then tokens a second | whole call, s | ratio |")
-    print("| --- | --: | --: | --: | --: |")
-    for setup, runs in times.items():
-        first, rest = map(statistics.median, zip(*runs, strict=True))
-        whole, baseline = (statistics.median(map(sum, r)) for r in (runs, times["sdpa"]))
-        print(
-            f"| {setup} | {first:.2f} | {(options.tokens - 1) / rest:.1f} | {whole:.2f} | "
-            f"{baseline / whole:.2f}x |"
-        )
+    seconds = interleave(
+        SETUPS, lambda setup: time_generate(model, setup, prompt, options.tokens), options.rounds
+    )
+    conditions = [
+        f"{Path(options.model).name} in {options.dtype}",
+        f"{options.tokens} tokens after {options.context:,}",
+        counted(torch.get_num_threads(), "thread"),
+    ]
+    print(heading("Seconds", options.rounds, *conditions), end="\n\n")
+    print(report(seconds, options.context, options.tokens))
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main)

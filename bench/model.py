@@ -1,20 +1,16 @@
-"""Times a whole model in writehead and in ik_llama.cpp's llama-bench, in interleaved rounds.
-
-The table goes to standard output, and progress to standard error."""
+"""Times a whole model in writehead and in ik_llama.cpp's llama-bench."""
 
 import argparse
 import json
 import shlex
 import statistics
-import sys
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
-from bench.__main__ import count, cpu_name
-from bench.cases import BenchError, output_of, run_command
-from bench.report import counted
+from bench.command import BenchError, Parser, count, progress, run_command
+from bench.program import Program, find_peer, output_of
+from bench.rounds import interleave
+from bench.tables import Target, counted, figure, heading, paragraphs, table, targets_table, times
 
 PEER_OPTIONS = "-fa 1 -rtr 1 -thp 1 -ub 256"
 LONG = 4096  # below this many tokens, the target is only to be no slower
@@ -27,7 +23,7 @@ Speeds = dict[Test, float]
 class Precision:
     ours: str
     peer_caches: tuple[str, ...]
-    long_targets: dict[str, float]
+    long_goals: dict[str, float]
 
 
 # By the type of the peer's weights.
@@ -37,66 +33,42 @@ PRECISIONS = {
 }
 
 
-@dataclass
+@dataclass(frozen=True)
 class Entry:
     """writehead, or the peer with one type of cache."""
 
     precision: str
-    peer_cache: str | None
-    measure: Callable[[], Speeds]
-    rounds: list[Speeds] = field(default_factory=list)
-
-    def speed(self, test: Test) -> float:
-        return statistics.median(speeds[test] for speeds in self.rounds)
+    peer_cache: str | None = None
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "python -m bench.model",
-        description=__doc__,
-        epilog="example:\n  python -m bench.model HuggingFaceTB/SmolLM2-135M-Instruct "
-        "--peer ../ik_llama.cpp/build --bf16 smollm2-bf16.gguf",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    add, program = parser.add_argument, Path(__file__).parents[1] / "build/writehead"
-    add("model", metavar="MODEL", help="a folder, or a name on the hub")
-    add("--peer", type=Path, required=True, metavar="PATH", help="llama-bench, or its build folder")
+def make_parser() -> Parser:
+    parser = Parser("bench.model", __doc__)
+    add = parser.add
+    parser.add_model()
+    add("--peer", "llama-bench, or its build folder", type=Path, required=True, metavar="PATH")
     for name, precision in PRECISIONS.items():
-        add(f"--{name}", type=Path, metavar="GGUF", help=f"to set against our {precision.ours}")
-    add("--program", type=Path, default=program, metavar="FILE", help="default: build/writehead")
-    add(
-        "--prefill", type=int, nargs="*", default=[512, LONG], metavar="N", help="default: 512 4096"
-    )
-    add("--depth", type=int, nargs="*", default=[0, LONG], metavar="N", help="default: 0 4096")
-    add("--decode", type=count, default=64, metavar="N", help="tokens at each depth (default: 64)")
-    add("--peer-options", default=PEER_OPTIONS, metavar="TEXT", help=f"default: {PEER_OPTIONS}")
-    add("--threads", type=count, metavar="N", help="for both programs (default: writehead's)")
-    add("--rounds", type=count, default=3, metavar="N", help="default: 3")
+        add(f"--{name}", f"to set against our {precision.ours}", type=Path, metavar="GGUF")
+    parser.add_program()
+    add("--prefill", "tokens to prefill", type=count, nargs="*", default=[512, LONG], metavar="N")
+    add("--depth", "tokens before decoding", type=int, nargs="*", default=[0, LONG], metavar="N")
+    add("--decode", "tokens at each depth", type=count, default=64, metavar="N")
+    add("--peer-options", "for llama-bench", default=PEER_OPTIONS, metavar="TEXT")
+    parser.add_threads()
+    parser.add_rounds()
     return parser
-
-
-def find_peer(path: Path) -> Path:
-    for candidate in path, path / "bin/llama-bench", path / "build/bin/llama-bench":
-        if candidate.is_file():
-            return candidate.resolve()
-    raise BenchError(f"there is no llama-bench in {path}")
 
 
 def listed(numbers: list[int]) -> str:
     return ",".join(map(str, numbers))
 
 
-def measure_ours(options: argparse.Namespace, kind: str) -> Speeds:
-    """One run of each test, as in the peer. Without --threads, it settles their number."""
-    report = json.loads(
-        output_of(
-            *(options.program.resolve(), "bench", "model", options.model, "--json", "--seconds=0"),
-            *(f"--weights={kind}", f"--kv={kind}", f"--decode={options.decode}"),
-            f"--tokens={listed(sorted({*options.prefill, *options.depth}))}",
-            *([f"--threads={options.threads}"] if options.threads else []),
-        )
+def measure_ours(options: argparse.Namespace, program: Program, kind: str) -> Speeds:
+    """One run of each test, as in the peer."""
+    report = program.bench(
+        *("model", options.model, "--seconds=0", f"--weights={kind}", f"--kv={kind}"),
+        f"--decode={options.decode}",
+        f"--tokens={listed(sorted({*options.prefill, *options.depth}))}",
     )
-    options.threads = report["threads"]
     return {
         (phase, case["tokens"]): case[f"{phase}_tokens_per_second"]
         for case in report["cases"]
@@ -104,10 +76,10 @@ def measure_ours(options: argparse.Namespace, kind: str) -> Speeds:
     }
 
 
-def measure_peer(options: argparse.Namespace, gguf: Path, cache: str) -> Speeds:
+def measure_peer(options: argparse.Namespace, threads: int, gguf: Path, cache: str) -> Speeds:
     depths = [word for n in options.depth if n for word in ("-gp", f"{n},{options.decode}")]
     output = output_of(
-        *(options.peer, "-m", gguf, "-o", "json", "-r", "1", "-t", str(options.threads)),
+        *(options.peer, "-m", gguf, "-o", "json", "-r", "1", "-t", str(threads)),
         *("-ctk", cache, "-ctv", cache, *shlex.split(options.peer_options)),
         *("-p", listed(options.prefill or [0])),
         *("-n", str(options.decode if 0 in options.depth else 0), *depths),
@@ -126,53 +98,53 @@ def choose_entries(options: argparse.Namespace) -> list[Entry]:
             continue
         if not gguf.is_file():
             raise BenchError(f"--{name}: there is no file {gguf}")
-        entries.append(Entry(name, None, partial(measure_ours, options, precision.ours)))
-        for cache in precision.peer_caches:
-            entries.append(Entry(name, cache, partial(measure_peer, options, gguf, cache)))
+        entries += [Entry(name), *(Entry(name, cache) for cache in precision.peer_caches)]
     if not entries:
         raise BenchError(f"give the peer a GGUF, with --{' or --'.join(PRECISIONS)}")
     return entries
 
 
-def table_row(ours: Entry, entries: list[Entry], test: Test) -> list[str]:
-    phase, tokens = test
-    precision = PRECISIONS[ours.precision]
-    peers = [e for e in entries if e.precision == ours.precision and e.peer_cache]
-    peer = max(peers, key=lambda entry: entry.speed(test))
-    ratio = ours.speed(test) / peer.speed(test)
-    target = precision.long_targets[phase] if tokens >= LONG else 1
-    return [
-        precision.ours,
-        f"prefill {tokens:,}" if phase == "prefill" else f"decode at {tokens:,}",
-        f"{ours.speed(test):,.1f}",
-        f"{peer.speed(test):,.1f}",
-        str(peer.peer_cache),
-        f"**{ratio:.2f}x**",
-        f"{target:g}x, {'met' if ratio >= target else 'missed'}",
-    ]
+def report(model: str, rounds: dict[Entry, list[Speeds]], tests: list[Test]) -> str:
+    rows, targets = [], []
+    for name in (entry.precision for entry in rounds if not entry.peer_cache):
+        precision = PRECISIONS[name]
+        for phase, tokens in tests:
+            speeds = {
+                entry.peer_cache: statistics.median(speeds[phase, tokens] for speeds in own)
+                for entry, own in rounds.items()
+                if entry.precision == name
+            }
+            cache = max(precision.peer_caches, key=speeds.__getitem__)
+            ours, theirs = speeds[None], speeds[cache]
+            test = f"prefill {tokens:,}" if phase == "prefill" else f"decode at {tokens:,}"
+            figures = figure(ours), figure(theirs), cache, f"**{times(ours / theirs)}**"
+            rows.append([precision.ours, test, *figures])
+            what = f"{model}, {precision.ours}, {test}, against llama-bench"
+            goal = precision.long_goals[phase] if tokens >= LONG else 1
+            targets.append(Target(what, goal, ours / theirs))
+    header = ["precision", "test", "writehead", "peer", "peer's cache", "ratio"]
+    return paragraphs(table(header, rows, labels=2), targets_table(targets))
 
 
-def run(options: argparse.Namespace) -> None:
+def main() -> None:
+    options = make_parser().parse_args()
     tests = [("prefill", n) for n in options.prefill] + [("decode", n) for n in options.depth]
-    if not tests or any(tokens < (phase == "prefill") for phase, tokens in tests):
+    if not tests or any(tokens < 0 for tokens in options.depth):
         raise BenchError("give a --prefill of at least 1, or a --depth of at least 0")
-    options.peer = find_peer(options.peer)
-    entries = choose_entries(options)
-    for number in range(options.rounds):
-        print(f"round {number + 1} of {options.rounds}", file=sys.stderr)
-        for entry in entries[:: -1 if number % 2 else 1]:  # so that a drift favours no one
-            entry.rounds.append(entry.measure())
-    table = [
-        ["precision", "test", "writehead", "peer", "peer's cache", "ratio", "target"],
-        ["---", "---", "--:", "--:", "---", "--:", "---"],
-        *(table_row(e, entries, test) for e in entries if not e.peer_cache for test in tests),
-    ]
-    print(
-        f"Tokens a second, the median of {counted(options.rounds, 'round')}: {options.model}, "
-        f"{counted(options.threads, 'thread')}, {cpu_name()}.\n"
-    )
-    print(*(f"| {' | '.join(line)} |" for line in table), sep="\n")
+    options.peer = find_peer(options.peer, "llama-bench")
+    program, model = Program(options.program, options.threads), Path(options.model).name
+
+    def measure(entry: Entry) -> Speeds:
+        progress(f"{entry.precision}: {'the peer' if entry.peer_cache else 'writehead'}")
+        if not entry.peer_cache:
+            return measure_ours(options, program, PRECISIONS[entry.precision].ours)
+        gguf = getattr(options, entry.precision)
+        return measure_peer(options, program.threads, gguf, entry.peer_cache)
+
+    rounds = interleave(choose_entries(options), measure, options.rounds)
+    top = heading("Tokens a second", options.rounds, model, counted(program.threads, "thread"))
+    print(paragraphs(top, report(model, rounds, tests)))
 
 
 if __name__ == "__main__":
-    run_command(lambda: run(make_parser().parse_args()))
+    run_command(main)

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.cases import BenchError, Case, Precision, output_of
-from bench.contenders import Peer, Variant, Workload, combinations
+from bench.cases import Case
+from bench.command import BenchError
+from bench.contenders import IsolatedLibrary, Variant, Workload, combinations
 from bench.data import Array, allocate, make_inputs, replicate
+from bench.program import output_of
 
 # The engines prefill in steps that see only the keys so far, padded to a multiple of this.
 CHUNK = 256
@@ -90,6 +92,7 @@ def add_nodes(graph: Graph, case: Case, variant: Variant) -> Array:
     q = allocate(inputs.q.shape, np.float32)
     q[:] = inputs.q
     out = allocate((case.batch, case.queries, case.heads, case.value_dim), np.float32)
+    out[:] = 0  # so that no pass waits for its pages
     together = 1 if variant["node"] == "sequence" else case.batch
     chunk = CHUNK if variant["node"] == "chunk" else case.queries
     for first in range(0, case.queries, chunk):
@@ -132,8 +135,7 @@ def compile_driver(build: Path, driver: Path) -> None:
 
 
 @dataclass
-class Ggml(Peer):
-    name: str
+class Ggml(IsolatedLibrary):
     build: Path
     driver: Path  # from compile_driver
 
@@ -144,7 +146,7 @@ class Ggml(Peer):
         numbered = next(self.build.rglob("libggml.so.*.*"), None)
         return numbered.name.removeprefix("libggml.so.") if numbered else "unknown"
 
-    def variants(self, case: Case, precision: Precision) -> list[Variant]:
+    def variants(self, case: Case, threads: int) -> list[Variant]:
         # The engines store by token, but the operator takes any strides.
         layouts = ("by token", "by head") if case.kv_heads > 1 else ("by token",)
         nodes: tuple[str, ...] = ("layer",)
@@ -152,7 +154,7 @@ class Ggml(Peer):
             nodes = ("layer", "sequence")
         elif case.queries > CHUNK:
             nodes = ("layer", "chunk")
-        return combinations(type=precision.ggml, layout=layouts, node=nodes)
+        return combinations(type=self.types, layout=layouts, node=nodes)
 
     def prepare(self, case: Case, variant: Variant, threads: int) -> Workload:
         graph = Graph(self.driver, threads)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from bench.cases import Case, Precision
-from bench.contenders import Peer, Variant, Workload, combinations, package_version
+from bench.cases import Case
+from bench.contenders import IsolatedLibrary, Variant, Workload, package_version
 from bench.data import Array, allocate, make_inputs, replicate
 
 
@@ -15,19 +15,19 @@ def layer_names(layer: int) -> tuple[list[str], list[str]]:
     return inputs, [f"out{layer}", f"present_k{layer}", f"present_v{layer}"]
 
 
-def make_buffers(case: Case, dtype: str) -> tuple[dict[str, Array], dict[str, Array]]:
+def make_buffers(case: Case) -> tuple[dict[str, Array], dict[str, Array]]:
     """The graph's inputs and outputs. Past and present share a buffer, so no cache is copied."""
     data = make_inputs(case)
 
     def new_tokens(block: Array) -> Array:
         tokens = block[:, -case.queries :].transpose(1, 0, 2).reshape(1, case.queries, -1)
-        return tokens.repeat(case.batch, axis=0).astype(dtype)
+        return tokens.repeat(case.batch, axis=0)
 
-    q = data.q.reshape(case.batch, case.queries, -1).astype(dtype)
+    q = data.q.reshape(case.batch, case.queries, -1)
     new_k, new_v = new_tokens(data.k), new_tokens(data.v)
-    keys, values = (replicate(case, block.astype(dtype, copy=False)) for block in (data.k, data.v))
+    keys, values = (replicate(case, block) for block in (data.k, data.v))
     lengths = np.full(case.batch, case.tokens - 1, np.int32), np.array([case.tokens], np.int32)
-    out = allocate(q.shape, dtype)
+    out = allocate(q.shape, q.dtype)
     inputs: dict[str, Array] = {}
     outputs: dict[str, Array] = {}
     for layer, (k, v) in enumerate(zip(keys, values, strict=True)):
@@ -61,19 +61,17 @@ def make_model(case: Case, inputs: dict[str, Array], outputs: dict[str, Array]) 
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 
-class OnnxRuntime(Peer):
-    name = "ONNX-Runtime"
+class OnnxRuntime(IsolatedLibrary):
+    """In f32."""
 
     def version(self) -> str:
-        return package_version(self.name, "onnxruntime", "onnx")
-
-    def variants(self, case: Case, precision: Precision) -> list[Variant]:
-        return combinations(type=precision.onnxruntime)
+        package_version(self.name, "onnx")
+        return package_version(self.name, "onnxruntime")
 
     def prepare(self, case: Case, variant: Variant, threads: int) -> Workload:
         import onnxruntime
 
-        inputs, outputs = make_buffers(case, variant["type"])
+        inputs, outputs = make_buffers(case)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         model = make_model(case, inputs, outputs).SerializeToString()

@@ -5,15 +5,16 @@ import json
 import math
 import sys
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from typing import Any
 
-from bench.cases import output_of, run_command
-from bench.chart import INK, OURS, text
+from bench.command import Parser, count, output_file, progress, run_command
+from bench.program import output_of
+from bench.svg import BLUE, BOLD, END, GREEN, INK, MIDDLE, ORANGE, document, text
+from bench.tables import table
 
 PANEL, HEIGHT, TOP, BOTTOM, LEFT, RIGHT = 400, 340, 56, 44, 56, 24
-QUANTISED, POOLED = "#2da44e", "#cf6a1d"
+QUANTISED, POOLED, FITTED = GREEN, ORANGE, BLUE
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def kept(out: Path, *command: str | Path) -> Any:
     """The JSON of a command that writes `out`. It is kept, so a cut run can be taken up again."""
     path = out.with_name(out.name + ".json")
     if not path.exists():
-        print(f"making {out}", file=sys.stderr)
+        progress(f"making {out}")
         path.write_text(output_of(*command, "--json"))
     return json.loads(path.read_text())
 
@@ -61,20 +62,19 @@ def measure(model: str, options: argparse.Namespace) -> tuple[list[Point], Any]:
         point("int8", QUANTISED, mean["original"]["int8"]),
         point("int4", QUANTISED, mean["original"]["int4"]),
         point("mean", POOLED, mean["converted"][kv]),
-        point("calibrated, no text", OURS, sampled["converted"][kv]),
-        point("calibrated", OURS, calibrated["converted"][kv]),
-        Point("uptrained", OURS, small, tuned["perplexity_after"], tuned["kl_after"]),
+        point("calibrated, no text", FITTED, sampled["converted"][kv]),
+        point("calibrated", FITTED, calibrated["converted"][kv]),
+        Point("uptrained", FITTED, small, tuned["perplexity_after"], tuned["kl_after"]),
     ], tuned
 
 
-def table(points: dict[str, list[Point]]) -> str:
-    lines = ["| model | version | bytes a token | perplexity | KL |", "|---|---|--:|--:|--:|"]
-    for model, rows in points.items():
-        for row in rows:
-            name = model if row is rows[0] else ""
-            figures = f"{row.bytes:,} | {row.perplexity:,.1f} | {row.kl:.4f}"
-            lines.append(f"| {name} | {row.name} | {figures} |")
-    return "\n".join(lines)
+def report(points: dict[str, list[Point]]) -> str:
+    rows = [
+        [model * (p is own[0]), p.name, f"{p.bytes:,}", f"{p.perplexity:,.1f}", f"{p.kl:.4f}"]
+        for model, own in points.items()
+        for p in own
+    ]
+    return table(["model", "version", "bytes a token", "perplexity", "KL"], rows, labels=2)
 
 
 def panel(left: int, model: str, rows: list[Point]) -> list[str]:
@@ -89,22 +89,21 @@ def panel(left: int, model: str, rows: list[Point]) -> list[str]:
     def y_of(perplexity: float) -> float:
         return floor - (floor - TOP) * math.log(perplexity / low_y, high_y / low_y)
 
-    middle = ' text-anchor="middle"'
     parts = [
-        text(start, TOP - 10, escape(model), ' font-weight="bold"'),
+        text(start, TOP - 10, model, BOLD),
         f'<path d="M{start} {TOP}V{floor}H{end}" fill="none" stroke="{INK}"/>',
-        text((start + end) / 2, HEIGHT - 6, "KiB of cache a token", middle),
+        text((start + end) / 2, HEIGHT - 6, "KiB of cache a token", MIDDLE),
     ]
     for size in (2**n for n in range(40) if low_x <= 2**n <= high_x):
-        parts.append(text(x_of(size), floor + 18, f"{size / 1024:g}", middle))
+        parts.append(text(x_of(size), floor + 18, f"{size / 1024:g}", MIDDLE))
     for tick in (m * 10**n for n in range(12) for m in (1, 3) if low_y <= m * 10**n <= high_y):
-        parts.append(text(start - 6, y_of(tick) + 4, f"{tick:,}", ' text-anchor="end"'))
+        parts.append(text(start - 6, y_of(tick) + 4, f"{tick:,}", END))
     label_floor = math.inf  # labels of equal caches are stacked upward
     for row in sorted(rows, key=lambda row: row.perplexity):
         x, y, fill = x_of(row.bytes), y_of(row.perplexity), f' fill="{row.colour}"'
         parts.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3.5"{fill}/>')
         if row.colour in (INK, QUANTISED):
-            parts.append(text(x, y + 16, escape(row.name), fill + middle))
+            parts.append(text(x, y + 16, row.name, fill + MIDDLE))
         else:
             label_floor = min(y + 2, label_floor - 14)
             leader = f"M{x:.1f} {y:.1f}L{x + 20:.1f} {label_floor - 4:.1f}"
@@ -114,38 +113,31 @@ def panel(left: int, model: str, rows: list[Point]) -> list[str]:
 
 
 def draw(points: dict[str, list[Point]]) -> str:
-    title, width = "Perplexity with one KV head, and with a quantised cache", PANEL * len(points)
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{HEIGHT}" role="img" '
-        f'viewBox="0 0 {width} {HEIGHT}" font-family="Helvetica,Arial,sans-serif" font-size="12" '
-        f'fill="{INK}">',
-        f"<title>{title}</title>",
-        text(8, 20, title, ' font-size="14" font-weight="bold"'),
-    ]
-    for index, (model, rows) in enumerate(points.items()):
-        parts += panel(PANEL * index, model, rows)
-    return "\n".join([*parts, "</svg>", ""])
+    title = "Perplexity with one KV head, and with a quantised cache"
+    panels = [panel(PANEL * index, *item) for index, item in enumerate(points.items())]
+    return document(title, PANEL * len(points), HEIGHT, sum(panels, []), font=12)
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m bench.quality", description=__doc__)
-    add = parser.add_argument
-    add("models", metavar="MODEL", nargs="+", help="each is converted to one KV head")
-    add("--text", type=Path, required=True, help="to calibrate and uptrain on")
-    add("--evaluation", type=Path, required=True, help="to score: at most 8,192 tokens")
-    add("--work", type=Path, required=True, help="a folder that keeps the models and results")
-    add("--steps", type=int, default=40, help="of uptraining")
-    add("--bf16", action="store_true", help="uptrain in bf16")
-    add("--chart", type=Path, help="an SVG file to write")
-    add("--program", type=Path, default=Path("build/writehead"))
+def make_parser() -> Parser:
+    parser = Parser("bench.quality", __doc__)
+    add = parser.add
+    add("models", "each is converted to one KV head", metavar="MODEL", nargs="+")
+    add("--text", "to calibrate and uptrain on", type=Path, required=True)
+    add("--evaluation", "to score: at most 8,192 tokens", type=Path, required=True)
+    add("--work", "a folder that keeps the models and results", type=Path, required=True)
+    add("--steps", "of uptraining", type=count, default=40, metavar="N")
+    add("--bf16", "uptrain in bf16", action="store_true")
+    add("--chart", "save the chart, as SVG", type=output_file, metavar="FILE")
+    parser.add_program()
     return parser
 
 
-def run(options: argparse.Namespace) -> None:
+def main() -> None:
+    options = make_parser().parse_args()
     options.program = options.program.resolve()
     results = {Path(model).name: measure(model, options) for model in options.models}
     points = {model: rows for model, (rows, _) in results.items()}
-    print(table(points), end="\n\n")
+    print(report(points), end="\n\n")
     for model, (_, tuned) in results.items():
         print(f"{model} was uptrained on {tuned['tokens']:,} tokens in {tuned['seconds']:.0f} s.")
     if options.chart:
@@ -153,4 +145,4 @@ def run(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_command(lambda: run(make_parser().parse_args()))
+    run_command(main)

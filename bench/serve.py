@@ -1,24 +1,23 @@
-"""Times `writehead serve` against a llama-server, on one model at one precision.
-
-The table goes to standard output, and progress to standard error."""
+"""Times `writehead serve` against a llama-server, on one model at one precision."""
 
 import argparse
 import json
-import os
 import random
-import sys
+import statistics
 import tempfile
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.__main__ import count, cpu_name, output_file
-from bench.cases import run_command
+from bench.command import Parser, count, output_file, progress, run_command
+from bench.program import Program, cpu_name, find_peer
+from bench.rounds import interleave
 from bench.serve_load import Measurement, measure, post, running
+from bench.tables import Target, counted, figure, heading, paragraphs, table, targets_table, times
 
 OURS, PEER, TOLD_PEER = "writehead", "peer", "peer-told"
 # "shared" starts with the system prompt in the caches, and "cold" without it.
-TARGETS = {"shared": 3.0, "cold": 3.0, "unshared": 1.5}
+GOALS = {"shared": 3.0, "cold": 3.0, "unshared": 1.5}
 PEER_OPTIONS = "-rtr -thp --cache-ram 0"  # the fastest for ik_llama.cpp
 
 # The types of our weights and cache, and of the peer's cache. The GGUF sets the peer's weights.
@@ -36,10 +35,9 @@ def words(rng: random.Random, tokens: int) -> str:
 
 
 @dataclass(frozen=True)
-class Row:
+class Entry:
     workload: str
     server: str
-    result: Measurement
 
 
 def command_of(server: str, tokens: int, options: argparse.Namespace) -> list[str | Path]:
@@ -69,7 +67,9 @@ def copy_fullest_slot(port: int, slots: int) -> None:
         act(slot, "restore", fullest)
 
 
-def run(server: str, workload: str, options: argparse.Namespace) -> Measurement:
+def run(entry: Entry, options: argparse.Namespace) -> Measurement:
+    server, workload = entry.server, entry.workload
+    progress(f"{workload}: {server}")
     rng, unshared = random.Random(0), workload == "unshared"
     system = words(rng, 0 if unshared else options.system_tokens)
     own = options.prompt_tokens if unshared else options.question_tokens
@@ -91,59 +91,54 @@ def run(server: str, workload: str, options: argparse.Namespace) -> Measurement:
             return measure(port, clients, options.answer_tokens)
 
 
-def table(rows: list[Row]) -> str:
-    ours = {row.workload: row.result for row in rows if row.server == OURS}
-    lines = [
-        "| workload | server | tokens/s | first token, median | p99 | writehead's lead | target |",
-        "|---|---|---|---|---|---|---|",
+def report(rounds: dict[Entry, list[Measurement]], options: argparse.Namespace) -> str:
+    def median(entry: Entry, field: str = "tokens_per_second") -> float:
+        return float(statistics.median(getattr(result, field) for result in rounds[entry]))
+
+    rows, leads = [], {}
+    for entry in rounds:
+        ours = Entry(entry.workload, OURS)
+        if ours in rounds and entry != ours:
+            leads[entry] = median(ours) / median(entry)
+        waits = [f"{median(entry, f'first_token_{which}'):.2f} s" for which in ("median", "p99")]
+        lead = times(leads.get(entry))
+        rows.append([entry.workload, entry.server, figure(median(entry)), *waits, lead])
+    shared = f"sharing {options.system_tokens:,} tokens"
+    loads = {"shared": shared, "cold": f"{shared} not yet cached", "unshared": "sharing nothing"}
+    targets = [
+        Target(
+            f"Server, {options.clients} clients {load}, against llama-server", GOALS[name], min(own)
+        )
+        for name, load in loads.items()
+        if (own := [lead for entry, lead in leads.items() if entry.workload == name])
     ]
-    for row in rows:
-        result, lead, target = row.result, "", ""
-        if row.workload in ours and row.server != OURS:
-            lead = f"{ours[row.workload].tokens_per_second / result.tokens_per_second:.2f}x"
-            target = f"{TARGETS[row.workload]:g}x"
-        cells = [row.workload, row.server, f"{result.tokens_per_second:.0f}"]
-        cells += [f"{result.first_token_median:.2f} s", f"{result.first_token_p99:.2f} s"]
-        lines.append(f"| {' | '.join([*cells, lead, target])} |")
-    return "\n".join(lines)
+    header = ["workload", "server", "tokens/s", "first token, median", "p99", "writehead's lead"]
+    return paragraphs(table(header, rows, labels=2), targets_table(targets))
 
 
-def tokens(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number of tokens")
-    return int(text)
-
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "python -m bench.serve",
-        description=__doc__,
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-    )
-    add, program = parser.add_argument, Path(__file__).parents[1] / "build/writehead"
-    add("model", help="a folder or a Hugging Face name")
-    add("--program", type=Path, default=program, help="writehead")
-    add("--peer", type=Path, help="a native build's llama-server")
-    add("--gguf", type=Path, help="the same model for the peer, at the same precision")
-    add("--peer-options", default=PEER_OPTIONS, help="more options for the peer")
-    add("--precision", choices=PRECISIONS, default="16", help="bits of the weights and the cache")
-    servers = [OURS, PEER, TOLD_PEER]
-    add("--servers", nargs="+", choices=servers, default=servers, help="which to time")
-    add(
-        "--workloads",
-        nargs="+",
-        choices=TARGETS,
-        default=["shared", "unshared"],
-        help="which to time",
-    )
-    add("--threads", type=count, default=len(os.sched_getaffinity(0)), help="of each server")
-    add("--clients", type=count, default=16, help="at once")
-    add("--requests", type=count, default=2, help="from each client, in turn")
-    add("--system-tokens", type=tokens, default=2048, help="that all shared prompts start with")
-    add("--question-tokens", type=tokens, default=32, help="that follow those")
-    add("--prompt-tokens", type=tokens, default=256, help="in an unshared prompt")
-    add("--answer-tokens", type=tokens, default=64, help="in every answer")
-    add("--json", type=output_file, help="write the results here too")
+def make_parser() -> Parser:
+    parser = Parser("bench.serve", __doc__)
+    add, servers = parser.add, [OURS, PEER, TOLD_PEER]
+    parser.add_model()
+    parser.add_program()
+    add("--peer", "llama-server, or its build folder", type=Path, metavar="PATH")
+    add("--gguf", "the same model for the peer, at the same precision", type=Path)
+    add("--peer-options", "more options for the peer", default=PEER_OPTIONS, metavar="TEXT")
+    add("--precision", "bits of the weights and the cache", choices=PRECISIONS, default="16")
+    add("--servers", "which to time", nargs="+", choices=servers, default=servers)
+    add("--workloads", "which to time", nargs="+", choices=GOALS, default=["shared", "unshared"])
+    parser.add_threads()
+    parser.add_rounds()
+    for name, about, default in [
+        ("--clients", "at once", 16),
+        ("--requests", "from each client, in turn", 2),
+        ("--system-tokens", "that all shared prompts start with", 2048),
+        ("--question-tokens", "that follow those", 32),
+        ("--prompt-tokens", "in an unshared prompt", 256),
+        ("--answer-tokens", "in every answer", 64),
+    ]:
+        add(name, about, type=count, default=default, metavar="N")
+    add("--json", "save every measurement", type=output_file, metavar="FILE")
     return parser
 
 
@@ -152,16 +147,22 @@ def main() -> None:
     options = parser.parse_args()
     if bool(options.peer) != bool(options.gguf):
         parser.error("--peer and --gguf go together")
-    rows = []
-    for workload in options.workloads:
-        for server in options.servers:
-            if server == OURS or options.peer and (server == PEER or workload == "shared"):
-                rows.append(Row(workload, server, run(server, workload, options)))
-                print(rows[-1], file=sys.stderr)
-    conditions = f"{options.clients} clients, {options.precision} bits, {options.threads} threads"
-    print(f"{conditions}, {cpu_name()}\n\n{table(rows)}")
+    options.peer = options.peer and find_peer(options.peer, "llama-server")
+    program = Program(options.program, options.threads)
+    options.program, options.threads = program.path, program.threads
+    entries = [
+        Entry(workload, server)
+        for workload in options.workloads
+        for server in options.servers
+        if server == OURS or options.peer and (server == PEER or workload == "shared")
+    ]
+    rounds = interleave(entries, lambda entry: run(entry, options), options.rounds)
+    conditions = [Path(options.model).name, f"{options.precision} bits"]
+    conditions += [counted(options.clients, "client"), counted(options.threads, "thread")]
+    print(paragraphs(heading("Serving", options.rounds, *conditions), report(rounds, options)))
     if options.json:
-        results = {"cpu": cpu_name(), "options": vars(options), "rows": list(map(asdict, rows))}
+        rows = [{**asdict(e), "result": asdict(r)} for e, own in rounds.items() for r in own]
+        results = {"cpu": cpu_name(), "options": vars(options), "rows": rows}
         options.json.write_text(json.dumps(results, indent=1, default=str))
 
 

@@ -1,16 +1,10 @@
 """Charts `writehead serve`'s throughput against its clients, for one model shape with random
-weights as MHA, GQA and MQA in the same memory.
+weights as MHA, GQA and MQA in the same memory."""
 
-The table goes to standard output, and progress to standard error."""
-
-import argparse
 import json
 import math
-import os
 import random
-import sys
 import tempfile
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +12,19 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from bench.__main__ import count, cpu_name, output_file
-from bench.cases import run_command
-from bench.chart import INK, MARGIN, OURS, THEIRS, WIDTH, text
+from bench.command import Parser, count, output_file, progress, run_command
+from bench.program import Program, cpu_name
 from bench.serve_load import measure, running
+from bench.svg import BLUE, BOLD, END, GREY, INK, MARGIN, MIDDLE, ORANGE, document, text
+from bench.tables import counted, figure, paragraphs, table
 
 LAYERS, HEADS, HEAD_DIM, MLP, VOCABULARY = 4, 16, 64, 2816, 256
 HIDDEN = HEADS * HEAD_DIM
-KINDS = {"MHA": (HEADS, THEIRS), "GQA": (4, "#c9731a"), "MQA": (1, OURS)}  # KV heads and colour
+KINDS = {"MHA": (HEADS, GREY), "GQA": (4, ORANGE), "MQA": (1, BLUE)}  # KV heads and colour
 PROMPT_TOKENS, ANSWER_TOKENS, POOL_MIB = 256, 256, 32
-LEAST_REQUESTS = 16  # in a measurement, so that a few clients are timed for long enough
+LEAST_REQUESTS = 4  # in a measurement, so that a few clients are timed for long enough
 
-HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 400, 56, 540, 92, 352
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 720, 400, 56, 540, 92, 352
 
 
 def save_model(folder: Path, kv_heads: int) -> None:
@@ -67,23 +62,23 @@ def save_model(folder: Path, kv_heads: int) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def measure_kind(kv_heads: int, options: argparse.Namespace) -> list[float]:
+def measure_kind(kv_heads: int, program: Program, loads: list[int]) -> list[float]:
     """Tokens a second, for each number of clients."""
     rng, rates = random.Random(0), []
     with tempfile.TemporaryDirectory() as folder:
         save_model(Path(folder), kv_heads)
-        command = [options.program, "serve", folder, f"--kv-memory={POOL_MIB}MiB"]
-        command += [f"--threads={options.threads}", f"--max-running={max(options.clients)}"]
+        command: list[str | Path] = [program.path, "serve", folder, f"--kv-memory={POOL_MIB}MiB"]
+        command += [f"--threads={program.threads}", f"--max-running={max(loads)}"]
         with running(command) as port:
             measure(port, [["Hello"]], 4)
-            for clients in options.clients:
+            for clients in loads:
                 turns = range(math.ceil(LEAST_REQUESTS / clients))
                 prompts = [
                     [rng.choices(range(VOCABULARY), k=PROMPT_TOKENS) for _ in turns]
                     for _ in range(clients)
                 ]
                 rates.append(measure(port, prompts, ANSWER_TOKENS).tokens_per_second)
-                print(f"{kv_heads} KV heads, {clients} clients: {rates[-1]:.0f}", file=sys.stderr)
+                progress(f"{kv_heads} KV heads, {clients} clients: {rates[-1]:.0f}")
     return rates
 
 
@@ -106,62 +101,59 @@ def draw(results: dict[str, Any]) -> str:
     shape = f"{LAYERS} layers of {HEADS} heads × {HEAD_DIM} in bf16"
     load = f"{PROMPT_TOKENS} tokens in and {ANSWER_TOKENS} out, nothing shared"
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{HEIGHT}" role="img" '
-        f'viewBox="0 0 {WIDTH} {HEIGHT}" font-family="Helvetica,Arial,sans-serif" font-size="14" '
-        f'fill="{INK}">',
-        f"<title>{title}</title>",
-        text(MARGIN, 20, title, ' font-size="16" font-weight="bold"'),
         text(MARGIN, 41, f"{shape}; {load}"),
-        text(MARGIN, 60, escape(f"{results['threads']} threads, {results['cpu']}")),
-        text((LEFT + RIGHT) / 2, BOTTOM + 40, "clients at once", ' text-anchor="middle"'),
+        text(MARGIN, 60, f"{counted(results['threads'], 'thread')}, {results['cpu']}"),
+        text((LEFT + RIGHT) / 2, BOTTOM + 40, "clients at once", MIDDLE),
     ]
     for rate in ticks:
         parts += [
             f'<path d="M{LEFT} {y_of(rate):.0f}H{RIGHT}" stroke="{INK}" stroke-opacity="0.25"/>',
-            text(LEFT - MARGIN, y_of(rate) + 5, f"{rate:,}", ' text-anchor="end"'),
+            text(LEFT - MARGIN, y_of(rate) + 5, f"{rate:,}", END),
         ]
     for x, number in zip(xs, clients, strict=True):
-        parts.append(text(x, BOTTOM + 20, str(number), ' text-anchor="middle"'))
+        parts.append(text(x, BOTTOM + 20, str(number), MIDDLE))
     label_y = 0.0
     for kind in sorted(rates, key=lambda kind: -rates[kind][-1]):
         kv_heads, colour = KINDS[kind]
         points = [(round(x), round(y_of(rate))) for x, rate in zip(xs, rates[kind], strict=True)]
         path = " ".join(f"{x},{y}" for x, y in points)
         label_y = max(points[-1][1], label_y + 38)
-        name = f"{kind}, {kv_heads} KV head{'s' * (kv_heads > 1)}"
+        name = f"{kind}, {counted(kv_heads, 'KV head')}"
         parts += [
             f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2.5"/>',
             *(f'<circle cx="{x}" cy="{y}" r="3.5" fill="{colour}"/>' for x, y in points),
-            text(RIGHT + 14, label_y, name, f' font-weight="bold" fill="{colour}"'),
+            text(RIGHT + 14, label_y, name, f'{BOLD} fill="{colour}"'),
             text(RIGHT + 14, label_y + 17, f"{requests_that_fit(kv_heads)} requests fit"),
         ]
-    return "\n".join([*parts, "</svg>", ""])
+    return document(title, WIDTH, HEIGHT, parts)
 
 
-def table(results: dict[str, Any]) -> str:
-    rows = [["clients", *map(str, results["clients"])], ["---"] * (1 + len(results["clients"]))]
-    for kind, rates in results["tokens_per_second"].items():
-        rows.append([kind, *(f"{rate:,.0f}" for rate in rates)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+def report(results: dict[str, Any]) -> str:
+    rows = [[kind, *map(figure, rates)] for kind, rates in results["tokens_per_second"].items()]
+    top = f"Tokens a second, from one run: {counted(results['threads'], 'thread')}."
+    return paragraphs(top, table(["clients", *map(str, results["clients"])], rows))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m bench.serve_heads", description=__doc__)
-    add = parser.add_argument
-    add("--program", type=Path, default=Path(__file__).parents[1] / "build/writehead")
-    add("--threads", type=count, default=len(os.sched_getaffinity(0)))
-    add("--clients", type=count, nargs="+", default=[1, 2, 4, 8, 16, 32, 64])
-    add("--json", type=output_file, help="write the results here too")
-    add("--load", type=Path, help="take the results from such a file, without timing")
-    add("--chart", type=output_file, help="draw them here, as SVG")
+    parser = Parser("bench.serve_heads", __doc__)
+    add = parser.add
+    parser.add_program()
+    parser.add_threads()
+    add(
+        "--clients", "at once", type=count, nargs="+", default=[1, 2, 4, 8, 16, 32, 64], metavar="N"
+    )
+    add("--json", "save the results", type=output_file, metavar="FILE")
+    add("--load", "report on saved results, and time nothing", type=Path, metavar="FILE")
+    add("--chart", "save the chart, as SVG", type=output_file, metavar="FILE")
     options = parser.parse_args()
     if options.load:
         results = json.loads(options.load.read_text())
     else:
-        rates = {kind: measure_kind(kv_heads, options) for kind, (kv_heads, _) in KINDS.items()}
-        results = {"cpu": cpu_name(), "threads": options.threads, "clients": options.clients}
+        program = Program(options.program, options.threads)
+        rates = {kind: measure_kind(n, program, options.clients) for kind, (n, _) in KINDS.items()}
+        results = {"cpu": cpu_name(), "threads": program.threads, "clients": options.clients}
         results["tokens_per_second"] = rates
-    print(table(results))
+    print(report(results))
     if options.json:
         options.json.write_text(json.dumps(results, indent=1))
     if options.chart:

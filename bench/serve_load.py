@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.cases import BenchError
+from bench.command import BenchError
 
 HOST, START_SECONDS, REPLY_SECONDS = "127.0.0.1", 120, 600
 

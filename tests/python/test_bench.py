@@ -1,10 +1,9 @@
-"""writehead bench attention, and the harness that sets it against the peers."""
+"""The harness that sets attention against the peers."""
 
-import json
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,152 +11,55 @@ import numpy as np
 import pytest
 
 from bench import chart, report
-from bench.cases import PRECISIONS, Case
-from bench.contenders import Contender, Measurement, Peer, Workload
+from bench.cases import Case
+from bench.contenders import Contender, IsolatedLibrary, Measurement, Workload
+from bench.contest import Method, contest
 from bench.peer_ggml import Ggml, compile_driver
 from bench.peer_onnxruntime import OnnxRuntime
 from bench.peer_pytorch import PyTorch
-from bench.rounds import Method, contest
+from bench.peer_vllm import Vllm
 
 ROOT = Path(__file__).resolve().parents[2]
 
-# ---- The command ----
-
-
-@pytest.fixture
-def bench(build):
-    def run(options, code=0):
-        command = [build / "writehead", "bench", "attention", "--seconds=0", *options.split()]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-        assert done.returncode == code, done.stderr
-        if code:
-            assert done.stdout == ""
-            return done.stderr
-        return json.loads(done.stdout) if "--json" in options else done.stdout
-
-    return run
-
-
-def test_decode_cases_rotate_through_more_than_a_cpu_cache(bench):
-    cases = {case["name"]: case for case in bench("--list --json")["cases"]}
-    assert len(cases) == 10
-    assert cases["mqa-8k"]["cache_bytes"] == 8192 * 2 * 128 * 2
-    assert cases.pop("small-256")["layers"] == 30
-    for case in cases.values():
-        assert "microseconds" not in case
-        if case["queries"] == 1:
-            assert case["layers"] * case["cache_bytes"] == pytest.approx(256 << 20, rel=0.02)
-        else:
-            assert case["layers"] == 1
-
-
-@pytest.mark.parametrize("plain", ["", "--plain"])
-@pytest.mark.parametrize(
-    ("kv", "size", "error"), [("f32", 4, 1e-5), ("f16", 2, 2e-3), ("bf16", 2, 1e-2)]
-)
-def test_a_shape_is_computed_rightly_and_its_floor_follows_the_rates(bench, plain, kv, size, error):
-    shape = "--batch 3 --heads 6 --kv-heads 2 --head-dim 59 --value-dim 80 --queries 5 --tokens 130"
-    result = bench(f"{shape} --layers 2 --threads 2 --kv {kv} {plain} --json")
-    assert (result["kv"], result["plain"], result["threads"]) == (kv, bool(plain), 2)
-    assert 0 < result["relative_error"] < error
-    assert result["microseconds"] > 0
-    assert result["cache_bytes"] == 3 * 2 * 130 * (59 + 80) * size
-    assert result["operations"] == 2 * 3 * 6 * (126 + 127 + 128 + 129 + 130) * (59 + 80)
-    limits = {
-        "memory": 1e6 * result["cache_bytes"] / result["bytes_per_second"],
-        "arithmetic": 1e6 * result["operations"] / result["operations_per_second"],
-    }
-    assert result["floor_microseconds"] == pytest.approx(max(limits.values()))
-    assert result["bound"] == max(limits, key=limits.get)
-
-
-def test_comparison_gives_exact_sizes_for_32_layers(bench):
-    lines = [line.split() for line in bench("--compare --tokens 96 --layers 1").splitlines()]
-    assert [words[:5] for words in lines if words and words[0] in ("MHA", "GQA", "MQA")] == [
-        ["MHA", "32", "48", "MiB", "1x"],
-        ["GQA", "8", "12", "MiB", "4x"],
-        ["MQA", "1", "1536", "KiB", "32x"],
-    ]
-
-
-@pytest.mark.parametrize(
-    ("options", "kv_heads"),
-    [("--heads 71", [71, 1]), ("--heads 14", [14, 2, 1]), ("--kv-heads 4", [32, 4, 1])],
-)
-def test_comparison_has_gqa_where_the_heads_divide(bench, options, kv_heads):
-    cases = bench(f"--compare --tokens 8 --layers 1 --json {options}")["cases"]
-    assert [case["kv_heads"] for case in cases] == kv_heads
-
-
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ("--heads 33 --kv-heads 2", ["33", "2", "divide"]),
-        ("--heads 4 --kv-heads 8", ["--kv-heads", "8", "4"]),
-        ("--kv-heads 0", ["--kv-heads"]),
-        ("--queries 9 --tokens 8", ["--queries", "9", "8"]),
-        ("--case mqa", ["'mqa'", "--list"]),
-        ("--case mqa-8k --tokens 64", ["--case"]),
-        ("--compare --queries 2", ["--queries"]),
-        ("--kv fp8", ["fp8", "bf16"]),
-    ],
-)
-def test_bad_options_are_usage_errors_that_name_the_cause(bench, options, words):
-    message = bench(options, code=2)
-    assert all(word in message for word in words), message
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        "--batch 4096 --tokens 1000000",
-        "--batch 4096 --tokens 1000000 --plain",
-        "--batch 1048576 --tokens 1073741824 --heads 4096 --head-dim 1024",
-    ],
-)
-def test_a_shape_too_large_for_memory_is_refused(bench, options):
-    assert "GiB available" in bench(options, code=1)
-
-
 # ---- The contest ----
 
-METHOD = Method(PRECISIONS["16"], threads=2, seconds=0, rounds=1)
+METHOD = Method(threads=2, seconds=0, rounds=1)
 DECODE = Case("decode", 2, 6, 2, 64, 64, 1, 256, layers=2)
 LATENT = Case("latent", 1, 4, 1, 576, 512, 1, 256, layers=2, latent=True)
 PREFILL = Case("prefill", 1, 4, 2, 64, 64, 512, 512, layers=1)
 
 
-@pytest.fixture(params=["pytorch", "onnxruntime", "ggml"])
+def build_named_by(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"set {variable} to that peer's build")
+    return Path(os.environ[variable]).resolve()
+
+
+@pytest.fixture(params=["pytorch", "onnxruntime", "ggml", "vllm"])
 def peer(request, tmp_path):
     if request.param == "pytorch":
-        return PyTorch()
+        return PyTorch("PyTorch", ("bf16", "f32"))
     if request.param == "onnxruntime":
         pytest.importorskip("onnxruntime")
         pytest.importorskip("onnx")
-        return OnnxRuntime()
-    if "WRITEHEAD_GGML" not in os.environ:
-        pytest.skip("set WRITEHEAD_GGML to a build of ggml")
-    folder = Path(os.environ["WRITEHEAD_GGML"]).resolve()
+        return OnnxRuntime("ONNX-Runtime", ("f32",))
+    if request.param == "vllm":
+        return Vllm("vLLM", ("f16", "bf16"), build_named_by("WRITEHEAD_VLLM"))
+    folder = build_named_by("WRITEHEAD_GGML")
     compile_driver(folder, tmp_path / "driver.so")
-    return Ggml("ggml", folder, tmp_path / "driver.so")
+    return Ggml("ggml", ("f16", "q8_0"), folder, tmp_path / "driver.so")
 
 
 @pytest.mark.parametrize("case", [DECODE, LATENT, PREFILL], ids=lambda case: case.name)
 def test_every_variant_of_a_peer_matches_the_reference(peer, case):
-    standing = contest(case, [peer], METHOD)[peer.name]
+    standing = contest(case, [], [[peer]], METHOD)[peer.name]
     assert [entry["failure"] for entry in standing["tried"] if entry["failure"]] == []
     assert standing["microseconds"] > 0
 
 
-@dataclass
-class Broken(Peer):
-    name: str
-
+class Broken(IsolatedLibrary):
     def version(self):
         return "1"
-
-    def variants(self, case, precision):
-        return [{"type": "f32"}]
 
     def prepare(self, case, variant, threads):
         if self.name == "dies":
@@ -171,47 +73,60 @@ class Broken(Peer):
     [("0", "wrong output"), ("nan", "wrong output"), ("dies", "died"), ("raises", "ValueError")],
 )
 def test_a_broken_peer_gets_no_time(name, cause):
-    standing = contest(DECODE, [Broken(name)], METHOD)[name]
+    standing = contest(DECODE, [], [[Broken(name, ("f32",))]], METHOD)[name]
     assert standing["microseconds"] is None
     assert cause in standing["tried"][0]["failure"]
 
 
 @dataclass
 class Scripted(Contender):
-    name: str
-    times: dict  # the successive times of each variant
-    calls: list = field(default_factory=list)
+    times: dict  # the successive times of each form
+    calls: list
 
     def version(self):
         return "1"
 
-    def variants(self, case, precision):
-        return [{"type": name} for name in self.times]
+    def variants(self, case, threads):
+        return [{"type": "f32", "form": name} for name in self.times]
 
     def measure(self, case, variant, threads, seconds):
-        self.calls.append(variant["type"])
-        return Measurement(self.times[variant["type"]].pop(0), 0)
+        self.calls.append(variant["form"])
+        return Measurement(self.times[variant["form"]].pop(0), 0)
+
+
+def scripted_contest(races, rounds, **times):
+    calls = []
+    named = {name: Scripted(name, (), own, calls) for name, own in times.items()}
+    races = [[named[name] for name in race] for race in races]
+    return contest(DECODE, [named["ours"]], races, Method(1, 0, rounds)), " ".join(calls)
 
 
 def test_rounds_interleave_and_a_close_runner_up_can_still_win():
-    ours = Scripted("ours", {"a": [1, 9, 2]})
-    times = {"lucky": [10, 14, 15, 16], "best": [11, 12, 50, 11], "slow": [20]}
-    theirs = Scripted("theirs", times, ours.calls)
-    standings = contest(DECODE, [ours, theirs], Method(PRECISIONS["16"], 1, 0, rounds=3))
+    theirs = {"lucky": [10, 14, 15, 16], "best": [11, 12, 50, 11], "slow": [20]}
+    standings, calls = scripted_contest([["theirs"]], 3, ours={"a": [1, 9, 2]}, theirs=theirs)
     assert standings["ours"]["microseconds"] == 2
     assert standings["theirs"]["microseconds"] == 12
-    assert standings["theirs"]["variant"] == {"type": "best"}
-    assert " ".join(ours.calls) == "lucky best slow a lucky best best lucky a a lucky best"
+    assert standings["theirs"]["variant"]["form"] == "best"
+    assert calls == "lucky best slow a lucky best best lucky a a lucky best"
+
+
+@pytest.mark.parametrize(("races", "slow"), [(["abc"], 21), (["abc", "c"], 30)])
+def test_a_far_slower_peer_keeps_its_trial_unless_a_race_needs_it(races, slow):
+    times = {"a": {"a": [10, 25]}, "b": {"b": [19, 9]}, "c": {"c": [21, 30]}}
+    standings, _ = scripted_contest(races, 1, ours={"ours": [1]}, **times)
+    assert [standings[name]["microseconds"] for name in "abc"] == [25, 9, slow]
+    assert [standings[name]["trial_only"] for name in "abc"] == [False, False, slow == 21]
 
 
 # ---- The reports ----
 
 
-def results_of(cases, cpu="A CPU"):
-    tried = [{"rounds": [{"details": {"floor_microseconds": 50}}]}]
+def results_of(cases, cpu="A CPU", isa="avx512"):
+    tried = [{"rounds": [{"details": {"floor_microseconds": 50, "bound": "memory"}}]}]
     names = [report.PAGED, report.PLAIN, "PyTorch", "ik"]
     return {
         "cpu": cpu,
+        "isa": isa,
         "precision": "16",
         "threads": 2,
         "rounds": 3,
@@ -231,9 +146,21 @@ def results_of(cases, cpu="A CPU"):
 
 def test_the_ratio_is_against_the_fastest_peer_that_has_a_result():
     text = report.markdown(results_of({"a": [100, 110, 900, 800], "b": [200, 50, 100, None]}))
-    assert "| a | 100 | 110 | 900 | 800 | ik | **8.00x** | 50.0 | 50% |" in text
-    assert "| b | 200 | 50.0 | 100 | - | PyTorch | **0.50x** | 50.0 | 25% |" in text
-    assert "fastest peer: geometric mean 2.00x over 2 of 2 cases, minimum 0.50x (b)" in text
+    assert "| a | 100 | 110 | 900 | 800 | ik | **8.00x** | 50.0 | memory | 50% |" in text
+    assert "| b | 200 | 50.0 | 100 | - | PyTorch | **0.50x** | 50.0 | memory | 25% |" in text
+    assert "geometric mean of 2 cases is **2.00x**" in text
+    assert "target" not in text
+
+
+def test_targets_are_judged_on_all_ten_cases_and_follow_the_instruction_set():
+    cases = {f"case-{i}": [52, 1, 900, 52 * 4] for i in range(8)}
+    cases |= {"worst": [55, 1, 900, 55], "small-256": [500, 1, 8000, None]}
+    assert [target.cells()[1:] for target in report.targets(results_of(cases))] == [
+        ["3.5x", "4.00x (geometric mean)", "met"],
+        ["1.3x", "1.00x (worst)", "**missed**"],
+        ["90%", "91% (worst)", "met"],
+    ]
+    assert [target.goal for target in report.targets(results_of(cases, isa="avx2"))] == [1.5]
 
 
 def test_the_chart_is_to_scale_and_keeps_text_as_text():
@@ -241,7 +168,7 @@ def test_the_chart_is_to_scale_and_keeps_text_as_text():
     svg = ElementTree.fromstring(chart.draw(results))
     widths = [float(bar.get("width")) for bar in svg.iterfind("{*}rect")]
     assert [width / widths[1] for width in widths] == pytest.approx([4, 1, 0.5, 1], rel=0.01)
-    assert all(text in "".join(svg.itertext()) for text in ("<a>", "R&D <b>", "4.0× ik"))
+    assert all(text in "".join(svg.itertext()) for text in ("<a>", "R&D <b>", "4.0×\nik"))
 
 
 def harness(*options):
@@ -266,6 +193,7 @@ def test_saved_results_give_the_same_table_and_chart_again(build, tmp_path):
         ("--ggml=ik", "NAME=PATH"),
         ("--ggml=ik={}", "ggml.h"),
         ("--ggml=PyTorch={}", "another NAME"),
+        ("--vllm={}/_C.abi3.so", "cannot load"),
         ("--program={}/writehead", "cannot run"),
         ("--json={}/missing/results.json", "cannot write"),
         ("--load=pyproject.toml", "pyproject.toml is not"),

@@ -68,9 +68,12 @@ def test_each_row_is_set_against_the_peers_faster_cache(program, saved_llama, tm
     options = f"--peer={tmp_path} --bf16={peer} --prefill 8 --depth 0 9 --decode=2 --rounds=2"
     done = subprocess.run([*command, *options.split()], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    rows = [line.strip("| ").split(" | ") for line in done.stdout.splitlines()[4:]]
-    assert [(row[1], row[4], row[6]) for row in rows] == [
-        ("prefill 8", "bf16", "1x, missed"),
-        ("decode at 0", "f16", "1x, met"),
-        ("decode at 9", "f16", "1x, met"),
+    _, figures, targets = (
+        [line.strip("| ").split(" | ") for line in part.splitlines()[2:]]
+        for part in done.stdout.split("\n\n")
+    )
+    assert [(row[1], row[4], target[3]) for row, target in zip(figures, targets, strict=True)] == [
+        ("prefill 8", "bf16", "**missed**"),
+        ("decode at 0", "f16", "met"),
+        ("decode at 9", "f16", "met"),
     ]

@@ -2,7 +2,7 @@
 
 from xml.etree import ElementTree
 
-from bench.quality import POOLED, QUANTISED, Point, draw, table
+from bench.quality import POOLED, QUANTISED, Point, draw, report
 
 POINTS = {"a<b>&c": [Point("int8", QUANTISED, 4096, 20, 0.01), Point("mean", POOLED, 1024, 900, 4)]}
 
@@ -16,4 +16,4 @@ def test_a_smaller_and_worse_model_is_drawn_left_and_above():
 
 
 def test_the_table_has_a_row_for_each_point():
-    assert table(POINTS).splitlines()[-1] == "|  | mean | 1,024 | 900.0 | 4.0000 |"
+    assert report(POINTS).splitlines()[-1] == "|  | mean | 1,024 | 900.0 | 4.0000 |"

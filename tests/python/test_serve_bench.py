@@ -7,13 +7,18 @@ from xml.etree import ElementTree
 import pytest
 
 from bench import serve, serve_heads
-from bench.cases import BenchError
+from bench.command import BenchError
 from bench.serve_load import Measurement, measure, running
 
 
 def test_times_each_workload(program, served_model, tmp_path, monkeypatch):
     sizes = ["--system-tokens=40", "--question-tokens=2", "--prompt-tokens=4", "--answer-tokens=3"]
-    words = [f"--program={program.path}", "--clients=3", f"--json={tmp_path / 'out.json'}"]
+    words = [
+        f"--program={program.path}",
+        "--clients=3",
+        "--rounds=1",
+        f"--json={tmp_path / 'out.json'}",
+    ]
     monkeypatch.setattr(sys, "argv", ["serve", str(served_model), *sizes, *words])
     serve.main()
     shared, unshared = (
@@ -30,13 +35,22 @@ def test_a_refused_request_is_not_timed(program, served_model):
             measure(port, [["x"]], 100_000)
 
 
-def test_the_table_sets_each_peer_against_its_own_workload():
-    rates = [("shared", "writehead", 900), ("shared", "peer", 200)]
-    rates += [("unshared", "writehead", 500), ("unshared", "peer", 400)]
-    rows = [serve.Row(load, name, Measurement(rate, 0.5, 2, 1, 1)) for load, name, rate in rates]
-    lines = serve.table(rows).splitlines()
-    assert lines[3] == "| shared | peer | 200 | 0.50 s | 2.00 s | 4.50x | 3x |"
-    assert lines[5].endswith("| 1.25x | 1.5x |")
+def test_each_workloads_target_is_against_its_own_fastest_peer():
+    rates = {
+        ("shared", "writehead"): [900, 100, 950],
+        ("shared", "peer"): [200],
+        ("shared", "peer-told"): [450],
+        ("unshared", "writehead"): [800],
+        ("unshared", "peer"): [400],
+    }
+    rounds = {
+        serve.Entry(*entry): [Measurement(rate, 0.5, 2, 1, 1) for rate in own]
+        for entry, own in rates.items()
+    }
+    lines = serve.report(rounds, serve.make_parser().parse_args([])).splitlines()
+    assert lines[3] == "| shared | peer | 200 | 0.50 s | 2.00 s | 4.50x |"
+    assert lines[-2].endswith("| 3x | 2.00x | **missed** |")
+    assert lines[-1].endswith("| 1.5x | 2.00x | met |")
 
 
 def test_the_chart_is_to_scale():

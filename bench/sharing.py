@@ -1,0 +1,62 @@
+"""Times writehead against itself: with a shared prefix, a longer context, a window, fewer bits."""
+
+import statistics
+
+from bench.command import BenchError, Parser, run_command
+from bench.contenders import measure_program
+from bench.contest import TOLERANCES
+from bench.program import Program
+from bench.rounds import interleave
+from bench.tables import Target, counted, figure, heading, paragraphs, table, targets_table, times
+
+UNSHARED = "--batch 16 --kv-heads 8 --tokens 4160"
+SHARED = f"{UNSHARED} --shared 4096"
+SHARING_GOAL = 3
+
+# Options of `writehead bench attention`. Each is set against the first of its group.
+GROUPS = [
+    [UNSHARED, SHARED],
+    [f"--kv-heads 1 --tokens {tokens}" for tokens in (1000000, 100000)],
+    [f"--kv-heads 1 --window 4096 --layers 2 --tokens {tokens}" for tokens in (1000000, 8192)],
+    [f"--case gqa-b16 --kv {name}" for name in ("bf16", "int8", "int4")],
+]
+
+
+def measure(program: Program, options: str, seconds: float) -> float:
+    words = options.split()
+    measured = measure_program(program, seconds, *words)
+    if not measured.relative_error <= TOLERANCES[words[-1] if "--kv" in words else "bf16"]:
+        raise BenchError(f"{options} has a relative error of {measured.relative_error:.2g}")
+    return measured.microseconds
+
+
+def report(microseconds: dict[str, float]) -> str:
+    rows = []
+    for first, *others in GROUPS:
+        rows.append([f"`{first}`", figure(microseconds[first]), ""])
+        for options in others:
+            ratio = microseconds[first] / microseconds[options]
+            rows.append([f"`{options}`", figure(microseconds[options]), times(ratio)])
+    what = "16 sequences sharing 4,096 tokens, against our own time without sharing"
+    sharing = Target(what, SHARING_GOAL, microseconds[UNSHARED] / microseconds[SHARED])
+    return paragraphs(table(["options", "time", "faster by"], rows), targets_table([sharing]))
+
+
+def main() -> None:
+    parser = Parser("bench.sharing", __doc__)
+    parser.add_program()
+    parser.add_threads()
+    parser.add_rounds()
+    parser.add_seconds(0.25)
+    options = parser.parse_args()
+    program = Program(options.program, options.threads)
+    medians: dict[str, float] = {}
+    for group in GROUPS:
+        rounds = interleave(group, lambda o: measure(program, o, options.seconds), options.rounds)
+        medians |= {name: statistics.median(own) for name, own in rounds.items()}
+    conditions = program.isa, counted(program.threads, "thread")
+    print(paragraphs(heading("Microseconds a layer", options.rounds, *conditions), report(medians)))
+
+
+if __name__ == "__main__":
+    run_command(main)
