@@ -8,6 +8,8 @@ import operator
 from array import array
 from typing import Any
 
+import numpy as np
+
 from writehead import _abi
 from writehead._abi import BROADCAST, ZEROS, packer
 from writehead._arrays import Arrays, Shape
@@ -15,6 +17,7 @@ from writehead._arrays import Arrays, Shape
 INT_MAX = 2**31 - 1
 pack_tensor = packer(_abi.Tensor)
 pack_mask = packer(_abi.Mask)
+pack_page_table = packer(_abi.PageTable)
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = INT_MAX) -> int:
@@ -141,3 +144,14 @@ class Arguments:
             head if heads > 1 else 0,
             query if queries > 1 and query else BROADCAST,
         )
+
+    def page_tables(self, table: Any) -> list[bytes]:
+        """The wh_page_table of each row of a private copy."""
+        if getattr(table, "ndim", 0) == 2:  # Engines keep wide ones, which are slow as lists.
+            given = np.asarray(table.cpu() if hasattr(table, "cpu") else table)
+            if given.dtype.kind in "iu" and (given == (copy := given.astype("i", "C"))).all():
+                self.kept.append(copy)
+                (rows, pages), first, stride = copy.shape, copy.ctypes.data, copy.strides[0]
+                return [pack_page_table(first + row * stride, pages) for row in range(rows)]
+        copies = [vector("a row of page_table", row, "i") for row in as_list(table)]
+        return [pack_page_table(self.keep(row), len(row)) for row in copies]

@@ -11,7 +11,6 @@ from writehead._abi import ZEROS, check, library, packer
 from writehead._arguments import (
     Arguments,
     address_of,
-    as_list,
     check_shape,
     factor,
     for_each_sequence,
@@ -25,7 +24,6 @@ pack_desc = packer(_abi.AttentionDesc)
 pack_kv = packer(_abi.Kv)
 pack_extras = packer(_abi.Extras)
 pack_gradients = packer(_abi.Gradients)
-pack_page_table = packer(_abi.PageTable)
 pack_row_pages = packer(_abi.RowPages)
 
 
@@ -102,14 +100,14 @@ class Call(Arguments):
         if self.options.key_counts is None:
             raise ValueError("page_table needs key_counts, the length of each sequence")
         counts = vector("key_counts", self.options.key_counts, "i", self.batch)
-        rows = [vector("a row of page_table", row, "i") for row in as_list(page_table)]
+        rows = self.page_tables(page_table)
         if len(rows) != self.batch:
             raise ValueError(f"q has a batch of {self.batch}, but page_table has {len(rows)} rows")
         k_shape, k_tensor = self.tensor("k", k)
         v_shape, v_tensor = self.tensor("v", v)
         self.check_pair(k_shape, v_shape)
         page_count, kv_heads, page_tokens, _ = k_shape
-        tables = array("B", b"".join(pack_page_table(self.keep(row), len(row)) for row in rows))
+        tables = array("B", b"".join(rows))
         pages = pack_row_pages(k_tensor, v_tensor, page_tokens, page_count, self.keep(tables))
         self.kv = pack_kv(ZEROS, ZEROS, 0, 0, 0, self.keep(array("B", pages)))
         self.describe(kv_heads, v_shape[3], max(counts, default=0), counts)

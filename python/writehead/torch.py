@@ -38,13 +38,19 @@ def scaled_dot_product_attention(
             raise ValueError("is_causal cannot be combined with a CausalBias")
         bias: Any = attn_mask
         attn_mask, is_causal, offset = None, True, 0 if bias.variant.name == "UPPER_LEFT" else None
-    leading = None
-    if not _fits(query, key, value, enable_gqa):
-        leading, query, key, value, attn_mask = _to_4d(query, key, value, attn_mask, enable_gqa)
-    out = attention(
-        query, key, value, mask=attn_mask, causal=is_causal, query_offsets=offset, scale=scale
-    )
-    return out if leading is None else out.reshape(*leading, *out.shape[-2:])
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        return attention(q, k, v, mask=mask, causal=is_causal, query_offsets=offset, scale=scale)
+
+    if _fits(query, key, value, enable_gqa):
+        return attend(query, key, value, attn_mask)
+    if query.ndim == 3 and (attn_mask is None or attn_mask.ndim <= 3):
+        q, k, v = query.unsqueeze(0), key.unsqueeze(0), value.unsqueeze(0)
+        if _fits(q, k, v, enable_gqa):  # This is common, and much quicker than _to_4d.
+            return attend(q, k, v, attn_mask).squeeze(0)
+    leading, q, k, v, mask = _to_4d(query, key, value, attn_mask, enable_gqa)
+    out = attend(q, k, v, mask)
+    return out.reshape(*leading, *out.shape[-2:])
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:

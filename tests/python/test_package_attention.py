@@ -196,6 +196,12 @@ def test_another_engines_pages_are_read_through_their_table():
         pool[table[table >= 0]] = x.unflatten(2, (4, 8)).transpose(1, 2)[table >= 0]
     out = writehead.attention(q, *pools, page_table=table, key_counts=[30, 16])
     assert_attention(out, q, k, v, key_counts=[30, 16])
+    for same in table.int().numpy().copy("F"), [[5, 0, 3, 7], [2, 6]]:
+        again = writehead.attention(q, *pools, page_table=same, key_counts=[30, 16])
+        assert torch.equal(again, out)
+    for wrong in table + 2**32, table.float():
+        with pytest.raises(TypeError, match="32-bit integers"):
+            writehead.attention(q, *pools, page_table=wrong, key_counts=[30, 16])
     with pytest.raises(ValueError, match="page -1"):
         writehead.attention(q, *pools, page_table=table, key_counts=[30, 17])
     with pytest.raises(ValueError, match="covers 32"):

@@ -151,6 +151,7 @@ REFUSALS = [
     (lambda c: c.attend(Q[:2]), ValueError, "batch of 2"),
     (lambda c: c.attend(Q[..., :8]), ValueError, "head_dim 16"),
     (lambda c: c.attend(Q, layer=-1), ValueError, "layer is -1"),
+    (lambda c: c.attend(Q, key_counts=[1] * 3), TypeError, "keyword argument 'key_counts'"),
     (lambda c: c.attend(Q, mask=torch.ones(149)), ValueError, "does not broadcast"),
     (lambda c: c.attend(Q.to("meta")), ValueError, "meta"),
     (lambda c: c.select([0, 0, 3]), IndexError, "no sequence 3"),
