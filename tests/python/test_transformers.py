@@ -15,6 +15,7 @@ COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id"
 LLAMA = SIZES["llama"]
 CONFIGS = {
     **{name: SIZES[name] for name in ["llama", "gpt_bigcode", "mistral", "gemma3_text"]},
+    "deepseek_v3": SIZES["deepseek_v3"],
     "falcon": SIZES["falcon"] | {"alibi": True},
     "gemma2": LLAMA | {"head_dim": 16, "sliding_window": 40, "attn_logit_softcapping": 0.5},
     "gpt_oss": LLAMA | {"head_dim": 16, "sliding_window": 40, "num_local_experts": 4},
@@ -82,7 +83,7 @@ def test_assisted_decoding_takes_back_rejected_tokens(name):
     assert min(crops) < 0
 
 
-@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "deepseek_v3"])
 def test_a_copied_prompt_is_continued_in_chunks_and_left_intact(name):
     theirs, ours = pair(name)
     inputs, prompt = batch(150), PagedCache(ours.config)
@@ -230,11 +231,24 @@ def test_what_cannot_work_is_refused_by_name():
         PagedCache(ours.config, "int3")
     with pytest.raises(ValueError, match="max_tokens"):
         PagedCache(ours.config, max_tokens=0)
-    _, latent = pair("deepseek_v3", SIZES["deepseek_v3"])
-    with pytest.raises(TypeError, match="default cache"):
-        latent(**inputs, cache=PagedCache(latent.config))
     with pytest.raises(ValueError, match="bloom models compute attention themselves"):
         pair("bloom", {"hidden_size": 16, "n_head": 2})[1](**inputs)
+    neo = {"hidden_size": 16, "num_heads": 2, "num_layers": 1, "attention_types": [[["global"], 1]]}
+    with pytest.raises(ValueError, match="gpt_neo models compute attention themselves"):
+        pair("gpt_neo", neo)
+
+
+def test_latents_are_expanded_once_and_only_our_attention_gets_them():
+    theirs, ours = pair("deepseek_v3")
+    attention, expanded = ours.model.layers[0].self_attn, []
+    attention.kv_b_proj.register_forward_hook(lambda _, x, y: expanded.append(y.shape[2]))
+    generate(ours, batch(20), 3, cache=PagedCache(ours.config, "int8"))
+    assert expanded == [20, 1, 1]
+    with pytest.raises(TypeError, match='attn_implementation="writehead"'):
+        theirs(**batch(5), cache=PagedCache(theirs.config))
+    attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)  # as an adapter wraps it
+    with pytest.raises(TypeError, match="plain Linear"):
+        ours(**batch(5), cache=PagedCache(ours.config))
 
 
 def test_a_real_models_greedy_text_equals_sdpas():

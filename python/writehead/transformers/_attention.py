@@ -1,18 +1,16 @@
 """The two functions that transformers calls for an attn_implementation."""
 
 import math
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.masking_utils import sdpa_mask
 
 from writehead import attention
+from writehead.transformers._latent import LATENTS, attend_to_latents
 from writehead.transformers._layer import NewTokens
-
-NAME = "writehead"
+from writehead.transformers._unfit import needs_its_own_attention, refuse
 
 # Models pass these to kernels that choose keys, and then leave the choice out of the mask.
 UNSUPPORTED = ("indices", "block_indices")
@@ -20,28 +18,9 @@ UNSUPPORTED = ("indices", "block_indices")
 
 def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     """sdpa's mask: booleans, or None where causality alone, from the top left, says the same."""
-    if _needs_its_own_attention(type(config).__module__):
-        raise ValueError(
-            f"{config.model_type} models compute attention themselves, so they cannot take "
-            f'attn_implementation="{NAME}"'
-        )
+    if needs_its_own_attention(type(config).__module__):
+        refuse(config.model_type)
     return sdpa_mask(**options)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _needs_its_own_attention(config_module: str) -> bool:
-    """Such a model would add our booleans to its scores, and its output would be wrong."""
-    module = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
-    models = [
-        model
-        for model in (vars(module) if module else {}).values()
-        if isinstance(model, type) and issubclass(model, PreTrainedModel)
-    ]
-    takes_kernels = any(
-        model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn
-        for model in models
-    )
-    return bool(models) and not takes_kernels
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
@@ -85,6 +64,8 @@ def attention_forward(
     options["mask"] = mask if position_bias is None else _with_bias(mask, position_bias)
     if isinstance(key, NewTokens):
         out = key.attend(query, options)
+    elif LATENTS in others:
+        out = attend_to_latents(others[LATENTS], module, query, key, value, options)
     else:
         out = attention(query, key, value, **options)
     return out.transpose(1, 2).contiguous(), None

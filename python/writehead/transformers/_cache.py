@@ -8,7 +8,9 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from writehead import KVCache
+from writehead.transformers._latent import LATENTS
 from writehead.transformers._layer import PagedLayer
+from writehead.transformers._unfit import NAME
 
 
 class PagedCache(Cache):
@@ -43,9 +45,12 @@ class PagedCache(Cache):
         trial: dict[str, Any] = settings | {"dtype": dtype or "f32"}
         KVCache(1, 1, **trial).close()  # refuses a bad setting now, and not inside the model
         layers: list[Any] = DynamicCache(config=config).layers
+        self._text_config = text = config.get_text_config(decoder=True)
+        latent_dims = getattr(text, "kv_lora_rank", None), getattr(text, "qk_rope_head_dim", None)
         for index, layer in enumerate(layers):
             if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer):
-                layers[index] = PagedLayer(getattr(layer, "sliding_window", None), settings)
+                window = getattr(layer, "sliding_window", None)
+                layers[index] = PagedLayer(window, latent_dims, settings)
         if not any(isinstance(layer, PagedLayer) for layer in layers):
             raise ValueError(f"{config.model_type} has no layer that a PagedCache can hold")
         super().__init__(layers=layers)
@@ -59,10 +64,20 @@ class PagedCache(Cache):
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> Any:
         layer = self.layers[layer_idx]
-        if isinstance(layer, PagedLayer):
-            self._check_in_step(layer_idx, layer.length + key_states.shape[2])
-            kwargs["undo"] = partial(self._undo_step, layer.length)
-        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        if not isinstance(layer, PagedLayer):
+            return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        self._check_in_step(layer_idx, layer.length + key_states.shape[2])
+        undo = partial(self._undo_step, layer.length)
+        new, _ = layer.update(key_states, value_states, undo=undo)
+        # Any other attention function would take the new latents for all that there are.
+        if (
+            layer.is_latent
+            and self._text_config._attn_implementation == NAME
+            and "kwargs" in kwargs
+        ):
+            kwargs["kwargs"][LATENTS] = new  # The model passes these on to its attention function.
+            return key_states, value_states
+        return new, new
 
     def _check_in_step(self, index: int, length: int) -> None:
         """A step brings each layer to the length of the one before."""

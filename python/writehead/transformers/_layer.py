@@ -1,6 +1,7 @@
 """One layer of a transformers cache, held in pages."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -21,23 +22,29 @@ class NewTokens:
     def __init__(
         self, layer: "PagedLayer", keys: Tensor, values: Tensor, undo: Callable[[], None]
     ) -> None:
-        self._layer, self._tensors, self._undo = layer, (keys, values), undo
+        self.layer, self._tensors, self._undo = layer, (keys, values), undo
         self._is_stored = False
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
-        """Later layers may read these keys too."""
-        inputs = (query, *self._tensors)
-        return TORCH.run("a PagedCache", lambda: self._attend(query, options), inputs)
+        read = partial(self.layer.attend, query, options)
+        return self.store_and_read(options["mask"], read, (query,))
 
-    def _attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
-        try:
-            if not self._is_stored:
-                self._layer.append(*self._tensors, options["mask"])
-                self._is_stored = True
-            return self._layer.attend(query, options)
-        except BaseException:
-            self._undo()
-            raise
+    def store_and_read(
+        self, mask: Tensor | None, read: Callable[[], Tensor], inputs: tuple[Tensor, ...]
+    ) -> Tensor:
+        """They are stored only once, as later layers may read these keys too."""
+
+        def step() -> Tensor:
+            try:
+                if not self._is_stored:
+                    self.layer.append(*self._tensors, mask)
+                    self._is_stored = True
+                return read()
+            except BaseException:
+                self._undo()
+                raise
+
+        return TORCH.run("a PagedCache", step, inputs + self._tensors)
 
     def to(self, device: torch.device) -> "NewTokens":
         return self if torch.device(device) == self._tensors[0].device else self._refuse()
@@ -46,7 +53,8 @@ class NewTokens:
     def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
         raise TypeError(
             'a PagedCache\'s keys and values can be read only by attn_implementation="writehead". '
-            "If that is set, this model works on them itself, and needs its default cache"
+            "If the cache's config has that, this model works on them itself, and needs its "
+            "default cache"
         )
 
     __torch_function__ = __getitem__ = __getattr__ = _refuse
@@ -67,20 +75,29 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     is_croppable = True
 
-    def __init__(self, window: int | None, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, window: int | None, latent_dims: tuple[Any, Any], settings: dict[str, Any]
+    ) -> None:
+        """If the model gives one head of latent_dims, those are MLA's latent and its rotary key."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.window, self.settings = window, settings
-        self.is_sliding = window is not None
+        self.window, self.latent_dims, self.settings = window, latent_dims, settings
+        self.is_sliding, self.is_latent = window is not None, False
         self.pages: KVCache | None = None
         self.length = 0
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        _, kv_heads, _, head_dim = key_states.shape
-        settings: dict[str, Any] = {**self.settings, "device": key_states.device}
-        settings["dtype"] = settings["dtype"] or key_states.dtype
-        self.pages = KVCache(
-            kv_heads, head_dim, value_dim=value_states.shape[3], window=self.window, **settings
-        )
+        (_, kv_heads, _, head_dim), value_dim = key_states.shape, value_states.shape[3]
+        self.is_latent = kv_heads == 1 and (head_dim, value_dim) == self.latent_dims
+        if self.is_latent:
+            head_dim, value_dim = head_dim + value_dim, head_dim
+        settings: dict[str, Any] = self.settings | {
+            "dtype": self.settings["dtype"] or key_states.dtype,
+            "device": key_states.device,
+            "latent": self.is_latent,
+            "window": self.window,
+        }
+        self.pages = KVCache(kv_heads, head_dim, value_dim=value_dim, **settings)
         self.is_initialized = True
 
     def update(
@@ -99,10 +116,12 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
 
     def append(self, keys: Tensor, values: Tensor, mask: Tensor | None) -> None:
         assert self.pages is not None
+        if self.is_latent:
+            keys = torch.cat([keys, values], 3)
         is_quantised = str(self.settings["dtype"]).endswith(("int8", "int4"))
         if is_quantised and mask is not None and keys.shape[2] > 1:
             keys = _without_padding(keys, mask)
-        self.pages.append(keys, values)
+        self.pages.append(keys, None if self.is_latent else values)
         self.length += keys.shape[2]
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:

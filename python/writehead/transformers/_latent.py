@@ -1,0 +1,53 @@
+"""MLA through pages.
+
+transformers caches a latent for each token, and at every step expands all of them into keys and
+values. A PagedCache gives such a model only the step's own latents to expand. The up-projections
+are absorbed into the queries and the output instead, so that the pages are read as they are.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from writehead import attention
+from writehead.transformers._layer import NewTokens
+
+# The keyword under which a step's NewTokens reach the attention function.
+LATENTS = "writehead_latents"
+
+
+def _up_projections(module: nn.Module, heads: int, value_dim: int) -> tuple[Tensor, Tensor]:
+    """Of the keys and of the values, each [heads, dim, rank]."""
+    up = getattr(module, "kv_b_proj", None)
+    if type(up) is not nn.Linear or up.bias is not None:
+        raise TypeError(
+            f"a PagedCache needs kv_b_proj to be a plain Linear, not a {type(up).__name__}: merge "
+            "its adapter, or use the default cache"
+        )
+    by_head = up.weight.view(heads, -1, up.in_features)
+    return by_head[:, :-value_dim], by_head[:, -value_dim:]
+
+
+def attend_to_latents(
+    new: NewTokens,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    options: dict[str, Any],
+) -> Tensor:
+    """key and value are the expanded forms of the new latents alone."""
+
+    def read() -> Tensor:
+        key_up, value_up = _up_projections(module, query.shape[1], value.shape[3])
+        if new.layer.length == key.shape[2]:  # They are all there are, and narrower than latents.
+            expanded: Tensor = attention(query, key, value, **options)
+            return expanded
+        plain, rotary = query[..., : key_up.shape[1]], query[..., key_up.shape[1] :]
+        absorbed = torch.cat([torch.einsum("bhtd,hdr->bhtr", plain, key_up), rotary], 3)
+        scale = query.shape[3] ** -0.5 if options["scale"] is None else options["scale"]
+        out = new.layer.attend(absorbed, options | {"scale": scale})
+        return torch.einsum("bhtr,hdr->bhtd", out, value_up)
+
+    return new.store_and_read(options["mask"], read, (query, key, value))
