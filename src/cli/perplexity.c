@@ -7,8 +7,7 @@
 #include "cli/commands.h"
 #include "cli/runner.h"
 #include "cli/text_file.h"
-#include "engine/sampler.h"
-#include "layer/rowwise.h"
+#include "engine/scores.h"
 
 enum { DEFAULT_CONTEXT = 2048, MAX_LOGIT_BYTES = 64 << 20 };
 
@@ -18,7 +17,6 @@ typedef struct reading {
     wh_cache *cache;
     wh_sequence *sequence;
     float *logits; /* [chunk][vocabulary] */
-    double loss;   /* the sum of the predicted tokens' negative log-probabilities */
 } reading;
 
 typedef struct score {
@@ -32,13 +30,12 @@ typedef struct score {
     int32_t *rows; /* [chunk]: 0, 1, 2... */
 
     reading ours, baseline;
-    int64_t tokens;    /* predicted so far */
-    int64_t total;     /* to predict */
-    double divergence; /* the sum of KL(baseline || ours) */
+    wh_scores sums;
+    int64_t total; /* to predict */
 } score;
 
-/* Appends ids[count] in one pass, and scores the token after each. */
-static wh_status read_chunk(const score *s, reading *r, const int32_t *ids, int32_t count) {
+/* Appends ids[count] in one pass, and keeps the logits after each. */
+static wh_status read_chunk(const score *s, const reading *r, const int32_t *ids, int32_t count) {
     wh_batch batch = {.count = 1,
                       .sequences = &r->sequence,
                       .token_counts = &count,
@@ -47,25 +44,15 @@ static wh_status read_chunk(const score *s, reading *r, const int32_t *ids, int3
                       .output_rows = s->rows,
                       .logits = r->logits,
                       .threads = s->runner.options.threads};
-    WH_TRY(wh_model_forward(s->runner.model, s->pass, &batch));
-    int vocabulary = s->runner.info->vocabulary;
-    for (int row = 0; row < count; row++) {
-        const float *logits = r->logits + (size_t)row * vocabulary;
-        r->loss -= logits[ids[row + 1]] - wh_log_sum_exp(logits, vocabulary);
-    }
-    if (isfinite(r->loss)) return WH_OK;
-    return WH_FAIL(WH_INVALID, "a logit is not a finite number; " WH_NOT_FINITE_CAUSES);
+    return wh_model_forward(s->runner.model, s->pass, &batch);
 }
 
 static wh_status score_chunk(score *s, const int32_t *ids, int count) {
     WH_TRY(read_chunk(s, &s->ours, ids, count));
-    s->tokens += count;
-    if (!s->baseline.cache) return WH_OK;
-    WH_TRY(read_chunk(s, &s->baseline, ids, count));
-    int vocabulary = s->runner.info->vocabulary;
-    for (size_t at = 0; at < (size_t)count * vocabulary; at += vocabulary)
-        s->divergence += wh_divergence(s->baseline.logits + at, s->ours.logits + at, vocabulary);
-    return WH_OK;
+    if (s->baseline.cache) WH_TRY(read_chunk(s, &s->baseline, ids, count));
+    wh_predictions p = {count, s->runner.info->vocabulary, ids + 1, s->ours.logits,
+                        s->baseline.logits};
+    return wh_score_predictions(&p, s->runner.options.threads, &s->sums);
 }
 
 /* Predicts each token of ids[count] but the first, from those before it. */
@@ -75,8 +62,9 @@ static wh_status score_window(score *s, const int32_t *ids, int count) {
     for (int done = 0; done < count - 1; done += s->chunk) {
         WH_TRY(score_chunk(s, ids + done, (int)wh_min(s->chunk, count - 1 - done)));
         char detail[32];
-        snprintf(detail, sizeof detail, "perplexity %.6g", exp(s->ours.loss / (double)s->tokens));
-        progress_show(&s->runner.progress, "scoring", s->tokens, s->total, detail);
+        snprintf(detail, sizeof detail, "perplexity %.6g",
+                 exp(s->sums.loss / (double)s->sums.tokens));
+        progress_show(&s->runner.progress, "scoring", s->sums.tokens, s->total, detail);
     }
     return WH_OK;
 }
@@ -140,18 +128,18 @@ static double bytes_ratio(const score *s) {
 }
 
 static wh_status print_json(const score *s) {
-    double tokens = (double)s->tokens;
+    double tokens = (double)s->sums.tokens;
     /* clang-format off */
     json_t *result = json_pack("{sf sI sI si ss}",
-        "perplexity", exp(s->ours.loss / tokens),
-        "tokens", (json_int_t)s->tokens,
+        "perplexity", exp(s->sums.loss / tokens),
+        "tokens", (json_int_t)s->sums.tokens,
         "file_tokens", (json_int_t)s->id_count,
         "context", s->context,
         "kv", cli_format_kv_types(s->ours.kv).text);
     if (s->baseline.cache && json_object_update_new(result, json_pack("{ss sf sf sf}",
         "baseline_kv", cli_format_kv_types(s->baseline.kv).text,
-        "baseline_perplexity", exp(s->baseline.loss / tokens),
-        "kl", s->divergence / tokens,
+        "baseline_perplexity", exp(s->sums.reference_loss / tokens),
+        "kl", s->sums.divergence / tokens,
         "bytes_ratio", bytes_ratio(s))) != 0) {
         json_decref(result);
         result = NULL;
@@ -161,14 +149,15 @@ static wh_status print_json(const score *s) {
 }
 
 static wh_status print_text(const score *s) {
-    double tokens = (double)s->tokens;
-    printf("perplexity %.4f over %lld tokens, in windows of %d\n", exp(s->ours.loss / tokens),
-           (long long)s->tokens, s->context);
+    double tokens = (double)s->sums.tokens;
+    printf("perplexity %.4f over %lld tokens, in windows of %d\n", exp(s->sums.loss / tokens),
+           (long long)s->sums.tokens, s->context);
     if (s->baseline.cache)
         printf("%s against %s: perplexity %+.2f%% from %.4f, mean KL %.3g, %.1f%% of the bytes\n",
                cli_format_kv_types(s->ours.kv).text, cli_format_kv_types(s->baseline.kv).text,
-               100 * expm1((s->ours.loss - s->baseline.loss) / tokens),
-               exp(s->baseline.loss / tokens), s->divergence / tokens, 100 * bytes_ratio(s));
+               100 * expm1((s->sums.loss - s->sums.reference_loss) / tokens),
+               exp(s->sums.reference_loss / tokens), s->sums.divergence / tokens,
+               100 * bytes_ratio(s));
     return WH_OK;
 }
 

@@ -9,9 +9,7 @@
 #include "base/clock.h"
 #include "base/median.h"
 #include "base/memory.h"
-#include "base/parallel.h"
-#include "engine/sampler.h"
-#include "layer/rowwise.h"
+#include "engine/scores.h"
 #include "model/model.h"
 #include "model/stages.h"
 
@@ -28,23 +26,10 @@ typedef struct scoring {
     wh_buffer logits, reference_logits; /* [CHUNK][vocabulary] */
     wh_buffer scratch;                  /* for the head */
 
-    const int32_t *ids; /* the chunk's */
-    double losses[CHUNK], divergences[CHUNK];
-    int64_t tokens; /* predicted so far */
-    double loss, divergence;
+    wh_scores sums;
     int steps;
     double step_seconds[DECODE_STEPS];
 } scoring;
-
-static void score_row(void *context, int64_t row, int worker) {
-    (void)worker;
-    scoring *s = context;
-    int vocabulary = s->model->info.vocabulary;
-    const float *logits = (const float *)s->logits.data + row * vocabulary;
-    const float *reference = (const float *)s->reference_logits.data + row * vocabulary;
-    s->losses[row] = wh_log_sum_exp(logits, vocabulary) - logits[s->ids[row + 1]];
-    s->divergences[row] = s->is_reference ? 0 : wh_divergence(reference, logits, vocabulary);
-}
 
 /* Appends ids[count] in one pass, and scores the token after each. */
 static wh_status score_chunk(scoring *s, const int32_t *ids, int32_t count, double *seconds) {
@@ -56,23 +41,17 @@ static wh_status score_chunk(scoring *s, const int32_t *ids, int32_t count, doub
     WH_TRY(wh_model_forward(s->model, s->pass, &batch));
     *seconds = wh_seconds() - start;
 
-    float *reference = s->judge->reference + s->tokens * hidden;
+    float *reference = s->judge->reference + s->sums.tokens * hidden;
     if (s->is_reference)
         memcpy(reference, wh_pass_head_inputs(s->pass), (size_t)count * hidden * sizeof(float));
     else
         wh_linear_apply(s->model->weights->head, reference, count, s->reference_logits.data,
                         s->scratch.data, threads);
-    s->ids = ids;
-    wh_parallel_for(threads, count, score_row, s);
-    for (int i = 0; i < count; i++) {
-        s->loss += s->losses[i];
-        s->divergence += s->divergences[i];
-    }
-    if (!isfinite(s->loss))
-        return WH_FAIL(WH_INVALID, "%s: a logit is not a finite number; " WH_NOT_FINITE_CAUSES,
-                       s->stage);
-    s->tokens += count;
-    wh_watcher_show(s->judge->watcher, s->stage, s->tokens, wh_judge_tokens(s->judge));
+    wh_predictions p = {count, s->model->info.vocabulary, ids + 1, s->logits.data,
+                        s->is_reference ? NULL : s->reference_logits.data};
+    wh_status status = wh_score_predictions(&p, threads, &s->sums);
+    if (status != WH_OK) return WH_FAIL(status, "%s: %s", s->stage, wh_last_error());
+    wh_watcher_show(s->judge->watcher, s->stage, s->sums.tokens, wh_judge_tokens(s->judge));
     return WH_OK;
 }
 
@@ -119,9 +98,9 @@ static wh_status score(scoring *s, wh_type kv_type, wh_quality *quality) {
     wh_cache_size size;
     WH_TRY(wh_model_describe_cache(s->model, kv_type, kv_type, &cache));
     WH_TRY(wh_cache_measure(&cache, 1, 0, &size));
-    double tokens = (double)s->tokens, step = wh_median(s->step_seconds, s->steps);
-    *quality = (wh_quality){kv_type, size.token_bytes, fmin(exp(s->loss / tokens), DBL_MAX),
-                            s->divergence / tokens, 1 / fmax(step, 1e-9)};
+    double tokens = (double)s->sums.tokens, step = wh_median(s->step_seconds, s->steps);
+    *quality = (wh_quality){kv_type, size.token_bytes, fmin(exp(s->sums.loss / tokens), DBL_MAX),
+                            s->sums.divergence / tokens, 1 / fmax(step, 1e-9)};
     return WH_OK;
 }
 

@@ -154,6 +154,10 @@ int32_t wh_sampler_draw(const wh_sampler *sampler, uint64_t *random) {
     return shorter(sampler->cut, wh_cut_at_weight(&sampler->ranking, weight)).last;
 }
 
+double wh_sampler_log_total(const wh_sampler *sampler, const float *logits) {
+    return sampler->ranking.kernels->log_sum_exp(logits, sampler->ranking.vocabulary);
+}
+
 int wh_sampler_top(wh_sampler *sampler, const float *logits, double log_total, int count,
                    wh_logprob *top) {
     wh_ranking *r = &sampler->ranking;

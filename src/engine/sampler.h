@@ -29,8 +29,11 @@ wh_status wh_sampler_prepare(wh_sampler *sampler, const wh_sampling *sampling, w
 /* A token from that distribution. Each choice has its own `random`. */
 int32_t wh_sampler_draw(const wh_sampler *sampler, uint64_t *random);
 
+/* The log of the sum of e ^ logit. */
+double wh_sampler_log_total(const wh_sampler *sampler, const float *logits);
+
 /* Writes the `count` likeliest tokens to top, or as many as have a finite logit, and counts them.
- * log_total is the finite log of the sum of e ^ logit. This undoes wh_sampler_prepare. */
+ * log_total must be finite. This undoes wh_sampler_prepare. */
 int wh_sampler_top(wh_sampler *sampler, const float *logits, double log_total, int count,
                    wh_logprob *top);
 

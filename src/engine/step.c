@@ -9,7 +9,6 @@
 #include "engine/prompt_snapshot.h"
 #include "engine/request.h"
 #include "engine/schedule.h"
-#include "layer/rowwise.h"
 
 /* A row whose logits are wanted, and what was made of them. */
 typedef struct output {
@@ -144,7 +143,7 @@ static wh_status read_logits(const step *s, int64_t index, wh_sampler *sampler) 
     float *logits = s->logits + index * engine->model_info->vocabulary;
 
     bool with_logprobs = is_scored(o) || desc->logprobs;
-    double log_total = with_logprobs ? wh_log_sum_exp(logits, engine->model_info->vocabulary) : 0;
+    double log_total = with_logprobs ? wh_sampler_log_total(sampler, logits) : 0;
     if (is_scored(o)) {
         int32_t id = o->choice->tokens[o->position];
         o->tokens[0] = (wh_logprob){id, logits[id] - log_total};

@@ -96,7 +96,6 @@ typedef struct wh_kernels {
     void (*add)(const float *x, const float *addend, int width, float *y);
     void (*normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
     void (*activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
-    double (*log_sum_exp)(const float *x, int count);
     void (*rotate)(float *x, const float *cosines, const float *sines, int pairs, bool interleaved);
 
     const wh_logit_kernels *logits;

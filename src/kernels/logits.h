@@ -1,4 +1,4 @@
-/* The kernels that a sampler runs over one row of logits, x[count]. */
+/* The kernels that sampling and scoring run over one row of logits, x[count]. */
 #ifndef WH_KERNELS_LOGITS_H
 #define WH_KERNELS_LOGITS_H
 
@@ -19,6 +19,10 @@ typedef struct wh_logit_kernels {
     wh_tally (*tally)(const float *x, const float *weights, int count, float low);
     /* Lists the tokens above `low` and not above `high`, in order, and counts them. */
     int (*gather)(const float *x, int count, float low, float high, int32_t *ids);
+    /* log(sum(e ^ x)); it is not finite if the highest is not. */
+    double (*log_sum_exp)(const float *x, int count);
+    /* KL(p || q) in nats, given each row's log_sum_exp. */
+    double (*divergence)(const float *p, const float *q, int count, double p_total, double q_total);
 } wh_logit_kernels;
 
 #endif

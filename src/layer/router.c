@@ -4,10 +4,10 @@
 #include <math.h>
 #include <string.h>
 
-#include "layer/rowwise.h"
+#include "kernels/kernels.h"
 
 static void score(const wh_routing *r, float *x) {
-    double total = r->sigmoid ? 0 : wh_log_sum_exp(x, r->experts);
+    double total = r->sigmoid ? 0 : wh_chosen_kernels()->logits->log_sum_exp(x, r->experts);
     for (int e = 0; e < r->experts; e++)
         x[e] = r->sigmoid ? 1 / (1 + expf(-x[e])) : expf((float)(x[e] - total));
 }

@@ -1,8 +1,6 @@
 /* Runs the row kernels over a batch. */
 #include "layer/rowwise.h"
 
-#include <math.h>
-
 #include "kernels/kernels.h"
 #include "layer/spread.h"
 
@@ -40,17 +38,4 @@ static void add_row(void *context, int64_t row) {
 
 void wh_add_rows(float *x, const float *addend, int64_t rows, int width, int threads) {
     wh_spread_rows(rows, width, threads, add_row, &(adding){wh_chosen_kernels(), x, addend, width});
-}
-
-double wh_log_sum_exp(const float *x, int count) {
-    return wh_chosen_kernels()->log_sum_exp(x, count);
-}
-
-double wh_divergence(const float *p, const float *q, int count) {
-    double p_total = wh_log_sum_exp(p, count), q_total = wh_log_sum_exp(q, count), sum = 0;
-    for (int i = 0; i < count; i++) {
-        double log_p = p[i] - p_total, log_q = q[i] - q_total;
-        if (log_p > -INFINITY) sum += exp(log_p) * (log_p - log_q);
-    }
-    return fmax(sum, 0); /* rounding can leave it just below */
 }

@@ -15,10 +15,4 @@ WH_PRIVATE_API void wh_add_and_normalize(const wh_norm *norm, float *x, const fl
 WH_PRIVATE_API void wh_add_rows(float *x, const float *addend, int64_t rows, int width,
                                 int threads);
 
-/* log(sum(exp(x[count]))) */
-WH_PRIVATE_API double wh_log_sum_exp(const float *x, int count);
-
-/* KL(p || q) in nats, from their logits[count]. */
-double wh_divergence(const float *p, const float *q, int count);
-
 #endif

@@ -82,7 +82,6 @@ void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states);
 void KERNEL(add)(const float *x, const float *addend, int width, float *y);
 void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
 void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
-double KERNEL(log_sum_exp)(const float *x, int count);
 void KERNEL(rotate)(float *x, const float *cosines, const float *sines, int pairs,
                     bool interleaved);
 

@@ -1,4 +1,4 @@
-/* Passes over a row of logits, for choosing tokens. */
+/* Passes over a row of logits, for choosing and scoring tokens. */
 #include <float.h>
 #include <math.h>
 
@@ -7,6 +7,7 @@
 
 /* A block's vectors are independent of each other, which hides the instructions' latency. */
 enum { WAYS = 4, BLOCK = WAYS * VEC_LANES };
+enum { RUN = 16 * BLOCK }; /* terms summed in f32 before they join a total */
 
 /* The block at `start`. One that passes the row's end is copied, and padded with -infinity. */
 VEC_INLINE const float *block_at(const float *x, int start, int count, float *padded) {
@@ -16,6 +17,8 @@ VEC_INLINE const float *block_at(const float *x, int start, int count, float *pa
 }
 
 VEC_INLINE vec masked(ivec mask, vec x) { return (vec)(mask & (ivec)x); }
+
+VEC_INLINE float sum_of_ways(const vec *x) { return vec_sum_of((x[0] + x[1]) + (x[2] + x[3])); }
 
 VEC_INLINE bool any(ivec mask) { return vec_max_of(masked(mask, vec_splat(1))) > 0; }
 
@@ -46,7 +49,6 @@ static void weigh(const float *x, int count, float highest, double temperature, 
 }
 
 static wh_tally tally(const float *x, const float *weights, int count, float low) {
-    enum { RUN = 16 * BLOCK }; /* terms summed in f32 before they join the total */
     float padded[2][BLOCK];
     wh_tally total = {0};
     for (int run = 0; run < count; run += RUN) {
@@ -62,7 +64,7 @@ static wh_tally tally(const float *x, const float *weights, int count, float low
             }
         }
         total.count += (int)vec_sum_of(__builtin_convertvector(counts, vec));
-        total.weight += vec_sum_of((sums[0] + sums[1]) + (sums[2] + sums[3]));
+        total.weight += sum_of_ways(sums);
     }
     return total;
 }
@@ -86,4 +88,46 @@ static int gather(const float *x, int count, float low, float high, int32_t *ids
     return found;
 }
 
-const wh_logit_kernels KERNEL(logit_kernels) = {find_highest, weigh, tally, gather};
+static double log_sum_exp(const float *x, int count) {
+    float padded[BLOCK], highest = find_highest(x, count);
+    if (!isfinite(highest)) return highest;
+    double total = 0;
+    for (int run = 0; run < count; run += RUN) {
+        vec sums[WAYS] = {0};
+        for (int start = run; start < count && start < run + RUN; start += BLOCK) {
+            const float *block = block_at(x, start, count, padded);
+            UNROLLED_FOR (int way = 0; way < WAYS; way++)
+                sums[way] += exp2_for_f32((vec_load(block + way * VEC_LANES) - highest) * LOG2_E);
+        }
+        total += sum_of_ways(sums);
+    }
+    return highest + log(total);
+}
+
+/* The mean of p - q under p, less the gap between their totals. That is taken from each term, as
+ * near as f32 can, so that a small result is not the difference of large sums. */
+static double divergence(const float *p, const float *q, int count, double p_total,
+                         double q_total) {
+    float padded[2][BLOCK], shift = (float)p_total, gap = (float)(p_total - q_total);
+    double weight = 0, sum = 0;
+    for (int run = 0; run < count; run += RUN) {
+        vec weights[WAYS] = {0}, sums[WAYS] = {0};
+        for (int start = run; start < count && start < run + RUN; start += BLOCK) {
+            const float *ps = block_at(p, start, count, padded[0]);
+            const float *qs = block_at(q, start, count, padded[1]);
+            UNROLLED_FOR (int way = 0; way < WAYS; way++) {
+                vec logits = vec_load(ps + way * VEC_LANES);
+                vec lead = logits - vec_load(qs + way * VEC_LANES) - gap;
+                vec chance = exp2_for_f32((logits - shift) * LOG2_E);
+                weights[way] += chance;
+                sums[way] += masked(chance > 0, chance * lead);
+            }
+        }
+        weight += sum_of_ways(weights);
+        sum += sum_of_ways(sums);
+    }
+    return sum / weight + (gap - (p_total - q_total));
+}
+
+const wh_logit_kernels KERNEL(logit_kernels) = {find_highest, weigh,       tally,
+                                                gather,       log_sum_exp, divergence};

@@ -70,24 +70,6 @@ void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int 
     }
 }
 
-double KERNEL(log_sum_exp)(const float *x, int count) {
-    enum { RUN = 256 }; /* terms summed in f32 before they join the total */
-    vec lowest = vec_splat(-INFINITY), most = lowest;
-    for (int i = 0; i < count; i += VEC_LANES)
-        most = vec_max(vec_select(vec_lanes(0, count - i), load(x, i, count), lowest), most);
-    float largest = vec_max_of(most), shift = largest == -INFINITY ? 0 : largest;
-    double total = 0;
-    for (int run = 0; run < count; run += RUN) {
-        vec sums = {0};
-        for (int i = run; i < count && i < run + RUN; i += VEC_LANES) {
-            vec exponent = (load(x, i, count) - shift) * LOG2_E;
-            sums += exp2_for_f32(vec_select(vec_lanes(0, count - i), exponent, lowest));
-        }
-        total += vec_sum_of(sums);
-    }
-    return shift + log(total);
-}
-
 VEC_INLINE void rotate(float *restrict x, const float *cosines, const float *sines, int pairs,
                        int64_t stride, int64_t partner) {
     for (int64_t i = 0; i < pairs; i++) {

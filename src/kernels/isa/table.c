@@ -27,7 +27,6 @@ const wh_kernels KERNEL(kernels) = {
     .add = KERNEL(add),
     .normalize = KERNEL(normalize),
     .activate = KERNEL(activate),
-    .log_sum_exp = KERNEL(log_sum_exp),
     .rotate = KERNEL(rotate),
     .logits = &KERNEL(logit_kernels),
     .only_multiply = KERNEL(only_multiply),
