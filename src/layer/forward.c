@@ -129,29 +129,45 @@ static void rotate_token(void *context, int64_t token) {
                             wh_row_of(p->queries, token, 0), WH_F32, heads * dim);
 }
 
-static wh_status attend(const pass *p, int cache_layer) {
+/* Makes the queries, keys and values, and appends the last two. *kv is what the queries see. */
+static wh_status project(pass *p, int cache_layer, const float *x, wh_kv *kv) {
     const wh_step *step = p->step;
     const wh_layer_shape *s = &step->shape;
+    WH_TRY(check_step(p->layer, step));
+    if (step->cached) WH_TRY(check_cache(p, cache_layer));
+    wh_linear_apply(p->layer->in, x, step->tokens, step->projected, step->scratch, step->threads);
+    if (s->kv_rank) absorb_queries(p);
+    wh_spread_rows(step->tokens, p->queries.stride, step->threads, rotate_token, p);
+
+    wh_tensor k = {.data = step->projected + wh_keys_offset(s),
+                   .token_stride = wh_projected_width(s)};
+    wh_tensor v = k;
+    if (!s->kv_rank) v.data = step->projected + wh_values_offset(s);
+    *kv = (wh_kv){.k = k, .v = v};
+    if (!step->cached) return WH_OK;
+    *kv = (wh_kv){.sequences = step->sequences, .layer = cache_layer};
+    wh_new_tokens tokens = {.batch = step->batch,
+                            .token_counts = step->token_counts,
+                            .k = k,
+                            .v = v,
+                            .threads = step->threads};
+    return wh_cache_append(step->sequences, cache_layer, &tokens);
+}
+
+static wh_status attend(const pass *p, const wh_kv *kv) {
+    const wh_step *step = p->step;
     wh_tensor q = {.data = p->queries.data, .token_stride = p->queries.stride};
     if (p->query_type == WH_BF16) q = (wh_tensor){.data = step->scratch, .type = WH_BF16};
-    wh_kv kv = {
-        .k = {.data = step->projected + wh_keys_offset(s), .token_stride = wh_projected_width(s)}};
-    kv.v = kv.k;
-    if (!s->kv_rank) kv.v.data = step->projected + wh_values_offset(s);
-    if (step->cached) {
-        wh_new_tokens tokens = {.batch = step->batch,
-                                .token_counts = step->token_counts,
-                                .k = kv.k,
-                                .v = kv.v,
-                                .threads = step->threads};
-        WH_TRY(wh_cache_append(step->sequences, cache_layer, &tokens));
-        kv = (wh_kv){.sequences = step->sequences, .layer = cache_layer};
-    }
     wh_extras extras = {step->mask, p->layer->alibi_slopes, p->layer->sinks, NULL};
-    wh_status status = wh_plan_run(step->plan, &q, &kv, &(wh_tensor){.data = step->mixed}, &extras);
+    wh_status status = wh_plan_run(step->plan, &q, kv, &(wh_tensor){.data = step->mixed}, &extras);
     for (int b = 0; status != WH_OK && step->cached && b < step->batch; b++)
         wh_sequence_truncate(step->sequences[b], step->key_counts[b] - step->token_counts[b]);
     return status;
+}
+
+static pass pass_of(const wh_layer *layer, const wh_step *step) {
+    wh_rows projected = {step->projected, wh_projected_width(&layer->shape), layer->shape.head_dim};
+    return (pass){wh_chosen_kernels(), layer, step, projected, projected, WH_F32};
 }
 
 wh_status wh_layer_forward(const wh_layer *layer, wh_step *step, int cache_layer, const float *x,
@@ -160,17 +176,16 @@ wh_status wh_layer_forward(const wh_layer *layer, wh_step *step, int cache_layer
     WH_REQUIRE(step);
     WH_REQUIRE(x);
     WH_REQUIRE(y);
-    const wh_layer_shape *s = &layer->shape;
-    wh_rows projected = {step->projected, wh_projected_width(s), s->head_dim};
-    pass p = {wh_chosen_kernels(), layer, step, projected, projected, WH_F32};
-    WH_TRY(check_step(layer, step));
-    if (step->cached) WH_TRY(check_cache(&p, cache_layer));
-
-    wh_linear_apply(layer->in, x, step->tokens, step->projected, step->scratch, step->threads);
-    if (s->kv_rank) absorb_queries(&p);
-    wh_spread_rows(step->tokens, p.queries.stride, step->threads, rotate_token, &p);
-    WH_TRY(attend(&p, cache_layer));
-    const float *heads = s->kv_rank ? expand_outputs(layer, step) : step->mixed;
+    pass p = pass_of(layer, step);
+    wh_kv kv;
+    WH_TRY(project(&p, cache_layer, x, &kv));
+    WH_TRY(attend(&p, &kv));
+    const float *heads = layer->shape.kv_rank ? expand_outputs(layer, step) : step->mixed;
     wh_linear_apply(layer->out, heads, step->tokens, y, step->scratch, step->threads);
     return WH_OK;
+}
+
+wh_status wh_layer_append(const wh_layer *layer, wh_step *step, int cache_layer, const float *x) {
+    pass p = pass_of(layer, step);
+    return project(&p, cache_layer, x, &(wh_kv){0});
 }

@@ -49,6 +49,10 @@ struct wh_layer {
 WH_PRIVATE_API wh_status wh_layer_create_in(const wh_store *store, const wh_layer_desc *desc,
                                             wh_layer **layer);
 
+/* All that wh_layer_forward does to the cache, for a caller that has no use for y. */
+WH_PRIVATE_API wh_status wh_layer_append(const wh_layer *layer, wh_step *step, int cache_layer,
+                                         const float *x);
+
 struct wh_step {
     bool prepared;
     wh_layer_shape shape;

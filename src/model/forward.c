@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/parallel.h"
 #include "base/sizes.h"
+#include "layer/layer.h"
 #include "layer/rowwise.h"
 #include "model/alibi.h"
 #include "model/model.h"
@@ -182,10 +183,11 @@ static wh_status run(const wh_model *model, wh_pass *pass, const wh_batch *batch
         const float *addend = layer > 0 || weights->positions ? branch : NULL;
         wh_add_and_normalize(&block->attention_norm, residual, addend, rows, branch, threads);
         wh_step *step = pass->steps[wh_reach_of(a, layer)];
+        bool last = layer == a->layers - 1;
+        if (last && !batch->outputs) return wh_layer_append(block->attention, step, layer, branch);
         WH_TRY(wh_layer_forward(block->attention, step, layer, branch, attended));
 
-        if (layer == a->layers - 1) { /* no row reads another from here on */
-            if (batch->outputs == 0) return WH_OK;
+        if (last) { /* no row reads another from here on */
             keep_outputs(batch, residual, a->hidden);
             keep_outputs(batch, branch, a->hidden);
             if (attended != branch) keep_outputs(batch, attended, a->hidden);
