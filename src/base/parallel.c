@@ -95,6 +95,14 @@ typedef struct team {
 } team;
 
 static _Thread_local team *led;
+static _Thread_local wh_reading *upcoming; /* [WH_READINGS]; NULL outside a team */
+
+void wh_read_while_waiting(wh_reading next, wh_reading after) {
+    if (!upcoming) return;
+    if (next.start == upcoming[1].start) next.done = upcoming[1].done;
+    upcoming[0] = next;
+    upcoming[1] = after;
+}
 
 static void post(team *t, loop l) {
     l.workers = t->workers;
@@ -104,7 +112,7 @@ static void post(team *t, loop l) {
 
 static void stand_by(team *t, int worker) {
     for (int loops = 1;; loops++) {
-        wh_progress_await(&t->posted, loops);
+        wh_progress_await_reading(&t->posted, loops, upcoming);
         if (!t->latest.body) return;
         do_part(t->latest, &t->taken, worker);
         atomic_fetch_add_explicit(&t->finished, 1, memory_order_release);
@@ -116,7 +124,7 @@ static int64_t run_on_team(team *t, loop l) {
     if (l.count > t->workers) atomic_store_explicit(&t->taken, 0, memory_order_relaxed);
     post(t, l);
     int64_t own_work = do_part(t->latest, &t->taken, 0);
-    wh_progress_await(&t->finished, t->loops * (t->workers - 1));
+    wh_progress_await_reading(&t->finished, t->loops * (t->workers - 1), upcoming);
     led = t;
     return own_work;
 }
@@ -135,6 +143,18 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
     note_loss(start, end, end - start - own_work * wh_min(threads, count));
 }
 
+/* Returns the nanoseconds that the work took. */
+static int64_t lead(team *t, void (*work)(void *context), void *context) {
+    t->workers = omp_get_num_threads();
+    led = t;
+    int64_t begun = wh_nanoseconds();
+    work(context);
+    int64_t working = wh_nanoseconds() - begun;
+    led = NULL;
+    post(t, (loop){0});
+    return working;
+}
+
 void wh_with_team(int threads, void (*work)(void *context), void *context) {
     int64_t start = wh_nanoseconds(), working = 0;
     if (threads <= 1 || led || start < stalled.alone_until) {
@@ -143,16 +163,12 @@ void wh_with_team(int threads, void (*work)(void *context), void *context) {
     }
     team t = {.threads = threads};
 #pragma omp parallel num_threads(threads)
-    if (omp_get_thread_num() == 0) {
-        t.workers = omp_get_num_threads();
-        led = &t;
-        int64_t begun = wh_nanoseconds();
-        work(context);
-        working = wh_nanoseconds() - begun;
-        led = NULL;
-        post(&t, (loop){0});
-    } else {
-        stand_by(&t, omp_get_thread_num());
+    {
+        wh_reading readings[WH_READINGS] = {0}, *outer = upcoming;
+        upcoming = readings;
+        if (omp_get_thread_num() == 0) working = lead(&t, work, context);
+        else stand_by(&t, omp_get_thread_num());
+        upcoming = outer;
     }
     int64_t end = wh_nanoseconds();
     note_loss(start, end, end - start - working);

@@ -17,6 +17,10 @@ WH_PRIVATE_API void wh_parallel_for(int threads, int64_t count, wh_loop_body *bo
  * Such a loop starts several times sooner, which counts where each takes microseconds. */
 WH_PRIVATE_API void wh_with_team(int threads, void (*work)(void *context), void *context);
 
+/* In a team, names the memory that this thread will need next and after that, for it to read
+ * whenever it has to wait. It must stay readable until the team ends. */
+void wh_read_while_waiting(wh_reading next, wh_reading after);
+
 /* Checks a descriptor's thread count, and replaces 0 by the default. */
 WH_PRIVATE_API wh_status wh_resolve_threads(int requested, int *threads);
 

@@ -15,8 +15,15 @@ static inline void wh_progress_set(wh_progress *progress, int count) {
 
 void wh_progress_await(wh_progress *progress, int count);
 
-/* Names what this thread will read next, for it to prefetch whenever it has to wait. The memory is
- * never dereferenced, so it may be freed meanwhile. */
-void wh_prefetch_when_waiting(const char *start, int64_t bytes);
+/* Memory that is worth bringing into the CPU's cache. */
+typedef struct wh_reading {
+    const char *start;
+    int64_t bytes, done;
+} wh_reading;
+
+enum { WH_READINGS = 2 };
+
+/* Waits too, and meanwhile goes on with readings[WH_READINGS], in order. */
+void wh_progress_await_reading(wh_progress *progress, int count, wh_reading *readings);
 
 #endif

@@ -20,13 +20,9 @@ typedef struct mixing {
     int64_t *ends;       /* [experts]: of each one's slots */
     wh_linear_run *runs; /* [up, down][experts] */
     float *routed;       /* [slots][hidden]: what goes into the experts, and comes out */
-    float *raised;       /* [rows or slots][the width of `up`] */
+    float *raised;       /* [rows or slots][the MLP's or an expert's width] */
     void *scratch;       /* for the matrices */
 } mixing;
-
-static int64_t raised_width(const wh_feed_forward_shape *s, int width) {
-    return (s->gated ? 2 : 1) * (int64_t)width;
-}
 
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 
@@ -39,10 +35,9 @@ static size_t lay_out(const wh_feed_forward_shape *s, int64_t rows, char *memory
     size_t ends = wh_carve(&bytes, s->routing.experts, sizeof(int64_t));
     size_t runs = wh_carve(&bytes, s->routing.experts, 2 * sizeof(wh_linear_run));
     size_t routed = wh_carve(&bytes, slot_count, s->hidden * sizeof(float));
-    size_t raised = wh_carve(&bytes,
-                             larger(wh_size_mul(rows, raised_width(s, s->width)),
-                                    wh_size_mul(slot_count, raised_width(s, s->expert_width))),
-                             sizeof(float));
+    size_t raised = wh_carve(
+        &bytes, larger(wh_size_mul(rows, s->width), wh_size_mul(slot_count, s->expert_width)),
+        sizeof(float));
     size_t scratch =
         wh_carve(&bytes, 1,
                  larger(wh_linear_scratch_bytes((int)wh_max(s->hidden, s->width), rows),
@@ -67,9 +62,9 @@ size_t wh_feed_forward_scratch_bytes(const wh_feed_forward_shape *shape, int64_t
 /* x = W_down f(W_up x) */
 static void apply_shared(const mixing *m) {
     const wh_feed_forward *f = m->f;
-    wh_linear_apply(f->shared.up, m->x, m->rows, m->raised, m->scratch, m->threads);
-    wh_linear_apply_activated(f->shared.down, f->shape.activation, f->shape.gated, m->raised,
-                              m->rows, m->x, m->scratch, m->threads);
+    wh_linear_apply_activated(f->shared.up, f->shape.activation, f->shape.gated, m->x, m->rows,
+                              m->raised, m->scratch, m->threads);
+    wh_linear_apply(f->shared.down, m->raised, m->rows, m->x, m->scratch, m->threads);
 }
 
 static void route_row(void *context, int64_t row) {
@@ -109,9 +104,9 @@ static void apply_experts(const mixing *m) {
         ups[count] = (wh_linear_run){m->f->experts[e].up, start, m->ends[e] - start};
         downs[count++] = (wh_linear_run){m->f->experts[e].down, start, m->ends[e] - start};
     }
-    wh_linear_apply_runs(ups, count, NULL, false, m->routed, m->raised, m->scratch, m->threads);
-    wh_linear_apply_runs(downs, count, &s->activation, s->gated, m->raised, m->routed, m->scratch,
+    wh_linear_apply_runs(ups, count, &s->activation, s->gated, m->routed, m->raised, m->scratch,
                          m->threads);
+    wh_linear_apply_runs(downs, count, NULL, false, m->raised, m->routed, m->scratch, m->threads);
 }
 
 /* Adds the experts' outputs in the order of the row's own choices. */

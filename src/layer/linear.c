@@ -5,15 +5,14 @@
 #include "layer/spread.h"
 
 enum {
-    BLOCK_ROWS = 144,    /* rows that share one pass over the weights */
-    SOME_ROWS = 32,      /* so few that their outputs can be fetched all at once */
-    FEW_ROWS = 12,       /* so few that reading the weights takes the time */
-    SLICE_BYTES = 32768, /* of a tile, held in the CPU's cache across those rows */
-    MAX_SLICE_DEPTH = 3 * (SLICE_BYTES / WH_TILE / sizeof(uint16_t)),
-    NEXT_MATRIX_BYTES = 256 << 10, /* that a thread may prefetch while it waits */
-    MIN_PARALLEL_COST = 1 << 16,   /* weights x rows */
+    BLOCK_ROWS = 144,             /* rows that share one pass over the weights */
+    SOME_ROWS = 32,               /* so few that their outputs can be fetched all at once */
+    FEW_ROWS = 12,                /* so few that reading the weights takes the time */
+    SLICE_BYTES = 32768,          /* of a tile, held in the CPU's cache across those rows */
+    READ_AHEAD_BYTES = 512 << 10, /* that a thread may read while it waits */
+    FEW_THREADS = 4,
+    MIN_PARALLEL_COST = 1 << 16, /* weights x rows */
 };
-_Static_assert((int)WH_GROUP <= (int)MAX_SLICE_DEPTH, "an int8 matrix's slices are its groups");
 
 /* Enough for f32 operands, and so for narrower ones with their padding and their factors. */
 size_t wh_linear_scratch_bytes(int inputs, int64_t rows) {
@@ -24,7 +23,7 @@ size_t wh_linear_scratch_bytes(int inputs, int64_t rows) {
 typedef struct application {
     const wh_linear *linear;
     wh_rows x, y;
-    const wh_activation *f; /* NULL: x is taken as it is */
+    const wh_activation *f; /* of the outputs, or NULL */
     bool gated;
     int64_t rows, blocks;
     int slices, slice_depth;
@@ -50,11 +49,6 @@ static void copy_slice(const application *a, int head, int slice, int64_t row) {
     const wh_kernels *kernels = a->linear->kernels;
     const float *x = wh_row_of(a->x, row, head) + slice * a->slice_depth;
     int depth = depth_of(a, slice);
-    _Alignas(WH_LINE) float activated[MAX_SLICE_DEPTH];
-    if (a->f) {
-        kernels->activate(*a->f, x, a->gated ? x + a->linear->inputs : NULL, depth, activated);
-        x = activated;
-    }
     int64_t index = index_of(a, head, slice, row);
     char *operand = operand_at(a, index);
     if (a->operand_type == WH_INT8) {
@@ -129,30 +123,45 @@ static void multiply_tile(const application *a, int head, int index, int64_t fir
     }
 }
 
-/* One of [blocks][heads][tiles]. Where it can, the micro-kernel writes y itself, so that the misses
- * hide behind its arithmetic. */
-static void apply_tile(void *context, int64_t number) {
+/* A tile, or a gate's with the one that it multiplies, against a block of rows. */
+static int pieces_of(const application *a) { return a->linear->tile_count >> a->gated; }
+
+static void add_bias(const wh_linear *linear, int index, int rows, float sums[][WH_TILE]) {
+    const wh_outputs *t = &linear->tiles[index];
+    for (int row = 0; linear->bias && row < rows; row++)
+        linear->kernels->add(sums[row], linear->bias + t->first, t->count, sums[row]);
+}
+
+/* One of [blocks][heads][pieces]. Where it can, the micro-kernel writes y itself, so that the
+ * misses hide behind its arithmetic. */
+static void apply_piece(void *context, int64_t number) {
     const application *a = context;
     const wh_linear *linear = a->linear;
-    int heads = linear->heads, tiles = linear->tile_count;
-    int index = (int)(number % tiles), head = (int)(number / tiles % heads);
-    int64_t block = number / tiles / heads;
+    int heads = linear->heads, pieces = pieces_of(a);
+    int index = (int)(number % pieces) << a->gated, head = (int)(number / pieces % heads);
+    int64_t block = number / pieces / heads;
     const wh_outputs *t = &linear->tiles[index];
     int64_t first_row = a->rows * block / a->blocks;
     int rows = (int)(a->rows * (block + 1) / a->blocks - first_row);
     float *y = wh_row_of(a->y, first_row, head) + t->first;
-    const float *bias = linear->bias ? linear->bias + t->first : NULL;
-    bool direct = !bias && a->operand_type != WH_F32 && t->count % WH_COLUMN_MULTIPLE == 0;
+    bool direct =
+        !linear->bias && !a->f && a->operand_type != WH_F32 && t->count % WH_COLUMN_MULTIPLE == 0;
 
     if (rows <= SOME_ROWS) linear->kernels->claim(y, a->y.stride, rows, t->count);
-    for (int i = 0; bias && i < t->count; i += WH_LINE / sizeof *bias) __builtin_prefetch(bias + i);
-    _Alignas(WH_LINE) float sums[BLOCK_ROWS][WH_TILE];
-    multiply_tile(a, head, index, first_row, rows, sums[0], direct ? y : NULL);
+    _Alignas(WH_LINE) float sums[2][BLOCK_ROWS][WH_TILE];
+    for (int i = 0; i <= a->gated; i++) {
+        for (int at = 0; linear->bias && at < t->count; at += WH_LINE / sizeof *y)
+            __builtin_prefetch(linear->bias + t[i].first + at);
+        multiply_tile(a, head, index + i, first_row, rows, sums[i][0], direct ? y : NULL);
+        add_bias(linear, index + i, rows, sums[i]);
+    }
     for (int row = 0; !direct && row < rows; row++, y += a->y.stride) {
         for (int i = 0; i < WH_TILE; i += WH_LINE / sizeof *y)
             __builtin_prefetch(y + WH_TILE + i, 1, 2); /* the next tile's */
-        if (bias) linear->kernels->add(sums[row], bias, t->count, y);
-        else memcpy(y, sums[row], t->count * sizeof *y);
+        if (!a->f) memcpy(y, sums[0][row], t->count * sizeof *y);
+        else
+            linear->kernels->activate(*a->f, sums[0][row], a->gated ? sums[1][row] : NULL, t->count,
+                                      y);
     }
 }
 
@@ -192,16 +201,21 @@ static int useful_threads(const wh_linear *linear, int64_t rows, int threads) {
                                                                                        : threads;
 }
 
-/* A thread that has run out of tiles will next read its own run of the next matrix's. */
+static wh_reading run_of(const wh_linear *linear, int run, int runs, int64_t most_bytes) {
+    if (!linear) return (wh_reading){0};
+    int64_t tiles = (int64_t)linear->heads * linear->tile_count;
+    const char *start = wh_panel_at(linear, 0, wh_run_start(tiles, run, runs));
+    const char *end = wh_panel_at(linear, 0, wh_run_start(tiles, run + 1, runs));
+    if (run == 0) start = (const char *)linear; /* the caller's thread first reads what precedes */
+    return (wh_reading){start, wh_min(end - start, most_bytes)};
+}
+
+/* A thread that has run out of tiles will next need its own runs of the following matrices. */
 static void look_ahead(void *context, int run, int runs) {
     const wh_linear *next = ((const application *)context)->linear->next;
     if (!next) return;
-    int64_t tiles = (int64_t)next->heads * next->tile_count;
-    const char *start = wh_panel_at(next, 0, wh_run_start(tiles, run, runs));
-    const char *end = wh_panel_at(next, 0, wh_run_start(tiles, run + 1, runs));
-    if (run == 0)
-        start = (const char *)next; /* the caller's thread first reads what precedes them */
-    wh_prefetch_when_waiting(start, wh_min(end - start, NEXT_MATRIX_BYTES));
+    wh_reading first = run_of(next, run, runs, READ_AHEAD_BYTES);
+    wh_read_while_waiting(first, run_of(next->next, run, runs, READ_AHEAD_BYTES - first.bytes));
 }
 
 static void apply(application a, int threads) {
@@ -210,10 +224,13 @@ static void apply(application a, int threads) {
     if (a.rows == 0) return;
     threads = useful_threads(linear, a.rows, threads);
     divide(&a);
+    /* A few threads can afford to read all the weights each, and then exchange no rows. */
+    if (threads <= FEW_THREADS && a.rows >= SOME_ROWS * threads)
+        a.blocks = wh_round_up(a.blocks, threads);
     /* A thread takes what it most likely wrote: its own block's rows, or else its own tiles. */
     if (a.blocks > 1) wh_spread_rows(a.rows, heads * linear->inputs, threads, copy_row, &a);
     else wh_spread_rows(heads * a.slices, a.rows * a.slice_depth, threads, copy_columns, &a);
-    wh_spread_then(threads, a.blocks * heads * linear->tile_count, apply_tile,
+    wh_spread_then(threads, a.blocks * heads * pieces_of(&a), apply_piece,
                    a.blocks == 1 ? look_ahead : NULL, &a);
 }
 
@@ -230,7 +247,7 @@ void wh_linear_apply(const wh_linear *linear, const float *x, int64_t rows, floa
 
 void wh_linear_apply_activated(const wh_linear *linear, wh_activation f, bool gated, const float *x,
                                int64_t rows, float *y, void *scratch, int threads) {
-    wh_rows from = {(float *)x, linear->inputs * (gated ? 2 : 1), 0}, to = {y, linear->outputs, 0};
+    wh_rows from = {(float *)x, linear->inputs, 0}, to = {y, linear->outputs >> gated, 0};
     apply((application){linear, from, to, &f, gated, .rows = rows, .operands = scratch}, threads);
 }
 
@@ -256,24 +273,24 @@ static void copy_run(void *context, int64_t index) {
     for (int64_t row = 0; row < a.rows; row++) copy_row(&a, row);
 }
 
-/* One of [runs][tiles]. */
-static void apply_run_tile(void *context, int64_t number) {
+/* One of [runs][pieces]. */
+static void apply_run_piece(void *context, int64_t number) {
     const run_list *list = context;
-    int tiles = list->whole.linear->tile_count;
-    application a = application_of(list, number / tiles);
+    int pieces = pieces_of(&list->whole);
+    application a = application_of(list, number / pieces);
     for (int64_t block = 0; block < a.blocks; block++)
-        apply_tile(&a, block * tiles + number % tiles);
+        apply_piece(&a, block * pieces + number % pieces);
 }
 
 void wh_linear_apply_runs(const wh_linear_run *runs, int count, const wh_activation *f, bool gated,
                           const float *x, float *y, void *scratch, int threads) {
     const wh_linear *linear = runs->linear;
     int64_t rows = runs[count - 1].first_row + runs[count - 1].rows;
-    wh_rows from = {(float *)x, linear->inputs * (gated ? 2 : 1), 0}, to = {y, linear->outputs, 0};
+    wh_rows from = {(float *)x, linear->inputs, 0}, to = {y, linear->outputs >> gated, 0};
     run_list list = {runs, {linear, from, to, f, gated, .operands = scratch}};
     threads = useful_threads(linear, rows, threads);
     wh_spread_rows(count, rows / count * linear->inputs, threads, copy_run, &list);
-    wh_spread(threads, (int64_t)count * linear->tile_count, apply_run_tile, &list);
+    wh_spread(threads, (int64_t)count * pieces_of(&list.whole), apply_run_piece, &list);
 }
 
 static void gather_floats(const wh_linear *linear, const char *panel, int column, float *row) {

@@ -17,7 +17,7 @@ typedef struct wh_linear_part {
 } wh_linear_part;
 
 /* Checks a part, and fills in its defaults. */
-wh_status wh_resolve_part(wh_linear_part *part, int inputs);
+WH_PRIVATE_API wh_status wh_resolve_part(wh_linear_part *part, int inputs);
 
 /* Outputs first .. first + count - 1 of a part whose defaults are filled in. */
 static inline wh_linear_part wh_slice_part(wh_linear_part part, int64_t first, int count) {
@@ -61,8 +61,8 @@ WH_PRIVATE_API size_t wh_linear_scratch_bytes(int inputs, int64_t rows);
 WH_PRIVATE_API void wh_linear_apply(const wh_linear *linear, const float *x, int64_t rows, float *y,
                                     void *scratch, int threads);
 
-/* The same for f(x). If gated, a row of x is [gate][up], twice as wide, and the matrix takes
- * f(gate) * up. */
+/* y = f(W x + b). If gated, the matrix has two equal parts, gate and up, and y is f(gate) * up,
+ * which is as wide as one of them. */
 WH_PRIVATE_API void wh_linear_apply_activated(const wh_linear *linear, wh_activation f, bool gated,
                                               const float *x, int64_t rows, float *y, void *scratch,
                                               int threads);

@@ -24,6 +24,12 @@ static int64_t start_of(const loop *l, int64_t index) {
     return wh_run_start(l->count, index, l->run_count);
 }
 
+/* A run's first part is its owner's, who starts on it while the counter is being fetched. */
+static int64_t first_end(const loop *l, int64_t index) {
+    int64_t start = start_of(l, index);
+    return start + (start_of(l, index + 1) - start) / SHARES;
+}
+
 /* Taking from a counter waits for all of a thread's stores, so it takes a share of what is left. */
 static void finish_run(const loop *l, int64_t index) {
     atomic_llong *next = &l->runs[index].next;
@@ -38,7 +44,12 @@ static void finish_run(const loop *l, int64_t index) {
 static void work(void *context, int64_t own, int worker) {
     (void)worker;
     const loop *l = context;
-    for (int i = 0; i < l->run_count; i++) finish_run(l, (own + i) % l->run_count);
+    __builtin_prefetch(&l->runs[own], 1);
+    for (int64_t i = start_of(l, own), end = first_end(l, own); i < end; i++)
+        l->body(l->context, i);
+    /* Looking at every other counter would take longer than a small loop on many threads. */
+    for (int distance = 0; distance < l->run_count; distance = distance ? 2 * distance : 1)
+        finish_run(l, (own + distance) % l->run_count);
     if (l->then) l->then(l->context, (int)own, l->run_count);
 }
 
@@ -46,7 +57,7 @@ static void spread(loop l, int threads) {
     run runs[MAX_RUNS];
     l.runs = runs;
     l.run_count = (int)wh_min(wh_min(threads, MAX_RUNS), wh_ceil_div(l.count, l.taken));
-    for (int i = 0; i < l.run_count; i++) atomic_init(&runs[i].next, start_of(&l, i));
+    for (int i = 0; i < l.run_count; i++) atomic_init(&runs[i].next, first_end(&l, i));
     wh_parallel_for(threads, l.run_count, work, &l);
 }
 

@@ -10,7 +10,7 @@
 typedef void wh_spread_body(void *context, int64_t index);
 
 /* Calls body for each index below count. Each thread starts on an equal run of them, in order, and
- * then helps the others. threads is as in wh_parallel_for. */
+ * then helps some others. threads is as in wh_parallel_for. */
 void wh_spread(int threads, int64_t count, wh_spread_body *body, void *context);
 
 /* The same, but each thread ends by calling `then` with the number of its own run. */

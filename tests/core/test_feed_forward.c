@@ -71,17 +71,22 @@ typedef struct plain_mlp {
     wh_weight up, down;
 } plain_mlp;
 
-static const wh_linear *pack(wh_weight weight, int outputs, int inputs) {
+/* The outputs are in `count` equal parts, one or two. */
+static const wh_linear *pack(wh_weight weight, int count, int outputs, int inputs) {
     const wh_linear *linear;
-    wh_linear_part part = {"W", weight, outputs};
-    assert_ok(wh_linear_create(&(wh_store){&arena, WH_F32, 1}, &part, 1, inputs, &linear));
+    wh_linear_part whole = {"W", weight, outputs};
+    assert_ok(wh_resolve_part(&whole, inputs));
+    int each = outputs / count;
+    wh_linear_part parts[] = {wh_slice_part(whole, 0, each),
+                              wh_slice_part(whole, outputs - each, each)};
+    assert_ok(wh_linear_create(&(wh_store){&arena, WH_F32, 1}, parts, count, inputs, &linear));
     return linear;
 }
 
 static wh_mlp random_mlp(plain_mlp *plain) {
     plain->up = random_weight(WH_F32, 2 * WIDTH, HIDDEN);
     plain->down = random_weight(WH_F32, HIDDEN, WIDTH);
-    return (wh_mlp){pack(plain->up, 2 * WIDTH, HIDDEN), pack(plain->down, HIDDEN, WIDTH)};
+    return (wh_mlp){pack(plain->up, 2, 2 * WIDTH, HIDDEN), pack(plain->down, 1, HIDDEN, WIDTH)};
 }
 
 static void add_mlp(plain_mlp mlp, double weight, const double *x, double *y) {
@@ -123,7 +128,7 @@ static void experts_follow_the_equations_with_the_same_bits_in_any_batch(void **
         wh_routing routing = {EXPERTS, CHOSEN, .groups = 1, .open_groups = 1, .scale = 1};
         wh_feed_forward f = {{HIDDEN, shared * WIDTH, WH_SILU, true, routing, WIDTH},
                              mlps[EXPERTS],
-                             pack(router, EXPERTS, HIDDEN),
+                             pack(router, 1, EXPERTS, HIDDEN),
                              .experts = mlps};
         wh_tensor x = random_tensor(WH_F32, ROWS * HIDDEN, 1);
         const float *all = apply(&f, x.data, ROWS, 3);
