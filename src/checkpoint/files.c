@@ -1,4 +1,4 @@
-/* Paths, and whole files: mapped for reading, or hashed. */
+/* Paths, whole files and the text in them. */
 #include "checkpoint/files.h"
 
 #include <errno.h>
@@ -19,6 +19,19 @@ wh_status wh_text_copy(const char *text, char **copy) {
 bool wh_text_ends_with(const char *text, const char *end) {
     size_t length = strlen(text), end_length = strlen(end);
     return length >= end_length && strcmp(text + length - end_length, end) == 0;
+}
+
+size_t wh_byte_order_mark_length(const char *text, size_t length) {
+    return length >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+}
+
+const char *wh_text_only_word(const char *text, size_t *length) {
+    static const char space[] = " \t\r\n";
+    text += wh_byte_order_mark_length(text, strlen(text));
+    const char *word = text + strspn(text, space), *end = word;
+    while (*end > ' ' && *end <= '~') end++;
+    *length = end - word;
+    return end[strspn(end, space)] ? NULL : word;
 }
 
 wh_status wh_path_format(char path[PATH_MAX], const char *format, ...) {

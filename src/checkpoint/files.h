@@ -1,4 +1,4 @@
-/* Paths, and whole files: mapped for reading, or hashed. */
+/* Paths, whole files and the text in them. */
 #ifndef WH_CHECKPOINT_FILES_H
 #define WH_CHECKPOINT_FILES_H
 
@@ -10,6 +10,13 @@
 wh_status wh_text_copy(const char *text, char **copy);
 
 bool wh_text_ends_with(const char *text, const char *end);
+
+/* The bytes of the UTF-8 BOM that a text starts with, or 0. */
+size_t wh_byte_order_mark_length(const char *text, size_t length);
+
+/* Finds a key or a token in the text that a user saved: one word of printable ASCII, which may be
+ * empty, between any white space. NULL if the text holds anything else. */
+const char *wh_text_only_word(const char *text, size_t *length);
 
 /* Refuses a path that does not fit. path must not be among the arguments. */
 wh_status wh_path_format(char path[PATH_MAX], const char *format, ...)

@@ -68,15 +68,12 @@ wh_status wh_hub_timeout(long *seconds) {
 
 /* The message names the source and never the text. */
 static wh_status trim_token(const char *text, const char *source, char token[WH_TOKEN_BYTES]) {
-    static const char space[] = " \t\r\n";
-    if (strncmp(text, "\xEF\xBB\xBF", 3) == 0) text += 3;
-    text += strspn(text, space);
-    size_t length = 0;
-    while (text[length] > ' ' && text[length] <= '~') length++;
-    if (length >= WH_TOKEN_BYTES || text[length + strspn(text + length, space)])
+    size_t length;
+    const char *word = wh_text_only_word(text, &length);
+    if (!word || length >= WH_TOKEN_BYTES)
         return WH_FAIL(WH_INVALID, "%s must hold just a token: one ASCII word of under %d bytes",
                        source, WH_TOKEN_BYTES);
-    memcpy(token, text, length);
+    memcpy(token, word, length);
     token[length] = '\0';
     return WH_OK;
 }

@@ -71,6 +71,15 @@ static json_t *parse_as_python(const char *text, size_t length, json_error_t *er
     return value;
 }
 
+json_t *wh_json_read_front(const char *text, size_t length, size_t *used) {
+    size_t end = 0;
+    for (int depth = 0; end < length && (end == 0 || depth > 0);
+         end += token_length(text + end, length - end))
+        depth += (text[end] == '{' || text[end] == '[') - (text[end] == '}' || text[end] == ']');
+    *used = end;
+    return parse_as_python(text, end, NULL);
+}
+
 static bool is_utf16(const wh_mapped_file *file) {
     return wh_file_starts_with(file, "\xFF\xFE") || wh_file_starts_with(file, "\xFE\xFF") ||
            (file->bytes >= 2 && !file->data[0] != !file->data[1]);
@@ -82,7 +91,7 @@ static wh_status parse_object(const char *path, const wh_mapped_file *file, json
                        path, file->bytes, WH_MAX_JSON_MIB);
     if (is_utf16(file))
         return WH_FAIL(WH_CORRUPT, "%s is UTF-16 or UTF-32 text; save it as UTF-8", path);
-    size_t mark = wh_file_starts_with(file, "\xEF\xBB\xBF") ? 3 : 0;
+    size_t mark = wh_byte_order_mark_length(file->data, file->bytes);
     json_error_t error;
     json_t *value = parse_as_python(file->data + mark, file->bytes - mark, &error);
     if (!value && json_error_code(&error) == json_error_premature_end_of_input)

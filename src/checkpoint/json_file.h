@@ -19,6 +19,10 @@ wh_status wh_json_read_file(const char *path, json_t **object);
 /* The same for a file's content, which messages call `name`. */
 wh_status wh_json_read_text(const char *name, const char *text, json_t **object);
 
+/* The same for the one value that such a text starts with, whose bytes go in *used. NULL, with no
+ * message, if it is not valid. */
+json_t *wh_json_read_front(const char *text, size_t length, size_t *used);
+
 /* json_loadb, whatever the locale. */
 json_t *wh_json_parse(const char *text, size_t length, size_t flags, json_error_t *error);
 

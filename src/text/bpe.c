@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/memory.h"
 #include "base/sizes.h"
 #include "text/utf8.h"
 
@@ -45,15 +46,18 @@ static void find_first_symbols(wh_bpe *bpe, bool byte_fallback) {
     }
 }
 
-wh_status wh_bpe_load(wh_bpe *bpe, json_t *file) {
-    json_t *model = json_object_get(file, "model"), *unknown = NULL;
+wh_status wh_bpe_load(wh_bpe *bpe, const wh_source *source) {
+    json_t *model = json_object_get(source->settings, "model"), *unknown = NULL;
     WH_TRY(check_settings(model));
     int fuse_unknown = false, ignore_merges = false;
     WH_TRY(wh_fields_read(model, "model", "{s?o, s?b, s?b}", "unk_token", &unknown, "fuse_unk",
                           &fuse_unknown, "ignore_merges", &ignore_merges));
     bpe->fuse_unknown = fuse_unknown;
     bpe->ignore_merges = ignore_merges;
-    WH_TRY(wh_vocabulary_load(&bpe->vocabulary, model));
+    WH_TRY(wh_vocabulary_load(&bpe->vocabulary, source));
+    bpe->known_whole = wh_calloc(wh_token_table_end(&bpe->vocabulary.texts),
+                                 sizeof *bpe->known_whole, "the vocabulary");
+    if (!bpe->known_whole) return WH_NO_MEMORY;
     bpe->unknown_id = WH_NO_ID;
     if (wh_field_is_set(unknown)) {
         if (!json_is_string(unknown)) return WH_FAIL(WH_CORRUPT, "unk_token must be a string");
@@ -61,12 +65,13 @@ wh_status wh_bpe_load(wh_bpe *bpe, json_t *file) {
         bpe->unknown_missing = bpe->unknown_id == WH_NO_ID;
     }
     find_first_symbols(bpe, json_is_true(json_object_get(model, "byte_fallback")));
-    return wh_merges_load(&bpe->merges, model, &bpe->vocabulary);
+    return wh_merges_load(&bpe->merges, source, &bpe->vocabulary);
 }
 
 void wh_bpe_free(wh_bpe *bpe) {
     wh_vocabulary_free(&bpe->vocabulary);
     wh_merges_free(&bpe->merges);
+    free(bpe->known_whole);
 }
 
 /* A word is a linked list over its characters' places. */
@@ -151,8 +156,7 @@ static wh_status flush(wh_bpe_run *run) {
 
 static wh_status add_symbol(wh_bpe_run *run, int32_t id) {
     wh_list *symbols = &run->symbols;
-    if (symbols->capacity - symbols->bytes < sizeof(symbol))
-        WH_TRY(wh_list_reserve(symbols, sizeof(symbol)));
+    WH_TRY(wh_list_reserve(symbols, sizeof(symbol)));
     uint32_t place = symbols->bytes / sizeof(symbol);
     ((symbol *)symbols->data)[place] = (symbol){id, place ? place - 1 : NONE, place + 1};
     symbols->bytes += sizeof(symbol);
@@ -186,11 +190,8 @@ static wh_status add_stranger(wh_bpe_run *run, wh_span character, bool *unknown_
 
 /* With no pre-tokenizer a word is the whole text. Merging each stretch between characters that no
  * token spans gives the same ids, and keeps the tournament within the CPU's cache. */
-static wh_status encode_word(void *state, wh_span text) {
-    wh_bpe_run *run = state;
+static wh_status merge_word(wh_bpe_run *run, wh_span text) {
     const wh_bpe *bpe = run->bpe;
-    int32_t whole = bpe->ignore_merges ? wh_vocabulary_find(&bpe->vocabulary, text) : WH_NO_ID;
-    if (is_usable(run, whole)) return wh_list_append(run->ids, &whole, sizeof whole);
     bool unknown_owed = false;
     int32_t previous = -1; /* the character before, if it has a token */
     for (size_t start = 0, end = 0; start < text.length; start = end) {
@@ -210,6 +211,22 @@ static wh_status encode_word(void *state, wh_span text) {
     }
     WH_TRY(add_owed_unknown(run, &unknown_owed));
     return flush(run);
+}
+
+static wh_status encode_word(void *state, wh_span text) {
+    wh_bpe_run *run = state;
+    int32_t whole = wh_vocabulary_find(&run->bpe->vocabulary, text);
+    if (!is_usable(run, whole)) return merge_word(run, text);
+    atomic_uchar *known = &run->bpe->known_whole[whole];
+    unsigned char flag = 1 << run->avoid_reserved;
+    if (run->bpe->ignore_merges || atomic_load_explicit(known, memory_order_relaxed) & flag)
+        return wh_list_append(run->ids, &whole, sizeof whole);
+    size_t before = run->ids->bytes;
+    WH_TRY(merge_word(run, text));
+    if (run->ids->bytes == before + sizeof whole &&
+        ((int32_t *)run->ids->data)[before / sizeof whole] == whole)
+        atomic_fetch_or_explicit(known, flag, memory_order_relaxed);
+    return WH_OK;
 }
 
 wh_sink wh_bpe_sink(wh_bpe_run *run) { return (wh_sink){encode_word, run}; }

@@ -7,7 +7,7 @@
 #include "base/memory.h"
 #include "text/utf8.h"
 
-static const char replacement[] = "\xEF\xBF\xBD";
+static const char replacement[] = WH_UTF8_REPLACEMENT;
 enum { REPLACEMENT_BYTES = sizeof replacement - 1 };
 
 struct wh_decoder {

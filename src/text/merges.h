@@ -18,7 +18,8 @@ typedef struct wh_merges {
 } wh_merges;
 
 /* Fills a zeroed struct, which is to be freed after a failure too. */
-wh_status wh_merges_load(wh_merges *merges, json_t *model, const wh_vocabulary *vocabulary);
+wh_status wh_merges_load(wh_merges *merges, const wh_source *source,
+                         const wh_vocabulary *vocabulary);
 void wh_merges_free(wh_merges *merges);
 
 static inline size_t wh_merges_hash(const wh_merges *merges, int32_t left, int32_t right) {

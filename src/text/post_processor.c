@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "text/vocabulary.h"
+#include "text/source.h"
 
 enum { MAX_TEMPLATE_IDS = 1 << 16 }; /* on each side */
 

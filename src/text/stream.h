@@ -37,9 +37,19 @@ typedef struct wh_list {
     size_t bytes, capacity;
 } wh_list;
 
+wh_status wh_list_grow(wh_list *list, size_t bytes);
+
 /* Makes room for this many bytes after those in use. */
-wh_status wh_list_reserve(wh_list *list, size_t bytes);
-wh_status wh_list_append(wh_list *list, const void *data, size_t bytes);
+static inline wh_status wh_list_reserve(wh_list *list, size_t bytes) {
+    return list->data && bytes <= list->capacity - list->bytes ? WH_OK : wh_list_grow(list, bytes);
+}
+
+static inline wh_status wh_list_append(wh_list *list, const void *data, size_t bytes) {
+    WH_TRY(wh_list_reserve(list, bytes));
+    if (bytes) memcpy((char *)list->data + list->bytes, data, bytes);
+    list->bytes += bytes;
+    return WH_OK;
+}
 
 static inline wh_span wh_list_span(const wh_list *list) {
     return (wh_span){list->data, list->bytes};

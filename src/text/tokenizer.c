@@ -4,13 +4,13 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "checkpoint/json_file.h"
 #include "text/utf8.h"
 
 enum { MAX_TEXT_BYTES = 1 << 30 };
 
-static wh_status load(wh_tokenizer *tokenizer, json_t *file) {
-    WH_TRY(wh_bpe_load(&tokenizer->model, file));
+static wh_status load(wh_tokenizer *tokenizer, const wh_source *source) {
+    json_t *file = source->settings;
+    WH_TRY(wh_bpe_load(&tokenizer->model, source));
     WH_TRY(wh_normalizer_load(&tokenizer->normalizer, file));
     WH_TRY(wh_pre_tokenizer_load(&tokenizer->pre_tokenizer, file));
     WH_TRY(wh_post_processor_load(&tokenizer->post_processor, file));
@@ -22,11 +22,11 @@ static wh_status load(wh_tokenizer *tokenizer, json_t *file) {
 wh_status wh_tokenizer_open(const char *path, wh_tokenizer **tokenizer) {
     WH_REQUIRE(path);
     WH_REQUIRE(tokenizer);
-    json_t *file;
-    WH_TRY(wh_json_read_file(path, &file));
+    wh_source source;
+    WH_TRY(wh_source_read(path, &source));
     wh_tokenizer *opened = wh_calloc(1, sizeof *opened, "a tokenizer");
-    wh_status status = opened ? load(opened, file) : WH_NO_MEMORY;
-    json_decref(file);
+    wh_status status = opened ? load(opened, &source) : WH_NO_MEMORY;
+    wh_source_free(&source);
     if (status != WH_OK) {
         wh_tokenizer_destroy(opened);
         return WH_FAIL(status, "%s: %s", path, wh_last_error());

@@ -28,12 +28,20 @@ wh_utf8_form wh_utf8_scan(wh_span bytes, size_t *length) {
     return WH_UTF8_WHOLE;
 }
 
+static bool starts_with_ascii(wh_span bytes, size_t *length) {
+    uint64_t block;
+    *length = sizeof block;
+    if (bytes.length < sizeof block) return false;
+    memcpy(&block, bytes.data, sizeof block);
+    return !(block & 0x8080808080808080U);
+}
+
 size_t wh_utf8_valid_length(wh_span bytes) {
-    size_t offset = 0, length;
-    while (offset < bytes.length &&
-           wh_utf8_scan(wh_span_slice(bytes, offset, bytes.length), &length) == WH_UTF8_WHOLE)
-        offset += length;
-    return offset;
+    wh_span rest = bytes;
+    for (size_t length; rest.length && (starts_with_ascii(rest, &length) ||
+                                        wh_utf8_scan(rest, &length) == WH_UTF8_WHOLE);)
+        rest = wh_span_slice(rest, length, rest.length);
+    return bytes.length - rest.length;
 }
 
 int32_t wh_utf8_previous(wh_span text, size_t *offset) {

@@ -8,6 +8,8 @@
 
 enum { WH_UTF8_MAX = 4 }; /* bytes in a character */
 
+#define WH_UTF8_REPLACEMENT "\xEF\xBF\xBD" /* U+FFFD */
+
 typedef enum wh_utf8_form {
     WH_UTF8_WHOLE,
     WH_UTF8_CUT, /* the bytes end inside a character */

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "checkpoint/files.h"
 #include "text/unicode.h"
 #include "text/utf8.h"
 
@@ -17,7 +18,7 @@ wh_lexer wh_lexer_start(wh_job *job, wh_span source) {
     if (wh_utf8_valid_length(source) < source.length || memchr(source.data, 0, source.length))
         wh_job_fail(job, WH_CORRUPT, "the chat template is not UTF-8 text; save it as UTF-8");
     char *text = wh_job_allocate(job, source.length + 1, 1);
-    size_t length = 0, first = wh_span_starts_with(source, (wh_span){"\xEF\xBB\xBF", 3}) ? 3 : 0;
+    size_t length = 0, first = wh_byte_order_mark_length(source.data, source.length);
     for (size_t i = first; i < source.length; i++) {
         if (source.data[i] == '\n' && i && source.data[i - 1] == '\r') continue;
         text[length++] = source.data[i] == '\r' ? '\n' : source.data[i];
