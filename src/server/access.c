@@ -6,14 +6,13 @@
 #include <openssl/crypto.h>
 #include <string.h>
 
-#include "base/error.h"
+#include "checkpoint/files.h"
 #include "server/listener.h"
 
 wh_status access_set_key(access_rule *rule, const char *text, const char *source) {
-    const char *blanks = " \t\r\n", *key = text + strspn(text, blanks);
-    size_t length = 0;
-    while (key[length] > ' ' && key[length] <= '~') length++;
-    if (key[length + strspn(key + length, blanks)])
+    size_t length;
+    const char *key = wh_text_only_word(text, &length);
+    if (!key)
         return WH_FAIL(WH_INVALID, "%s must hold one API key, of printable ASCII without spaces",
                        source);
     if (length == 0) return WH_FAIL(WH_INVALID, "%s is empty; it must hold the API key", source);

@@ -43,11 +43,6 @@ __attribute__((format(printf, 2, 3))) static void put(answer *a, const char *for
     va_end(arguments);
 }
 
-static void put_string(answer *a, wh_span text) {
-    json_t *string = json_stringn(text.length ? text.data : "", text.length);
-    a->out_of_memory |= !json_text_append(a->output, string);
-}
-
 static const prompt *prompt_of(const answer *a, int index) {
     return &a->request->prompts[index / a->request->common.choices];
 }
@@ -59,7 +54,7 @@ static void put_choice(answer *a, int index) {
         !r->chat    ? "\"text\":"
         : r->stream ? "\"delta\":{\"content\":"
                     : "\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":");
-    put_string(a, wh_list_span(&c->text));
+    a->out_of_memory |= !json_text_string(a->output, wh_list_span(&c->text));
     c->text.bytes = 0;
     put(a, "%s,\"logprobs\":", r->chat ? "}" : "");
     if (r->common.logprobs) a->out_of_memory |= !logprobs_flush(&c->logprobs, a->output);

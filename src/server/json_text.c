@@ -1,29 +1,49 @@
-/* Joins jansson to libevent's buffers. */
+/* JSON's strings and numbers. The program keeps the C locale. */
 #include "server/json_text.h"
 
-#include <stdlib.h>
+#include <stdio.h>
 
 #include "text/utf8.h"
 
-static int append_bytes(const char *bytes, size_t length, void *buffer) {
-    return evbuffer_add(buffer, bytes, length);
+static bool put_escape(struct evbuffer *buffer, uint8_t byte) {
+    static const char escaped[] = "\"\\\b\f\n\r\t", names[] = "\"\\bfnrt";
+    const char *found = byte ? strchr(escaped, byte) : NULL;
+    if (found) return json_text_put(buffer, (char[]){'\\', names[found - escaped], '\0'});
+    if (byte < ' ') return evbuffer_add_printf(buffer, "\\u%04X", byte) >= 0;
+    return json_text_put(buffer, WH_UTF8_REPLACEMENT);
 }
 
-bool json_text_append(struct evbuffer *buffer, json_t *value) {
-    bool written = value && json_dump_callback(value, append_bytes, buffer,
-                                               JSON_COMPACT | JSON_ENCODE_ANY) == 0;
-    json_decref(value);
-    return written;
-}
-
-json_t *json_text_lossy(const char *bytes, size_t length) {
-    wh_list text = {0};
-    wh_status status = WH_OK;
-    for (size_t at = 0, step; at < length && status == WH_OK; at += step) {
-        bool whole = wh_utf8_scan((wh_span){bytes + at, length - at}, &step) == WH_UTF8_WHOLE;
-        status = wh_list_append(&text, whole ? bytes + at : "\xEF\xBF\xBD", whole ? step : 3);
+bool json_text_string(struct evbuffer *buffer, wh_span text) {
+    if (!json_text_put(buffer, "\"")) return false;
+    size_t done = 0;
+    for (size_t at = 0, step; at < text.length; at += step) {
+        uint8_t byte = text.data[at];
+        bool whole = wh_utf8_scan(wh_span_slice(text, at, text.length), &step) == WH_UTF8_WHOLE;
+        if (whole && byte >= ' ' && byte != '"' && byte != '\\') continue;
+        if (evbuffer_add(buffer, text.data + done, at - done) != 0 || !put_escape(buffer, byte))
+            return false;
+        done = at + step;
     }
-    json_t *string = status == WH_OK ? json_stringn(text.data ? text.data : "", text.bytes) : NULL;
-    free(text.data);
-    return string;
+    return (done == text.length ||
+            evbuffer_add(buffer, text.data + done, text.length - done) == 0) &&
+           json_text_put(buffer, "\"");
+}
+
+bool json_text_real(struct evbuffer *buffer, double number) {
+    char text[32];
+    snprintf(text, sizeof text, "%.17g", number);
+    return json_text_put(buffer, text) && (strpbrk(text, ".e") || json_text_put(buffer, ".0"));
+}
+
+bool json_text_bytes(struct evbuffer *buffer, wh_span bytes) {
+    bool written = json_text_put(buffer, "[");
+    for (size_t i = 0; written && i < bytes.length; i++) {
+        char text[sizeof ",255"] = "", *start = text + sizeof text - 1;
+        unsigned rest = (uint8_t)bytes.data[i];
+        do *--start = (char)('0' + rest % 10);
+        while (rest /= 10);
+        if (i) *--start = ',';
+        written = json_text_put(buffer, start);
+    }
+    return written && json_text_put(buffer, "]");
 }

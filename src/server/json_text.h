@@ -1,15 +1,26 @@
-/* Writing JSON into libevent's buffers. */
+/* Writing JSON into libevent's buffers. Answers are written on the engine's thread between two
+ * steps, so they do without trees of values.
+ *
+ * Each of these returns false if memory ran out. */
 #ifndef WH_SERVER_JSON_TEXT_H
 #define WH_SERVER_JSON_TEXT_H
 
 #include <event2/buffer.h>
-#include <jansson.h>
-#include <stdbool.h>
 
-/* Appends the value and frees it. False if memory ran out, or value is NULL for that reason. */
-bool json_text_append(struct evbuffer *buffer, json_t *value);
+#include "text/stream.h"
 
-/* A string in which bytes that form no character have become U+FFFD. */
-json_t *json_text_lossy(const char *bytes, size_t length);
+/* Punctuation, keys and whatever else is JSON already. */
+static inline bool json_text_put(struct evbuffer *buffer, const char *json) {
+    return evbuffer_add(buffer, json, strlen(json)) == 0;
+}
+
+/* Bytes that form no character become U+FFFD. */
+bool json_text_string(struct evbuffer *buffer, wh_span text);
+
+/* A finite number, with enough digits to round-trip. */
+bool json_text_real(struct evbuffer *buffer, double number);
+
+/* A list with a number for each byte. */
+bool json_text_bytes(struct evbuffer *buffer, wh_span bytes);
 
 #endif

@@ -1,8 +1,6 @@
 /* Spells tokens and writes their logprobs. */
 #include "server/logprobs.h"
 
-#include <stdlib.h>
-
 #include "server/json_text.h"
 #include "text/utf8.h"
 
@@ -14,104 +12,104 @@ static const char *const chat_lists[] = {"content", NULL};
 
 /* ---- Tokens ---- */
 
-static json_t *spell_bytes(wh_span bytes) {
-    char *text = NULL;
-    size_t length;
-    FILE *stream = open_memstream(&text, &length);
-    if (!stream) return NULL;
-    fputs("bytes:", stream);
-    for (size_t i = 0; i < bytes.length; i++) fprintf(stream, "\\x%02x", (uint8_t)bytes.data[i]);
-    json_t *string = fclose(stream) == 0 ? json_string(text) : NULL;
-    free(text);
-    return string;
+/* data is NULL if the tokenizer lacks the id. */
+static wh_span bytes_of(const logprobs *l, int32_t id) {
+    wh_span bytes;
+    bytes.data = wh_tokenizer_bytes(l->tokenizer, id, &bytes.length);
+    return bytes;
 }
 
 /* Tokens are keys in a completion's top_logprobs, so those that are not text must stay distinct. */
-static json_t *spell(const logprobs *l, int32_t id) {
-    wh_span bytes;
-    bytes.data = wh_tokenizer_bytes(l->tokenizer, id, &bytes.length);
-    if (!bytes.data) return json_sprintf("token_id:%d", id);
-    if (wh_utf8_valid_length(bytes) < bytes.length) return spell_bytes(bytes);
-    return json_stringn_nocheck(bytes.data, bytes.length);
-}
-
-/* Frees the container if the step that filled it failed, so that NULL passes the failure up. */
-static json_t *unless_failed(int result, json_t *container) {
-    if (result == 0) return container;
-    json_decref(container);
-    return NULL;
+static bool put_token(const logprobs *l, struct evbuffer *out, int32_t id) {
+    wh_span bytes = bytes_of(l, id);
+    if (!bytes.data) return evbuffer_add_printf(out, "\"token_id:%d\"", id) >= 0;
+    if (wh_utf8_valid_length(bytes) == bytes.length) return json_text_string(out, bytes);
+    bool written = json_text_put(out, "\"bytes:");
+    for (size_t i = 0; written && i < bytes.length; i++)
+        written = evbuffer_add_printf(out, "\\\\x%02x", (uint8_t)bytes.data[i]) >= 0;
+    return written && json_text_put(out, "\"");
 }
 
 /* ---- A chat's shape ---- */
 
-static json_t *byte_list(const logprobs *l, int32_t id) {
-    size_t length;
-    const char *bytes = wh_tokenizer_bytes(l->tokenizer, id, &length);
-    if (!bytes) return json_null();
-    json_t *list = json_array();
-    for (size_t i = 0; list && i < length; i++)
-        list = unless_failed(json_array_append_new(list, json_integer((uint8_t)bytes[i])), list);
-    return list;
+/* Leaves the object open. */
+static bool put_description(const logprobs *l, struct evbuffer *out, wh_logprob token) {
+    wh_span bytes = bytes_of(l, token.id);
+    return json_text_put(out, "{\"token\":") && put_token(l, out, token.id) &&
+           json_text_put(out, ",\"logprob\":") && json_text_real(out, token.logprob) &&
+           json_text_put(out, ",\"bytes\":") &&
+           (bytes.data ? json_text_bytes(out, bytes) : json_text_put(out, "null"));
 }
 
-static json_t *describe(const logprobs *l, wh_logprob token) {
-    return json_pack("{so sf so}", "token", spell(l, token.id), "logprob", token.logprob, "bytes",
-                     byte_list(l, token.id));
-}
-
-static json_t *chat_entry(const logprobs *l, const wh_event *event) {
-    json_t *top = json_array(), *entry = describe(l, event->token);
-    for (int i = 0; top && i < event->top_count; i++)
-        top = unless_failed(json_array_append_new(top, describe(l, event->top[i])), top);
-    return unless_failed(json_object_set_new(entry, "top_logprobs", top), entry);
+static bool put_chat_entry(const logprobs *l, struct evbuffer *out, const wh_event *event) {
+    bool written =
+        put_description(l, out, event->token) && json_text_put(out, ",\"top_logprobs\":[");
+    for (int i = 0; written && i < event->top_count; i++)
+        written = put_description(l, out, event->top[i]) &&
+                  json_text_put(out, i + 1 < event->top_count ? "}," : "}");
+    return written && json_text_put(out, "]}");
 }
 
 /* ---- A completion's shape ---- */
 
-/* Of two tokens with one spelling, the one that was put first stays. */
-static json_t *put_once(const logprobs *l, json_t *map, wh_logprob token) {
-    json_t *name = spell(l, token.id);
-    const char *key = json_string_value(name);
-    size_t length = json_string_length(name);
-    if (!json_object_getn(map, key, length))
-        map = unless_failed(json_object_setn_new(map, key, length, json_real(token.logprob)), map);
-    json_decref(name);
-    return map;
+static bool is_spelled_among(const logprobs *l, int32_t id, const wh_logprob *tokens, int count) {
+    wh_span bytes = bytes_of(l, id);
+    for (int i = 0; i < count; i++) {
+        wh_span other = bytes_of(l, tokens[i].id);
+        if (tokens[i].id == id || (bytes.data && other.data && other.length == bytes.length &&
+                                   wh_span_starts_with(other, bytes)))
+            return true;
+    }
+    return false;
 }
 
-/* As OpenAI's, it holds the chosen token even if that is not among the likeliest. */
-static json_t *completion_top(const logprobs *l, const wh_event *event) {
-    json_t *map = json_object();
-    for (int i = 0; i < event->top_count; i++) map = put_once(l, map, event->top[i]);
-    return put_once(l, map, event->token);
+/* As OpenAI's, it holds the chosen token even if that is not among the likeliest. Of two tokens
+ * with one spelling, the likelier stays. */
+static bool put_completion_top(const logprobs *l, struct evbuffer *out, const wh_event *event) {
+    bool written = true;
+    for (int i = 0; written && i <= event->top_count; i++) {
+        wh_logprob token = i < event->top_count ? event->top[i] : event->token;
+        if (is_spelled_among(l, token.id, event->top, i)) continue;
+        written = json_text_put(out, i ? "," : "{") && put_token(l, out, token.id) &&
+                  json_text_put(out, ":") && json_text_real(out, token.logprob);
+    }
+    return written && json_text_put(out, "}");
 }
 
 /* ---- The lists ---- */
 
-static bool append(logprobs *l, int index, json_t *item) {
-    if (!l->lists[index]) l->lists[index] = evbuffer_new();
-    struct evbuffer *list = l->lists[index];
-    if (list && (evbuffer_get_length(list) == 0 || evbuffer_add(list, ",", 1) == 0))
-        return json_text_append(list, item);
-    json_decref(item);
-    return false;
+static const char *const *list_names(const logprobs *l) {
+    return l->chat ? chat_lists : completion_lists;
+}
+
+/* Readies each list for its next item. */
+static bool start_items(logprobs *l) {
+    for (int i = 0; list_names(l)[i]; i++) {
+        if (!l->lists[i]) l->lists[i] = evbuffer_new();
+        if (!l->lists[i]) return false;
+        if (evbuffer_get_length(l->lists[i]) && !json_text_put(l->lists[i], ",")) return false;
+    }
+    return true;
 }
 
 bool logprobs_add(logprobs *l, const wh_event *event, size_t offset) {
-    if (l->chat) return append(l, CONTENT, chat_entry(l, event));
-    return append(l, TOKENS, spell(l, event->token.id)) &&
-           append(l, TOKEN_LOGPROBS, json_real(event->token.logprob)) &&
-           append(l, TOP_LOGPROBS, completion_top(l, event)) &&
-           append(l, TEXT_OFFSET, json_integer((json_int_t)offset));
+    if (!start_items(l)) return false;
+    if (l->chat) return put_chat_entry(l, l->lists[CONTENT], event);
+    return put_token(l, l->lists[TOKENS], event->token.id) &&
+           json_text_real(l->lists[TOKEN_LOGPROBS], event->token.logprob) &&
+           put_completion_top(l, l->lists[TOP_LOGPROBS], event) &&
+           evbuffer_add_printf(l->lists[TEXT_OFFSET], "%zu", offset) >= 0;
 }
 
 bool logprobs_add_first(logprobs *l, int32_t id) {
-    return append(l, TOKENS, spell(l, id)) && append(l, TOKEN_LOGPROBS, json_null()) &&
-           append(l, TOP_LOGPROBS, json_null()) && append(l, TEXT_OFFSET, json_integer(0));
+    return start_items(l) && put_token(l, l->lists[TOKENS], id) &&
+           json_text_put(l->lists[TOKEN_LOGPROBS], "null") &&
+           json_text_put(l->lists[TOP_LOGPROBS], "null") &&
+           json_text_put(l->lists[TEXT_OFFSET], "0");
 }
 
 bool logprobs_flush(logprobs *l, struct evbuffer *output) {
-    const char *const *names = l->chat ? chat_lists : completion_lists;
+    const char *const *names = list_names(l);
     for (int i = 0; names[i]; i++)
         if (evbuffer_add_printf(output, "%s\"%s\":[", i ? "]," : "{", names[i]) < 0 ||
             (l->lists[i] && evbuffer_add_buffer(output, l->lists[i]) != 0))

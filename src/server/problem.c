@@ -25,9 +25,10 @@ const problem_info *problem_get_info(problem kind) {
     return &table[kind];
 }
 
-static json_t *param_of(const char *message) {
+static bool put_param(struct evbuffer *buffer, const char *message) {
     const char *end = message[0] == '\'' ? strchr(message + 1, '\'') : NULL;
-    return end ? json_text_lossy(message + 1, end - message - 1) : json_null();
+    if (!end) return json_text_put(buffer, "null");
+    return json_text_string(buffer, (wh_span){message + 1, end - message - 1});
 }
 
 void problem_write(struct evbuffer *buffer, problem kind, const char *message) {
@@ -36,7 +37,9 @@ void problem_write(struct evbuffer *buffer, problem kind, const char *message) {
                        : kind == PROBLEM_QUEUE ? "rate_limit_error"
                                                : "invalid_request_error";
     /* Without memory for the body, the status still tells. */
-    (void)json_text_append(buffer, json_pack("{s{so ss so ss}}", "error", "message",
-                                             json_text_lossy(message, strlen(message)), "type",
-                                             type, "param", param_of(message), "code", info->code));
+    if (json_text_put(buffer, "{\"error\":{\"message\":") &&
+        json_text_string(buffer, (wh_span){message, strlen(message)}) &&
+        evbuffer_add_printf(buffer, ",\"type\":\"%s\",\"param\":", type) >= 0 &&
+        put_param(buffer, message))
+        evbuffer_add_printf(buffer, ",\"code\":\"%s\"}}", info->code);
 }

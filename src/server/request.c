@@ -9,6 +9,7 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
+#include "checkpoint/files.h"
 #include "server/fields.h"
 
 enum {
@@ -220,7 +221,7 @@ static wh_status read_fields(request *r, const service *s, json_t *body) {
 }
 
 static wh_status parse(request *r, const service *s, const char *text, size_t length) {
-    size_t mark = length >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0;
+    size_t mark = wh_byte_order_mark_length(text, length);
     json_error_t error;
     json_t *body = json_loadb(length ? text + mark : "", length - mark,
                               JSON_ALLOW_NUL | JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, &error);

@@ -1,6 +1,7 @@
 /* Checks a request's path, method and right of access, and answers all but completions. */
 #include "server/routes.h"
 
+#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -16,11 +17,14 @@ typedef struct call {
 } call;
 
 static void reply_json(const call *c, json_t *value) {
-    if (json_text_append(c->output, value)) {
+    char *text = json_dumps(value, JSON_COMPACT);
+    bool written = text && json_text_put(c->output, text);
+    free(text);
+    json_decref(value);
+    if (written) {
         http_reply(c->connection, PROBLEM_NONE, "application/json", c->output);
         return;
     }
-    evbuffer_drain(c->output, evbuffer_get_length(c->output));
     wh_set_error("out of memory for the reply");
     http_refuse(c->connection, PROBLEM_INTERNAL);
 }
