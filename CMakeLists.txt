@@ -5,6 +5,7 @@ project(writehead VERSION 0.2.0 LANGUAGES C
 option(WRITEHEAD_ENGINE "Build libwritehead-engine and the writehead program" ON)
 option(WRITEHEAD_CUDA "Build libwritehead-cuda, which needs the CUDA toolkit" OFF)
 option(WRITEHEAD_TESTS "Build the C tests and the examples" OFF)
+option(WRITEHEAD_FUZZ "Link the fuzz targets with libFuzzer, which needs clang" OFF)
 option(WRITEHEAD_WERROR "Treat warnings as errors" OFF)
 set(WRITEHEAD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -93,9 +94,12 @@ if(WRITEHEAD_ENGINE)
   target_include_directories(convert SYSTEM PRIVATE ${ALGEBRA_INCLUDE_DIRS})
   target_link_libraries(convert PUBLIC PkgConfig::ENGINE ${CMAKE_DL_LIBS})
 
-  file(GLOB program_sources CONFIGURE_DEPENDS src/server/*.c src/cli/*.c)
+  add_objects(server server)
+  target_link_libraries(server PUBLIC PkgConfig::ENGINE PkgConfig::PROGRAM)
+
+  file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
   add_executable(program ${program_sources})
-  target_link_libraries(program PRIVATE convert engine core PkgConfig::PROGRAM)
+  target_link_libraries(program PRIVATE server convert engine core PkgConfig::PROGRAM)
   set_target_properties(program PROPERTIES OUTPUT_NAME writehead)
   install(TARGETS program)
 endif()

@@ -5,6 +5,8 @@ PREFIX ?= /usr/local
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 VENV ?= .venv
 PYTHON ?= python3
+FUZZ ?= safetensors config tokenizer template snapshot request
+FUZZ_SECONDS ?= 600
 
 export CMAKE_GENERATOR ?= Ninja
 export WRITEHEAD_BUILD := $(BUILD)
@@ -16,7 +18,7 @@ python = "$(VENV)/bin/python"
 environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)
 
 .NOTPARALLEL:
-.PHONY: all environment demo test test-c test-python lint bench figures check-gpu install clean
+.PHONY: all environment demo test test-c test-python lint fuzz bench figures check-gpu install clean
 
 all:
 	@scripts/install-packages build
@@ -43,6 +45,17 @@ lint: $(environment)
 	@scripts/install-packages build test lint
 	$(configure) -DWRITEHEAD_TESTS=ON
 	scripts/lint "$(BUILD)" $(python)
+
+# A target works in a scratch folder, so its paths must be absolute.
+fuzz:
+	@scripts/install-packages build test clang
+	CC=clang cmake -S . -B "$(BUILD)-fuzz" --log-level=WARNING -DWRITEHEAD_TESTS=ON \
+	    -DWRITEHEAD_FUZZ=ON -DWRITEHEAD_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=None \
+	    -DCMAKE_C_FLAGS="-O1 -g"
+	cmake --build "$(BUILD)-fuzz" --target fuzz
+	cd "$(BUILD)-fuzz" && for name in $(FUZZ); do mkdir -p corpus/$$name && \
+	    tests/fuzz/fuzz_$$name "$$PWD/corpus/$$name" -artifact_prefix="$$PWD/$$name-" -timeout=30 \
+	    -entropic_scale_per_exec_time=1 -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 bench: all $(environment)
 	PYTHONPATH=python $(python) -m bench --program "$(BUILD)/writehead" \

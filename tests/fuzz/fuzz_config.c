@@ -1,0 +1,71 @@
+/* The input is a config.json. It is planned, opened and, if it suits the rig's weights, run. */
+#include <math.h>
+
+#include "fuzz.h"
+#include "planner/speed.h"
+
+static void measure(const wh_outline *outline) {
+    static const wh_workload workloads[] = {{1, 1, 1, WH_BF16, WH_BF16}, {1 << 30, 1 << 20, 256, WH_INT8, WH_INT4}};
+    for (int i = 0; i < 2; i++) {
+        wh_footprint footprint;
+        if (!ACCEPTS(wh_footprint_of(outline, &workloads[i], &footprint))) continue;
+        CHECK(footprint.total_bytes >= 0 && footprint.total_bytes <= footprint.unwindowed_bytes);
+        wh_work work;
+        if (ACCEPTS(wh_attention_work(outline, &workloads[i], &work)))
+            CHECK(isfinite(work.bytes) && isfinite(work.operations));
+    }
+    (void)ACCEPTS(wh_fit_of(outline, &workloads[0], (int64_t)1 << 33, &(wh_fit){0}));
+}
+
+static void plan_outline(const wh_config *config, wh_outline *outline) {
+    measure(outline);
+    wh_parameters parameters;
+    if (ACCEPTS(wh_parameters_count(config, outline, &parameters)))
+        CHECK(parameters.total > 0 && wh_parameters_active(&parameters, 1) > 0);
+    wh_outline variant;
+    wh_kind kind = (wh_kind)(json_object_size(config->object) % WH_KINDS);
+    if (ACCEPTS(wh_outline_as_kind(outline, kind, &variant)) && variant.layer_count)
+        measure(&variant);
+    wh_outline_free(&variant);
+}
+
+static bool plan(void) {
+    wh_checkpoint *checkpoint;
+    CHECK(wh_checkpoint_open(".", NULL, NULL, &checkpoint) == WH_OK);
+    wh_config config;
+    wh_outline outline = {0};
+    bool accepted = ACCEPTS(wh_config_read(checkpoint, "config.json", &config)) &&
+                    ACCEPTS(wh_outline_read(&config, &outline));
+    if (accepted) plan_outline(&config, &outline);
+    wh_outline_free(&outline);
+    wh_config_close(&config);
+    wh_checkpoint_destroy(checkpoint);
+    return accepted;
+}
+
+static void forward(const wh_model *model) {
+    wh_cache *cache;
+    if (!ACCEPTS(wh_model_create_cache(model, 0, 0, WH_PAGE_TOKENS, &cache))) return;
+    wh_sequence *sequence;
+    wh_pass *pass;
+    CHECK(wh_sequence_create(cache, &sequence) == WH_OK && wh_pass_create(&pass) == WH_OK);
+    float logits[RIG_VOCABULARY];
+    wh_batch batch = {1, &sequence, (int32_t[]){2}, (int32_t[]){'a', 'b'}, 1, (int32_t[]){1}, logits, 1};
+    (void)ACCEPTS(wh_model_forward(model, pass, &batch));
+    wh_pass_destroy(pass);
+    wh_cache_destroy(cache);
+}
+
+static bool run(wh_span bytes, json_t *document) {
+    (void)document;
+    scratch_write("config.json", bytes.data, bytes.length);
+    if (!plan()) return false;
+    wh_model *model;
+    if (!ACCEPTS(wh_model_open(&(wh_model_desc){"."}, &model))) return true;
+    if (wh_model_get_info(model)->vocabulary == RIG_VOCABULARY && ACCEPTS(wh_model_load(model, 0, 1)))
+        forward(model);
+    wh_model_destroy(model);
+    return true;
+}
+
+const fuzz_target target = {SEEDS, WORDS, 2000, NULL, run};

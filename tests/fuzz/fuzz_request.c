@@ -1,0 +1,93 @@
+/* The input is the body of a request, for a chat if it has "messages". A short one is answered.
+ * Whatever the client would get must be JSON. */
+#include <stdlib.h>
+#include <sys/random.h>
+
+#include "fuzz.h"
+#include "server/answer.h"
+
+enum { MAX_STEPS = 4, MAX_PROMPT_TOKENS = 24, MAX_CHOICES = 4 };
+
+static service served;
+
+/* A request without a seed must be repeatable too. */
+ssize_t getrandom(void *buffer, size_t length, unsigned flags) {
+    (void)flags;
+    memset(buffer, 7, length);
+    return (ssize_t)length;
+}
+
+static void start(void) {
+    static const char source[] =
+        "{% for m in messages %}{{ m.name ~ m.content ~ eos_token }}{% endfor %}{{ x }}";
+    wh_chat_template *template;
+    CHECK(wh_chat_template_create(source, strlen(source), "{\"eos_token\": \"</s>\"}", &template) == WH_OK);
+    served = (service){"rig", wh_model_get_info(rig_model(NO_WINDOW)), fuzz_tokenizer(), template};
+    wh_engine_desc desc = {rig_model(NO_WINDOW), fuzz_tokenizer(), .threads = 1};
+    CHECK(wh_engine_create(&desc, &served.engine) == WH_OK);
+}
+
+/* A key of a completion's top_logprobs may hold a NUL, which jansson cannot read. */
+static void check_json(char *text, size_t length) {
+    for (char *nul = text; (nul = memmem(nul, text + length - nul, "\\u0000", 6));) nul[5] = '1';
+    json_t *value = json_loadb(text, length, 0, NULL);
+    CHECK(json_is_object(value));
+    json_decref(value);
+}
+
+static void check_output(struct evbuffer *output, bool stream) {
+    size_t length = evbuffer_get_length(output);
+    if (!stream && length) check_json((char *)evbuffer_pullup(output, -1), length);
+    for (char *line; stream && (line = evbuffer_readln(output, &length, EVBUFFER_EOL_LF));
+         free(line)) {
+        if (!length || strcmp(line, "data: [DONE]") == 0) continue;
+        CHECK(strncmp(line, "data: ", 6) == 0);
+        check_json(line + 6, length - 6);
+    }
+}
+
+static bool is_short(const request *r) {
+    size_t tokens = 0;
+    for (int i = 0; i < r->prompt_count; i++) tokens += r->prompts[i].count;
+    return tokens <= MAX_PROMPT_TOKENS && r->prompt_count * r->common.choices <= MAX_CHOICES;
+}
+
+/* False if the model failed, as it does on the rig's poisoned token. */
+static bool generate(const request *r, answer *a) {
+    wh_request *submitted[MAX_CHOICES];
+    for (int i = 0; i < r->prompt_count; i++) {
+        wh_request_desc desc = request_describe(r, &served, i);
+        desc.user = &submitted[i];
+        CHECK(wh_engine_submit(served.engine, &desc, &submitted[i]) == WH_OK);
+    }
+    bool healthy = true;
+    for (int step = 0; healthy && step < MAX_STEPS && !answer_is_complete(a); step++) {
+        CHECK(wh_engine_step(served.engine) == WH_OK);
+        for (wh_event event; healthy && wh_engine_next_event(served.engine, &event);)
+            healthy = ACCEPTS(answer_take(a, (int)((wh_request **)event.user - submitted), &event));
+    }
+    for (int i = 0; i < r->prompt_count; i++) wh_request_release(submitted[i]);
+    return healthy;
+}
+
+static bool run(wh_span bytes, json_t *document) {
+    request r = {.chat = json_object_get(document, "messages")};
+    struct evbuffer *output = evbuffer_new();
+    problem found = request_read(&r, &served, bytes.data, bytes.length);
+    CHECK(output && found != PROBLEM_INTERNAL);
+    if (found) {
+        problem_write(output, found, wh_last_error());
+        CHECK(evbuffer_get_length(output));
+        check_output(output, false);
+    } else if (is_short(&r)) {
+        answer *a;
+        CHECK(answer_create(&served, &r, output, &a) == WH_OK);
+        if (generate(&r, a)) check_output(output, r.stream);
+        answer_destroy(a);
+    }
+    evbuffer_free(output);
+    request_free(&r);
+    return !found;
+}
+
+const fuzz_target target = {SEEDS, WORDS, 2000, start, run};

@@ -1,0 +1,94 @@
+/* The input is a tokenizer.json. The strings of its list "texts" are encoded and decoded. */
+#include <stdlib.h>
+
+#include "checkpoint/json_file.h"
+#include "fuzz.h"
+#include "text/tokenizer.h"
+
+enum { FIRST_IDS = 48 };
+
+static void decode(const wh_tokenizer *tokenizer, const int32_t *ids, size_t count) {
+    wh_decoder *decoder;
+    CHECK(wh_decoder_create(tokenizer, &decoder) == WH_OK);
+    if (count % 3 == 0) wh_decoder_continue(decoder);
+    const char *text;
+    size_t length;
+    for (size_t i = 0; i < count; i++) {
+        bool decoded = ACCEPTS(wh_decoder_push(decoder, ids[i], &text, &length));
+        CHECK(!decoded || fuzz_is_utf8(text, length));
+        CHECK(decoded == (wh_tokenizer_bytes(tokenizer, ids[i], &length) != NULL));
+    }
+    wh_decoder_finish(decoder, &text, &length);
+    CHECK(fuzz_is_utf8(text, length));
+    wh_decoder_destroy(decoder);
+}
+
+static void encode(const wh_tokenizer *tokenizer, wh_passage passage) {
+    int32_t *ids;
+    size_t count;
+    if (!ACCEPTS(wh_tokenizer_encode_passage(tokenizer, passage, !passage.quoted, &ids, &count)))
+        return;
+    decode(tokenizer, ids, count);
+    /* The second time, the tokenizer remembers which words are whole tokens. */
+    int32_t *again;
+    size_t count_again;
+    CHECK(wh_tokenizer_encode_passage(tokenizer, passage, !passage.quoted, &again, &count_again) ==
+          WH_OK);
+    CHECK(count == count_again && memcmp(ids, again, count * sizeof *ids) == 0);
+    free(again);
+    free(ids);
+}
+
+/* As it is, and then with its second half quoted, which may start inside a character. */
+static void encode_both_ways(const wh_tokenizer *tokenizer, wh_span text) {
+    char *exact = malloc(text.length);
+    bool *quoted = malloc(text.length);
+    CHECK(exact && quoted);
+    text.data = memcpy(exact, text.data, text.length);
+    for (size_t i = 0; i < text.length; i++) quoted[i] = 2 * i >= text.length;
+    encode(tokenizer, (wh_passage){text});
+    encode(tokenizer, (wh_passage){text, quoted});
+    encode(tokenizer, (wh_passage){wh_span_slice(text, 0, text.length / 2)});
+    free(exact);
+    free(quoted);
+}
+
+/* Our reader of vocabularies must agree with jansson, which takes no NUL in a key. */
+static void compare_readers(wh_span bytes) {
+    wh_source source;
+    json_t *whole = NULL;
+    wh_status ours = wh_source_read("tokenizer.json", &source);
+    wh_status theirs = wh_json_read_file("tokenizer.json", &whole);
+    CHECK(ours == theirs || memmem(bytes.data, bytes.length, "\\u0000", 6));
+    json_t *vocab = json_object_get(json_object_get(whole, "model"), "vocab"), *id;
+    wh_vocabulary vocabulary = {0};
+    if (ours == WH_OK && whole && wh_vocabulary_load(&vocabulary, &source) == WH_OK) {
+        CHECK(vocabulary.count == json_object_size(vocab));
+        wh_span token;
+        json_object_keylen_foreach(vocab, token.data, token.length, id) {
+            CHECK(wh_vocabulary_find(&vocabulary, token) == wh_id_from_json(id));
+        }
+    }
+    wh_vocabulary_free(&vocabulary);
+    if (ours == WH_OK) wh_source_free(&source);
+    json_decref(whole);
+}
+
+static bool run(wh_span bytes, json_t *document) {
+    scratch_write("tokenizer.json", bytes.data, bytes.length);
+    if (!document || bytes.length % 4 == 0) compare_readers(bytes);
+    wh_tokenizer *tokenizer;
+    if (!ACCEPTS(wh_tokenizer_open("tokenizer.json", &tokenizer))) return false;
+    size_t index;
+    json_t *text;
+    json_array_foreach(json_object_get(document, "texts"), index, text) {
+        if (json_string_length(text)) encode_both_ways(tokenizer, wh_field_span(text));
+    }
+    int32_t ids[FIRST_IDS];
+    for (int i = 0; i < FIRST_IDS; i++) ids[i] = i - 1;
+    decode(tokenizer, ids, FIRST_IDS - bytes.length % 3);
+    wh_tokenizer_destroy(tokenizer);
+    return true;
+}
+
+const fuzz_target target = {SEEDS, WORDS, 2000, NULL, run};
