@@ -62,7 +62,7 @@ def make_parser() -> Parser:
     add("--precision", "bits a cached value", choices=PRECISIONS, default="16")
     parser.add_threads()
     parser.add_rounds()
-    parser.add_seconds(0.25)
+    parser.add_seconds(0.2)
     add("--json", "save every measurement", type=output_file, metavar="FILE")
     add("--chart", "save the chart, as SVG", type=output_file, metavar="FILE")
     add("--load", "report on saved measurements, and time nothing", type=Path, metavar="FILE")

@@ -20,7 +20,6 @@ from bench.data import Array, checked_rows, relative_error
 from bench.program import Program
 
 WARM_UP_SHARE = 0.25  # of the timed seconds, as in the program
-LONG_PASS = 0.4  # seconds; what a first pass costs extra is lost in one this long
 
 # One way to call a contender, such as {"type": "f16", "layout": "by head"}.
 Variant = dict[str, str]
@@ -92,15 +91,20 @@ def time_passes(run: Callable[[], object], seconds: float) -> list[float]:
     return [end - start for start, end in itertools.pairwise(marks)]
 
 
-def median_seconds(run: Callable[[], object], seconds: float) -> float:
+def median_seconds(run: Callable[[], object], seconds: float, long_pass: float = math.inf) -> float:
+    """Of a pass, after a warm-up. A first pass that lasts long_pass seconds is counted too."""
     passes = time_passes(run, WARM_UP_SHARE * seconds)
-    if passes[0] < max(LONG_PASS, seconds):
+    if passes[0] < long_pass:
         passes = time_passes(run, seconds)
+    elif (left := seconds - sum(passes)) > 0:
+        passes += time_passes(run, left)
     return statistics.median(passes)
 
 
 class Library(Contender):
     """One that is called from Python, and timed there."""
+
+    long_pass = 0.1  # seconds; what a first pass costs extra is lost in one this long
 
     @abstractmethod
     def prepare(self, case: Case, variant: Variant, threads: int) -> Workload: ...
@@ -111,7 +115,8 @@ class Library(Contender):
         """The seconds of a pass, and the rows of the output that are checked."""
         try:
             workload = self.prepare(case, variant, threads)
-            return median_seconds(workload.run, seconds), checked_rows(case, workload.output())
+            median = median_seconds(workload.run, seconds, self.long_pass)
+            return median, checked_rows(case, workload.output())
         except Exception as error:  # each library has exception types of its own
             raise BenchError(f"{type(error).__name__}: {error}") from None
 
@@ -122,6 +127,8 @@ class Library(Contender):
 
 class IsolatedLibrary(Library):
     """One that may abort, or that has threads of its own. Each timing is a process."""
+
+    long_pass = 0.4  # since its first pass also plans, and starts its threads
 
     def time_in_child(self, *arguments: Any) -> tuple[float, Array]:
         os.dup2(2, 1)  # what a peer prints must not land in the table

@@ -10,7 +10,7 @@ from bench.command import BenchError, progress
 from bench.contenders import Contender, Measurement, Variant
 from bench.rounds import interleave
 
-TRIAL_SHARE = 0.3  # of a round's seconds
+TRIAL_SHARE = 0.35  # of a round's seconds
 
 # A trial is short and so is noisy. A peer's best variant enters the rounds if it took at most twice
 # the time of the fastest of all, and its second best if it took at most 1.4 times that.

@@ -10,7 +10,6 @@ import numpy as np
 
 from bench.cases import Case
 from bench.contenders import (
-    LONG_PASS,
     Library,
     Variant,
     Workload,
@@ -92,7 +91,7 @@ class PyTorch(Library):
         variants = combinations(type=self.types, groups=groups)
         # A poor form takes seconds for a pass, and one layer shows that.
         seconds = [self.layer_seconds(case, variant, threads) for variant in variants]
-        limit = max(HOPELESS * min(seconds), LONG_PASS / case.layers)
+        limit = max(HOPELESS * min(seconds), self.long_pass / case.layers)
         return [variant for variant, own in zip(variants, seconds, strict=True) if own <= limit]
 
     def layer_seconds(self, case: Case, variant: Variant, threads: int) -> float:

@@ -1,7 +1,7 @@
 """The table and the targets of `python -m bench`, from its results."""
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from bench.cases import STANDARD_CASES
@@ -87,7 +87,7 @@ def conditions(results: dict[str, Any]) -> list[str]:
     return [f"{results['precision']}-bit cache", results["isa"], threads]
 
 
-def targets(results: dict[str, Any]) -> list[Target]:
+def judge(results: dict[str, Any]) -> list[Target]:
     rows, precision = read_rows(results), results["precision"]
     ratios = {row.case: row.ratio for row in rows if row.ratio}
     if precision not in GOALS or len(ratios) < STANDARD_CASES:
@@ -107,6 +107,18 @@ def targets(results: dict[str, Any]) -> list[Target]:
             name = f"{what}, least share of the floor where {bound} binds"
             found.append(least_target(name, goal, shares, "%"))
     return found
+
+
+def targets(results: dict[str, Any]) -> list[Target]:
+    """A peer that failed may have been the fastest, so each ratio then names it."""
+    failed = {
+        name
+        for case in results["cases"]
+        for name, own in case["contenders"].items()
+        if own["tried"] and not own["microseconds"]
+    }
+    warning = f"; {' and '.join(sorted(failed))} failed in a case" * bool(failed)
+    return [replace(t, note=t.note + warning) if t.unit == "x" else t for t in judge(results)]
 
 
 def summary(rows: list[Row]) -> str:

@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from bench import chart, report
+from bench import chart, contenders, report
 from bench.cases import Case
 from bench.contenders import Contender, IsolatedLibrary, Measurement, Workload
 from bench.contest import Method, contest
@@ -76,6 +76,13 @@ def test_a_broken_peer_gets_no_time(name, cause):
     standing = contest(DECODE, [], [[Broken(name, ("f32",))]], METHOD)[name]
     assert standing["microseconds"] is None
     assert cause in standing["tried"][0]["failure"]
+
+
+@pytest.mark.parametrize(("passes", "median"), [([4, 1, 2, 9], 2), ([6, 1, 1], 1), ([9, 1], 9)])
+def test_only_a_long_first_pass_is_counted(monkeypatch, passes, median):
+    clock, lengths = [0], iter(passes)
+    monkeypatch.setattr(contenders.time, "perf_counter", lambda: sum(clock))
+    assert contenders.median_seconds(lambda: clock.append(next(lengths)), 8, long_pass=5) == median
 
 
 @dataclass
@@ -156,8 +163,8 @@ def test_targets_are_judged_on_all_ten_cases_and_follow_the_instruction_set():
     cases = {f"case-{i}": [52, 1, 900, 52 * 4] for i in range(8)}
     cases |= {"worst": [55, 1, 900, 55], "small-256": [500, 1, 8000, None]}
     assert [target.cells()[1:] for target in report.targets(results_of(cases))] == [
-        ["3.5x", "4.00x (geometric mean)", "met"],
-        ["1.3x", "1.00x (worst)", "**missed**"],
+        ["3.5x", "4.00x (geometric mean; ik failed in a case)", "met"],
+        ["1.3x", "1.00x (worst; ik failed in a case)", "**missed**"],
         ["90%", "91% (worst)", "met"],
     ]
     assert [target.goal for target in report.targets(results_of(cases, isa="avx2"))] == [1.5]
