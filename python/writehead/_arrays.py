@@ -1,6 +1,7 @@
 """What the binding needs of an array library, and NumPy's version of it."""
 
 import ctypes
+import math
 import mmap
 import sys
 from abc import ABC, abstractmethod
@@ -19,6 +20,7 @@ Borrowed = tuple[Any, int, int, Shape, Shape]
 Allocated = tuple[Any, int, int]
 
 LARGE_BYTES = 4 << 20
+BAND = 16  # columns that are copied together
 _libc = ctypes.CDLL(None)
 
 
@@ -28,6 +30,11 @@ def ask_for_huge_pages(address: int, size: int) -> None:
     skipped = -address % mmap.PAGESIZE
     whole = (size - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
     _libc.madvise(ctypes.c_void_p(address + skipped), ctypes.c_size_t(whole), mmap.MADV_HUGEPAGE)
+
+
+def row_major(shape: Shape) -> Shape:
+    """The strides."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Arrays(ABC):
@@ -71,10 +78,17 @@ class Arrays(ABC):
         """The form of attention to call instead of C, if the library must see this call."""
         return None
 
-    def copy_rows(self, x: Any, strides: Shape) -> Any:
+    def copy_rows(self, name: str, x: Any, strides: Shape) -> Any:
         """A copy with contiguous rows, in which the other axes stay broadcast if they were."""
         distinct = x[tuple(slice(None if stride else 1) for stride in strides[:-1])]
-        return self.broadcast(self.dense(distinct), x.shape)
+        shape = distinct.shape
+        if len(shape) < 2 or shape[-2] < 8 * BAND or not 0 < strides[-2] < strides[-1]:
+            return self.broadcast(self.dense(distinct), x.shape)
+        # Whole rows of a transposed array, with strides of a power of 2, evict one another.
+        copy = self.allocate(name, x, shape, row_major(shape), None)[0]
+        for first in range(0, shape[-1], BAND):
+            copy[..., first : first + BAND] = distinct[..., first : first + BAND]
+        return self.broadcast(copy, x.shape)
 
 
 def refuse_type(name: str, dtype: Any) -> TypeError:
@@ -117,7 +131,7 @@ class NumPyArrays(Arrays):
         size, shape, strides = x.itemsize, x.shape, x.strides
         # An aligned array's strides are whole elements.
         if not x.flags.aligned or (strides and strides[-1] != size and shape[-1] > 1):
-            x = self.copy_rows(x, strides)
+            x = self.copy_rows(name, x, strides)
             strides = x.strides
         return x, _address(x), kind, shape, tuple([stride // size for stride in strides])
 

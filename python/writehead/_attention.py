@@ -123,8 +123,7 @@ def attention(
         on_pages = partial(_on_pages, arrays, q, k, v, page_table, options, return_lse)
         return arrays.run("attention with page_table", on_pages, inputs)
     if (operator := arrays.operator(inputs)) is not None:
-        out, lse = operator(q, k, v, options)
-        return (out, lse) if return_lse else out
+        return operator(q, k, v, options, return_lse)
     call = Call(arrays, q, options)
     call.read_tensors(k, v)
     return call.forward(return_lse)

@@ -235,13 +235,15 @@ class Call(Arguments):
         return tensor
 
     def backward(self, k: Any, v: Any, out: Any, lse: Any, d_out: Any, d_lse: Any) -> Any:
-        """The gradients of q, k, v and the sinks, after read_tensors(k, v). d_lse may be None."""
+        """The gradients of q, k, v and any sinks, after read_tensors(k, v). d_lse may be None."""
         arrays, q = self.arrays, self.q
         d_q, q_tensor = self.output("d_q", q, self.q_shape, None, self.query_counts)
         d_k, k_tensor = self.output("d_k", k, k.shape, None, self.key_counts)
         d_v, v_tensor = self.output("d_v", v, v.shape, None, self.key_counts)
-        sinks = 0 if self.options.sinks is None else self.q_shape[1]
-        d_sinks, sinks_address, _ = arrays.allocate("d_sinks", q, (sinks,), (1,), arrays.float32)
+        d_sinks, sinks_address = None, 0
+        if self.options.sinks is not None:
+            heads = self.q_shape[1:2]
+            d_sinks, sinks_address, _ = arrays.allocate("d_sinks", q, heads, (1,), arrays.float32)
         results = d_q, d_k, d_v, d_sinks
         gradients = pack_gradients(
             self.like_out("d_out", d_out),
@@ -249,13 +251,14 @@ class Call(Arguments):
             q_tensor,
             k_tensor,
             v_tensor,
-            sinks_address if sinks else 0,
+            sinks_address,
         )
         out_tensor = self.like_out("out", out)
         packed, lse_address = self.lse_for_c("lse", lse)
         if 0 in packed.shape:  # There are no queries, and so no lse to give C.
             for result in results:
-                result[...] = 0
+                if result is not None:
+                    result[...] = 0
         else:
             extras, function = self.extras(lse_address), library.wh_attention_backward
             check(function(self.desc, self.q_tensor, self.kv, out_tensor, extras, gradients))

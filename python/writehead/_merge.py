@@ -8,7 +8,7 @@ from typing import Any
 from writehead import _abi
 from writehead._abi import check, library, packer
 from writehead._arguments import integer
-from writehead._arrays import Arrays, Shape, arrays_of
+from writehead._arrays import Arrays, arrays_of, row_major
 from writehead._attention import Array
 
 _pack_partial = packer(_abi.Partial)
@@ -25,10 +25,6 @@ def merge(parts: Iterable[tuple[Array, Array]]) -> tuple[Array, Array]:
     arrays = arrays_of("a part's out", pairs[0][0])
     inputs = [x for pair in pairs for x in pair]
     return arrays.run("writehead.merge", lambda: _merge(arrays, pairs), inputs)
-
-
-def _row_major(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _merge(arrays: Arrays, pairs: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
@@ -52,8 +48,8 @@ def _merge(arrays: Arrays, pairs: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
 
     parts = b"".join(partial(f"part {i}", *pair) for i, pair in enumerate(pairs))
     rows = shape[:-1]
-    out, out_address, kind = arrays.allocate("out", first, shape, _row_major(shape), None)
-    lse, lse_address, _ = arrays.allocate("lse", first, rows, _row_major(rows), arrays.float32)
+    out, out_address, kind = arrays.allocate("out", first, shape, row_major(shape), None)
+    lse, lse_address, _ = arrays.allocate("lse", first, rows, row_major(rows), arrays.float32)
     count, value_dim = c_int64(math.prod(rows)), integer("value_dim", shape[-1])
     merged = _pack_partial(out_address, kind, lse_address)
     check(library.wh_merge(parts, len(pairs), count, value_dim, merged))

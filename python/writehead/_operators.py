@@ -1,15 +1,16 @@
 """Attention as torch.library operators, for autograd, torch.compile and torch.export."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
 from writehead._arrays import arrays_of
 from writehead._call import Call, Options, lse_strides, row_strides
-from writehead._tensors import AUTOGRAD, DIRECT, DISPATCHER, TORCH, check_tensor, route
+from writehead._tensors import AUTOGRAD, DIRECT, TORCH, check_tensor, route
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? alibi_slopes, Tensor? sinks, "
@@ -17,21 +18,24 @@ _INPUTS = (
     "float? scale, float? softcap, bool tail_mask, ScalarType? out_dtype, SymInt? threads"
 )
 _TENSOR_INPUTS = 9
-_AFTER_SINKS = (None,) * len(Options._fields[3:])  # These inputs have no gradient.
 
 
-def _call(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Call:
-    call = Call(arrays_of("q", q), q, Options(*options))
+def _call(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Call:
+    call = Call(arrays_of("q", q), q, options)
     call.read_tensors(k, v)
     return call
 
 
-def _forward(*inputs: Any) -> Any:
-    return _call(*inputs).forward(with_lse=True)
+def _forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Any:
+    return _call(q, k, v, Options._make(options)).forward(with_lse=True)
 
 
-def _backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Tensor | None, *inputs: Any) -> Any:
-    return _call(*inputs).backward(inputs[1], inputs[2], out, lse, d_out, d_lse)
+def _backward(out: Tensor, lse: Tensor, d_out: Tensor, d_lse: Any, *inputs: Any) -> Any:
+    q, k, v, *options = inputs
+    *gradients, d_sinks = _call(q, k, v, Options._make(options)).backward(
+        k, v, out, lse, d_out, d_lse
+    )
+    return *gradients, q.new_empty(0, dtype=torch.float32) if d_sinks is None else d_sinks
 
 
 forward = torch.library.custom_op(
@@ -77,20 +81,30 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.settings = inputs[_TENSOR_INPUTS:]
 
 
+def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
+    """Of q, k, v and the sinks."""
+    out, lse, q, k, v, *tensors = ctx.saved_tensors
+    options = Options._make((*tensors, *ctx.settings))
+    d_out = torch.zeros_like(out) if d_out is None else d_out
+    # autograd.grad's is_grads_batched leaves no sign but on the gradient itself.
+    if route((out, d_out, d_lse)) == DIRECT and not is_legacy_batchedtensor(d_out):
+        return _call(q, k, v, options).backward(k, v, out, lse, d_out, d_lse)
+    *gradients, d_sinks = _dispatch_backward(out, lse, d_out, d_lse, q, k, v, *options)
+    return *gradients, None if options.sinks is None else d_sinks
+
+
 def _differentiate(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    out, lse, *inputs = ctx.saved_tensors
-    tensors = out, lse, torch.zeros_like(out) if d_out is None else d_out, d_lse, *inputs
-    d_q, d_k, d_v, d_sinks = _backward_by_route[route(tensors)](*tensors, *ctx.settings)
-    return d_q, d_k, d_v, None, None, None if inputs[5] is None else d_sinks, *_AFTER_SINKS
+    d_q, d_k, d_v, d_sinks = _gradients(ctx, d_out, d_lse)
+    return d_q, d_k, d_v, *(d_sinks if name == "sinks" else None for name in Options._fields)
 
 
 def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> None:
     raise NotImplementedError("writehead.attention has no double backward")
 
 
-def _by_route(operator: Any, kernel: Any, save: Any, differentiate: Any) -> dict[int, Any]:
-    """Registers an operator's gradient, and returns the form of it for each route. torch.func.grad
-    needs an autograd.Function with a setup_context, which torch.library's lacks."""
+def _with_gradient(operator: Any, save: Any, differentiate: Any) -> Callable[..., Any]:
+    """Registers the gradient, and returns the operator in a form that torch.func.grad takes too.
+    That needs an autograd.Function with a setup_context, which torch.library's lacks."""
     operator.register_autograd(differentiate, setup_context=save)
 
     class Transformable(torch.autograd.Function):
@@ -99,28 +113,35 @@ def _by_route(operator: Any, kernel: Any, save: Any, differentiate: Any) -> dict
         setup_context = staticmethod(save)
         backward = staticmethod(differentiate)
 
-    class Eager(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            save(ctx, inputs, output := kernel(*inputs))
-            return output
-
-        backward = staticmethod(differentiate)
-
     def dispatch(*inputs: Any) -> Any:
         is_transformed = torch._C._are_functorch_transforms_active()
         return (Transformable.apply if is_transformed else operator)(*inputs)
 
-    return {DIRECT: kernel, AUTOGRAD: Eager.apply, DISPATCHER: dispatch}
+    return dispatch
 
 
-_forward_by_route = _by_route(forward, _forward, _save, _differentiate)
-_backward_by_route = _by_route(
-    backward, _backward, lambda ctx, inputs, output: None, _refuse_second_derivative
+_dispatch_forward = _with_gradient(forward, _save, _differentiate)
+_dispatch_backward = _with_gradient(
+    backward, lambda ctx, inputs, output: None, _refuse_second_derivative
 )
 
 
-def _refuse_tangents(inputs: Sequence[Tensor | None]) -> None:
+class _Eager(torch.autograd.Function):
+    """The operator without the dispatcher. Autograd spends time on each input and output, so it is
+    shown only those that may have a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Any, k: Any, v: Any, sinks: Any, options: Any, with_lse: bool) -> Any:
+        results = _call(q, k, v, options).forward(with_lse=True)
+        _save(ctx, (q, k, v, *options), results)
+        return results if with_lse else results[0]
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None = None) -> Any:
+        return *_gradients(ctx, d_out, d_lse), None, None
+
+
+def _refuse_tangents(inputs: Sequence[Any]) -> None:
     """PyTorch would drop them silently."""
     unpack: Any = forward_ad.unpack_dual
     if any(x is not None and unpack(x).tangent is not None for x in inputs):
@@ -131,26 +152,40 @@ def _as_tensor(x: Any, dtype: torch.dtype | None = None) -> Tensor:
     return x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype, device="cpu")
 
 
-def attention(way: int, q: Tensor, k: Tensor, v: Tensor, options: Options) -> Any:
-    """out and lse, from writehead.attention's arguments, by one of the routes."""
-    q, k, v = check_tensor("q", q), check_tensor("k", k), check_tensor("v", v)
-    place = "cuda" if q.is_cuda else "cpu"
-    if torch.is_autocast_enabled(place):  # as PyTorch's own attention is cast
-        dtype = torch.get_autocast_dtype(place)
-        lowered = (torch.float32, torch.float16, torch.bfloat16)
-        q, k, v = (x.to(dtype) if x.dtype in lowered else x for x in (q, k, v))
-    mask, slopes, sinks, query_counts, key_counts, offsets, *settings = options
-    tensors = (
-        q,
-        k,
-        v,
+def _with_tensors(options: Options) -> Options:
+    """As the operator takes them, and as autograd can save them."""
+    mask, slopes, sinks, query_counts, key_counts, offsets = options[:6]
+    if mask is slopes is sinks is query_counts is key_counts is offsets is None:
+        return options
+    return Options(
         None if mask is None else check_tensor("mask", mask),
         None if slopes is None else _as_tensor(slopes, torch.float32),
         None if sinks is None else _as_tensor(sinks, torch.float32),
         None if query_counts is None else _as_tensor(query_counts),
         None if key_counts is None else _as_tensor(key_counts),
         None if offsets is None else _as_tensor(offsets),
+        *options[6:],
     )
+
+
+def _autocast(name: str, x: Any, place: str) -> Tensor:
+    """As PyTorch's own attention is cast."""
+    is_lowered = check_tensor(name, x).dtype in (torch.float32, torch.float16, torch.bfloat16)
+    cast: Tensor = x.to(torch.get_autocast_dtype(place)) if is_lowered else x
+    return cast
+
+
+def attention(way: int, q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool) -> Any:
+    """writehead.attention, where PyTorch must see the call by this route."""
+    if torch.is_autocast_enabled(place := "cuda" if q.is_cuda else "cpu"):
+        q, k, v = _autocast("q", q, place), _autocast("k", k, place), _autocast("v", v, place)
+    if way == DIRECT:
+        return _call(q, k, v, options).forward(with_lse)
+    options = _with_tensors(options)
+    if way == AUTOGRAD:
+        return _Eager.apply(q, k, v, options.sinks, options, with_lse)
+    inputs = check_tensor("q", q), check_tensor("k", k), check_tensor("v", v), *options
     if forward_ad._current_level >= 0:
-        _refuse_tangents(tensors)
-    return _forward_by_route[way](*tensors, *settings)
+        _refuse_tangents(inputs[:_TENSOR_INPUTS])
+    out, lse = _dispatch_forward(*inputs)
+    return (out, lse) if with_lse else out

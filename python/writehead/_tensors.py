@@ -108,7 +108,7 @@ class TorchArrays(Arrays):
         if address <= 4 * x.storage_offset():  # Freed storage is at 0, and is slower to ask for.
             _check_storage(name, x)
         if x.is_neg() or (strides and strides[-1] != 1 and shape[-1] > 1):
-            x = self.copy_rows(x, strides)
+            x = self.copy_rows(name, x, strides)
             address, strides = x.data_ptr(), x.stride()
         return x, address, kind, shape, strides
 

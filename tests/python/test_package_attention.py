@@ -112,6 +112,14 @@ def test_strided_inputs_are_not_copied_and_the_output_is_in_qs_order(c_calls, li
     assert writehead.attention(q.contiguous(), k, v).is_contiguous()
 
 
+@pytest.mark.parametrize("library", [torch.as_tensor, np.asarray])
+def test_long_transposed_keys_give_the_same_bits(library):
+    q, k, v = random_qkv(keys=300, dim=40)
+    shared = k[:1].mT.contiguous().mT.expand(k.shape)
+    out = writehead.attention(*map(library, (q, shared, v.mT.contiguous().mT)))
+    assert np.array_equal(out, writehead.attention(q, shared.contiguous(), v))
+
+
 def test_a_copied_mask_stays_broadcast():
     q, k, v = (x.numpy() for x in random_qkv(batch=8, heads=8, queries=64, keys=512, dim=2))
     mask = np.broadcast_to(np.zeros(1024, np.float32)[::2], (8, 8, 64, 512))

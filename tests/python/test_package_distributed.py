@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # A dispatch mode would import it in each rank.
 import torch.distributed as dist
 from attention_oracle import assert_attention, random_qkv
 from torch.utils._python_dispatch import TorchDispatchMode

@@ -94,6 +94,36 @@ def test_autocast_casts_as_it_does_for_pytorchs_attention():
     assert torch.equal(out, writehead.attention(*(x.bfloat16() for x in inputs)))
 
 
+def test_autocast_keeps_the_gradients():
+    inputs = trained()
+    with torch.autocast("cpu", torch.bfloat16):
+        out = writehead.attention(*inputs)
+    want = writehead.attention(*(x.bfloat16() for x in inputs))
+    assert all(map(torch.equal, *(torch.autograd.grad(x.sum(), inputs) for x in (out, want))))
+
+
+def test_backward_sees_the_options_as_they_were():
+    inputs, counts, mask = trained(), [70, 9], torch.randn(70)
+    first, second = (writehead.attention(*inputs, key_counts=counts, mask=mask) for _ in range(2))
+    want = torch.autograd.grad(first.sum(), inputs)
+    counts[1] = 70
+    got = torch.autograd.grad(second.sum(), inputs, retain_graph=True)
+    assert all(map(torch.equal, got, want))
+    mask += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        second.sum().backward()
+
+
+def test_batched_gradients_are_those_of_each_entry():
+    inputs = trained()
+    out = writehead.attention(*inputs)
+    d_outs = torch.randn(2, *out.shape)
+    want = torch.autograd.grad(out, inputs, d_outs[1], retain_graph=True)
+    mapped = torch.vmap(lambda d: torch.autograd.grad(out, inputs, d, retain_graph=True))(d_outs)
+    for got in mapped, torch.autograd.grad(out, inputs, d_outs, is_grads_batched=True):
+        assert all(torch.equal(batched[1], one) for batched, one in zip(got, want, strict=True))
+
+
 def test_the_lse_alone_has_gradients():
     q, k, v = trained(kv_heads=6)
     got = torch.autograd.grad(writehead.attention(q, k, v, return_lse=True)[1].sum(), (q, k))
