@@ -170,10 +170,8 @@ static wh_status gather_moments(wh_calibration *c, wh_workspace *w, wh_layer_sta
         for (int i = 0, later = b.count; i < b.count; i++)
             for (int t = 0; t < c->corpus->lengths[b.first + i]; t++, row += c->hidden)
                 widen_row(x, t ? later++ : i, row, 1);
-        wh_matrix firsts = wh_rows_of(x, 0, b.count);
-        wh_matrix others = wh_rows_of(x, b.count, b.rows - b.count);
-        wh_multiply(w, s->key_moment, wh_transposed(firsts), firsts, 1);
-        wh_multiply(w, s->query_moment, wh_transposed(others), others, 1);
+        wh_add_moment(w, s->key_moment, wh_rows_of(x, 0, b.count));
+        wh_add_moment(w, s->query_moment, wh_rows_of(x, b.count, b.rows - b.count));
     }
     finish_moment(c, s->query_moment);
     finish_moment(c, s->key_moment);
@@ -244,7 +242,7 @@ static void add_to_regression(const wh_calibration *c, const wh_workspace *w, co
             row[j] = weight * (c->target[at + j] - residual[at + j] - c->branch[at + j]);
         widen_row(mixed, t, c->step->mixed + (int64_t)t * (mixed.columns - 1), weight);
     }
-    wh_multiply(w, r->moment, wh_transposed(mixed), mixed, 1);
+    wh_add_moment(w, r->moment, mixed);
     wh_multiply(w, r->cross, wh_transposed(lacking), mixed, 1);
 }
 

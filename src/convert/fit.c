@@ -91,7 +91,8 @@ static wh_status add_costs(fitting *f, wh_sharing *side) {
     for (int h = 0; h < heads; h++) {
         double total;
         WH_TRY(wh_sharing_solve_maps(side, f->order, heads, wh_head_of(side->own, h, side->dim),
-                                     wh_matrix_row(errors, h), &total));
+                                     &total));
+        wh_matrix_copy(wh_rows_of(errors, h, 1), side->errors);
         sum += total + NEGLIGIBLE * side->energies.data[h];
     }
     wh_matrix_add(f->costs, 1 / sum, errors);
@@ -140,7 +141,7 @@ static wh_status start_side(fitting *f, int side, bool *exact) {
         int central = central_head(f, s, heads, f->members);
         wh_matrix_copy(shared, wh_head_of(s->own, central, s->dim));
         double error, energy = 0;
-        WH_TRY(wh_sharing_solve_maps(s, heads, f->members, shared, NULL, &error));
+        WH_TRY(wh_sharing_solve_maps(s, heads, f->members, shared, &error));
         for (int i = 0; i < f->members; i++) energy += s->energies.data[heads[i]];
         if (!(error <= NEGLIGIBLE * energy)) *exact = false;
     }

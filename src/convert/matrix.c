@@ -8,7 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/parallel.h"
 #include "base/sizes.h"
 
 #define NOT_FINITE "the weights or their activations are not all finite"
@@ -92,6 +91,7 @@ enum { TILE = 192 };
 typedef struct product {
     wh_matrix c, a, b;
     double keep;
+    bool symmetric; /* a tile below the diagonal is a copy of one above */
 } product;
 
 static void multiply_tile(void *context, int64_t tile, int worker) {
@@ -100,19 +100,34 @@ static void multiply_tile(void *context, int64_t tile, int worker) {
     wh_matrix c = p->c, a = p->a, b = p->b;
     int64_t across = wh_ceil_div(c.columns, TILE);
     int row = (int)(tile / across) * TILE, column = (int)(tile % across) * TILE;
+    int rows = (int)wh_min(TILE, c.rows - row), columns = (int)wh_min(TILE, c.columns - column);
+    if (p->symmetric && row > column) return;
     library.multiply(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
-                     b.transposed ? CblasTrans : CblasNoTrans, (int)wh_min(TILE, c.rows - row),
-                     (int)wh_min(TILE, c.columns - column), a.transposed ? a.rows : a.columns, 1,
+                     b.transposed ? CblasTrans : CblasNoTrans, rows, columns,
+                     a.transposed ? a.rows : a.columns, 1,
                      a.transposed ? a.data + row : wh_matrix_row(a, row), a.stride,
                      b.transposed ? wh_matrix_row(b, column) : b.data + column, b.stride, p->keep,
                      wh_matrix_row(c, row) + column, c.stride);
+    for (int j = column; p->symmetric && row < column && j < column + columns; j++)
+        for (int i = row; i < row + rows; i++) wh_matrix_row(c, j)[i] = wh_matrix_row(c, i)[j];
+}
+
+void wh_matrix_loop(const wh_workspace *w, int64_t count, wh_loop_body *body, void *context) {
+    enum { MOST_CALLERS = 64 }; /* that OpenBLAS has buffers for */
+    wh_parallel_for((int)wh_min(w->threads, MOST_CALLERS), count, body, context);
+}
+
+static void multiply(const wh_workspace *w, product p) {
+    wh_matrix_loop(w, wh_ceil_div(p.c.rows, TILE) * wh_ceil_div(p.c.columns, TILE), multiply_tile,
+                   &p);
 }
 
 void wh_multiply(const wh_workspace *w, wh_matrix c, wh_matrix a, wh_matrix b, double keep) {
-    enum { MOST_CALLERS = 64 }; /* that OpenBLAS has buffers for */
-    int64_t tiles = wh_ceil_div(c.rows, TILE) * wh_ceil_div(c.columns, TILE);
-    int threads = tiles > 1 ? (int)wh_min(w->threads, MOST_CALLERS) : 1;
-    wh_parallel_for(threads, tiles, multiply_tile, &(product){c, a, b, keep});
+    multiply(w, (product){c, a, b, keep});
+}
+
+void wh_add_moment(const wh_workspace *w, wh_matrix sum, wh_matrix x) {
+    multiply(w, (product){sum, wh_transposed(x), x, 1, .symmetric = true});
 }
 
 wh_status wh_matrix_factor(wh_matrix s) {

@@ -2,6 +2,7 @@
 #ifndef WH_CONVERT_MATRIX_H
 #define WH_CONVERT_MATRIX_H
 
+#include "base/parallel.h"
 #include "layer/arena.h"
 
 /* Loads the two libraries, which all that multiplies or divides needs. They are not linked,
@@ -63,6 +64,12 @@ void wh_matrix_damp(wh_matrix m, double own, double shared);
 
 /* c = a b + keep * c */
 void wh_multiply(const wh_workspace *w, wh_matrix c, wh_matrix a, wh_matrix b, double keep);
+
+/* sum += x^T x, for a symmetric sum. */
+void wh_add_moment(const wh_workspace *w, wh_matrix sum, wh_matrix x);
+
+/* A loop on the workspace's threads, whose body may multiply and divide on one. */
+void wh_matrix_loop(const wh_workspace *w, int64_t count, wh_loop_body *body, void *context);
 
 /* Replaces a positive definite S by its Cholesky factor: the lower triangle L with L L^T = S. */
 wh_status wh_matrix_factor(wh_matrix s);

@@ -23,8 +23,9 @@ wh_status wh_sharing_prepare(wh_sharing *s) {
     WH_TRY(wh_matrix_create(w, heads * dim, s->own.columns, &s->correlated));
     WH_TRY(wh_matrix_create(w, dim, s->own.columns, &s->wide));
     WH_TRY(wh_matrix_create(w, dim, dim, &s->square));
-    WH_TRY(wh_matrix_create(w, dim, dim, &s->cross));
-    WH_TRY(wh_matrix_create(w, dim, dim, &s->weighted));
+    WH_TRY(wh_matrix_create(w, heads * dim, dim, &s->cross));
+    WH_TRY(wh_matrix_create(w, heads * dim, dim, &s->weighted));
+    WH_TRY(wh_matrix_create(w, 1, heads, &s->errors));
     wh_multiply(w, s->correlated, s->own, s->moment, 0);
     for (int h = 0; h < heads; h++) {
         turned_moment(s, s->square, wh_head_of(s->correlated, h, dim), wh_head_of(s->own, h, dim));
@@ -45,31 +46,46 @@ static wh_status factor_moment(const wh_sharing *s, wh_matrix shared) {
     return factor_square(s);
 }
 
-/* Each map is the regression of the head's own outputs on the shared ones. */
+typedef struct regression {
+    wh_sharing sharing; /* with a workspace of one thread */
+    const int *heads;
+    wh_matrix shared;
+} regression;
+
+/* A map is the regression of the head's own outputs on the shared ones. */
+static void solve_map(void *context, int64_t index, int worker) {
+    (void)worker;
+    const regression *r = context;
+    const wh_sharing *s = &r->sharing;
+    int h = r->heads[index];
+    wh_matrix map = wh_head_of(s->maps, h, s->dim), cross = wh_head_of(s->cross, h, s->dim);
+    wh_matrix weighted = wh_head_of(s->weighted, h, s->dim);
+    turned_moment(s, cross, wh_head_of(s->correlated, h, s->dim), r->shared);
+    wh_matrix_copy(map, cross);
+    wh_matrix_divide(map, s->square, WH_RIGHT);
+    wh_multiply(s->workspace, weighted, wh_head_of(s->metrics, h, s->dim), map, 0);
+    s->errors.data[h] = fmax(0, s->energies.data[h] - wh_matrix_dot(weighted, cross));
+}
+
 wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_matrix shared,
-                                double *errors, double *total) {
+                                double *total) {
     WH_TRY(factor_moment(s, shared));
+    regression r = {*s, heads, shared};
+    r.sharing.workspace = &(wh_workspace){.threads = 1};
+    wh_matrix_loop(s->workspace, count, solve_map, &r);
     *total = 0;
-    for (int i = 0; i < count; i++) {
-        int h = heads[i];
-        wh_matrix map = wh_head_of(s->maps, h, s->dim);
-        turned_moment(s, s->cross, wh_head_of(s->correlated, h, s->dim), shared);
-        wh_matrix_copy(map, s->cross);
-        wh_matrix_divide(map, s->square, WH_RIGHT);
-        wh_multiply(s->workspace, s->weighted, wh_head_of(s->metrics, h, s->dim), map, 0);
-        double error = fmax(0, s->energies.data[h] - wh_matrix_dot(s->weighted, s->cross));
-        if (errors) errors[i] = error;
-        *total += error;
-    }
+    for (int i = 0; i < count; i++) *total += s->errors.data[heads[i]];
     return WH_OK;
 }
 
-/* Sums A^T M A in s->square, and leaves the head's A^T M in s->weighted. */
-static void add_metric(const wh_sharing *s, int head, bool first) {
-    wh_matrix map = wh_head_of(s->maps, head, s->dim);
-    wh_multiply(s->workspace, s->weighted, wh_transposed(map), wh_head_of(s->metrics, head, s->dim),
+/* Sums A^T M A in s->square, and gives the head's A^T M. */
+static wh_matrix add_metric(const wh_sharing *s, int head, bool first) {
+    wh_matrix map = wh_head_of(s->maps, head, s->dim),
+              weighted = wh_head_of(s->weighted, head, s->dim);
+    wh_multiply(s->workspace, weighted, wh_transposed(map), wh_head_of(s->metrics, head, s->dim),
                 0);
-    wh_multiply(s->workspace, s->square, s->weighted, map, !first);
+    wh_multiply(s->workspace, s->square, weighted, map, !first);
+    return weighted;
 }
 
 /* The normal equations are  sum of mean(R^T A^T M A R) S = sum of mean(R^T A^T M R) P. */
@@ -77,9 +93,9 @@ static wh_status solve_shared(wh_sharing *s, const int *heads, int count, wh_mat
     const wh_workspace *w = s->workspace;
     for (int i = 0; i < count; i++) {
         int h = heads[i];
-        add_metric(s, h, i == 0);
-        wh_turning_average(&s->turning, s->weighted, true);
-        wh_multiply(w, shared, s->weighted, wh_head_of(s->own, h, s->dim), i > 0);
+        wh_matrix weighted = add_metric(s, h, i == 0);
+        wh_turning_average(&s->turning, weighted, true);
+        wh_multiply(w, shared, weighted, wh_head_of(s->own, h, s->dim), i > 0);
     }
     wh_turning_average(&s->turning, s->square, true);
     WH_TRY(factor_square(s));
@@ -90,11 +106,11 @@ static wh_status solve_shared(wh_sharing *s, const int *heads, int count, wh_mat
 wh_status wh_sharing_refine(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
     enum { MOST_ROUNDS = 60 };
     double before = INFINITY, error;
-    WH_TRY(wh_sharing_solve_maps(s, heads, count, shared, NULL, &error));
+    WH_TRY(wh_sharing_solve_maps(s, heads, count, shared, &error));
     for (int round = 0; round < MOST_ROUNDS && error < before * (1 - SETTLED); round++) {
         before = error;
         WH_TRY(solve_shared(s, heads, count, shared));
-        WH_TRY(wh_sharing_solve_maps(s, heads, count, shared, NULL, &error));
+        WH_TRY(wh_sharing_solve_maps(s, heads, count, shared, &error));
     }
     return WH_OK;
 }
@@ -103,7 +119,7 @@ wh_status wh_sharing_whiten(wh_sharing *s, const int *heads, int count, wh_matri
     WH_TRY(factor_moment(s, shared));
     wh_matrix_whiten(shared, s->square);
     wh_matrix_scale(shared, sqrt(wh_matrix_dot(s->square, s->square) / s->dim));
-    return wh_sharing_solve_maps(s, heads, count, shared, NULL, &(double){0});
+    return wh_sharing_solve_maps(s, heads, count, shared, &(double){0});
 }
 
 wh_status wh_sharing_balance(wh_sharing *s, const int *heads, int count, wh_matrix shared) {
@@ -114,5 +130,5 @@ wh_status wh_sharing_balance(wh_sharing *s, const int *heads, int count, wh_matr
     wh_matrix_scale(s->square, sqrt(s->dim / wh_matrix_dot(s->square, s->square)));
     wh_multiply(s->workspace, s->wide, s->square, shared, 0);
     wh_matrix_copy(shared, s->wide);
-    return wh_sharing_solve_maps(s, heads, count, shared, NULL, &(double){0});
+    return wh_sharing_solve_maps(s, heads, count, shared, &(double){0});
 }

@@ -23,19 +23,20 @@ typedef struct wh_sharing {
     wh_turning turning;
 
     /* Made by wh_sharing_prepare. */
-    wh_matrix maps;                    /* [heads * dim][dim]: each head's latest A */
-    wh_matrix energies;                /* [heads][1]: a head's error if it is left with nothing */
-    wh_matrix correlated;              /* [heads * dim][inputs]: P C */
-    wh_matrix wide;                    /* scratch, [dim][inputs] */
-    wh_matrix square, cross, weighted; /* scratch, [dim][dim] */
+    wh_matrix maps;            /* [heads * dim][dim]: each head's latest A */
+    wh_matrix errors;          /* [1][heads]: its error with that */
+    wh_matrix energies;        /* [heads][1]: its error if it is left with nothing */
+    wh_matrix correlated;      /* [heads * dim][inputs]: P C */
+    wh_matrix wide, square;    /* scratch, [dim][inputs] and [dim][dim] */
+    wh_matrix cross, weighted; /* scratch, [heads * dim][dim] */
 } wh_sharing;
 
 wh_status wh_sharing_prepare(wh_sharing *s);
 
-/* Solves for the maps of heads[count], given S as shared[dim][inputs]. Their errors go to
- * errors[count], unless that is NULL, and the sum of those to *total. */
+/* Solves for the maps of heads[count], given S as shared[dim][inputs]. *total is the sum of
+ * their errors. */
 wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_matrix shared,
-                                double *errors, double *total);
+                                double *total);
 
 /* Improves S, and the heads' maps with it, until the error stops falling. */
 wh_status wh_sharing_refine(wh_sharing *s, const int *heads, int count, wh_matrix shared);
