@@ -1,4 +1,8 @@
 cmake_minimum_required(VERSION 3.20)
+# PyTorch has gcc's OpenMP. Beside clang's, two pools of threads would compete for the cores.
+if(SKBUILD AND NOT DEFINED ENV{CC})
+  find_program(CMAKE_C_COMPILER NAMES gcc cc)
+endif()
 project(writehead VERSION 0.2.0 LANGUAGES C
         DESCRIPTION "Attention with shared keys and values for LLM inference")
 
@@ -68,7 +72,7 @@ if(SKBUILD)
   add_library(writehead SHARED)
   target_link_libraries(writehead PRIVATE core)
   install(TARGETS writehead LIBRARY DESTINATION writehead)
-  else()
+else()
   add_public_library(writehead core)
 endif()
 

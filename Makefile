@@ -11,8 +11,8 @@ FUZZ_SECONDS ?= 600
 export CMAKE_GENERATOR ?= Ninja
 export WRITEHEAD_BUILD := $(BUILD)
 export WRITEHEAD_LIBRARY := $(BUILD)/libwritehead.so
-configure = cmake -S . -B "$(BUILD)" --log-level=WARNING $(if $(CUDA),-DWRITEHEAD_CUDA=$(CUDA)) \
-    $(CMAKE_FLAGS)
+configure = scripts/configure "$(BUILD)" $(if $(CUDA),-DWRITEHEAD_CUDA=$(CUDA)) $(CMAKE_FLAGS)
+products = program writehead-engine $(if $(filter 1,$(CUDA)),writehead-cuda)
 python = "$(VENV)/bin/python"
 # An environment that the user names is theirs, and is used as it is.
 environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)
@@ -22,9 +22,8 @@ environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)
 
 all:
 	@scripts/install-packages build
-	$(configure)
-	cmake --build "$(BUILD)" --target program writehead-engine \
-	    $(if $(filter 1,$(CUDA)),writehead-cuda)
+	@$(configure)
+	cmake --build "$(BUILD)" --target $(products)
 
 demo: all
 	@scripts/demo "$(BUILD)/writehead" "$(MODEL)"
@@ -35,7 +34,8 @@ test-c:
 	@scripts/install-packages build test
 	$(configure) -DWRITEHEAD_TESTS=ON
 	cmake --build "$(BUILD)"
-	ctest --test-dir "$(BUILD)" --output-on-failure --no-tests=error
+	OMP_WAIT_POLICY=passive ctest --test-dir "$(BUILD)" --parallel "$$(nproc)" \
+	    --output-on-failure --no-tests=error
 
 test-python: all $(environment)
 	@scripts/install-packages test
@@ -71,7 +71,7 @@ check-gpu:
 	scripts/check-gpu "$(BUILD)-gpu" "$(PYTHON)"
 
 install: all
-	cmake --install "$(BUILD)" --prefix "$(PREFIX)"
+	@scripts/install "$(BUILD)" "$(PREFIX)"
 
 environment: $(environment)
 

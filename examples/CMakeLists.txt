@@ -3,7 +3,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(examples LANGUAGES C)
 
-find_package(writehead 0.1 REQUIRED)
+find_package(writehead 0.2 REQUIRED)
 add_executable(decode decode.c)
 target_link_libraries(decode PRIVATE writehead::writehead)
 
