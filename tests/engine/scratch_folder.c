@@ -2,6 +2,7 @@
 #include "scratch_folder.h"
 
 #include <ftw.h>
+#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,6 +41,15 @@ void scratch_write(const char *path, const void *data, size_t bytes) {
 
 void scratch_write_text(const char *path, const char *text) {
     scratch_write(path, text, strlen(text));
+}
+
+/* Pashto's decimal point has two bytes. localedef needs the sources in the locales package. */
+void scratch_use_foreign_decimal_point(void) {
+    scratch_write_text("source", "LC_NUMERIC\ndecimal_point \"<U066B>\"\nthousands_sep \"\"\n"
+                                 "grouping -1\nEND LC_NUMERIC\n");
+    setenv("LOCPATH", ".", 1);
+    if (system("localedef -c -f UTF-8 -i ./source ./pashto 2>log") == -1) skip();
+    if (!setlocale(LC_NUMERIC, "pashto")) skip();
 }
 
 void assert_message_has(const char *words) {

@@ -21,6 +21,9 @@ int scratch_leave(void **state);
 void scratch_write(const char *path, const void *data, size_t bytes);
 void scratch_write_text(const char *path, const char *text);
 
+/* Sets LC_NUMERIC, or skips the test. The test sets it back. */
+void scratch_use_foreign_decimal_point(void);
+
 /* The call must give this status, and a message that holds these words. */
 #define assert_refused(call, status, words)                                                        \
     do {                                                                                           \

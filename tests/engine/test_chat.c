@@ -1,15 +1,13 @@
 /* Chat templates refuse what they do not implement, and stay within their limits. */
-#include <setjmp.h>
-#include <stdarg.h>
+#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
 #include "base/sizes.h"
+#include "scratch_folder.h"
 #include "writehead/chat.h"
-
-#include <cmocka.h>
 
 static const wh_message hello[] = {{"user", "Hello"}, {"assistant", "Hi, é", .name = "Al"}};
 static const wh_chat short_chat = {hello, WH_COUNT(hello)};
@@ -207,6 +205,18 @@ static void damaged_templates_render_or_fail_cleanly(void **state) {
     assert_in_range(rendered, rounds / 20, rounds / 2);
 }
 
+static void floats_do_not_depend_on_the_locale(void **state) {
+    (void)state;
+    scratch_use_foreign_decimal_point();
+    char *text = NULL;
+    wh_status status =
+        render("{{ 123.45 }} {{ [x]|tojson }}", &(wh_chat){hello, 1, "{\"x\": 0.5}"}, &text);
+    setlocale(LC_NUMERIC, "C");
+    assert_int_equal(status, WH_OK);
+    assert_string_equal(text, "123.45 [0.5]");
+    free(text);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(unknown_constructs_are_refused_by_name_and_line),
@@ -217,6 +227,7 @@ int main(void) {
         cmocka_unit_test(gathering_a_long_conversation_takes_linear_work),
         cmocka_unit_test(date_is_the_given_local_time),
         cmocka_unit_test(damaged_templates_render_or_fail_cleanly),
+        SCRATCH_TEST(floats_do_not_depend_on_the_locale),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -103,15 +103,10 @@ static void a_missing_file_and_a_pipe_are_told_apart(void **state) {
     assert_file_refused(WH_IO, "not a regular file");
 }
 
-/* Pashto's decimal point has two bytes. localedef needs the sources in the locales package. */
 static void reals_do_not_depend_on_the_locale(void **state) {
     (void)state;
     scratch_write_text("a.json", "{\"a\":123.45}");
-    scratch_write_text("source", "LC_NUMERIC\ndecimal_point \"<U066B>\"\nthousands_sep \"\"\n"
-                                 "grouping -1\nEND LC_NUMERIC\n");
-    setenv("LOCPATH", ".", 1);
-    if (system("localedef -c -f UTF-8 -i ./source ./pashto 2>log") == -1) skip();
-    if (!setlocale(LC_NUMERIC, "pashto")) skip();
+    scratch_use_foreign_decimal_point();
     json_t *read = NULL;
     wh_status status = wh_json_read_file("a.json", &read);
     assert_string_equal(localeconv()->decimal_point, "\xD9\xAB");

@@ -7,6 +7,7 @@ from ctypes import byref, c_void_p
 from pathlib import Path
 
 import pytest
+import tokenizers
 from chat_support import Template, TemplateError, conversation
 from huggingface_hub import hf_hub_download
 from model_binding import ModelDesc
@@ -22,6 +23,7 @@ from tokenizer_support import (
     sentencepiece_style,
     varied_texts,
 )
+from tokenizers.processors import TemplateProcessing
 from transformers import PreTrainedTokenizerFast
 
 TURNS = (
@@ -94,6 +96,16 @@ def test_ordinary_messages_get_the_ids_of_transformers(engine, path):
     oracle = PreTrainedTokenizerFast(tokenizer_file=str(path), chat_template=source)
     template = Template.from_source(engine, source)
     assert_same_ids(template, Tokenizer(engine, path), oracle, conversations)
+
+
+def test_a_tokenizer_that_adds_bos_does_not_double_the_templates(engine, path):
+    adding = tokenizers.Tokenizer.from_file(str(path))
+    bos = adding.token_to_id("<s>")
+    adding.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+    adding.save(str(path))
+    ours, template = Tokenizer(engine, path), Template.from_source(engine, "{{ bos_token }}a")
+    assert ours.encode("<s>a").count(bos) == 2
+    assert template.encode(ours, conversation("")).count(bos) == 1
 
 
 def test_published_model_gets_the_ids_of_transformers(engine):

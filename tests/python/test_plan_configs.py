@@ -47,6 +47,16 @@ def test_every_way_of_giving_the_kv_heads(plan, config, kv_heads):
     assert cached_layers(plan(config)) == {(kv_heads, 128, 128, 0): 32}
 
 
+def test_falcon_7b_has_one_kv_head_though_its_config_shows_71(plan):
+    sizes = {"n_layer": 32, "n_head": 71, "hidden_size": 4544, "num_kv_heads": 71}
+    assert plan(sizes | {"model_type": "falcon", "multi_query": True})["bytes_per_token"] == 8192
+
+
+def test_head_dim_counts_and_not_the_hidden_size_over_the_heads(plan):
+    qwen3_4b = {"model_type": "qwen3", "num_hidden_layers": 36, "hidden_size": 2560}
+    assert plan(LLAMA | qwen3_4b | {"head_dim": 128})["bytes_per_token"] == 147_456
+
+
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "starcoder2"])
 def test_keys_left_behind_by_another_family_change_nothing(plan, model_type):
     config = LLAMA | {"model_type": model_type, "sliding_window": None}

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import socket
+from pathlib import Path
 
 import openai
 import pytest
@@ -14,6 +15,7 @@ from serving import (
     COMPLETIONS,
     ENDLESS,
     MODEL,
+    MODEL_CONTEXT,
     WORDY,
     Server,
     parse_events,
@@ -257,6 +259,35 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
     after = server.wait_idle()
     assert after["disconnects_total"] == before["disconnects_total"] + 1
     assert after["request_seconds_count"] == before["request_seconds_count"]
+
+
+def test_a_client_that_leaves_the_queue_is_never_served(server):
+    with server.send(COMPLETIONS, ENDLESS):
+        before = server.wait_for(requests_running=1)
+        with server.send(COMPLETIONS, {"prompt": "y" * 100}):
+            server.wait_for(requests_waiting=1)
+        after = server.wait_for(requests_held=1, requests_waiting=0)
+    assert after["disconnects_total"] == before["disconnects_total"] + 1
+    assert after["request_seconds_count"] == before["request_seconds_count"]
+
+
+def test_a_client_that_leaves_during_prefill_stops_it(start):
+    tokens = MODEL_CONTEXT - 1
+    with start("--prefill-chunk=1") as server:
+        with server.send(COMPLETIONS, {"prompt": "x" * tokens}):
+            wait_until(lambda: server.metrics()["computed_tokens_total"])
+        assert server.wait_idle()["computed_tokens_total"] < tokens
+
+
+def test_an_idle_servers_threads_all_go_to_sleep(start, monkeypatch):
+    def states():
+        tasks = Path(f"/proc/{server.process.pid}/task").iterdir()
+        return {(task / "stat").read_text().rpartition(") ")[2][0] for task in tasks}
+
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    with start("--threads=2") as server:
+        assert server.fetch(COMPLETIONS, SHORT | {"prompt": "x" * 1000})[0] == 200
+        wait_until(lambda: states() == {"S"})
 
 
 def test_a_full_queue_gets_a_429_while_health_and_metrics_answer(server):
