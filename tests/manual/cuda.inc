@@ -1,0 +1,7 @@
+/* What the example of docs/cuda.md takes as given. It is compiled, and not run. */
+void *stream = NULL;
+wh_kv_shape shape = {0};
+wh_cache *cache;
+wh_tensor q = {0}, out = {0};
+wh_kv kv = {0};
+int keys = 0;
