@@ -14,7 +14,7 @@ wh_status wh_pool_init(wh_pool *pool, wh_trie *trie, int group, int32_t pages, s
     pool->bytes = wh_size_mul(wh_round_up(pages, 1 << pool->slabs.shift), page_bytes);
     if (device) WH_TRY(device->allocate(device, pool->bytes, &pool->data));
     else pool->data = wh_map(pool->bytes, "the cache's pages");
-    if (pool->data) pool->pages = wh_calloc(pages, sizeof *pool->pages, "a list of pages");
+    if (pool->data) pool->pages = wh_malloc(pages, sizeof *pool->pages, "a list of pages");
     return pool->pages ? WH_OK : WH_NO_MEMORY;
 }
 
@@ -46,7 +46,8 @@ void wh_pool_make_free(wh_pool *pool, int64_t pages) {
 }
 
 int32_t wh_pool_take(wh_pool *pool, int32_t after, int run) {
-    int32_t page = wh_slabs_take(&pool->slabs, after, run);
+    int32_t opened = pool->slabs.opened_pages, page = wh_slabs_take(&pool->slabs, after, run);
+    while (opened < pool->slabs.opened_pages) pool->pages[opened++] = (wh_page){0};
     pool->pages[page].holders = 1;
     pool->live_pages++;
     return page;

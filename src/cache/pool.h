@@ -20,7 +20,7 @@ typedef struct wh_pool {
     char *data; /* [slabs][the group's layers], each a slab as wh_paged describes it */
     size_t bytes;
     wh_slabs slabs;
-    wh_page *pages;
+    wh_page *pages; /* only those of opened slabs are initialised */
     wh_link cached; /* the least recently used first */
     int32_t live_pages, cached_pages;
 } wh_pool;

@@ -11,7 +11,7 @@ wh_status wh_slabs_init(wh_slabs *slabs, int32_t pages) {
     while (slabs->shift < WH_MAX_SLAB_SHIFT && 2 << slabs->shift <= pages) slabs->shift++;
     for (int run = 0; run <= WH_MAX_RUN; run++) wh_list_init(&slabs->by_run[run]);
     slabs->slabs =
-        wh_calloc(wh_ceil_div(pages, 1 << slabs->shift), sizeof *slabs->slabs, "a list of pages");
+        wh_malloc(wh_ceil_div(pages, 1 << slabs->shift), sizeof *slabs->slabs, "a list of pages");
     return slabs->slabs ? WH_OK : WH_NO_MEMORY;
 }
 
@@ -54,6 +54,7 @@ static wh_slab *open_slab(wh_slabs *slabs) {
     wh_slab *slab = slab_of(slabs, slabs->opened_pages);
     int pages = (int)wh_min(1 << slabs->shift, slabs->total_pages - slabs->opened_pages);
     slabs->opened_pages += pages;
+    *slab = (wh_slab){0};
     set_masks(slabs, slab, (1U << pages) - 1, 0);
     return slab;
 }

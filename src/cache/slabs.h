@@ -22,7 +22,7 @@ typedef struct wh_slabs {
     int32_t total_pages;
     int32_t opened_pages;           /* those from here on have never been used */
     int32_t free_pages, kept_pages; /* among the opened */
-    wh_slab *slabs;
+    wh_slab *slabs;                 /* only the opened ones are initialised */
     wh_link by_run[WH_MAX_RUN + 1]; /* by their longest run of pages that are free and not kept */
 } wh_slabs;
 

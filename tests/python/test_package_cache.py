@@ -3,9 +3,13 @@
 import copy
 import gc
 import multiprocessing
+import os
 import pickle
 import random
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -192,6 +196,20 @@ def test_the_default_room_is_large_and_takes_no_memory():
     caches = [KVCache(8, 128, layers=32, dtype="bf16") for _ in range(20)]
     assert caches[-1].usage.total_bytes >= 2**30
     assert caches[-1].usage.touched_bytes == 0
+
+
+def test_unused_room_takes_no_memory_in_a_heap_that_has_been_used():
+    script = """
+import writehead
+def resident(): return int(open("/proc/self/statm").read().split()[1])
+before = resident()
+for _ in range(3): caches = [writehead.KVCache(1, 8, max_tokens=2**24) for _ in range(10)]
+assert resident() - before < 2000, resident() - before
+"""
+    # glibc raises these by itself once a program has freed a large block.
+    heap = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**25))
+    package = {"PYTHONPATH": str(Path(writehead.__file__).parents[1])}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | heap | package, check=True)
 
 
 def test_a_thousand_caches_leave_most_of_the_address_space(monkeypatch):
