@@ -34,8 +34,14 @@ WH_ANY_DEVICE int wh_state_floats(int value_dim) {
     return WH_STATE_VALUES + (int)wh_round_up(value_dim, WH_ROTATED_BLOCK);
 }
 
-/* Rows of scratch memory are a line longer than they need be, to spread them over the CPU cache. */
-enum { WH_SCORE_STRIDE = WH_SEGMENT + WH_LINE / sizeof(float) };
+/* Rows of scratch memory are a line longer than they need be, to spread them over the CPU cache.
+ * For coded values, that line of the scores has the scale and the sum of each tile's weights. */
+enum {
+    WH_SEGMENT_TILES = WH_SEGMENT / WH_TILE,
+    WH_TILE_SCALES = WH_SEGMENT,
+    WH_TILE_SUMS = WH_TILE_SCALES + WH_SEGMENT_TILES,
+    WH_SCORE_STRIDE = WH_TILE_SUMS + WH_SEGMENT_TILES
+};
 
 static inline int wh_operand_bytes(int head_dim, wh_type type) {
     return (int)wh_round_up(head_dim * wh_type_bytes(type), WH_LINE) + WH_LINE;
@@ -112,14 +118,14 @@ typedef struct wh_job {
     int begin, end; /* set by the kernel: from the first key that any row sees to the last */
 
     /* Scratch memory, aligned to WH_LINE. */
-    char *queries;                           /* [row_count][wh_operand_bytes] */
-    float *scores;                           /* [row_count][WH_SCORE_STRIDE] */
-    char *tile;                              /* the larger of the two panels */
-    char *gathered;                          /* a tile's rows */
-    char *query_codes;                       /* the same, rotated, for coded keys */
-    wh_factors *key_factors, *value_factors; /* [row_count] */
-    float *spare;                            /* [wh_tree_levels - 1][row_count][wh_state_floats] */
-    float *states;                           /* [row_count][wh_state_floats] */
+    char *queries;       /* [row_count][wh_operand_bytes] */
+    float *scores;       /* [row_count][WH_SCORE_STRIDE] */
+    char *tile;          /* the larger of the two panels */
+    char *gathered;      /* a tile's rows */
+    char *query_codes;   /* the same, rotated, for coded keys */
+    wh_factors *factors; /* [2][row_count]: the query codes', without and with an anchor */
+    float *spare;        /* [wh_tree_levels - 1][row_count][wh_state_floats] */
+    float *states;       /* [row_count][wh_state_floats] */
 } wh_job;
 
 #endif

@@ -49,17 +49,17 @@ typedef struct wh_product {
     bool accumulate;
     const float *addend; /* with accumulate, C = addend + A B; NULL: C itself */
     int64_t addend_stride;
-    /* For codes. Keys have a scale for each column, against signed A; values have none, against
-     * unsigned A. */
+    /* For codes. Keys and matrices have factors, and a scale for each column. Values have only a
+     * scale for each row, which lie a_stride apart, and their A is not negative. */
     const wh_factors *factors; /* [rows] */
-    const char *column_scales;
+    const char *column_scales, *row_scales;
     bool grouped;           /* B is a group of an int8 matrix, and A is from encode_inputs */
     wh_span prefetch;       /* spread over the arithmetic */
     wh_scattered scattered; /* likewise */
 } wh_product;
 
 typedef struct wh_kernels {
-    bool bf16_dot, int8_dot;
+    bool bf16_dot;
     int input_code_bytes; /* what encode_inputs writes for each */
 
     void (*convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
@@ -113,7 +113,7 @@ const wh_kernels *wh_chosen_kernels(void);
 
 /* The type that A takes in a product with a panel of this type, where rounding is allowed. */
 static inline wh_type wh_operand_type(const wh_kernels *kernels, wh_type panel_type) {
-    if (wh_is_coded(panel_type)) return kernels->int8_dot ? WH_INT8 : WH_F32;
+    if (wh_is_coded(panel_type)) return WH_INT8;
     return kernels->bf16_dot && panel_type == WH_BF16 ? WH_BF16 : WH_F32;
 }
 

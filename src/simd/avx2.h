@@ -7,6 +7,8 @@ VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
     return c;
 }
 
+#define VEC_LARGEST_PRODUCT INT32_MAX
+
 VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
     vec pairs;
     __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "x"(b));

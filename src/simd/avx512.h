@@ -83,6 +83,8 @@ VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
 #include "simd/transpose.h"
 
 #ifdef WH_ISA_avx512
+#define VEC_LARGEST_PRODUCT INT32_MAX
+
 /* As assembly for the reason given at vec_dot_bf16. */
 VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
     vec pairs;

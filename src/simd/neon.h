@@ -34,6 +34,8 @@ VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
 #include "simd/one_block.h"
 
 #ifdef WH_ISA_neon
+#define VEC_LARGEST_PRODUCT INT16_MAX
+
 VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
     return (vec)vpadalq_s16((ivec)sum, vmulq_s16((int16x8_t)a, (int16x8_t)b));
 }

@@ -22,13 +22,12 @@
  * and, if it defines VEC_INT8_DOT:
  *
  *   vec_dot_u8i8(sum, a, b)        the int32 sum + each lane's unsigned bytes . its signed bytes
- *   vec_round_u8(a, b, c, d)       4 * VEC_LANES values from 0 to 255, in order, as bytes; NaN
- * gives 0
+ *   vec_round_u8(a, b, c, d)       their values from 0 to 255, in order, as bytes; NaN gives 0
  *
  * or else:
  *
  *   vec_dot_i16(sum, a, b)         the int32 sum + the dot product of each lane's two int16 values;
- *                                  each product must fit in an int16
+ *                                  each product's size must be at most VEC_LARGEST_PRODUCT
  *
  * and, if it defines VEC_BF16_DOT:
  *
@@ -62,6 +61,7 @@ typedef float vec __attribute__((vector_size(VEC_BYTES)));
 typedef int32_t ivec __attribute__((vector_size(VEC_BYTES))); /* also a comparison's result */
 typedef uint32_t uvec __attribute__((vector_size(VEC_BYTES)));
 typedef uint16_t hvec __attribute__((vector_size(VEC_BYTES))); /* two to a lane */
+typedef int16_t svec __attribute__((vector_size(VEC_BYTES)));
 
 /* For functions whose constant arguments must be folded away, and loops over registers. */
 #define VEC_INLINE static inline __attribute__((always_inline))

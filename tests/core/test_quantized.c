@@ -1,7 +1,6 @@
 /* The accuracy of int8 and int4 pages: what they store, and what attention makes of it. */
 #include <float.h>
 
-#include "kernels/kernels.h"
 #include "support.h"
 
 static const wh_type page_types[] = {WH_F32, WH_F16, WH_BF16, WH_INT8, WH_INT4};
@@ -106,15 +105,17 @@ static void assert_accurate_with_bias(const problem *p, double bias) {
     wh_pages pages = poisoned_pages(p);
     float *out = attend(p, &(wh_kv){.pages = &pages});
     problem stored = as_stored(p, &pages);
-    bool rounds = wh_chosen_kernels()->int8_dot; /* the queries and the weights, to 8 bits */
-    /* A bias is summed in f32 beside outputs of about 0.1. */
-    double f32_bound = 1e-5 + bias * FLT_EPSILON / 0.1;
+    /* The queries and the weights are rounded to codes, which are finest on x86 without VNNI.
+     * A bias is summed in f32 beside outputs of about 0.1. */
+    const char *isa;
+    assert_ok(wh_isa(&isa));
+    bool fine = strcmp(isa, "avx2") == 0 || strcmp(isa, "avx512") == 0;
+    double bound = fine ? 3e-4 + bias * FLT_EPSILON / 0.1 : 1.5e-2;
     double *lse, *want = reference_of(&stored, WH_TYPE_DEFAULT, &lse);
-    assert_within(p, "as stored", error_of(out, want, p->outputs), rounds ? 1.5e-2 : f32_bound);
+    assert_within(p, "as stored", error_of(out, want, p->outputs), bound);
     for (int64_t row = 0; p->wants_lse && row < p->queries * p->desc.heads; row++)
         if (out[p->outputs + row] != lse[row])
-            assert_within(p, "in lse", fabs(out[p->outputs + row] - lse[row]),
-                          rounds ? 0.05 : f32_bound);
+            assert_within(p, "in lse", fabs(out[p->outputs + row] - lse[row]), bound / 0.3);
 
     bool has_int4 = p->page_key_type == WH_INT4 || p->page_value_type == WH_INT4;
     assert_within(p, "as given", error_of(out, reference_of(p, WH_TYPE_DEFAULT, NULL), p->outputs),

@@ -1,7 +1,7 @@
 /* out = softmax(Q K^T) V for one job, a segment at a time. */
 #include <math.h>
 
-#include "kernels/isa/elements.h"
+#include "kernels/isa/codes.h"
 #include "kernels/isa/tiles.h"
 
 VEC_INLINE wh_tile tile_at(const wh_job *job, int start, bool every_row) {
@@ -16,7 +16,8 @@ static void score(const wh_job *job, wh_segment s, lookahead *next) {
     const char *queries = coded ? job->query_codes : job->queries;
     wh_product product = {.depth = coded ? wh_coded_width(head->head_dim) : head->head_dim,
                           .a_type = head->query_operand,
-                          .a_stride = wh_operand_bytes(head->head_dim, head->query_operand),
+                          .a_stride = coded ? query_code_stride(head)
+                                            : wh_operand_bytes(head->head_dim, head->query_operand),
                           .panel = &head->keys,
                           .c_stride = WH_SCORE_STRIDE};
     for (int start = s.begin; start < s.end; start += WH_TILE) {
@@ -28,8 +29,7 @@ static void score(const wh_job *job, wh_segment s, lookahead *next) {
         product.b = read_tile(job, false, t, &product);
         product.c = job->scores + t.first_row * WH_SCORE_STRIDE + (start - s.start);
         if (coded) {
-            KERNEL(score_anchor)(job, &t, product.b);
-            product.factors = job->key_factors + t.first_row;
+            product.factors = KERNEL(score_anchor)(job, &t, product.b);
             product.column_scales = product.b + head->keys.scales_offset;
         }
         KERNEL(multiply)(&product);
@@ -64,13 +64,13 @@ VEC_INLINE void add_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product 
     product->rows = t.rows;
     product->depth = t.count;
     product->accumulate = t.start > s.begin;
-    if (wh_is_coded(head->values.type)) {
-        KERNEL(scale_weights)(job, &t, job->scores + offset, product->accumulate, states);
-        product->factors = job->value_factors + t.first_row;
-        product->accumulate |= head->latent;
+    const float *weights = job->scores + t.first_row * WH_SCORE_STRIDE;
+    product->a = (const char *)weights + offset * operand_bytes(product->a_type);
+    if (product->a_type == WH_INT8) {
+        product->row_scales = (const char *)(weights + WH_TILE_SCALES + offset / WH_TILE);
+        if (head->latent)
+            product->accumulate |= KERNEL(add_anchor)(job, &t, product->accumulate, states);
     }
-    product->a = (const char *)(job->scores + t.first_row * WH_SCORE_STRIDE) +
-                 offset * (product->a_type == WH_BF16 ? 2 : 4);
     int width = head->latent ? WH_LATENT_COLUMNS : head->value_columns;
     if (head->latent) product->prefetch.bytes /= wh_ceil_div(head->value_columns, width);
     for (int column = 0; column < head->value_columns; column += width) {
@@ -117,8 +117,16 @@ static void redo_if_poisoned(const wh_job *job, wh_segment s, int r, float *stat
                  states, true);
 }
 
+/* The softmax needs the values' scales before their tiles are read. */
+VEC_INLINE void prefetch_scales(const wh_job *job, wh_segment s) {
+    for (int start = s.begin; job->head->values.scales_offset && start < s.end; start += WH_TILE)
+        UNROLLED_FOR (size_t at = 0; at < WH_TILE * sizeof(float); at += WH_LINE)
+            __builtin_prefetch(value_scales(job, start) + at);
+}
+
 static void attend_segment(const wh_job *job, wh_segment s, lookahead *next, float *states) {
     score(job, s, next);
+    if (s.end < job->end) prefetch_scales(job, segment_at(job, s.end));
     KERNEL(softmax)(job, s, states);
     add_values(job, s, next, states);
     if (wh_is_coded(job->head->values.type)) return; /* codes are never NaN */
@@ -140,9 +148,11 @@ static void attend_node(const wh_job *job, int begin, int end, lookahead *next, 
 
 static void load_queries(const wh_job *job) {
     const wh_head *head = job->head;
-    for (int r = 0; r < job->row_count; r++)
+    for (int r = 0; r < job->row_count; r++) {
+        prefetch_query(job, r);
         load_operand(job->queries, r, head->query_operand, job->rows[r].query, head->query_type,
                      head->head_dim);
+    }
 }
 
 void KERNEL(attend)(wh_job *job) {
@@ -153,6 +163,7 @@ void KERNEL(attend)(wh_job *job) {
         return;
     }
     lookahead next = start_lookahead(job);
+    prefetch_scales(job, segment_at(job, job->begin));
     if (wh_is_coded(job->head->keys.type)) KERNEL(encode_queries)(job);
     else load_queries(job);
     attend_node(job, job->begin / WH_SEGMENT, (job->end - 1) / WH_SEGMENT + 1, &next, job->states,

@@ -6,12 +6,22 @@
 
 #include "kernels/isa/elements.h"
 
-/* A matrix's inputs are int8 codes, widened to int16 where there is no product of bytes. */
+/* Against a panel of codes, a product's A is codes too: bytes, or int16 where there is no product
+ * of bytes. Those are as fine as the multiplier and an int32 sum over the widest key allow. */
 #ifdef VEC_INT8_DOT
-enum { INPUT_CODE_BYTES = 1 };
+enum { CODE_BYTES = 1, LARGEST_QUERY_CODE = INT8_MAX, LARGEST_WEIGHT_CODE = UINT8_MAX };
 #else
-enum { INPUT_CODE_BYTES = 2 };
+enum {
+    CODE_BYTES = 2,
+    LARGEST_QUERY_CODE =
+        VEC_LARGEST_PRODUCT / (VEC_LARGEST_PRODUCT > INT16_MAX ? WH_MAX_DIM : 1) / 128,
+    LARGEST_WEIGHT_CODE = LARGEST_QUERY_CODE
+};
 #endif
+
+VEC_INLINE int operand_bytes(wh_type type) {
+    return type == WH_INT8 ? CODE_BYTES : wh_type_bytes(type);
+}
 
 /* The same 16 bytes in every block of a vector. */
 #define EVERY_BLOCK(...)                                                                           \
@@ -28,7 +38,7 @@ VEC_INLINE vec expand_int4(vec codes, int half, uint32_t flip) {
 }
 
 /* The orthonormal Walsh-Hadamard transform of `size` floats. It is its own inverse. */
-VEC_INLINE void transform_block(float *x, int size) {
+VEC_INLINE void transform_block(float *to, const float *x, int size) {
     vec v[WH_GROUP / VEC_LANES];
     int count = size / VEC_LANES;
     UNROLLED_FOR (int i = 0; i < count; i++) {
@@ -48,21 +58,22 @@ VEC_INLINE void transform_block(float *x, int size) {
             v[i] = sum;
         }
     }
-    UNROLLED_FOR (int i = 0; i < count; i++) vec_store(x + i * VEC_LANES, v[i]);
+    UNROLLED_FOR (int i = 0; i < count; i++) vec_store(to + i * VEC_LANES, v[i]);
 }
 
-/* Spreads each element over its block, in place. The blocks are of `most`, and then of the powers
- * of two that make up the rest. width is a multiple of 16. */
-VEC_INLINE void rotate_blocks(float *x, int width, int most) {
-    for (; width >= most; x += most, width -= most) transform_block(x, most);
+/* Spreads each element over its block. The blocks are of `most`, and then of the powers of two that
+ * make up the rest. width is a multiple of 16. */
+VEC_INLINE void rotate_blocks(float *to, const float *x, int width, int most) {
+    int i = 0;
+    for (; i + most <= width; i += most) transform_block(to + i, x + i, most);
     UNROLLED_FOR (int bit = __builtin_ctz(most) - 1; bit >= 4; bit--) {
         if (!(width >> bit & 1)) continue;
-        transform_block(x, 1 << bit);
-        x += 1 << bit;
+        transform_block(to + i, x + i, 1 << bit);
+        i += 1 << bit;
     }
 }
 
-VEC_INLINE void hadamard(float *x, int width) { rotate_blocks(x, width, WH_ROTATED_BLOCK); }
+VEC_INLINE void hadamard(float *x, int width) { rotate_blocks(x, x, width, WH_ROTATED_BLOCK); }
 
 /* A row as f32, with zeros up to the width of its codes, which it returns. */
 VEC_INLINE int load_padded(float *to, wh_type type, const char *from, int width) {
@@ -74,8 +85,15 @@ VEC_INLINE int load_padded(float *to, wh_type type, const char *from, int width)
 
 #define SMALLEST 1e-30f /* keeps a reciprocal finite */
 
-/* For sizes below 2^22. */
-VEC_INLINE vec nearest_integer(vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
+/* Added to a size below 2^22, it leaves the nearest integer in the float's low bits. */
+#define ROUNDER 0x1.8p23f
+
+/* Stores lanes that hold codes in their low bits as a product's A. Each four int16 are the even two
+ * and then the odd two, as a lane of B is split. */
+VEC_INLINE void store_codes(char *to, vec codes) {
+    if (CODE_BYTES == 1) vec_store_u8(to, (uvec)codes);
+    else vec_store_u16(to, (uvec)vec_zip32(codes, vec_swap(codes, 2), 0) & 0xffff);
+}
 
 /* The largest size among x[width], or infinity if any is not finite. */
 VEC_INLINE float largest_size(const float *x, int width) {
@@ -89,22 +107,30 @@ VEC_INLINE float largest_size(const float *x, int width) {
 
 /* Writes a byte for each of x[width] and returns their scale. A row that is not finite gets an
  * infinite scale, so that it spoils exactly the outputs that see it. */
-VEC_INLINE float encode_int8(const float *x, int width, uint8_t *codes) {
-    float largest = largest_size(x, width), inverse = 127 / largest;
-    for (int i = 0; i < width; i += VEC_LANES) {
-        vec code = inverse > 0 ? nearest_integer(vec_load(x + i) * inverse) : vec_splat(0);
-        vec_store_u8(codes + i, (uvec) __builtin_convertvector(code, ivec));
-    }
-    return largest / 127;
+VEC_INLINE float encode_int8(const float *x, int width, float largest, uint8_t *codes) {
+    float inverse = INT8_MAX / largest;
+    for (int i = 0; i < width; i += VEC_LANES)
+        vec_store_u8(codes + i,
+                     inverse > 0 ? (uvec)(vec_load(x + i) * inverse + ROUNDER) : (uvec){0});
+    return largest / INT8_MAX;
 }
 
-/* The same for a row of A, in a product whose B has 128 added to every code. */
-VEC_INLINE wh_factors encode_operand(const float *x, int width, int8_t *codes) {
-    wh_factors factors = {.scale = encode_int8(x, width, (uint8_t *)codes)};
-    ivec totals = {0};
-    for (int i = 0; i < width; i += VEC_LANES) totals += (ivec)(vec_load_u8(codes + i) << 24) >> 24;
-    factors.start = -128 * (int32_t)vec_sum_of(__builtin_convertvector(totals, vec));
-    return factors;
+/* The same for a row of A. Its start is for a product whose B has 128 added to every code. */
+VEC_INLINE wh_factors encode_operand(const float *x, int width, float largest, float largest_code,
+                                     char *codes) {
+    float inverse = largest_code / largest;
+    vec totals = {0};
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec code = (inverse > 0 ? vec_load(x + i) * inverse : vec_splat(0)) + ROUNDER;
+        store_codes(codes + i * CODE_BYTES, code);
+        totals += code - ROUNDER;
+    }
+    return (wh_factors){largest / largest_code, 0, -128 * (int32_t)vec_sum_of(totals)};
+}
+
+/* From one query's codes to the next's. */
+VEC_INLINE int query_code_stride(const wh_head *head) {
+    return wh_operand_bytes(head->head_dim * CODE_BYTES, WH_INT8);
 }
 
 #endif

@@ -2,11 +2,12 @@
 #include <math.h>
 
 #include "kernels/isa/codes.h"
+#include "kernels/isa/tiles.h"
 
 /* Takes each element's nearest level, and then the scale that fits those levels best. The rest is
  * as in encode_int8. */
-static float encode_int4(const float *x, int width, uint8_t *codes) {
-    float largest = largest_size(x, width), inverse = 127 / largest;
+static float encode_int4(const float *x, int width, float largest, uint8_t *codes) {
+    float inverse = 127 / largest;
     vec along = {0}, squares = {0};
     for (int i = 0; i < width; i += VEC_LANES) {
         vec size = absolute(vec_load(x + i)) * inverse, level = vec_splat(int4_levels[0]);
@@ -25,7 +26,9 @@ static float encode_int4(const float *x, int width, uint8_t *codes) {
 
 static float encode(wh_type type, float *x, int width, uint8_t *codes) {
     hadamard(x, width);
-    return type == WH_INT8 ? encode_int8(x, width, codes) : encode_int4(x, width, codes);
+    float largest = largest_size(x, width);
+    return type == WH_INT8 ? encode_int8(x, width, largest, codes)
+                           : encode_int4(x, width, largest, codes);
 }
 
 /* A tile's keys are stored as differences from its first. Subtracting it doubles the variance of a
@@ -83,20 +86,31 @@ void KERNEL(encode_values)(const wh_packing *p) {
     }
 }
 
-void KERNEL(encode_queries)(const wh_job *job) {
+/* Finding a row's largest size is a long chain, so a few are found before any is needed. */
+VEC_INLINE void encode_queries(wh_type type, const wh_job *job) {
+    enum { ROWS = 4 };
     const wh_head *head = job->head;
-    for (int r = 0; r < job->row_count; r++) {
-        float *query = (float *)(job->queries + r * wh_operand_bytes(head->head_dim, WH_F32));
-        int width = load_padded(query, head->query_type, job->rows[r].query, head->head_dim);
-        char *operand =
-            job->query_codes + r * wh_operand_bytes(head->head_dim, head->query_operand);
-        _Alignas(WH_LINE) float spare[WH_MAX_DIM];
-        float *rotated = head->query_operand == WH_INT8 ? spare : (float *)operand;
-        for (int i = 0; i < width; i += VEC_LANES) vec_store(rotated + i, vec_load(query + i));
-        hadamard(rotated, width);
-        wh_factors *factors = &job->key_factors[r];
-        *factors = (wh_factors){.scale = 1};
-        if (head->query_operand == WH_INT8)
-            *factors = encode_operand(rotated, width, (int8_t *)operand);
+    int head_dim = head->head_dim, width = wh_coded_width(head_dim);
+    _Alignas(WH_LINE) float rotated[ROWS * WH_MAX_DIM];
+    float largest[ROWS];
+    for (int first = 0; first < job->row_count; first += ROWS) {
+        int rows = (int)wh_min(ROWS, job->row_count - first);
+        for (int i = 0, r = first; i < rows; i++, r++) {
+            float *query = (float *)(job->queries + r * wh_operand_bytes(head_dim, WH_F32));
+            prefetch_query(job, r);
+            load_padded(query, type, job->rows[r].query, head_dim);
+            rotate_blocks(rotated + i * width, query, width, WH_ROTATED_BLOCK);
+            largest[i] = largest_size(rotated + i * width, width);
+        }
+        for (int i = 0, r = first; i < rows; i++, r++)
+            job->factors[r] = job->factors[job->row_count + r] =
+                encode_operand(rotated + i * width, width, largest[i], LARGEST_QUERY_CODE,
+                               job->query_codes + r * query_code_stride(head));
     }
+}
+
+void KERNEL(encode_queries)(const wh_job *job) {
+    if (job->head->query_type == WH_BF16) encode_queries(WH_BF16, job);
+    else if (job->head->query_type == WH_F16) encode_queries(WH_F16, job);
+    else encode_queries(WH_F32, job);
 }

@@ -18,16 +18,23 @@ VEC_INLINE vec exp2_for_f32(vec x) {
     return vec_scale2(vec_fma(p, f, vec_splat(1)), x);
 }
 
-/* Relative error 9e-5, against 4e-3 for the rounding to bf16 or int8 that follows. */
-VEC_INLINE vec exp2_for_8_bits(vec x) {
+/* Relative error 9e-5, against 4e-3 for the rounding to bf16 that follows. */
+VEC_INLINE vec exp2_for_16_bits(vec x) {
     vec f = vec_fraction(x);
     vec p = vec_fma(f, vec_splat(0.0770677332f), vec_splat(0.227644239f));
     p = vec_fma(p, f, vec_splat(0.695116956f));
     return vec_scale2(vec_fma(p, f, vec_splat(1)), x);
 }
 
+/* Relative error 2e-3, a half of the step between the largest two of 256 codes. */
+VEC_INLINE vec exp2_for_bytes(vec x) {
+    vec f = vec_fraction(x);
+    vec p = vec_fma(f, vec_splat(0.329932355f), vec_splat(0.665960930f));
+    return vec_scale2(vec_fma(p, f, vec_splat(1)), x);
+}
+
 VEC_INLINE vec exp2_for(wh_type type, vec x) {
-    return type == WH_F32 ? exp2_for_f32(x) : exp2_for_8_bits(x);
+    return type == WH_F32 ? exp2_for_f32(x) : exp2_for_16_bits(x);
 }
 
 #endif

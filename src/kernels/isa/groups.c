@@ -1,7 +1,7 @@
 /* Rounds an int8 matrix's weights, and its inputs, a group at a time. */
 #include "kernels/isa/codes.h"
 
-static void rotate_group(float *x, int width) { rotate_blocks(x, width, WH_GROUP); }
+static void rotate_group(float *x, int width) { rotate_blocks(x, x, width, WH_GROUP); }
 
 void KERNEL(encode_weights)(const wh_input_group *group, const wh_packing *p) {
     const wh_standards *s = group->standards;
@@ -15,15 +15,15 @@ void KERNEL(encode_weights)(const wh_input_group *group, const wh_packing *p) {
         for (int i = 0; i < width; i += VEC_LANES)
             vec_store(x + i, (vec_load(x + i) - vec_load(s->means + i)) * vec_load(inverses + i));
         rotate_group(x, width);
-        float scale = encode_int8(x, width, codes[row]);
+        float scale = encode_int8(x, width, largest_size(x, width), codes[row]);
         memcpy(p->to + wh_group_scales_offset(width) + row * sizeof scale, &scale, sizeof scale);
         for (int i = 0; i < width; i += VEC_LANES)
             vec_store_u8(codes[row] + i, vec_load_u8(codes[row] + i) ^ 0x80);
     }
     /* A lane's four codes move as one f32 would. */
     wh_panel lanes = wh_panel_of(WH_F32, width / 4, WH_TILE);
-    KERNEL(pack_columns)
-    (&(wh_packing){(char *)codes, WH_F32, sizeof *codes, p->count, width / 4, p->to, &lanes});
+    wh_packing packing = {(char *)codes, WH_F32, sizeof *codes, p->count, width / 4, p->to, &lanes};
+    KERNEL(pack_columns)(&packing);
 }
 
 void KERNEL(decode_weights)(const wh_input_group *group, const char *panel, int output,
@@ -44,17 +44,10 @@ void KERNEL(decode_weights)(const wh_input_group *group, const char *panel, int 
     }
 }
 
-/* Each four codes become int16: the even two and then the odd two, as a lane of B is split. */
-VEC_INLINE void widen_codes(const int8_t *codes, int width, char *to) {
-    for (int i = 0; i < width; i += 4)
-        memcpy(to + 2 * i, (int16_t[]){codes[i], codes[i + 2], codes[i + 1], codes[i + 3]}, 8);
-}
-
 VEC_INLINE void encode_inputs(const wh_standards *s, const float *x, int count, char *codes,
                               wh_factors *factors) {
     int width = wh_coded_width(count);
     _Alignas(WH_LINE) float rotated[WH_GROUP];
-    _Alignas(WH_LINE) int8_t narrow[WH_GROUP];
     vec offsets = {0};
     for (int i = 0; i < width; i += VEC_LANES) {
         vec input = load_elements(WH_F32, x + i, count - i);
@@ -62,9 +55,8 @@ VEC_INLINE void encode_inputs(const wh_standards *s, const float *x, int count, 
         vec_store(rotated + i, input * vec_load(s->spreads + i));
     }
     rotate_group(rotated, width);
-    *factors = encode_operand(rotated, width, INPUT_CODE_BYTES == 1 ? (int8_t *)codes : narrow);
+    *factors = encode_operand(rotated, width, largest_size(rotated, width), INT8_MAX, codes);
     factors->offset = vec_sum_of(offsets);
-    if (INPUT_CODE_BYTES == 2) widen_codes(narrow, width, codes);
 }
 
 void KERNEL(encode_inputs)(const wh_input_group *group, const float *x, char *codes,

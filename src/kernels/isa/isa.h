@@ -55,14 +55,13 @@ void KERNEL(values_from_keys)(const wh_job *job, const wh_tile *tile, int first,
 
 void KERNEL(encode_keys)(const wh_packing *packing);
 void KERNEL(encode_values)(const wh_packing *packing);
-/* Fills the job's queries, query_codes and key_factors, for coded keys. */
+/* Fills the job's queries, query_codes and factors, for coded keys. */
 void KERNEL(encode_queries)(const wh_job *job);
-/* Sets the offsets of key_factors to the queries' products with a coded tile's anchor. */
-void KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, const char *keys);
-/* Makes a coded tile's f32 weights the operands of its product, in place, and sets value_factors.
- * For a latent it also starts, or adds to, the states' values with the anchor's part. */
-void KERNEL(scale_weights)(const wh_job *job, const wh_tile *tile, float *weights, bool accumulate,
-                           float *states);
+/* The factors of a coded tile's rows, with the queries' products with its anchor as offsets. */
+const wh_factors *KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, const char *keys);
+/* Starts, or adds to, the states' values with the part of a coded latent tile's anchor. Returns
+ * false, having done nothing, if that is zero. */
+bool KERNEL(add_anchor)(const wh_job *job, const wh_tile *tile, bool accumulate, float *states);
 
 /* Applies the softcap to scores begin to end - 1, and to the rest of their vectors. */
 void KERNEL(cap)(const wh_head *head, float *scores, int begin, int end);

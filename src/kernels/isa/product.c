@@ -2,15 +2,13 @@
 #include "kernels/isa/codes.h"
 
 /* How a panel's lanes meet A: widened to f32 a part at a time, or in a dot-product instruction.
- * That takes one side unsigned: a key's codes plus 128, a matrix's codes, which are stored so, or
- * else the softmax's weights. */
+ * That for bytes takes one side unsigned: a key's codes plus 128, a matrix's codes, which are
+ * stored so, or else the softmax's weights. Without it, codes are widened to int16. */
 typedef enum format {
     F32,
     F16,
     BF16_WIDENED,
     BF16_DOT,
-    INT8_WIDENED,
-    INT4_WIDENED,
     INT8_KEYS,
     INT4_KEYS,
     INT8_VALUES,
@@ -18,9 +16,10 @@ typedef enum format {
     INT8_MATRIX
 } format;
 
-VEC_INLINE bool is_coded(format f) { return f >= INT8_WIDENED; }
-VEC_INLINE bool sums_integers(format f) { return f >= INT8_KEYS; }
-VEC_INLINE bool flips(format f) { return f == INT8_KEYS || f == INT4_KEYS; }
+VEC_INLINE bool is_coded(format f) { return f >= INT8_KEYS; }
+VEC_INLINE bool is_int4(format f) { return f == INT4_KEYS || f == INT4_VALUES; }
+VEC_INLINE bool is_keys(format f) { return f == INT8_KEYS || f == INT4_KEYS; }
+VEC_INLINE bool flips(format f) { return is_keys(f) && CODE_BYTES == 1; }
 VEC_INLINE bool has_unsigned_b(format f) { return flips(f) || f == INT8_MATRIX; }
 
 enum { MAX_ROWS = 6, MAX_VECTORS = 4 };
@@ -34,38 +33,31 @@ VEC_INLINE int vector_bytes(format f) { return f == F16 ? VEC_BYTES / 2 : VEC_BY
 
 /* The multiplications that each sum takes for one step of a panel. */
 VEC_INLINE int parts_of(format f) {
-    if (f == INT8_MATRIX) return INPUT_CODE_BYTES;
-    if (f == BF16_WIDENED || f == INT4_KEYS || f == INT4_VALUES) return 2;
-    return f == INT4_WIDENED ? 8 : f == INT8_WIDENED ? 4 : 1;
-}
-
-VEC_INLINE vec widen_byte(vec bytes, int index) {
-    return __builtin_convertvector((ivec)((uvec)bytes << (24 - 8 * index)) >> 24, vec);
+    if (is_coded(f)) return is_int4(f) ? 2 * CODE_BYTES : CODE_BYTES;
+    return f == BF16_WIDENED ? 2 : 1;
 }
 
 VEC_INLINE vec load_part(format f, const char *b, int part) {
     if (f == F16) return vec_load_f16(b);
     vec x = vec_load(b);
-    uint32_t flip = flips(f) ? 0x80808080 : 0;
     if (f == BF16_WIDENED) return (vec)(part ? (uvec)x & 0xffff0000 : (uvec)x << 16);
-    if (f == INT8_MATRIX && parts_of(f) == 2) return (vec)((hvec)x << (part ? 0 : 8) >> 8);
-    if (f == INT8_WIDENED) return widen_byte(x, part);
-    if (f == INT4_WIDENED) return widen_byte(expand_int4(x, part / 4, 0), part % 4);
-    if (f == INT4_KEYS || f == INT4_VALUES) return expand_int4(x, part, flip);
-    return (vec)((uvec)x ^ flip);
+    if (!is_coded(f)) return x;
+    uint32_t flip = flips(f) ? 0x80808080 : 0;
+    x = is_int4(f) ? expand_int4(x, part / CODE_BYTES, flip) : (vec)((uvec)x ^ flip);
+    if (CODE_BYTES == 1) return x;
+    hvec high = (hvec)x << (part % 2 ? 0 : 8);
+    return has_unsigned_b(f) ? (vec)(high >> 8) : (vec)((svec)high >> 8);
 }
 
 VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
 #ifdef VEC_INT8_DOT
-    if (sums_integers(f))
-        return has_unsigned_b(f) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
+    if (is_coded(f)) return has_unsigned_b(f) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
 #else
-    if (f == INT8_MATRIX) return vec_dot_i16(sum, a, b);
+    if (is_coded(f)) return vec_dot_i16(sum, a, b);
 #endif
 #ifdef VEC_BF16_DOT
     if (f == BF16_DOT) return vec_dot_bf16(sum, a, b);
 #endif
-    (void)f;
     return vec_fma(a, b, sum);
 }
 
@@ -78,7 +70,7 @@ typedef struct block {
     int steps;
     bool accumulate;
     const wh_factors *factors;
-    const char *column_scales;
+    const char *column_scales, *row_scales;
 } block;
 
 VEC_INLINE vec load_addend(const block *k, int row, int vector) {
@@ -86,23 +78,23 @@ VEC_INLINE vec load_addend(const block *k, int row, int vector) {
 }
 
 /* What a finished sum of codes stands for. */
-VEC_INLINE vec decode(format f, const block *k, vec sum, int row, int vector, bool by_column,
-                      bool accumulate) {
-    vec real = sums_integers(f) ? __builtin_convertvector((ivec)sum, vec) : sum;
+VEC_INLINE vec decode(format f, const block *k, vec sum, int row, int vector, bool accumulate) {
+    vec real = __builtin_convertvector((ivec)sum, vec);
+    if (f == INT8_VALUES || f == INT4_VALUES)
+        return vec_fma(real, vec_broadcast(k->row_scales + row * k->a_stride),
+                       accumulate ? load_addend(k, row, vector) : vec_splat(0));
     vec scale = vec_splat(k->factors[row].scale), offset = vec_splat(k->factors[row].offset);
-    if (!by_column)
-        return vec_fma(real, scale, accumulate ? load_addend(k, row, vector) : vec_splat(0));
     return vec_fma(real * vec_load(k->column_scales + vector * VEC_BYTES), scale,
                    accumulate ? load_addend(k, row, vector) + offset : offset);
 }
 
 VEC_INLINE void store_sums(format f, int rows, int vectors, block k, vec sums[][MAX_VECTORS],
-                           bool by_column, bool accumulate) {
+                           bool accumulate) {
     UNROLLED_FOR (int r = 0; r < rows; r++) {
         float *c = k.c + r * k.c_stride;
         if (is_coded(f))
             UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[r][v] = decode(f, &k, sums[r][v], r, v, by_column, accumulate);
+                sums[r][v] = decode(f, &k, sums[r][v], r, v, accumulate);
         UNROLLED_FOR (int v = 0; v < vectors; v++) vec_store(c + v * VEC_LANES, sums[r][v]);
     }
 }
@@ -142,26 +134,19 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_settle(sums[r][v]);
 
-    if (f == INT8_MATRIX && k->accumulate) store_sums(f, rows, vectors, *k, sums, true, true);
-    else if (has_unsigned_b(f) || (is_coded(f) && !sums_integers(f) && k->column_scales))
-        store_sums(f, rows, vectors, *k, sums, true, false);
-    else if (is_coded(f) && k->accumulate) store_sums(f, rows, vectors, *k, sums, false, true);
-    else store_sums(f, rows, vectors, *k, sums, false, false);
+    if (is_coded(f) && !is_keys(f) && k->accumulate) store_sums(f, rows, vectors, *k, sums, true);
+    else store_sums(f, rows, vectors, *k, sums, false);
 }
 
 /* Each size is a function of its own, so that its loop has all the registers to itself. */
 #define EACH_ROWS(X, f, v) X(f, 1, v) X(f, 2, v) X(f, 3, v) X(f, 4, v) X(f, 5, v) X(f, 6, v)
-#define EACH_SIZE(X, f) EACH_ROWS(X, f, 1) EACH_ROWS(X, f, 2) EACH_ROWS(X, f, 4)
+#define EACH_SIZE(X, f) EACH_ROWS(X, f, 1) EACH_ROWS(X, f, 2) EACH_ROWS(X, f, 3) EACH_ROWS(X, f, 4)
 #ifdef VEC_BF16_DOT
 #define EACH_BF16(X) EACH_SIZE(X, BF16_WIDENED) EACH_SIZE(X, BF16_DOT)
 #else
 #define EACH_BF16(X) EACH_SIZE(X, BF16_WIDENED)
 #endif
-#ifdef VEC_INT8_DOT
 #define EACH_CODED(X, type) EACH_SIZE(X, type##_KEYS) EACH_SIZE(X, type##_VALUES)
-#else
-#define EACH_CODED(X, type) EACH_SIZE(X, type##_WIDENED)
-#endif
 #define EACH_BLOCK(X)                                                                              \
     EACH_SIZE(X, F32)                                                                              \
     EACH_SIZE(X, F16) EACH_BF16(X) EACH_CODED(X, INT8) EACH_CODED(X, INT4) EACH_SIZE(X, INT8_MATRIX)
@@ -169,16 +154,15 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
     static void f##_##rows##x##vectors(block *k) {                                                 \
         if ((vectors) <= vectors_for(rows)) multiply_block(f, rows, vectors, k);                   \
     }
-#define ENTRY(f, rows, vectors) [f][(rows)-1][(vectors) / 2] = f##_##rows##x##vectors,
+#define ENTRY(f, rows, vectors) [f][(rows)-1][(vectors)-1] = f##_##rows##x##vectors,
 EACH_BLOCK(DEFINE)
-static void (*const blocks[][MAX_ROWS][3])(block *) = {EACH_BLOCK(ENTRY)};
+static void (*const blocks[][MAX_ROWS][MAX_VECTORS])(block *) = {EACH_BLOCK(ENTRY)};
 
 static format format_of(const wh_product *p) {
     if (p->grouped) return INT8_MATRIX;
     if (p->panel->type == WH_BF16) return p->a_type == WH_BF16 ? BF16_DOT : BF16_WIDENED;
     if (!wh_is_coded(p->panel->type)) return p->panel->type == WH_F16 ? F16 : F32;
-    format int8 = p->a_type == WH_F32 ? INT8_WIDENED : p->column_scales ? INT8_KEYS : INT8_VALUES;
-    return int8 + (p->panel->type == WH_INT4);
+    return (p->row_scales ? INT8_VALUES : INT8_KEYS) + (p->panel->type == WH_INT4);
 }
 
 /* Spreads the prefetches evenly over the product. The CPU may drop one when it is busy, so where
@@ -191,9 +175,12 @@ VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int
     unsigned stride = ((unsigned)p->prefetch.bytes + pairs - 1) / pairs;
     k->prefetch = p->prefetch.start;
     k->prefetch_stride = stride < 2 * WH_LINE ? stride : 2 * WH_LINE;
-    /* A short product cannot cover it all, as when a tile has scales after its codes. */
-    for (int64_t at = k->prefetch_stride * pairs; at < p->prefetch.bytes; at += WH_LINE)
-        __builtin_prefetch(p->prefetch.start + at);
+    /* A short product cannot cover it all, as when a tile has scales after its codes. The rest
+     * comes first, since the CPU's own prefetcher is misled by any other order. */
+    for (int64_t at = k->prefetch_stride * pairs; at < p->prefetch.bytes; at += WH_LINE) {
+        __builtin_prefetch(k->prefetch);
+        k->prefetch += WH_LINE;
+    }
     k->prefetch_gap = stride > WH_LINE ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
 }
 
@@ -216,22 +203,26 @@ void KERNEL(multiply)(const wh_product *p) {
                .addend_stride = p->addend ? p->addend_stride : p->c_stride,
                .steps = (p->depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack),
                .accumulate = p->accumulate,
-               .factors = p->factors};
+               .factors = p->factors,
+               .row_scales = p->row_scales};
     if (p->prefetch.bytes) pace_prefetch(p, f, runs * k.steps, vectors, &k);
     /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
     for (unsigned run = 0, row = 0; run < runs; run++) {
         int rows = p->rows / runs + (run < p->rows % runs);
         if (p->scattered.count) prefetch_rows(&p->scattered, run, runs);
         for (int v = 0, width = vectors_for(rows); v < vectors; v += width) {
-            while (v + width > vectors) width /= 2;
+            /* The last two are even too. */
+            if (vectors - v < 2 * width)
+                width = vectors - v > width ? (vectors - v + 1) / 2 : vectors - v;
             k.b = p->b + v * vector_bytes(f);
             k.c = p->c + row * p->c_stride + v * VEC_LANES;
             k.addend = p->addend ? p->addend + row * p->addend_stride + v * VEC_LANES : k.c;
             if (p->column_scales) k.column_scales = p->column_scales + v * VEC_BYTES;
-            blocks[f][rows - 1][width / 2](&k);
+            blocks[f][rows - 1][width - 1](&k);
         }
         row += rows;
         if (k.factors) k.factors += rows;
+        if (k.row_scales) k.row_scales += rows * p->a_stride;
         k.a += rows * p->a_stride;
     }
 }
@@ -251,7 +242,10 @@ VEC_INLINE double only_multiply(format f, int64_t rounds, float *sink) {
     }
     UNROLLED_FOR (int i = 0; i < SUMS; i++) total += sums[i];
     *sink = vec_sum_of(total);
-    return (double)rounds * SUMS * VEC_LANES * (f == INT8_VALUES ? 8 : f == BF16_DOT ? 4 : 2);
+    return (double)rounds * SUMS * VEC_LANES *
+           (f == INT8_VALUES ? 8 / CODE_BYTES
+            : f == BF16_DOT  ? 4
+                             : 2);
 }
 
 double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink) {

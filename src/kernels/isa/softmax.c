@@ -1,53 +1,98 @@
-/* The softmax of one segment, and the states that carry it across segments. */
+/* The softmax of one segment: from each row's scores to its weights, as a product's A. */
 #include <math.h>
 
 #include "kernels/isa/codes.h"
 #include "kernels/isa/exp2.h"
+#include "kernels/isa/reduce.h"
+#include "kernels/isa/tiles.h"
 
-/* Keys are taken this many at a time, from fixed positions, so a key's lane never changes. */
-enum { STRIDE_VECTORS = 4, STRIDE = STRIDE_VECTORS * VEC_LANES };
+/* Keys are taken four vectors at a time, from fixed positions, so a key's lane never changes. */
+enum { STRIDE = 4 * VEC_LANES };
 
-/* Hides the scores of one stride that lie outside begin to end - 1. */
-VEC_INLINE void hide_outside(float *scores, int stride, int begin, int end) {
-    UNROLLED_FOR (int key = stride; key < stride + STRIDE; key += VEC_LANES) {
+/* Hides the scores of one tile that lie outside begin to end - 1. */
+VEC_INLINE void hide_outside(float *scores, int tile, int begin, int end) {
+    UNROLLED_FOR (int key = tile; key < tile + WH_TILE; key += VEC_LANES) {
         ivec seen = vec_lanes(begin - key, end - key);
         vec_store(scores + key, vec_select(seen, vec_load(scores + key), vec_splat(-INFINITY)));
     }
 }
 
 VEC_INLINE float largest(const float *scores, int begin, int end) {
-    vec most[STRIDE_VECTORS];
-    UNROLLED_FOR (int v = 0; v < STRIDE_VECTORS; v++) most[v] = vec_splat(-INFINITY);
+    vec most[4];
+    UNROLLED_FOR (int v = 0; v < 4; v++) most[v] = vec_splat(-INFINITY);
     for (int key = begin; key < end; key += STRIDE) {
-        UNROLLED_FOR (int v = 0; v < STRIDE_VECTORS; v++)
+        UNROLLED_FOR (int v = 0; v < 4; v++)
             most[v] = vec_max(vec_load(scores + key + v * VEC_LANES), most[v]);
     }
     return vec_max_of(vec_max(vec_max(most[0], most[1]), vec_max(most[2], most[3])));
 }
 
-/* Replaces scores by exp(scale * (score - row_max)), and returns their sum. Weights that will
- * become int8 stay f32 for now. */
-VEC_INLINE float weigh(wh_type type, float *scores, int begin, int end, float row_max,
-                       float scale_log2) {
-    vec sums[2] = {{0}, {0}};
-    for (int stride = begin; stride < end; stride += STRIDE) {
-        UNROLLED_FOR (int half = 0; half < 2; half++) {
-            int key = stride + half * 2 * VEC_LANES;
-            UNROLLED_FOR (int line = 0; line < 2 * VEC_LANES; line += WH_LINE / 4)
-                __builtin_prefetch(scores + 2 * WH_SCORE_STRIDE + key + line, 1);
-            vec low = (vec_load(scores + key) - row_max) * scale_log2;
-            vec high = (vec_load(scores + key + VEC_LANES) - row_max) * scale_log2;
-            if (type != WH_BF16) {
-                low = exp2_for(type, low), high = exp2_for(type, high);
-                vec_store(scores + key, low);
-                vec_store(scores + key + VEC_LANES, high);
-                sums[half] += low + high;
+/* A row's scores, the whole tiles that hold the keys it sees, and the largest of their scores.
+ * `shift` is still to be taken from each. */
+typedef struct seen {
+    float *scores;
+    int first, last;
+    float largest, shift;
+} seen;
+
+/* Weights that will be rounded are shifted inside a multiply-add, which is accurate enough only for
+ * a small shift. */
+VEC_INLINE seen shifted(wh_type type, seen row, float scale_log2) {
+    enum { SMALL = 256 };
+    if (type != WH_F32 && fabsf(row.largest * scale_log2) < SMALL) row.shift = row.largest;
+    else if (row.largest == -INFINITY) row.shift = 0; /* -inf minus -inf is NaN */
+    else if (type == WH_F32) row.shift = row.largest;
+    else
+        for (int key = row.first; key < row.last; key += VEC_LANES)
+            vec_store(row.scores + key, vec_load(row.scores + key) - row.largest);
+    return row;
+}
+
+VEC_INLINE seen look_at(wh_type type, const wh_job *job, int row, wh_segment s) {
+    if (row == job->row_count) return (seen){0};
+    const wh_row *r = &job->rows[row];
+    float *scores = job->scores + row * WH_SCORE_STRIDE;
+    int begin = (int)wh_max(r->begin, s.begin) - s.start,
+        end = (int)wh_min(r->end, s.end) - s.start;
+    if (begin >= end) return (seen){scores, 0, 0, -INFINITY};
+    if (job->head->softcap != 0) KERNEL(cap)(job->head, scores, begin, end);
+    if (r->mask || r->slope != 0)
+        KERNEL(bias)(job->head, r, scores, s.start, s.start + begin, s.start + end);
+    int first = begin & -WH_TILE, last = (end + WH_TILE - 1) & -WH_TILE;
+    if (first < begin) hide_outside(scores, first, begin, end);
+    if (last > end) hide_outside(scores, last - WH_TILE, begin, end);
+    return shifted(type, (seen){scores, first, last, largest(scores, first, last)},
+                   job->head->scale_log2);
+}
+
+/* weights = exp(scale * (score - largest)), for a stride of keys */
+VEC_INLINE void exponentiate(wh_type type, seen row, int key, float scale_log2, vec weights[4]) {
+    UNROLLED_FOR (int line = 0; line < STRIDE; line += WH_LINE / sizeof(float))
+        __builtin_prefetch(row.scores + 2 * WH_SCORE_STRIDE + key + line, 1);
+    UNROLLED_FOR (int v = 0; v < 4; v++) {
+        vec x = vec_load(row.scores + key + v * VEC_LANES);
+        x = type == WH_F32 ? (x - row.shift) * scale_log2
+                           : vec_fma(x, vec_splat(scale_log2), vec_splat(-row.shift * scale_log2));
+        weights[v] = type == WH_INT8 && CODE_BYTES == 1 ? exp2_for_bytes(x) : exp2_for(type, x);
+    }
+}
+
+/* Replaces a row's scores by weights of a float type, and returns their sum. */
+VEC_INLINE float weigh(wh_type type, seen row, float scale_log2) {
+    vec sums[2] = {{0}, {0}}, weights[4];
+    for (int key = row.first; key < row.last; key += STRIDE) {
+        exponentiate(type, row, key, scale_log2, weights);
+        UNROLLED_FOR (int v = 0; v < 4; v += 2) {
+            if (type == WH_F32) {
+                vec_store(row.scores + key + v * VEC_LANES, weights[v]);
+                vec_store(row.scores + key + (v + 1) * VEC_LANES, weights[v + 1]);
+                sums[v / 2] += weights[v] + weights[v + 1];
             }
 #ifdef VEC_BF16_DOT
             if (type == WH_BF16) { /* The rounded weights are summed, so they total 1 in the end. */
-                vec weights = vec_round_bf16(exp2_for(type, low), exp2_for(type, high));
-                vec_store(scores + key / 2, weights);
-                sums[half] = vec_dot_bf16(sums[half], weights, (vec)((uvec){0} + 0x3f803f80));
+                vec rounded = vec_round_bf16(weights[v], weights[v + 1]);
+                vec_store(row.scores + (key + v * VEC_LANES) / 2, rounded);
+                sums[v / 2] = vec_dot_bf16(sums[v / 2], rounded, (vec)((uvec){0} + 0x3f803f80));
             }
 #endif
         }
@@ -55,48 +100,99 @@ VEC_INLINE float weigh(wh_type type, float *scores, int begin, int end, float ro
     return vec_sum_of(sums[0] + sums[1]);
 }
 
-/* The whole strides that hold the keys a row sees, and the largest of their scores. */
-typedef struct seen {
-    int first, last;
-    float largest;
-} seen;
+/* Against coded values, a row's weights times the values' scales become codes with a scale for each
+ * tile. This is a row on its way there. */
+typedef struct coding {
+    _Alignas(WH_LINE) float value_scales[WH_SEGMENT], scaled[WH_SEGMENT];
+    vec most[WH_SEGMENT_TILES], sums[WH_SEGMENT_TILES];
+    float inverses[WH_SEGMENT_TILES];
+} coding;
 
-VEC_INLINE seen look_at(const wh_job *job, int row, wh_segment s) {
-    int begin = (int)wh_max(job->rows[row].begin, s.begin) - s.start;
-    int end = (int)wh_min(job->rows[row].end, s.end) - s.start;
-    if (begin >= end) return (seen){0, 0, -INFINITY};
-    float *scores = job->scores + row * WH_SCORE_STRIDE;
-    const wh_row *r = &job->rows[row];
-    if (job->head->softcap != 0) KERNEL(cap)(job->head, scores, begin, end);
-    if (r->mask || r->slope != 0)
-        KERNEL(bias)(job->head, r, scores, s.start, s.start + begin, s.start + end);
-    int first = begin & -STRIDE, last = (end + STRIDE - 1) & -STRIDE;
-    if (first < begin) hide_outside(scores, first, begin, end);
-    if (last > end) hide_outside(scores, last - STRIDE, begin, end);
-    return (seen){first, last, largest(scores, first, last)};
+/* Returns the sum of the weights. An unseen value may have any scale: its weight of 0 then gives 0
+ * or NaN, and vec_max drops a NaN. */
+VEC_INLINE float weigh_for_codes(seen row, float scale_log2, coding *c) {
+    vec total = {0}, least = vec_splat(LARGEST_WEIGHT_CODE * 4e-38f), weights[4];
+    if (row.last - row.first < WH_SEGMENT)
+        UNROLLED_FOR (int t = 0; t < WH_SEGMENT_TILES; t++) c->most[t] = least, c->sums[t] = total;
+    for (unsigned tile = row.first; tile < (unsigned)row.last; tile += WH_TILE) {
+        vec most = least, sum;
+        UNROLLED_FOR (int i = 0; i < WH_TILE; i += STRIDE) {
+            exponentiate(WH_INT8, row, tile + i, scale_log2, weights);
+            vec part = (weights[0] + weights[1]) + (weights[2] + weights[3]);
+            sum = i ? sum + part : part;
+            UNROLLED_FOR (int v = 0; v < 4; v++) {
+                size_t key = (size_t)tile + i + v * VEC_LANES;
+                vec scaled = weights[v] * vec_load(c->value_scales + key);
+                vec_store(c->scaled + key, scaled);
+                most = vec_max(scaled, most);
+            }
+        }
+        c->most[tile / WH_TILE] = most;
+        c->sums[tile / WH_TILE] = sum;
+        total += sum;
+    }
+    return vec_sum_of(total);
+}
+
+VEC_INLINE void scale_tiles(seen row, int extent, bool latent, coding *c) {
+    for (int t = 0; t * WH_TILE < extent; t += 4) {
+        vec scales = reduce_four(false, c->most + t) * (1.0f / LARGEST_WEIGHT_CODE);
+        vec inverses = 1 / scales;
+        memcpy(row.scores + WH_TILE_SCALES + t, &scales, 4 * sizeof(float));
+        memcpy(c->inverses + t, &inverses, 4 * sizeof(float));
+        if (!latent) continue;
+        vec sums = reduce_four(true, c->sums + t);
+        memcpy(row.scores + WH_TILE_SUMS + t, &sums, 4 * sizeof(float));
+    }
+}
+
+VEC_INLINE void round_weights(seen row, const coding *c) {
+    for (size_t key = row.first; key < (size_t)row.last; key += STRIDE) {
+        char *codes = (char *)row.scores + key * CODE_BYTES;
+        vec x[4];
+        UNROLLED_FOR (int v = 0; v < 4; v++)
+            x[v] = vec_load(c->scaled + key + v * VEC_LANES) * c->inverses[key / WH_TILE];
+#ifdef VEC_INT8_DOT
+        vec_store(codes, vec_round_u8(x[0], x[1], x[2], x[3]));
+#else
+        UNROLLED_FOR (int v = 0; v < 4; v++)
+            store_codes(codes + v * VEC_LANES * CODE_BYTES, vec_max(x[v], vec_splat(0)) + ROUNDER);
+#endif
+    }
+}
+
+/* Stores of whole vectors, unlike a call of memset, keep the constants in their registers. */
+VEC_INLINE void clear_weights(wh_type type, float *scores, int begin, int end) {
+    for (char *at = (char *)scores + begin * operand_bytes(type); begin < end; begin += WH_TILE)
+        UNROLLED_FOR (int i = 0; i < WH_TILE * operand_bytes(type); i += VEC_BYTES, at += VEC_BYTES)
+            vec_store(at, vec_settle(vec_splat(0)));
 }
 
 VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *states) {
-    size_t bytes = type == WH_BF16 ? 2 : 4;
-    int extent =
-        (int)wh_round_up(s.end, wh_is_coded(job->head->values.type) ? WH_TILE : 2) - s.start;
-    seen next = look_at(job, 0, s);
-    for (int r = 0; r < job->row_count; r++, states += wh_state_floats(job->head->value_dim)) {
-        /* Finding the next row's maximum is a long chain that overlaps with this row's work. */
+    const wh_head *head = job->head;
+    int origin = s.begin - s.start, extent = (int)wh_round_up(s.end, WH_TILE) - s.start;
+    int out_bytes = s.end == job->end ? head->value_dim * wh_type_bytes(head->query_type) : 0;
+    coding c;
+    for (int key = origin; type == WH_INT8 && key < extent; key += WH_TILE)
+        memcpy(c.value_scales + key, value_scales(job, s.start + key), WH_TILE * sizeof(float));
+    seen next = look_at(type, job, 0, s);
+    for (int r = 0; r < job->row_count; r++, states += wh_state_floats(head->value_dim)) {
         seen row = next;
-        if (r + 1 < job->row_count) next = look_at(job, r + 1, s);
-        float *scores = job->scores + r * WH_SCORE_STRIDE;
-        if (s.end == job->end && job->rows[r].out)
-            for (int at = 0; at < job->head->value_dim * wh_type_bytes(job->head->query_type);
-                 at += WH_LINE)
-                __builtin_prefetch(job->rows[r].out + at, 1);
-        float shift = row.largest == -INFINITY ? 0 : row.largest; /* -inf minus -inf is NaN */
+        for (int at = 0; job->rows[r].out && at < out_bytes; at += WH_LINE)
+            __builtin_prefetch(job->rows[r].out + at, 1);
         states[WH_STATE_MAX] = row.largest;
-        states[WH_STATE_SUM] =
-            weigh(type, scores, row.first, row.last, shift, job->head->scale_log2);
-        if (row.first > 0) memset(scores, 0, row.first * bytes);
-        if (row.last < extent)
-            memset((char *)scores + row.last * bytes, 0, (extent - row.last) * bytes);
+        /* Finding the next row's maximum is a long chain that overlaps with this row's work. */
+        if (type == WH_INT8) {
+            states[WH_STATE_SUM] = weigh_for_codes(row, head->scale_log2, &c);
+            scale_tiles(row, extent, head->latent, &c);
+            next = look_at(type, job, r + 1, s);
+            round_weights(row, &c);
+        } else {
+            next = look_at(type, job, r + 1, s);
+            states[WH_STATE_SUM] = weigh(type, row, head->scale_log2);
+        }
+        clear_weights(type, row.scores, origin, row.first);
+        clear_weights(type, row.scores, row.last, extent);
     }
 }
 
@@ -104,30 +200,4 @@ void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states) {
     if (job->head->weight_operand == WH_BF16) softmax(WH_BF16, job, s, states);
     else if (job->head->weight_operand == WH_INT8) softmax(WH_INT8, job, s, states);
     else softmax(WH_F32, job, s, states);
-}
-
-void KERNEL(fold)(const wh_head *head, float *left, const float *right) {
-    int floats = wh_state_floats(head->value_dim);
-    if (right[WH_STATE_SUM] == 0) return;
-    if (left[WH_STATE_SUM] == 0) {
-        memcpy(left, right, floats * sizeof(float));
-        return;
-    }
-    /* The side with the lower maximum is scaled down to the other's. */
-    float rise = right[WH_STATE_MAX] - left[WH_STATE_MAX];
-    const float *lower = rise > 0 ? left : right, *higher = rise > 0 ? right : left;
-    vec factor = exp2_for_f32(vec_splat(-fabsf(rise) * head->scale_log2));
-    left[WH_STATE_SUM] = lower[WH_STATE_SUM] * factor[0] + higher[WH_STATE_SUM];
-    left[WH_STATE_MAX] = higher[WH_STATE_MAX];
-    for (int i = WH_STATE_VALUES; i < WH_STATE_VALUES + head->value_columns; i += VEC_LANES)
-        vec_store(left + i, vec_fma(vec_load(lower + i), factor, vec_load(higher + i)));
-}
-
-void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type) {
-    if (wh_is_coded(head->values.type) && sum != 0)
-        hadamard(state + WH_STATE_VALUES, head->value_columns);
-    for (int i = 0, dim = head->value_dim; i < dim; i += VEC_LANES) {
-        vec mean = sum == 0 ? vec_splat(0) : vec_load(state + WH_STATE_VALUES + i) / sum;
-        store_elements(out_type, (char *)out + i * wh_type_bytes(out_type), mean, dim - i);
-    }
 }

@@ -6,10 +6,7 @@ const wh_kernels KERNEL(kernels) = {
     .bf16_dot = true,
     .round_operand = KERNEL(round_operand),
 #endif
-#ifdef VEC_INT8_DOT
-    .int8_dot = true,
-#endif
-    .input_code_bytes = INPUT_CODE_BYTES,
+    .input_code_bytes = CODE_BYTES,
     .convert = KERNEL(convert),
     .pack_columns = KERNEL(pack_columns),
     .pack_depths = KERNEL(pack_depths),

@@ -98,6 +98,20 @@ VEC_INLINE lookahead start_lookahead(const wh_job *job) {
     return next;
 }
 
+/* The scales of a coded tile's values. */
+VEC_INLINE const char *value_scales(const wh_job *job, int start) {
+    side s = side_of(job, !job->head->latent);
+    return wh_tile_address(s.tiles, start) + s.panel->scales_offset;
+}
+
+/* What to prefetch while reading row r's query. */
+VEC_INLINE void prefetch_query(const wh_job *job, int r) {
+    enum { AHEAD = 12 };
+    if (r + AHEAD >= job->row_count) return;
+    int bytes = job->head->head_dim * wh_type_bytes(job->head->query_type);
+    for (int at = 0; at < bytes; at += WH_LINE) __builtin_prefetch(job->rows[r + AHEAD].query + at);
+}
+
 VEC_INLINE const char *read_tile(const wh_job *job, bool values, wh_tile tile,
                                  const wh_product *product) {
     const wh_tiles *tiles = side_of(job, values).tiles;
