@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "base/parallel.h"
+#include "model/model.h"
 
 cli_option runner_weights_option(runner_options *options) {
     return (cli_option){"weights", "TYPE", "f32, f16, bf16 or int8 (default: the checkpoint's)",
@@ -62,11 +63,7 @@ wh_status runner_encode(const runner *r, const char *text, const char *source, i
                         size_t *count) {
     wh_status status = wh_tokenizer_encode(r->tokenizer, text, strlen(text), true, ids, count);
     if (status != WH_OK) return WH_FAIL(status, "%s: %s", source, wh_last_error());
-    for (size_t i = 0; i < *count; i++)
-        if ((*ids)[i] >= r->info->vocabulary)
-            return WH_FAIL(WH_INVALID, "%s has token %d, but the model's vocab_size is %d", source,
-                           (*ids)[i], r->info->vocabulary);
-    return WH_OK;
+    return wh_model_check_ids(r->model, source, *ids, *count);
 }
 
 wh_status runner_load(runner *r) {

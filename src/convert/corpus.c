@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "engine/random.h"
+#include "model/model.h"
 #include "writehead/engine.h"
 
 void wh_corpus_free(wh_corpus *corpus) {
@@ -37,12 +38,7 @@ static int vocabulary_of(const wh_corpus_source *source) {
 static wh_status encode(const wh_corpus_source *source, const char *text, size_t length,
                         bool special, int32_t **ids, size_t *count) {
     WH_TRY(wh_tokenizer_encode(source->tokenizer, text, length, special, ids, count));
-    for (size_t i = 0; i < *count; i++)
-        if ((*ids)[i] >= vocabulary_of(source))
-            return WH_FAIL(WH_INVALID,
-                           "the tokenizer gives token %d, but the model's vocab_size is %d",
-                           (*ids)[i], vocabulary_of(source));
-    return WH_OK;
+    return wh_model_check_ids(source->model, "the text", *ids, *count);
 }
 
 wh_status wh_corpus_find_start(wh_corpus_source *source) {

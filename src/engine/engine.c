@@ -4,13 +4,13 @@
 #include "base/parallel.h"
 #include "engine/pool_size.h"
 #include "engine/state.h"
+#include "model/model.h"
 
 enum { DEFAULT_MAX_RUNNING = 64 };
 
 static wh_status read_settings(wh_engine *engine, const wh_engine_desc *desc) {
     const wh_model_info *model = engine->model_info;
-    if (!model->weight_type)
-        return WH_FAIL(WH_INVALID, "the model has no weights yet; call wh_model_load first");
+    WH_TRY(wh_model_check_loaded(engine->model));
     WH_TRY(wh_check_range("context", desc->context, 0, model->context));
     WH_TRY(wh_check_range("max_running", desc->max_running, 0, WH_MAX_BATCH));
     WH_TRY(wh_check_range("prefill_chunk", desc->prefill_chunk, 0, WH_MAX_TOKENS));

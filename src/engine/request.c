@@ -7,17 +7,9 @@
 #include "base/sizes.h"
 #include "engine/random.h"
 #include "engine/schedule.h"
+#include "model/model.h"
 
 /* ---- Checking ---- */
-
-static wh_status check_ids(const char *name, const int32_t *ids, int count, int vocabulary) {
-    if (count && !ids) return WH_FAIL(WH_INVALID, "%s is NULL", name);
-    for (int i = 0; i < count; i++)
-        if (ids[i] < 0 || ids[i] >= vocabulary)
-            return WH_FAIL(WH_INVALID, "%s has token %d, but the model's vocab_size is %d", name,
-                           ids[i], vocabulary);
-    return WH_OK;
-}
 
 static wh_status check_fit(const wh_engine *engine, const wh_request_desc *desc) {
     int count = desc->prompt.count, context = engine->info.context;
@@ -47,14 +39,13 @@ static wh_status check_snapshots(const wh_engine *engine, const wh_request_desc 
 wh_status wh_engine_check(const wh_engine *engine, const wh_request_desc *desc) {
     WH_REQUIRE(engine);
     WH_REQUIRE(desc);
-    int vocabulary = engine->model_info->vocabulary;
     WH_TRY(check_fit(engine, desc));
-    WH_TRY(check_ids("prompt", desc->prompt.tokens, desc->prompt.count, vocabulary));
+    WH_TRY(wh_model_check_ids(engine->model, "prompt", desc->prompt.tokens, desc->prompt.count));
     if (desc->prompt.salt_bytes && !desc->prompt.salt) return WH_FAIL(WH_INVALID, "salt is NULL");
     WH_TRY(wh_check_range("choices", desc->choices, 0, WH_MAX_CHOICES));
-    WH_TRY(wh_sampling_check(&desc->sampling, vocabulary));
+    WH_TRY(wh_sampling_check(&desc->sampling, engine->model_info->vocabulary));
     WH_TRY(wh_check_range("stop_id_count", desc->stop_id_count, 0, WH_MAX_STOPS));
-    WH_TRY(check_ids("stop_ids", desc->stop_ids, desc->stop_id_count, vocabulary));
+    WH_TRY(wh_model_check_ids(engine->model, "stop_ids", desc->stop_ids, desc->stop_id_count));
     WH_TRY(wh_check_stop_strings(desc));
     if (desc->stop_string_count && !engine->tokenizer)
         return WH_FAIL(WH_INVALID, "stop_strings need an engine with a tokenizer");

@@ -67,6 +67,7 @@ struct wh_step {
     wh_sequence **sequences; /* [batch] */
     int32_t *token_counts;   /* [batch] */
     int32_t *key_counts;     /* [batch], once the tokens have joined */
+    int32_t *positions;      /* [tokens] */
     float *angles;           /* [tokens][2][pairs] */
     float *projected;        /* [tokens][wh_projected_width] */
     float *mixed;            /* [tokens][heads][attention.value_dim]: attention's output */

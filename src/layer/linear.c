@@ -292,31 +292,3 @@ void wh_linear_apply_runs(const wh_linear_run *runs, int count, const wh_activat
     wh_spread_rows(count, rows / count * linear->inputs, threads, copy_run, &list);
     wh_spread(threads, (int64_t)count * pieces_of(&list.whole), apply_run_piece, &list);
 }
-
-static void gather_floats(const wh_linear *linear, const char *panel, int column, float *row) {
-    enum { RUN = 256 };
-    int step_bytes = linear->panel.step_bytes, lane_bytes = step_bytes / WH_TILE;
-    const char *lane = panel + column * lane_bytes;
-    for (int input = 0; input < linear->inputs; input += RUN) {
-        char gathered[RUN * sizeof(float)];
-        int count = (int)wh_min(RUN, linear->inputs - input);
-        for (int step = 0; step * linear->panel.pack < count; step++, lane += step_bytes)
-            memcpy(gathered + step * lane_bytes, lane, lane_bytes);
-        linear->kernels->convert(row + input, WH_F32, gathered, linear->panel.type, count);
-    }
-}
-
-static void gather_codes(const wh_linear *linear, const char *panel, int column, float *row) {
-    for (int input = 0; input < linear->inputs; input += WH_GROUP) {
-        wh_input_group group = wh_group_of(linear, 0, input / WH_GROUP);
-        linear->kernels->decode_weights(&group, panel + wh_grouped_bytes(input), column,
-                                        row + input);
-    }
-}
-
-void wh_linear_get_row(const wh_linear *linear, int output, float *row) {
-    const char *panel = wh_panel_at(linear, 0, output / WH_TILE);
-    int column = output % WH_TILE;
-    if (wh_is_grouped(linear)) gather_codes(linear, panel, column, row);
-    else gather_floats(linear, panel, column, row);
-}

@@ -91,8 +91,9 @@ static inline float *wh_row_of(wh_rows rows, int64_t row, int head) {
 void wh_linear_apply_strided(const wh_linear *linear, wh_rows x, int64_t rows, wh_rows y,
                              void *scratch, int threads);
 
-/* Row `output` of a W of one part, as [inputs]: an embedding table and a tied output matrix are one
- * copy. */
-WH_PRIVATE_API void wh_linear_get_row(const wh_linear *linear, int output, float *row);
+/* Rows outputs[rows] of a W of one part, as [rows][inputs]: an embedding table and a tied output
+ * matrix are one copy. */
+WH_PRIVATE_API void wh_linear_get_rows(const wh_linear *linear, const int32_t *outputs,
+                                       int64_t rows, float *y, int threads);
 
 #endif

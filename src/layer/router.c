@@ -37,7 +37,7 @@ static void close_groups(const wh_routing *r, const float *merits, bool *marked)
     for (int g = 0; g < r->groups; g++) memset(marked + g * size, !open[g], size);
 }
 
-void wh_route(const wh_routing *routing, float *logits, const float *bias, wh_choice *choices) {
+void wh_route(const wh_routing *routing, float *logits, const float *bias, wh_pick *choices) {
     float merits[WH_MAX_EXPERTS] = {0}, *scores = logits;
     bool marked[WH_MAX_EXPERTS] = {false};
     score(routing, scores);
@@ -47,7 +47,7 @@ void wh_route(const wh_routing *routing, float *logits, const float *bias, wh_ch
     float sum = 1e-20f; /* every score may have underflowed */
     for (int i = 0; i < routing->chosen; i++) {
         int expert = take_best(merits, marked, routing->experts);
-        choices[i] = (wh_choice){expert, scores[expert]};
+        choices[i] = (wh_pick){expert, scores[expert]};
         sum += scores[expert];
     }
     for (int i = 0; i < routing->chosen; i++)

@@ -17,13 +17,13 @@ typedef struct wh_routing {
     float scale;     /* and then multiplied by this */
 } wh_routing;
 
-typedef struct wh_choice {
+typedef struct wh_pick {
     int expert;
     float weight;
-} wh_choice;
+} wh_pick;
 
 /* Turns logits[experts] into scores, and fills choices[chosen]. bias[experts], unless it is NULL,
  * sways the choice but not the weights. The experts are distinct, even if a logit is NaN. */
-void wh_route(const wh_routing *routing, float *logits, const float *bias, wh_choice *choices);
+void wh_route(const wh_routing *routing, float *logits, const float *bias, wh_pick *choices);
 
 #endif

@@ -4,6 +4,7 @@
 #include "base/parallel.h"
 #include "cache/sequence.h"
 #include "layer/layer.h"
+#include "layer/spread.h"
 
 wh_status wh_step_create(wh_step **step) {
     WH_REQUIRE(step);
@@ -35,6 +36,7 @@ static wh_status allocate(wh_step *step) {
     size_t sequences = wh_carve(&bytes, step->batch, sizeof(wh_sequence *));
     size_t token_counts = wh_carve(&bytes, step->batch, sizeof(int32_t));
     size_t key_counts = wh_carve(&bytes, step->batch, sizeof(int32_t));
+    size_t positions = wh_carve(&bytes, tokens, sizeof(int32_t));
     size_t angles = wh_carve(&bytes, tokens, sizeof(float) * 2 * s->rotation.pairs);
     size_t projected = wh_carve(&bytes, tokens, sizeof(float) * wh_projected_width(s));
     size_t mixed = wh_carve(&bytes, rows, sizeof(float) * s->attention.value_dim);
@@ -47,6 +49,7 @@ static wh_status allocate(wh_step *step) {
     step->sequences = (wh_sequence **)(memory + sequences);
     step->token_counts = (int32_t *)(memory + token_counts);
     step->key_counts = (int32_t *)(memory + key_counts);
+    step->positions = (int32_t *)(memory + positions);
     step->angles = (float *)(memory + angles);
     step->projected = (float *)(memory + projected);
     step->mixed = (float *)(memory + mixed);
@@ -57,7 +60,6 @@ static wh_status allocate(wh_step *step) {
 }
 
 static wh_status place_tokens(wh_step *step, const wh_step_desc *desc, wh_counts counts) {
-    const wh_rotation *rotation = &step->shape.rotation;
     const int32_t *given = desc->positions;
     int window = step->shape.attention.window;
     step->out_of_order = false;
@@ -68,8 +70,7 @@ static wh_status place_tokens(wh_step *step, const wh_step_desc *desc, wh_counts
         WH_TRY(wh_check_range("a sequence's new length", (int64_t)start + count, 0, WH_MAX_TOKENS));
         step->key_counts[b] = start + count;
         for (int i = 0; i < count; i++, row++) {
-            wh_rotation_angles(rotation, given ? given[row] : start + i,
-                               step->angles + row * 2 * rotation->pairs);
+            step->positions[row] = given ? given[row] : start + i;
             if (!given || i == 0 || given[row] == given[row - 1] + 1LL) continue;
             step->out_of_order = true;
             if (window && start + count > window)
@@ -80,6 +81,13 @@ static wh_status place_tokens(wh_step *step, const wh_step_desc *desc, wh_counts
         }
     }
     return WH_OK;
+}
+
+static void find_angles(void *context, int64_t token) {
+    const wh_step *step = context;
+    const wh_rotation *rotation = &step->shape.rotation;
+    wh_rotation_angles(rotation, step->positions[token],
+                       step->angles + token * 2 * rotation->pairs);
 }
 
 wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_desc *desc) {
@@ -101,6 +109,9 @@ wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_des
             wh_paged_of_sequences(desc->sequences, step->batch, desc->cache_layer, &(wh_paged){0}));
     WH_TRY(allocate(step));
     WH_TRY(place_tokens(step, desc, counts));
+    enum { PAIR_COST = 16 }; /* a sine and a cosine, in floats that could be copied meanwhile */
+    int pairs = step->shape.rotation.pairs;
+    if (pairs) wh_spread_rows(step->tokens, PAIR_COST * pairs, step->threads, find_angles, step);
 
     wh_attention_desc attention = like->shape.attention;
     attention.batch = step->batch;

@@ -15,6 +15,7 @@
 struct wh_pass {
     wh_step *steps[WH_REACHES];
     wh_buffer starts;   /* [batch]: each sequence's length before the pass */
+    wh_buffer places;   /* [rows]: each token's in its sequence, for learned positions */
     wh_buffer alibi;    /* its mask */
     wh_buffer residual; /* [rows][hidden] */
     wh_buffer branch;   /* [rows][hidden]: what goes into attention or the MLP, and comes out */
@@ -37,6 +38,7 @@ void wh_pass_destroy(wh_pass *pass) {
     if (!pass) return;
     for (int i = 0; i < WH_REACHES; i++) wh_step_destroy(pass->steps[i]);
     wh_buffer_free(&pass->starts);
+    wh_buffer_free(&pass->places);
     wh_buffer_free(&pass->alibi);
     wh_buffer_free(&pass->residual);
     wh_buffer_free(&pass->branch);
@@ -84,6 +86,7 @@ static wh_status reserve(const wh_architecture *a, wh_pass *pass, int sequences,
     const char *what = "a forward pass";
     size_t bytes = wh_size_mul(rows, a->hidden * sizeof(float));
     WH_TRY(wh_buffer_reserve(&pass->starts, sequences * sizeof(int), what));
+    WH_TRY(wh_buffer_reserve(&pass->places, rows * sizeof(int32_t), what));
     WH_TRY(wh_buffer_reserve(&pass->residual, bytes, what));
     WH_TRY(wh_buffer_reserve(&pass->branch, bytes, what));
     if (a->traits.parallel) WH_TRY(wh_buffer_reserve(&pass->beside, bytes, what));
@@ -124,21 +127,20 @@ static wh_status prepare(const wh_model *model, wh_pass *pass, const wh_batch *b
 /* ---- The pass ---- */
 
 /* Puts each token's embedding in the residual, and its position's, if learned, in the branch. */
-static void embed(const wh_model *model, wh_pass *pass, const wh_batch *batch, float *residual) {
+static void embed(const wh_model *model, wh_pass *pass, const wh_batch *batch, float *residual,
+                  int threads) {
     const wh_weights *weights = model->weights;
     const int *starts = pass->starts.data;
-    float *branch = pass->branch.data;
-    int64_t hidden = model->architecture.hidden, row = 0;
-    for (int b = 0; b < batch->count; b++) {
-        for (int t = 0; t < batch->token_counts[b]; t++, row++) {
-            wh_linear_get_row(weights->embedding, batch->ids[row], residual + row * hidden);
-            if (weights->positions)
-                wh_linear_get_row(weights->positions, starts[b] + t, branch + row * hidden);
-        }
-    }
+    int32_t *places = pass->places.data;
+    int64_t hidden = model->architecture.hidden, rows = 0;
+    for (int b = 0; b < batch->count; b++)
+        for (int t = 0; t < batch->token_counts[b]; t++) places[rows++] = starts[b] + t;
+    wh_linear_get_rows(weights->embedding, batch->ids, rows, residual, threads);
+    if (weights->positions)
+        wh_linear_get_rows(weights->positions, places, rows, pass->branch.data, threads);
     if (!model->architecture.family->scaled_embedding) return;
     float scale = sqrtf((float)hidden);
-    for (int64_t i = 0; i < row * hidden; i++) residual[i] *= scale;
+    for (int64_t i = 0; i < rows * hidden; i++) residual[i] *= scale;
 }
 
 /* Moves the output rows of x, which is [rows][width], to its front. */
@@ -177,7 +179,7 @@ static wh_status run(const wh_model *model, wh_pass *pass, const wh_batch *batch
     float *residual = pass->residual.data, *branch = pass->branch.data;
     float *attended = a->traits.parallel ? pass->beside.data : branch;
 
-    embed(model, pass, batch, residual);
+    embed(model, pass, batch, residual, threads);
     for (int layer = 0; layer < a->layers; layer++) {
         const wh_block *block = &weights->blocks[layer];
         const float *addend = layer > 0 || weights->positions ? branch : NULL;
@@ -247,7 +249,7 @@ wh_status wh_pass_embed(const wh_model *model, wh_pass *pass, const wh_batch *ba
     const wh_architecture *a = &model->architecture;
     WH_TRY(reserve(a, pass, batch->count, rows));
     memset(pass->starts.data, 0, batch->count * sizeof(int));
-    embed(model, pass, batch, residual);
+    embed(model, pass, batch, residual, batch->threads);
     if (model->weights->positions)
         wh_add_rows(residual, pass->branch.data, rows, a->hidden, batch->threads);
     return WH_OK;

@@ -81,6 +81,16 @@ void wh_model_destroy(wh_model *model) {
 
 const wh_model_info *wh_model_get_info(const wh_model *model) { return &model->info; }
 
+wh_status wh_model_check_ids(const wh_model *model, const char *name, const int32_t *ids,
+                             size_t count) {
+    if (count && !ids) return WH_FAIL(WH_INVALID, "%s is NULL", name);
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= model->info.vocabulary)
+            return WH_FAIL(WH_INVALID, "%s has token %d, but the model's vocab_size is %d", name,
+                           ids[i], model->info.vocabulary);
+    return WH_OK;
+}
+
 static wh_status check_fit(const wh_model *model, wh_type type) {
     return wh_check_fit(wh_checkpoint_name(model->checkpoint), model->architecture.parameters.total,
                         type, wh_available_memory());

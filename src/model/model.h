@@ -24,4 +24,8 @@ static inline wh_status wh_model_check_loaded(const wh_model *model) {
     return WH_FAIL(WH_INVALID, "the model has no weights yet; call wh_model_load first");
 }
 
+/* Checks that the model has each of ids[count]. `name` says whose they are, for the message. */
+wh_status wh_model_check_ids(const wh_model *model, const char *name, const int32_t *ids,
+                             size_t count);
+
 #endif

@@ -100,13 +100,8 @@ static wh_status pack_mlp(packer *p, const wh_mlp_tensors *from, wh_mlp *mlp) {
     return pack_linear(p, &from->down, 1, p->store.type, &mlp->down);
 }
 
-static wh_status pack_feed_forward(packer *p, const wh_block_tensors *from, int index,
-                                   wh_feed_forward *f) {
-    f->shape = *wh_feed_forward_of(p->architecture, index);
-    WH_TRY(pack_mlp(p, &from->shared, &f->shared));
+static wh_status pack_experts(packer *p, const wh_block_tensors *from, wh_feed_forward *f) {
     int experts = f->shape.routing.experts;
-    if (!experts) return WH_OK;
-
     /* A small error in a router's scores can choose another expert, so it is never rounded. */
     WH_TRY(pack_linear(p, &from->router, 1, WH_F32, &f->router));
     const wh_weight *bias = &from->router_bias.part.weight;
@@ -117,13 +112,17 @@ static wh_status pack_feed_forward(packer *p, const wh_block_tensors *from, int 
     return WH_OK;
 }
 
+/* In the order of their use, by which a pass reads ahead. */
 static wh_status pack_block(packer *p, const wh_block_tensors *from, int index, wh_block *block) {
     WH_TRY(pack_norm(p, &from->attention_norm, &block->attention_norm));
     WH_TRY(pack_norm(p, &from->attention_output_norm, &block->attention_output_norm));
     WH_TRY(pack_norm(p, &from->mlp_norm, &block->mlp_norm));
     WH_TRY(pack_norm(p, &from->mlp_output_norm, &block->mlp_output_norm));
     WH_TRY(pack_attention(p, &from->attention, index, &block->attention));
-    return pack_feed_forward(p, from, index, &block->feed_forward);
+    wh_feed_forward *f = &block->feed_forward;
+    f->shape = *wh_feed_forward_of(p->architecture, index);
+    if (f->shape.routing.experts) WH_TRY(pack_experts(p, from, f));
+    return pack_mlp(p, &from->shared, &f->shared);
 }
 
 static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights) {

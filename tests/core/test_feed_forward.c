@@ -42,7 +42,7 @@ static void a_group_is_judged_by_its_best_experts_and_the_bias_only_chooses(void
     } cases[] = {{1, NULL, {0, 1}}, {2, NULL, {3, 4}}, {1, bias, {5, 3}}};
     for (int i = 0; i < COUNT(cases); i++) {
         float scores[6];
-        wh_choice choices[2];
+        wh_pick choices[2];
         r.judges = cases[i].judges;
         wh_route(&r, memcpy(scores, logits, sizeof scores), cases[i].bias, choices);
         for (int c = 0; c < 2; c++) {
@@ -58,7 +58,7 @@ static void a_nan_logit_reaches_the_weights_of_distinct_experts(void **state) {
         wh_routing r = {4, 2, .groups = 2, .open_groups = 1, 2, .sigmoid = i / 4, .scale = 1};
         float logits[] = {1, 2, 3, 4};
         logits[i % 4] = NAN;
-        wh_choice choices[2];
+        wh_pick choices[2];
         wh_route(&r, logits, NULL, choices);
         assert_int_equal(choices[0].expert ^ choices[1].expert, 1);
         assert_true(isnan(choices[0].weight));

@@ -165,7 +165,7 @@ static void an_embedding_is_read_back_from_either_orientation(void **state) {
         float *row = allocate_fenced(p.inputs * sizeof *row, FENCE_AFTER);
         double *want = allocate(p.inputs, sizeof *want);
         for (int output = p.outputs - 1; output >= 0; output -= 61) {
-            wh_linear_get_row(linear, output, row);
+            wh_linear_get_rows(linear, &(int32_t){output}, 1, row, 1);
             for (int input = 0; input < p.inputs; input++)
                 want[input] = data[output * p.w.output_stride + input * p.w.input_stride];
             assert_close(row, want, p.inputs, TOLERANCE);

@@ -106,7 +106,7 @@ static void a_large_matrix_is_evicted_piece_by_piece_as_it_is_copied(void **stat
         assert_in_range(largest_eviction, 1, 9 << 20);
         for (int output = 0; output < OUTPUTS; output += 35) {
             float row[INPUTS];
-            wh_linear_get_row(linear, output, row);
+            wh_linear_get_rows(linear, &(int32_t){output}, 1, row, 1);
             for (int i = 0; i < INPUTS; i++) {
                 uint16_t bits = 0x3000 + (output * w.output_stride + i * w.input_stride) % 4093;
                 assert_true(row[i] == element(&bits, WH_BF16, 0));

@@ -1,0 +1,47 @@
+/* Reads outputs' weights back out of a matrix's tiles. */
+#include <string.h>
+
+#include "layer/matrix.h"
+#include "layer/spread.h"
+
+static void gather_floats(const wh_linear *linear, const char *panel, int column, float *row) {
+    enum { RUN = 256 };
+    int step_bytes = linear->panel.step_bytes, lane_bytes = step_bytes / WH_TILE;
+    const char *lane = panel + column * lane_bytes;
+    for (int input = 0; input < linear->inputs; input += RUN) {
+        char gathered[RUN * sizeof(float)];
+        int count = (int)wh_min(RUN, linear->inputs - input);
+        for (int step = 0; step * linear->panel.pack < count; step++, lane += step_bytes)
+            if (lane_bytes == 2) memcpy(gathered + 2 * step, lane, 2); /* constants, for speed */
+            else memcpy(gathered + 4 * step, lane, 4);
+        linear->kernels->convert(row + input, WH_F32, gathered, linear->panel.type, count);
+    }
+}
+
+static void gather_codes(const wh_linear *linear, const char *panel, int column, float *row) {
+    for (int input = 0; input < linear->inputs; input += WH_GROUP) {
+        wh_input_group group = wh_group_of(linear, 0, input / WH_GROUP);
+        linear->kernels->decode_weights(&group, panel + wh_grouped_bytes(input), column,
+                                        row + input);
+    }
+}
+
+typedef struct lookup {
+    const wh_linear *linear;
+    const int32_t *outputs;
+    float *y;
+} lookup;
+
+static void get_row(void *context, int64_t row) {
+    const lookup *l = context;
+    const char *panel = wh_panel_at(l->linear, 0, l->outputs[row] / WH_TILE);
+    int column = l->outputs[row] % WH_TILE;
+    float *y = l->y + row * l->linear->inputs;
+    if (wh_is_grouped(l->linear)) gather_codes(l->linear, panel, column, y);
+    else gather_floats(l->linear, panel, column, y);
+}
+
+void wh_linear_get_rows(const wh_linear *linear, const int32_t *outputs, int64_t rows, float *y,
+                        int threads) {
+    wh_spread_rows(rows, linear->inputs, threads, get_row, &(lookup){linear, outputs, y});
+}
