@@ -134,8 +134,9 @@ class MultiQueryAttention(nn.Module):
         self.W_o = nn.Linear(d_model, d_model, bias, device, dtype)
 
     def new_cache(self, **settings: Any) -> KVCache:
-        """A KVCache of this layer's shape, and by default of its weights' type."""
-        settings.setdefault("dtype", self.W_k.weight.dtype)
+        """A KVCache of this layer's shape, and by default of its weights' type and device."""
+        weight = self.W_k.weight
+        settings = {"dtype": weight.dtype, "device": weight.device} | settings
         return KVCache(self.kv_heads, self.d_k, **settings)
 
     def forward(
