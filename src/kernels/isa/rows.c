@@ -19,23 +19,41 @@ void KERNEL(add)(const float *x, const float *addend, int width, float *y) {
     if (i < width) store(y, i, width, load(x, i, width) + load(addend, i, width));
 }
 
+enum { WAYS = 4 }; /* sums side by side, which hide each other's latency */
+
+VEC_INLINE vec add_power(vec sum, vec x, bool squared) {
+    return squared ? vec_fma(x, x, sum) : sum + x;
+}
+
+/* Of x - center, or of its square. */
+VEC_INLINE float mean_of(const float *x, int width, float center, bool squared) {
+    vec sums[WAYS] = {0};
+    int i = 0;
+    for (; i + WAYS * VEC_LANES <= width; i += WAYS * VEC_LANES)
+        UNROLLED_FOR (int way = 0; way < WAYS; way++)
+            sums[way] = add_power(sums[way], vec_load(x + i + way * VEC_LANES) - center, squared);
+    for (; i < width; i += VEC_LANES) {
+        vec rest = vec_select(vec_lanes(0, width - i), load(x, i, width) - center, vec_splat(0));
+        sums[0] = add_power(sums[0], rest, squared);
+    }
+    return vec_sum_of((sums[0] + sums[1]) + (sums[2] + sums[3])) / (float)width;
+}
+
+/* `count` is the lanes from i on. */
+VEC_INLINE void scale(wh_norm norm, const float *x, float mean, float factor, int i, int count,
+                      float *y) {
+    vec scaled = (load(x + i, 0, count) - mean) * factor * load(norm.weight + i, 0, count);
+    store(y + i, 0, count, norm.bias ? scaled + load(norm.bias + i, 0, count) : scaled);
+}
+
 void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y) {
-    int width = norm->width;
-    vec sums = {0}, squares = {0};
-    for (int i = 0; i < width; i += VEC_LANES) {
-        if (addend) store(x, i, width, load(x, i, width) + load(addend, i, width));
-        sums += load(x, i, width);
-    }
-    float mean = norm->centered ? vec_sum_of(sums) / (float)width : 0;
-    for (int i = 0; i < width; i += VEC_LANES) {
-        vec centered = vec_select(vec_lanes(0, width - i), load(x, i, width) - mean, vec_splat(0));
-        squares = vec_fma(centered, centered, squares);
-    }
-    float factor = 1 / sqrtf(vec_sum_of(squares) / (float)width + norm->epsilon);
-    for (int i = 0; i < width; i += VEC_LANES) {
-        vec scaled = (load(x, i, width) - mean) * factor * load(norm->weight, i, width);
-        store(y, i, width, norm->bias ? scaled + load(norm->bias, i, width) : scaled);
-    }
+    wh_norm n = *norm; /* a copy, which no store to y can change */
+    if (addend) KERNEL(add)(x, addend, n.width, x);
+    float mean = n.centered ? mean_of(x, n.width, 0, false) : 0;
+    float factor = 1 / sqrtf(mean_of(x, n.width, mean, true) + n.epsilon);
+    int i = 0;
+    for (; i + VEC_LANES <= n.width; i += VEC_LANES) scale(n, x, mean, factor, i, VEC_LANES, y);
+    if (i < n.width) scale(n, x, mean, factor, i, n.width - i, y);
 }
 
 /* 1 / (1 + e^-x), from e^-|x| so that nothing overflows. */
