@@ -4,7 +4,10 @@ import ctypes
 import os
 import shutil
 import signal
+import socket
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import getproxies
 
 import pytest
 from mock_hub import running_hub
@@ -16,6 +19,16 @@ BUILD = Path(os.environ.get("WRITEHEAD_BUILD", ROOT / "build")).resolve()
 os.environ["WRITEHEAD_LIBRARY"] = str(BUILD / "libwritehead.so")  # for the package in python/
 # A shell has its background jobs ignore SIGINT, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure():
+    """With no network, huggingface_hub would retry each file for 23 s before its test skips."""
+    try:
+        if not getproxies() and "HF_HUB_OFFLINE" not in os.environ:
+            hub = os.environ.get("HF_ENDPOINT") or "https://huggingface.co"
+            socket.getaddrinfo(urlsplit(hub).hostname, None)
+    except socket.gaierror:
+        os.environ["HF_HUB_OFFLINE"] = "1"
 
 
 @pytest.fixture(scope="session")
