@@ -1,6 +1,7 @@
 """The build under test, and a small model to run on it."""
 
 import ctypes
+import gc
 import os
 import shutil
 import signal
@@ -29,6 +30,18 @@ def pytest_configure():
             socket.getaddrinfo(urlsplit(hub).hostname, None)
     except socket.gaierror:
         os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """PyTorch and transformers import very many objects that are never freed, and the garbage
+    collector would spend seconds going over them again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -208,8 +208,8 @@ assert resident() - before < 2000, resident() - before
 """
     # glibc raises these by itself once a program has freed a large block.
     heap = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**25))
-    package = {"PYTHONPATH": str(Path(writehead.__file__).parents[1])}
-    subprocess.run([sys.executable, "-c", script], env=os.environ | heap | package, check=True)
+    package = Path(writehead.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", script], cwd=package, env=os.environ | heap, check=True)
 
 
 def test_a_thousand_caches_leave_most_of_the_address_space(monkeypatch):
