@@ -52,16 +52,24 @@ wh_status wh_config_refuse(const wh_config *config, wh_status status, const char
     return status;
 }
 
-/* The key's number, fallback if it is absent, and NaN if it holds something else. */
+/* NaN if the value is no number. */
+static double number_of(const json_t *value) {
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
 static double number_or(const wh_config *config, const char *key, double fallback) {
     const json_t *value = wh_config_get(config, key);
-    if (!value) return fallback;
-    return json_is_number(value) ? json_number_value(value) : NAN;
+    return value ? number_of(value) : fallback;
+}
+
+/* Some writers spell 2 as 2.0. */
+static bool is_whole(double number, int low, int high) {
+    return number >= low && number <= high && number == floor(number);
 }
 
 wh_status wh_config_int(const wh_config *config, const char *key, int low, int high, int *value) {
     double number = number_or(config, key, *value);
-    if (number >= low && number <= high && number == floor(number)) {
+    if (is_whole(number, low, high)) {
         *value = (int)number;
         return WH_OK;
     }
@@ -108,12 +116,11 @@ wh_status wh_config_ids(const wh_config *config, const char *key, int32_t **ids,
     *ids = wh_calloc(*count, sizeof **ids, key);
     if (!*ids) return WH_NO_MEMORY;
     for (int i = 0; i < *count; i++) {
-        const json_t *id = is_list ? json_array_get(found, i) : found;
-        if (!json_is_integer(id) || json_integer_value(id) < INT32_MIN ||
-            json_integer_value(id) > INT32_MAX)
+        double id = number_of(is_list ? json_array_get(found, i) : found);
+        if (!is_whole(id, INT32_MIN, INT32_MAX))
             return wh_config_refuse(config, WH_CORRUPT, key,
                                     "it must be a token id or a list of them");
-        (*ids)[i] = (int32_t)json_integer_value(id);
+        (*ids)[i] = (int32_t)id;
     }
     return WH_OK;
 }

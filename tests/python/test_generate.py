@@ -119,7 +119,7 @@ def test_any_listed_eos_stops_the_text_and_stays_out_of_it(program, llama, file)
     stop = tokens.index(tokens[6])
     if file == "config.json":
         (llama / "generation_config.json").unlink()
-    edit_json(llama / file, eos_token_id=[END + 1, tokens[stop]])
+    edit_json(llama / file, eos_token_id=[END + 1, float(tokens[stop])])
     result = generate(program, llama)
     assert (result["tokens"], result["finish_reason"]) == (tokens[: stop + 1], "stop")
     assert result["text"] == load_tokenizer(llama).decode(tokens[:stop], False)
