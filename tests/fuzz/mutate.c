@@ -15,7 +15,9 @@ static json_t *members; /* every [key, value] of the seeds; a list's items have 
 static unsigned short random_state[3];
 
 static size_t below(size_t count) { return count ? nrand48(random_state) % count : 0; }
-static json_t *any_of(const json_t *list) { return json_array_get(list, below(json_array_size(list))); }
+static json_t *any_of(const json_t *list) {
+    return json_array_get(list, below(json_array_size(list)));
+}
 
 /* ---- The material ---- */
 
@@ -65,11 +67,12 @@ void mutate_start(json_t *seeds, const char *words_path) {
 /* ---- New values ---- */
 
 static json_int_t any_integer(json_int_t old) {
-    static const int bits[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 30, 31, 32, 53, 62, 63};
+    static const int bits[] = {0,  1,  2,  3,  4,  5,  6,  7,  8,  10,
+                               12, 16, 20, 24, 30, 31, 32, 53, 62, 63};
     uint64_t edge = ((uint64_t)1 << bits[below(WH_COUNT(bits))]) + below(3) - 1;
     switch (below(8)) {
     case 0: return (json_int_t)((uint64_t)old + below(5) - 2);
-    case 1: return (json_int_t)((uint64_t)old * 2);
+    case 1: return old < INT32_MAX && old > INT32_MIN ? 2 * old : old / 2;
     case 2: return (json_int_t)below(10);
     case 3: return (json_int_t)below(300);
     case 4: return (json_int_t)-edge;
@@ -78,7 +81,8 @@ static json_int_t any_integer(json_int_t old) {
 }
 
 static json_t *any_value(void) {
-    static const double reals[] = {0.0, -0.0, 0.5, 1, -1, 2.5, 1e-5, 1e-38, 1e-300, 1e4, 3e9, 3e38, 1e308};
+    static const double reals[] = {0.0,   -0.0,   0.5, 1,   -1,   2.5,  1e-5,
+                                   1e-38, 1e-300, 1e4, 3e9, 3e38, 1e308};
     switch (below(10)) {
     case 0: return json_null();
     case 1: return json_boolean(below(2));
@@ -102,9 +106,9 @@ static wh_span any_stretch(wh_span text) {
 }
 
 static wh_span any_insertion(wh_span text, char number[32]) {
-    static const char *const awkward[] = {"",   " ",      "\n",     "\r\n", "\t", "'",      "\\",
-                                          "é",  "\u0301", "\u0327", "中",   "😀", "\u3000", "ß",
-                                          "İ",  "\u1100", "\u1161", "▁",    "Ġ",  "\uFEFF"};
+    static const char *const awkward[] = {"",  " ",      "\n",     "\r\n", "\t", "'",      "\\",
+                                          "é", "\u0301", "\u0327", "中",   "😀",  "\u3000", "ß",
+                                          "İ", "\u1100", "\u1161", "▁",    "Ġ",  "\uFEFF"};
     const char *piece = awkward[below(WH_COUNT(awkward))];
     switch (below(8)) {
     case 0: return (wh_span){piece, strlen(piece) + (below(8) == 0)}; /* perhaps with its NUL */
@@ -122,7 +126,8 @@ static json_t *edit_string(wh_span text) {
     if (text.length > MAX_STRING / 2) text.length = below(MAX_STRING / 2);
     memcpy(edited, text.data, text.length);
     if (below(4) == 0)
-        return json_stringn(edited, LLVMFuzzerMutate((uint8_t *)edited, text.length, text.length + 16));
+        return json_stringn(edited,
+                            LLVMFuzzerMutate((uint8_t *)edited, text.length, text.length + 16));
     wh_span old = any_stretch(text), added = any_insertion(text, number);
     size_t length = old.data - text.data;
     wh_span rest = wh_span_slice(text, length + (below(4) ? old.length : 0), text.length);
