@@ -124,8 +124,10 @@ class TorchArrays(Arrays):
     def allocate(self, name: str, like: Any, shape: Shape, strides: Shape, dtype: Any) -> Allocated:
         if dtype is None:
             made = like.new_empty_strided(shape, strides)
-        else:
+        elif isinstance(dtype, torch.dtype):
             made = like.new_empty_strided(shape, strides, dtype=dtype)
+        else:
+            raise TypeError(f"{name}_dtype is {dtype!r}; for tensors it must be a torch.dtype")
         if (kind := TYPES.get(made.dtype)) is None:
             raise refuse_type(name, made.dtype)
         return made, made.data_ptr(), kind

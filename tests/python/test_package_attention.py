@@ -266,6 +266,7 @@ REFUSALS = [
     ({"softcap": -1}, ValueError, "softcap"),
     ({"threads": 2000}, ValueError, "threads"),
     ({"out_dtype": torch.float64}, TypeError, "float64"),
+    ({"out_dtype": "f32"}, TypeError, "out_dtype is 'f32'"),
     ({"page_table": [[0], [1]]}, ValueError, "needs key_counts"),
 ]
 
