@@ -135,8 +135,8 @@ class MultiQueryAttention(nn.Module):
 
     def new_cache(self, **settings: Any) -> KVCache:
         """A KVCache of this layer's shape, and by default of its weights' type and device."""
-        weight = self.W_k.weight
-        settings = {"dtype": weight.dtype, "device": weight.device} | settings
+        settings.setdefault("dtype", self.W_k.weight.dtype)
+        settings.setdefault("device", self.W_k.weight.device)
         return KVCache(self.kv_heads, self.d_k, **settings)
 
     def forward(
