@@ -17,6 +17,7 @@ from writehead._layers import layers_of
 from writehead._pool import Pool
 
 _pack_new_tokens = packer(_abi.NewTokens)
+_QUERY_KEYWORDS = QueryKeywords.__optional_keys__
 
 
 class CacheUsage(NamedTuple):
@@ -195,14 +196,14 @@ class KVCache:
     def attend(self, q: Any, *, layer: int = 0, return_lse: bool = False, **options: Any) -> Any:
         """writehead.attention, with its options, over all that a layer holds, so append a step's
         tokens first. window defaults to the layer's."""
-        if not options.keys() <= QueryKeywords.__optional_keys__:
-            unknown = min(options.keys() - QueryKeywords.__optional_keys__)
+        if not _QUERY_KEYWORDS.issuperset(options):
+            unknown = min(options.keys() - _QUERY_KEYWORDS)
             raise TypeError(f"KVCache.attend() got an unexpected keyword argument {unknown!r}")
         batch, arrays, layer = self._open(), arrays_of("q", q), self._layer(layer)
         shape = batch.pool.layers[layer]
-        q, options["scale"], options["softcap"] = check_factors(
-            q, options.get("scale"), options.get("softcap")
-        )
+        scale, softcap = options.get("scale"), options.get("softcap")
+        if scale is not None or softcap is not None:
+            q, options["scale"], options["softcap"] = check_factors(q, scale, softcap)
         if shape.window and options.get("window") is None:
             options["window"] = shape.window
         given = Options(**options)

@@ -149,7 +149,7 @@ class TorchArrays(Arrays):
             # Traced code could free a tensor between the taking of its address and its use.
             return cast(Result, cast(Any, torch.compiler.disable)(self.run)(name, function, inputs))
         if inputs and torch.is_grad_enabled():
-            trained = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+            trained = [x for x in inputs if x is not None and getattr(x, "requires_grad", False)]
             if trained:
                 return cast(Result, cast(Any, _NoGradient).apply(name, function, *trained))
         return function()
