@@ -65,7 +65,14 @@ typedef int16_t svec __attribute__((vector_size(VEC_BYTES)));
 
 /* For functions whose constant arguments must be folded away, and loops over registers. */
 #define VEC_INLINE static inline __attribute__((always_inline))
+#ifndef __clang__
 #define UNROLLED_FOR _Pragma("GCC unroll 32") for
+#elif __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define UNROLLED_FOR for /* Unrolled and instrumented, one file takes clang a minute. */
+#else
+/* Given a count, clang unrolls before it inlines, and then leaves the sums in memory. */
+#define UNROLLED_FOR _Pragma("clang loop unroll(full)") for
+#endif
 
 VEC_INLINE vec vec_splat(float x) { return x - (vec){0}; }
 
