@@ -13,25 +13,33 @@
 wh_machine wh_cpu_machine(int threads) {
     return (wh_machine){.workers = threads,
                         .block_rows = WH_JOB_ROWS,
-                        .least_block_rows = 12,
+                        .least_block_rows = 6,
                         .row_multiple = 6, /* the micro-kernel's */
                         .read_cost = 12,
                         .rounds = 6,
                         .least_cost = 4e5};
 }
 
-/* The work is walked twice: to count the tasks and shares, and then to write them. */
+/* The work is walked to try a grain and count its tasks and shares, and at last to write them. */
 typedef struct divider {
     wh_plan *plan;
     double total, done;
     double share_end; /* the cost done when the open share is full */
     double share_cost;
-    int64_t share_first_task;
+    bool last_round;
+    int64_t opened, share_first_task;
+    double share_load, round_load; /* the cost of the open share's tasks, and the round's highest */
+    double time;                   /* if each round waited for its slowest share */
 } divider;
 
+/* Unlike fmax, it is no call. */
+static double higher(double a, double b) { return a > b ? a : b; }
+
 static double key_cost(const wh_plan *plan, const wh_block *block) {
-    double keys = fmax(block->end - block->begin, 1);
-    return (block->rows + plan->machine.read_cost) * fmax(plan->machine.least_keys / keys, 1) *
+    double keys = higher(block->end - block->begin, 1);
+    int read = plan->machine.read_cost; /* which a CPU mostly hides behind the products */
+    double rows = plan->desc.device ? block->rows + read : higher(block->rows + read / 4.0, read);
+    return block->heads * rows * higher(plan->machine.least_keys / keys, 1) *
            (plan->desc.head_dim + plan->desc.value_dim);
 }
 
@@ -46,34 +54,60 @@ static wh_block block_of(const wh_plan *plan, int party_index, int kv_head, int 
     int begin = (int)wh_max(seen.begin, party->begin);
     return (wh_block){.party = party_index,
                       .kv_head = kv_head,
+                      .heads = party->block_heads,
                       .first_row = party->first_row + row,
                       .rows = rows,
                       .begin = begin,
                       .end = (int)wh_max(seen.end, begin)};
 }
 
-/* Cuts each party's rows into blocks of at most block_rows. Returns the whole cost, and the number
- * of pieces that the work could be cut into. */
-static double make_blocks(wh_plan *plan, int block_rows, double *pieces) {
-    double cost = *pieces = 0;
+/* How coarsely the rows are cut. */
+typedef struct grain {
+    int rows, heads; /* of a block, at most */
+    int neighbours;
+} grain;
+
+/* Starting a job costs as much as a tile or two, so short ones take several heads too. */
+static int heads_for(const wh_plan *plan, const wh_party *party, grain g) {
+    enum { FEW_KEYS = 256 };
+    int64_t dealt = (int64_t)plan->desc.kv_heads * plan->party_count / plan->machine.workers;
+    int64_t most = wh_min(g.heads, party->end - party->begin <= FEW_KEYS ? dealt : g.neighbours);
+    int heads = (int)wh_max(wh_min(most, plan->machine.block_rows / party->rows), 1);
+    while (plan->desc.kv_heads % heads) heads--;
+    return heads;
+}
+
+static int blocks_of(const wh_plan *plan, const wh_party *party) {
+    return party->blocks * (plan->desc.kv_heads / party->block_heads);
+}
+
+/* Cuts each party's rows into blocks, and narrows the grain to the largest. Returns the whole cost.
+ */
+static double make_blocks(wh_plan *plan, grain *given) {
+    grain g = *given;
+    double cost = 0;
+    given->rows = given->heads = 1;
     plan->block_count = 0;
     for (int p = 0; p < plan->party_count; p++) {
         wh_party *party = &plan->parties[p];
-        party->blocks = (int)wh_ceil_div(party->rows, block_rows);
+        party->blocks = (int)wh_ceil_div(party->rows, g.rows);
+        party->block_heads = party->blocks ? heads_for(plan, party, g) : 1;
         party->first_block = plan->block_count;
         if (!party->blocks) continue;
-        party->block_rows =
-            (int)wh_round_up(wh_ceil_div(party->rows, party->blocks), plan->machine.row_multiple);
+        party->block_rows = (int)wh_ceil_div(party->rows, party->blocks);
+        if (plan->desc.device || party->block_rows > 8 * plan->machine.row_multiple)
+            party->block_rows = (int)wh_round_up(party->block_rows, plan->machine.row_multiple);
         party->blocks = (int)wh_ceil_div(party->rows, party->block_rows);
-        plan->block_count += (int64_t)party->blocks * plan->desc.kv_heads;
+        plan->block_count += blocks_of(plan, party);
+        given->rows = (int)wh_max(given->rows, wh_min(party->block_rows, party->rows));
+        given->heads = (int)wh_max(given->heads, party->block_heads);
+        int alike = plan->desc.kv_heads / party->block_heads;
         for (int i = 0; i < party->blocks; i++) {
             wh_block block = block_of(plan, p, 0, i);
-            cost += key_cost(plan, &block) * (block.end - block.begin);
-            *pieces += (double)wh_ceil_div(block.end - block.begin, WH_SEGMENT);
+            cost += alike * key_cost(plan, &block) * (block.end - block.begin);
         }
     }
-    *pieces *= plan->desc.kv_heads;
-    return cost * plan->desc.kv_heads;
+    return cost;
 }
 
 static void close_share(divider *d) {
@@ -82,20 +116,27 @@ static void close_share(divider *d) {
     if (plan->share_ends) plan->share_ends[plan->share_count] = plan->task_count;
     plan->share_count++;
     d->share_first_task = plan->task_count;
+    d->time += higher(d->share_load - d->round_load, 0);
+    d->round_load = higher(d->round_load, d->share_load);
+    d->share_load = 0;
 }
 
 static void open_share(divider *d) {
     const wh_plan *plan = d->plan;
     double left = d->total - d->share_end;
-    if (plan->share_count % plan->threads == 0) {
-        bool last = left < MIN_HALVED_COST * plan->threads || plan->threads == 1 ||
-                    plan->share_count / plan->threads >= plan->machine.rounds - 1;
-        d->share_cost = left / plan->threads / (last ? 1 : 2);
+    if (d->opened % plan->threads == 0) {
+        d->last_round = left < MIN_HALVED_COST * plan->threads || plan->threads == 1 ||
+                        d->opened / plan->threads >= plan->machine.rounds - 1;
+        d->share_cost = left / plan->threads / (d->last_round ? 1 : 2);
+        d->round_load = 0;
     }
+    d->opened++;
     d->share_end = left < 1.01 * d->share_cost ? INFINITY : d->share_end + d->share_cost;
 }
 
-static void add_task(wh_plan *plan, const wh_block *block, int64_t index, wh_range keys) {
+static void add_task(divider *d, const wh_block *block, int64_t index, wh_range keys) {
+    wh_plan *plan = d->plan;
+    d->share_load += key_cost(plan, block) * (keys.end - keys.begin);
     const wh_party *party = &plan->parties[block->party];
     bool whole = !party->is_prefix && party->parent < 0 && keys.begin == block->begin &&
                  keys.end == block->end;
@@ -103,29 +144,37 @@ static void add_task(wh_plan *plan, const wh_block *block, int64_t index, wh_ran
         plan->tasks[plan->task_count] =
             (wh_task){index, keys.begin, keys.end, whole ? -1 : plan->partial_count};
     plan->task_count++;
-    plan->partial_count += whole ? 0 : block->rows;
-    plan->most_rows = (int)wh_max(plan->most_rows, block->rows);
+    plan->partial_count += whole ? 0 : block->heads * block->rows;
+    plan->most_rows = (int)wh_max(plan->most_rows, block->heads * block->rows);
     plan->most_segments =
         (int)wh_max(plan->most_segments, (keys.end - keys.begin) / WH_SEGMENT + 2);
 }
 
 /* Adds a task for each of the fewest nodes below `node` that make up `wanted`. Both are segments.
  */
-static void add_nodes(wh_plan *plan, const wh_block *block, int64_t index, wh_range node,
+static void add_nodes(divider *d, const wh_block *block, int64_t index, wh_range node,
                       wh_range wanted) {
     if (node.begin >= wanted.end || node.end <= wanted.begin) return;
     if (node.begin >= wanted.begin && node.end <= wanted.end) {
-        add_task(plan, block, index,
+        add_task(d, block, index,
                  (wh_range){(int)wh_max(node.begin * WH_SEGMENT, block->begin),
                             (int)wh_min(node.end * WH_SEGMENT, block->end)});
         return;
     }
     int split = wh_tree_split(node.begin, node.end);
-    add_nodes(plan, block, index, (wh_range){node.begin, split}, wanted);
-    add_nodes(plan, block, index, (wh_range){split, node.end}, wanted);
+    add_nodes(d, block, index, (wh_range){node.begin, split}, wanted);
+    add_nodes(d, block, index, (wh_range){split, node.end}, wanted);
 }
 
-/* Adds a block's tasks, cutting it at the segment edge nearest to each share's end. */
+/* The segment to cut at. It is a multiple of a power of two in proportion to the share, so that a
+ * share has only a few nodes however long the context. Later rounds make up for rougher cuts. */
+static int cut_near(const divider *d, double key, double per_key) {
+    double segments = d->share_cost / per_key / WH_SEGMENT / (d->last_round ? 32 : 4);
+    int step = segments < 2 ? 1 : 1 << ilogb(fmin(segments, WH_MAX_TOKENS / WH_SEGMENT));
+    return (int)(key / WH_SEGMENT / step + 0.5) * step;
+}
+
+/* Adds a block's tasks, cutting it near each share's end. */
 static void add_tasks(divider *d, const wh_block *block, int64_t index) {
     wh_plan *plan = d->plan;
     const wh_party *party = &plan->parties[block->party];
@@ -137,41 +186,45 @@ static void add_tasks(divider *d, const wh_block *block, int64_t index) {
     d->done += per_key * (block->end - block->begin);
     while (d->share_end < d->done) {
         double key = block->begin + (d->share_end - start) / per_key;
-        int cut = (int)fmax(round(key / WH_SEGMENT), own.begin);
+        int cut = (int)wh_max(cut_near(d, key, per_key), own.begin);
         /* A small block is not worth the merge that a cut would need. */
         if (d->done - start < d->share_cost / 8)
             cut = 2 * key < block->begin + block->end ? own.begin : own.end;
         if (2 * key > (double)cut * WH_SEGMENT + block->end || cut > own.end) cut = own.end;
-        if (cut > own.begin) add_nodes(plan, block, index, root, (wh_range){own.begin, cut});
+        if (cut > own.begin) add_nodes(d, block, index, root, (wh_range){own.begin, cut});
         own.begin = cut;
         close_share(d);
         open_share(d);
     }
-    if (own.begin < own.end) add_nodes(plan, block, index, root, own);
+    if (own.begin < own.end) add_nodes(d, block, index, root, own);
 }
 
-/* A KV head's blocks are neighbours, so that its keys stay in the CPU's cache. */
-static void walk(wh_plan *plan, double total) {
+/* A KV head's blocks are neighbours, so that its keys stay in the CPU's cache. Returns the
+ * divider's time. */
+static double walk(wh_plan *plan, double total) {
     plan->task_count = plan->share_count = plan->merge_count = plan->partial_count = 0;
+    plan->most_rows = plan->most_segments = plan->most_merged_rows = 0;
     divider d = {.plan = plan, .total = total};
     open_share(&d);
     for (int p = 0; p < plan->party_count; p++) {
         const wh_party *party = &plan->parties[p];
-        for (int i = 0; i < party->blocks * plan->desc.kv_heads; i++) {
+        for (int i = 0; i < blocks_of(plan, party); i++) {
             int64_t index = party->first_block + i, partials = plan->partial_count;
-            wh_block block = block_of(plan, p, i / party->blocks, i % party->blocks);
+            wh_block block =
+                block_of(plan, p, i / party->blocks * party->block_heads, i % party->blocks);
             block.first_task = plan->task_count;
             if (block.begin < block.end) add_tasks(&d, &block, index);
-            else add_task(plan, &block, index, (wh_range){block.begin, block.end});
+            else add_task(&d, &block, index, (wh_range){block.begin, block.end});
             block.tasks = (int)(plan->task_count - block.first_task);
             if (plan->blocks) plan->blocks[index] = block;
             if (party->is_prefix || plan->partial_count == partials) continue;
             if (plan->merges) plan->merges[plan->merge_count] = index;
             plan->merge_count++;
-            plan->most_merged_rows = (int)wh_max(plan->most_merged_rows, block.rows);
+            plan->most_merged_rows = (int)wh_max(plan->most_merged_rows, block.heads * block.rows);
         }
     }
     close_share(&d);
+    return d.time;
 }
 
 /* Sized for f32, the widest type, since the types are known only when the plan is run. */
@@ -213,14 +266,37 @@ static wh_status allocate(wh_plan *plan) {
     return WH_OK;
 }
 
-wh_status wh_divide_work(wh_plan *plan) {
-    const wh_machine *machine = &plan->machine;
-    double pieces, cost = make_blocks(plan, machine->block_rows, &pieces);
-    plan->threads = cost < machine->least_cost ? 1 : machine->workers;
-    for (int rows = machine->block_rows / 2;
-         rows >= machine->least_block_rows && pieces < 2 * plan->threads - 2; rows /= 2)
-        cost = make_blocks(plan, rows, &pieces);
-    walk(plan, cost);
+static bool refine(const wh_machine *machine, grain *g) {
+    if (g->heads > 1) g->heads /= 2;
+    else if (g->rows > machine->least_block_rows)
+        g->rows = (int)wh_max(g->rows * 3 / 4 / machine->row_multiple * machine->row_multiple,
+                              machine->least_block_rows);
+    else return false;
+    return true;
+}
+
+/* Smaller blocks cost more in all, but can be dealt out more evenly. Leaves the plan counted, and
+ * returns its cost. */
+static double choose_grain(wh_plan *plan, grain g) {
+    const double gain = 1.1; /* that is worth having */
+    double cost = make_blocks(plan, &g);
+    plan->threads = cost < plan->machine.least_cost ? 1 : plan->machine.workers;
+    double best_time = walk(plan, cost);
+    grain best = g;
+    bool is_best = true;
+    while (best_time > gain * cost / plan->threads && refine(&plan->machine, &g)) {
+        cost = make_blocks(plan, &g);
+        double time = walk(plan, cost);
+        is_best = time * gain < best_time;
+        if (is_best) best = g, best_time = time;
+    }
+    if (!is_best) walk(plan, cost = make_blocks(plan, &best));
+    return cost;
+}
+
+wh_status wh_divide_work(wh_plan *plan, int neighbours) {
+    int heads = plan->desc.device ? 1 : plan->desc.kv_heads;
+    double cost = choose_grain(plan, (grain){plan->machine.block_rows, heads, neighbours});
     WH_TRY(allocate(plan));
     walk(plan, cost);
     return WH_OK;

@@ -81,11 +81,11 @@ wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh
         .desc = *desc, .batch_memory = plan->batch_memory, .work_memory = plan->work_memory};
     WH_TRY(check(&made));
     wh_source source;
-    bool paged = kv && wh_kv_has_pages(kv);
-    if (paged) WH_TRY(wh_source_of(kv, &made.desc, made.total_keys, &source));
+    bool paged = kv && wh_kv_has_pages(kv), given = paged || (kv && kv->k.data && kv->v.data);
+    if (given) WH_TRY(wh_source_of(kv, &made.desc, made.total_keys, &source));
     WH_TRY(list_members(&made));
     wh_form_parties(&made, paged ? &source : NULL);
-    wh_status status = wh_divide_work(&made);
+    wh_status status = wh_divide_work(&made, given ? wh_source_neighbours(&source) : 1);
     if (status != WH_OK) made.kernels = NULL;
     *plan = made;
     return status;

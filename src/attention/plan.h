@@ -5,7 +5,7 @@
  *
  *   A party is a run of rows and a range of keys that they all hold: a prefix that several
  *     sequences share, or the rest of one sequence.
- *   A block is some of a party's rows, for one KV head.
+ *   A block is some of a party's rows, for one KV head or, if they are few, for several.
  *   A task is a block against all its keys, or against one node of the segment tree.
  *   A share is a run of tasks, and is what a thread takes at a time. */
 #ifndef WH_ATTENTION_PLAN_H
@@ -29,14 +29,15 @@ typedef struct wh_party {
     int begin, end; /* keys */
     int parent;     /* the party that has the keys before `begin`, or -1 */
     bool is_prefix;
-    int block_rows, blocks; /* for each KV head, last rows first */
+    int block_heads, block_rows;
+    int blocks; /* for each KV head, last rows first */
     int64_t first_block;
 } wh_party;
 
 typedef struct wh_block {
-    int party, kv_head;
-    int first_row, rows;
-    int begin, end; /* the keys that some row sees */
+    int party, kv_head, heads;
+    int first_row, rows; /* of each of those heads */
+    int begin, end;      /* the keys that some row sees */
     int64_t first_task;
     int tasks;
 } wh_block;
@@ -95,6 +96,11 @@ WH_ANY_DEVICE wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member
                       (int)wh_min(wh_max(end, 0), member->keys)};
 }
 
+/* Fewer states are merged in less time than it takes to start the threads. */
+static inline bool wh_merges_in_parallel(const wh_plan *plan) {
+    return plan->partial_count * plan->desc.value_dim >= 32768;
+}
+
 /* Checks the head counts and widths, and fills in their defaults and the scale's. */
 wh_status wh_resolve_heads(wh_attention_desc *desc);
 
@@ -110,7 +116,8 @@ wh_status wh_check_sharing(const wh_plan *plan, const wh_source *source);
 /* divide.c */
 wh_machine wh_cpu_machine(int threads);
 
-/* divide.c: makes the blocks, tasks and shares, and their memory. */
-wh_status wh_divide_work(wh_plan *plan);
+/* divide.c: makes the blocks, tasks and shares, and their memory. `neighbours` is what
+ * wh_source_neighbours gives. */
+wh_status wh_divide_work(wh_plan *plan, int neighbours);
 
 #endif

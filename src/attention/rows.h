@@ -17,12 +17,13 @@ WH_ANY_DEVICE wh_place wh_place_in(const wh_plan *plan, const wh_member *member,
     return (wh_place){member, row / plan->group, first_head + row % plan->group, first_head};
 }
 
-/* row counts from the block's first. */
+/* row counts from the block's first, head after head. */
 WH_ANY_DEVICE wh_place wh_place_of(const wh_plan *plan, const wh_block *block, int row) {
     const wh_member *member = &plan->members[plan->parties[block->party].member];
-    row += block->first_row;
+    int kv_head = block->kv_head + row / block->rows;
+    row = block->first_row + row % block->rows;
     while (row >= member->first_row + member->queries * plan->group) member++;
-    return wh_place_in(plan, member, block->kv_head, row - member->first_row);
+    return wh_place_in(plan, member, kv_head, row - member->first_row);
 }
 
 /* The party's block that holds a row, which counts from the batch's first. */
@@ -30,7 +31,8 @@ WH_ANY_DEVICE const wh_block *wh_block_holding(const wh_plan *plan, int party_in
                                                int row) {
     const wh_party *party = &plan->parties[party_index];
     int from_last = party->blocks - 1 - (row - party->first_row) / party->block_rows;
-    return &plan->blocks[party->first_block + (int64_t)kv_head * party->blocks + from_last];
+    return &plan->blocks[party->first_block +
+                         (int64_t)(kv_head / party->block_heads) * party->blocks + from_last];
 }
 
 static inline void wh_next_place(const wh_plan *plan, wh_place *p) {

@@ -5,8 +5,6 @@
 #include "attention/rows.h"
 #include "base/parallel.h"
 
-enum { MERGE_ROWS = 8, MIN_PARALLEL_MERGE_FLOATS = 32768 };
-
 /* Writes a row's output and log-sum-exp. A sink joins the sum, and adds no value. */
 static void finish(const wh_call *call, const wh_place *p, float *state) {
     const wh_extras *extras = &call->extras;
@@ -37,17 +35,23 @@ static float *partial_of(const wh_call *call, const wh_task *task, int row) {
 static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
     const wh_plan *plan = call->plan;
     const wh_block *block = &plan->blocks[task->block];
-    wh_place first = wh_place_of(plan, block, 0), p = first;
+    wh_place places[WH_JOB_ROWS];
     wh_row rows[WH_JOB_ROWS];
     bool whole = task->partial < 0;
-    for (int i = 0; i < block->rows; i++, wh_next_place(plan, &p)) {
-        wh_describe_row(call, &p, (wh_range){task->begin, task->end}, &rows[i]);
-        rows[i].out = whole ? wh_row_in(&call->out, &p) : NULL;
+    int count = 0;
+    for (int head = 0; head < block->heads; head++) {
+        wh_place p = wh_place_of(plan, block, count);
+        for (int i = 0; i < block->rows; i++, count++, wh_next_place(plan, &p)) {
+            places[count] = p;
+            wh_describe_row(call, &p, (wh_range){task->begin, task->end}, &rows[count]);
+            rows[count].out = whole ? wh_row_in(&call->out, &p) : NULL;
+        }
     }
     wh_job job = {
         .head = &call->head,
         .rows = rows,
-        .row_count = block->rows,
+        .row_count = count,
+        .head_rows = block->rows,
         .queries = scratch + plan->scratch.queries,
         .query_codes = scratch + plan->scratch.query_codes,
         .factors = (wh_factors *)(scratch + plan->scratch.factors),
@@ -58,12 +62,11 @@ static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
         .states = whole ? (float *)(scratch + plan->scratch.states) : partial_of(call, task, 0),
     };
     if (task->begin < task->end)
-        wh_source_tiles(&call->source, first.member->sequence, first.member->earlier_keys,
+        wh_source_tiles(&call->source, places->member->sequence, places->member->earlier_keys,
                         block->kv_head, &job.keys, &job.values);
     plan->kernels->attend(&job);
-    p = first;
-    for (int i = 0; whole && i < block->rows; i++, wh_next_place(plan, &p))
-        finish(call, &p, job.states + i * wh_state_floats(call->head.value_dim));
+    for (int i = 0; whole && i < count; i++)
+        finish(call, &places[i], job.states + i * wh_state_floats(call->head.value_dim));
 }
 
 static void run_share(void *context, int64_t share, int worker) {
@@ -98,42 +101,49 @@ static void add_node(const wh_call *call, folder *f, int segment, float *state) 
 }
 
 /* The state of a row over its own block's keys and those of every prefix before it. */
-static float *merge_row(const wh_call *call, const wh_block *block, int row) {
+static float *merge_row(const wh_call *call, const wh_block *block, int index) {
     const wh_plan *plan = call->plan;
-    folder f;
-    f.count = 0;
+    int kv_head = block->kv_head + index / block->rows,
+        row = block->first_row + index % block->rows;
+    folder f = {0};
     for (int p = block->party; p >= 0; p = plan->parties[p].parent) {
-        block = wh_block_holding(plan, p, block->kv_head, row);
+        block = wh_block_holding(plan, p, kv_head, row);
+        index = (kv_head - block->kv_head) * block->rows + row - block->first_row;
         for (int t = block->tasks - 1; t >= 0; t--) {
             const wh_task *task = &plan->tasks[block->first_task + t];
-            add_node(call, &f, task->begin / WH_SEGMENT,
-                     partial_of(call, task, row - block->first_row));
+            add_node(call, &f, task->begin / WH_SEGMENT, partial_of(call, task, index));
         }
     }
     while (f.count > 1) fold_top(call, &f);
-    return f.count ? f.states[0] : NULL;
+    return f.states[0];
+}
+
+/* The rows that a thread merges at a time. */
+static int merge_rows(const wh_plan *plan) {
+    enum { MOST = 8 };
+    return (int)wh_max(wh_min(plan->merge_count * plan->most_merged_rows / plan->threads, MOST), 1);
 }
 
 static void run_merge(void *context, int64_t index, int worker) {
     (void)worker;
     const wh_call *call = context;
     const wh_plan *plan = call->plan;
-    int64_t runs = wh_ceil_div(plan->most_merged_rows, MERGE_ROWS);
+    int count = merge_rows(plan);
+    int64_t runs = wh_ceil_div(plan->most_merged_rows, count);
     const wh_block *block = &plan->blocks[plan->merges[index / runs]];
-    int first = (int)(index % runs) * MERGE_ROWS;
-    for (int row = first; row < first + MERGE_ROWS && row < block->rows; row++) {
+    int first = (int)(index % runs) * count;
+    for (int row = first; row < first + count && row < block->heads * block->rows; row++) {
         wh_place p = wh_place_of(plan, block, row);
-        finish(call, &p, merge_row(call, block, block->first_row + row));
+        finish(call, &p, merge_row(call, block, row));
     }
 }
 
 void wh_run_call(wh_call *call) {
     const wh_plan *plan = call->plan;
     wh_parallel_for(plan->threads, plan->share_count, run_share, call);
-    bool large = plan->partial_count * plan->desc.value_dim >= MIN_PARALLEL_MERGE_FLOATS;
-    wh_parallel_for(large ? plan->threads : 1,
-                    plan->merge_count * wh_ceil_div(plan->most_merged_rows, MERGE_ROWS), run_merge,
-                    call);
+    wh_parallel_for(wh_merges_in_parallel(plan) ? plan->threads : 1,
+                    plan->merge_count * wh_ceil_div(plan->most_merged_rows, merge_rows(plan)),
+                    run_merge, call);
 }
 
 wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,

@@ -74,17 +74,25 @@ wh_status wh_source_of(const wh_kv *kv, const wh_attention_desc *desc, int64_t t
     if ((kv->k.data || kv->v.data) + !!kv->sequences + !!kv->pages + !!kv->row_pages > 1)
         return WH_FAIL(WH_INVALID,
                        "kv must give only one of tensors, sequences, pages and row_pages");
-    *source = (wh_source){.kv = kv};
+    *source = (wh_source){.kv = kv, .threads = desc->threads};
     if (kv->sequences || kv->pages) return bind_panels(source, desc);
     if (kv->row_pages) return bind_row_pages(source, desc);
     return bind_rows(source, &kv->k, &kv->v, desc, total_keys);
+}
+
+int wh_source_neighbours(const wh_source *source) {
+    enum { RUN_BYTES = 4096 };
+    const wh_view *k = &source->k;
+    bool token_major =
+        !source->paged.table && k->head_stride > 0 && k->head_stride < k->token_stride;
+    return token_major ? (int)wh_ceil_div(RUN_BYTES, k->head_stride) : 1;
 }
 
 wh_status wh_source_check(const wh_source *source, int sequence, int keys, int begin, int end) {
     const wh_kv *kv = source->kv;
     if (source->tables)
         return wh_check_page_table(source->tables, source->page_tokens, source->page_count,
-                                   sequence, begin, end);
+                                   sequence, begin, end, source->threads);
     if (!kv->sequences) return WH_OK;
     int held = wh_sequence_layer_length(kv->sequences[sequence], kv->layer);
     if (held != keys)
@@ -115,10 +123,12 @@ static wh_tiles rows_of(const wh_source *source, const wh_view *view, int sequen
                         int64_t earlier_keys, int kv_head) {
     if (!source->tables)
         return (wh_tiles){.data = wh_view_row(view, sequence, earlier_keys, 0, kv_head),
+                          .head_stride = view->head_stride,
                           .token_stride = view->token_stride};
     return (wh_tiles){.data = view->data + kv_head * view->head_stride,
                       .pages = source->tables[sequence].pages,
                       .page_stride = view->batch_stride,
+                      .head_stride = view->head_stride,
                       .page_tokens = source->page_tokens,
                       .token_stride = view->token_stride};
 }

@@ -7,6 +7,7 @@
 
 typedef struct wh_source {
     const wh_kv *kv;
+    int threads; /* for checking a long table */
     wh_panel keys, values;
     bool latent;
 
@@ -28,6 +29,10 @@ static inline bool wh_kv_has_pages(const wh_kv *kv) {
 /* Checks kv's form and shape against a resolved description. */
 wh_status wh_source_of(const wh_kv *kv, const wh_attention_desc *desc, int64_t total_keys,
                        wh_source *source);
+
+/* How many KV heads are best read together. Where a token's heads lie side by side, memory gives
+ * one head's short rows at half its speed. */
+int wh_source_neighbours(const wh_source *source);
 
 /* Checks that a sequence has `keys` keys, of which begin to end - 1 can be read. */
 wh_status wh_source_check(const wh_source *source, int sequence, int keys, int begin, int end);

@@ -46,6 +46,7 @@ void wh_head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys, wh_tiles 
     *keys = (wh_tiles){.data = paged->data + kv_head * wh_head_stride(paged),
                        .packed = true,
                        .page_stride = layout->keys.bytes,
+                       .head_stride = wh_head_stride(paged),
                        .slab_shift = paged->slab_shift,
                        .slab_stride = paged->slab_stride};
     *values = *keys;
@@ -75,8 +76,27 @@ void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int
     }
 }
 
+enum { CHECKED_AT_A_TIME = 1 << 14 };
+
+typedef struct checking {
+    const int32_t *pages;
+    int64_t count;
+    uint32_t page_count;
+    atomic_bool failed;
+} checking;
+
+static void check_pages(void *context, int64_t index, int worker) {
+    (void)worker;
+    checking *c = context;
+    const int32_t *pages = c->pages + index * CHECKED_AT_A_TIME;
+    uint32_t outside = 0;
+    for (int64_t i = wh_min(c->count - index * CHECKED_AT_A_TIME, CHECKED_AT_A_TIME); i > 0; i--)
+        outside |= (uint32_t)*pages++ >= c->page_count;
+    if (outside) c->failed = true;
+}
+
 wh_status wh_check_page_table(const wh_page_table *tables, int page_tokens, int page_count,
-                              int sequence, int64_t begin, int64_t end) {
+                              int sequence, int64_t begin, int64_t end, int threads) {
     const wh_page_table *table = &tables[sequence];
     if (begin >= end) return WH_OK;
     int64_t covered = table->pages ? (int64_t)table->count * page_tokens : 0;
@@ -84,11 +104,14 @@ wh_status wh_check_page_table(const wh_page_table *tables, int page_tokens, int 
         return WH_FAIL(WH_INVALID,
                        "sequence %d reaches %lld tokens, but its page table covers %lld", sequence,
                        (long long)end, (long long)covered);
-    for (int64_t i = begin / page_tokens; i * page_tokens < end; i++)
-        if (table->pages[i] < 0 || table->pages[i] >= page_count)
-            return WH_FAIL(WH_INVALID, "sequence %d's table has page %d, but page_count is %d",
-                           sequence, table->pages[i], page_count);
-    return WH_OK;
+    int64_t first = begin / page_tokens;
+    checking c = {table->pages + first, wh_ceil_div(end, page_tokens) - first,
+                  wh_max(page_count, 0)};
+    wh_parallel_for(threads, wh_ceil_div(c.count, CHECKED_AT_A_TIME), check_pages, &c);
+    if (!c.failed) return WH_OK;
+    while ((uint32_t)*c.pages < c.page_count) c.pages++;
+    return WH_FAIL(WH_INVALID, "sequence %d's table has page %d, but page_count is %d", sequence,
+                   *c.pages, page_count);
 }
 
 static const int32_t *callers_table(const wh_paged *paged, int sequence) {
@@ -194,7 +217,7 @@ wh_status wh_pages_write(const wh_pages *pages, const int32_t *positions,
         int count = wh_count(write.counts, b);
         WH_TRY(wh_check_range("a position", positions[b], 0, WH_MAX_TOKENS - count));
         WH_TRY(wh_check_page_table(pages->tables, WH_PAGE_TOKENS, pages->page_count, b,
-                                   positions[b], positions[b] + count));
+                                   positions[b], positions[b] + count, write.threads));
     }
     return wh_write_pages(&write, &paged, positions);
 }

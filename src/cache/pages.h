@@ -53,7 +53,7 @@ wh_status wh_paged_of_pages(const wh_pages *pages, wh_paged *paged);
 
 /* Checks that a sequence's table covers tokens begin to end - 1, with pages that exist. */
 wh_status wh_check_page_table(const wh_page_table *tables, int page_tokens, int page_count,
-                              int sequence, int64_t begin, int64_t end);
+                              int sequence, int64_t begin, int64_t end, int threads);
 
 /* New tokens that have passed their checks. */
 typedef struct wh_write {

@@ -1,4 +1,5 @@
-/* Attention's unit of work: a range of one KV head's keys, against query rows that share them.
+/* Attention's unit of work: a range of keys, against the query rows that share them. A job with
+ * few rows may take several neighbouring KV heads, a tile of each in turn.
  *
  * Keys are cut into segments at fixed positions. A segment gives each row a softmax state, and
  * states are folded along one fixed binary tree over the segments. A job computes a node of that
@@ -81,12 +82,12 @@ typedef struct wh_row {
     int mask_begin;
 } wh_row;
 
-/* One KV head's keys, or its values. */
+/* The keys of a KV head and of those after it, or their values. */
 typedef struct wh_tiles {
     char *data;
-    const int32_t *pages; /* NULL for a tensor */
-    int64_t page_stride;  /* like all strides here, in bytes */
-    bool packed;          /* a page is a panel; otherwise each token is a row */
+    const int32_t *pages;             /* NULL for a tensor */
+    int64_t page_stride, head_stride; /* like all strides here, in bytes */
+    bool packed;                      /* a page is a panel; otherwise each token is a row */
 
     int slab_shift; /* packed pages lie in slabs of 2 ^ slab_shift */
     int64_t slab_stride;
@@ -112,8 +113,8 @@ WH_ANY_DEVICE char *wh_row_address(const wh_tiles *tiles, int token) {
 
 typedef struct wh_job {
     const wh_head *head;
-    wh_row *rows; /* their keys all lie within one node of the tree */
-    int row_count;
+    wh_row *rows;             /* their keys all lie within one node of the tree */
+    int row_count, head_rows; /* in all, and for each KV head */
     wh_tiles keys, values;
     int begin, end; /* set by the kernel: from the first key that any row sees to the last */
 

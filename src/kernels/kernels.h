@@ -19,7 +19,7 @@ typedef struct wh_packing {
     const wh_panel *panel;
     int first;     /* the column, or the depth, that the first row becomes */
     bool preserve; /* the slots that share a vector with the new ones; otherwise they become 0 */
-    int64_t ahead; /* prefetch this many bytes past each row; 0: none */
+    const char *prefetch; /* on the way, as many bytes as the rows have; NULL: none */
 } wh_packing;
 
 /* Memory that will be read next. */
@@ -32,6 +32,7 @@ typedef struct wh_span {
 /* Rows that will be read next, and are not in one piece. */
 typedef struct wh_scattered {
     const wh_tiles *tiles;
+    int64_t offset; /* from a token's address */
     int first, count, row_bytes;
 } wh_scattered;
 

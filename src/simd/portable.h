@@ -68,7 +68,8 @@ VEC_INLINE uvec vec_load_u8(const void *from) {
     return (uvec){bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 
-VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
+/* Inlined in the micro-kernel, it would take longer to compile than all the rest. */
+__attribute__((noinline, unused)) static vec vec_shuffle_bytes(vec x, vec index) {
     typedef uint8_t bytes __attribute__((vector_size(VEC_BYTES)));
     bytes result = {0};
     UNROLLED_FOR (int i = 0; i < VEC_BYTES; i++) result[i] = ((bytes)x)[((bytes)index)[i]];

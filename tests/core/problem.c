@@ -94,6 +94,30 @@ int64_t first_key_of(const problem *p, int b) {
     return keys;
 }
 
+problem random_problem(int seed, wh_type type, const problem_sizes *sizes) {
+    static const int lengths[] = {3, 70, 200, 600, 1100, 2100};
+    int longest = COUNT(lengths) - 1;
+    while (lengths[longest] > sizes->most_keys) longest--;
+    seed_random(seed * 8 + type);
+    int32_t queries[3], keys[3];
+    for (int b = 0; b < 3; b++) {
+        queries[b] = b ? random_int(0, 3) : random_int(sizes->queries[0], sizes->queries[1]);
+        keys[b] = random_int(0, lengths[random_int(0, longest)]);
+    }
+    keys[0] += sizes->least_keys;
+    wh_attention_desc desc = {.query_counts = queries, .key_counts = keys, .threads = 1};
+    desc.batch = random_int(1, 3);
+    desc.kv_heads = random_int(1, sizes->most_kv_heads);
+    desc.heads = desc.kv_heads * RANDOM_OF(sizes->groups);
+    desc.head_dim = random_int(12, 35);
+    desc.value_dim = random_int(12, 35);
+    desc.scale = random_int(0, 1) ? 0 : 0.1f;
+    problem p = make_problem(desc, type);
+    if (desc.value_dim <= desc.head_dim && random_int(0, 1)) make_latent(&p);
+    add_random_options(&p);
+    return p;
+}
+
 problem part_of(const problem *p, int b, int first, int queries) {
     const wh_attention_desc *d = &p->desc;
     const wh_mask *mask = &p->extras.mask;

@@ -95,6 +95,16 @@ void make_latent(problem *p);
 /* Each of causality, offsets, a window, a softcap, ALiBi, sinks, a mask and lse, or not. */
 void add_random_options(problem *p);
 
+/* Of a random problem. Its queries and least_keys are for the first of its sequences. */
+typedef struct problem_sizes {
+    int queries[2]; /* least and most */
+    int least_keys, most_keys, most_kv_heads;
+    int groups[3];
+} problem_sizes;
+
+/* Up to three sequences on one thread, with random widths and options, and perhaps a latent. */
+problem random_problem(int seed, wh_type type, const problem_sizes *sizes);
+
 /* Sequence b's queries from `first` on, alone. It lacks the keys that only later queries see. */
 problem part_of(const problem *p, int b, int first, int queries);
 

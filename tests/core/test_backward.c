@@ -74,25 +74,14 @@ static void assert_meets_the_rule(const lesson *l, int seed) {
 
 /* With `banded`, the first sequence has rows for several bands. */
 static lesson random_lesson(int seed, wh_type type, bool banded) {
-    static const int groups[] = {1, 2, 5}, lengths[] = {3, 70, 200, 600};
-    seed_random(seed * 8 + type);
-    int32_t queries[3], keys[3];
-    for (int b = 0; b < 3; b++) {
-        queries[b] = b ? random_int(0, 3) : random_int(2, 30);
-        keys[b] = random_int(0, RANDOM_OF(lengths));
-    }
-    wh_attention_desc desc = {.query_counts = queries, .key_counts = keys, .threads = 1};
-    desc.batch = random_int(1, 3);
-    desc.kv_heads = random_int(1, banded ? 4 : 2);
-    desc.heads = desc.kv_heads * (banded ? 7 : RANDOM_OF(groups));
-    desc.head_dim = random_int(12, 35);
-    desc.value_dim = random_int(12, 35);
-    desc.scale = random_int(0, 1) ? 0 : 0.1f;
-    if (banded) queries[0] = random_int(120, 260), keys[0] = random_int(100, 300);
-    problem p = make_problem(desc, type);
-    if (desc.value_dim <= desc.head_dim && random_int(0, 1)) make_latent(&p);
-    add_random_options(&p);
-    return lesson_of(p);
+    static const problem_sizes sizes[] = {
+        {.queries = {2, 30}, .most_keys = 600, .most_kv_heads = 2, .groups = {1, 2, 5}},
+        {.queries = {120, 260},
+         .least_keys = 100,
+         .most_keys = 200,
+         .most_kv_heads = 4,
+         .groups = {7, 7, 7}}};
+    return lesson_of(random_problem(seed, type, &sizes[banded]));
 }
 
 static void any_combination_has_accurate_gradients(void **state) {

@@ -108,6 +108,24 @@ static void bad_tensors_are_refused(void **state) {
     assert_refused(tensors, kv.pages = &pages, "only one of");
 }
 
+/* Threads check a long table in parts. */
+static void a_bad_page_is_found_anywhere_in_a_long_table(void **state) {
+    (void)state;
+    enum { KEYS = 40000 };
+    float row = 0, result;
+    int32_t *table = allocate(KEYS, sizeof *table);
+    wh_row_pages rows = {{&row}, {&row}, 1, 1, &(wh_page_table){table, KEYS}};
+    wh_attention_desc d = {.heads = 1, .head_dim = 1, .queries = 1, .keys = KEYS, .threads = 2};
+    static const int places[] = {0, 16383, 16384, KEYS - 1};
+    for (int i = 0; i < COUNT(places); table[places[i++]] = 0) {
+        table[places[i]] = 7;
+        assert_fails(wh_attention(&d, &(wh_tensor){&row}, &(wh_kv){.row_pages = &rows},
+                                  &(wh_tensor){&result}, NULL),
+                     WH_INVALID, "has page 7");
+    }
+    free_all();
+}
+
 static void bad_pages_and_tables_are_refused(void **state) {
     (void)state;
     assert_refused(pages, ids[1][1] = -1, "sequence 1's table has page -1");
@@ -230,6 +248,7 @@ int main(void) {
         cmocka_unit_test(a_negative_or_endless_scale_is_refused),
         cmocka_unit_test(bad_tensors_are_refused),
         cmocka_unit_test(bad_pages_and_tables_are_refused),
+        cmocka_unit_test(a_bad_page_is_found_anywhere_in_a_long_table),
         cmocka_unit_test(a_write_past_the_page_table_changes_nothing),
         cmocka_unit_test(sequences_that_do_not_match_are_refused),
         cmocka_unit_test(null_arguments_are_refused),

@@ -98,6 +98,22 @@ static void the_other_heads_of_a_group_change_no_bit(void **state) {
     }
 }
 
+/* One thread takes neighbouring KV heads in one job. Many threads take them one at a time. */
+static void the_other_kv_heads_change_no_bit(void **state) {
+    static const problem_sizes sizes = {
+        .queries = {1, 3}, .most_keys = 1100, .most_kv_heads = 12, .groups = {1, 2, 3}};
+    static const wh_type page_types[] = {WH_TYPE_DEFAULT, WH_INT8, WH_INT4};
+    for (int seed = 0; seed < 18; seed++, free_all()) {
+        problem p = random_problem(seed, TYPE, &sizes);
+        p.page_key_type = p.page_value_type = page_types[seed % 3];
+        wh_pages pages = poisoned_pages(&p);
+        wh_kv kv = {.pages = &pages};
+        const float *together = seed % 3 ? attend(&p, &kv) : attend_everywhere(&p);
+        p.desc.threads = 24;
+        assert_source_gives(&p, &kv, together);
+    }
+}
+
 static void a_16_bit_output_is_the_f32_output_rounded(void **state) {
     problem p = mixed_batch(TYPE);
     const float *wide = attend_tensors(&p);
@@ -116,6 +132,7 @@ int main(void) {
         IN_EACH_TYPE(the_prefill_chunking_changes_no_bit),
         IN_EACH_TYPE(the_order_and_spacing_of_pages_change_no_bit),
         IN_EACH_TYPE(the_other_heads_of_a_group_change_no_bit),
+        IN_EACH_TYPE(the_other_kv_heads_change_no_bit),
         IN_EACH_TYPE(a_16_bit_output_is_the_f32_output_rounded),
     };
     return RUN_TESTS(tests);

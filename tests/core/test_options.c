@@ -1,37 +1,22 @@
 /* Random combinations of masks, windows, offsets, softcaps, ALiBi, sinks and latents. */
 #include "support.h"
 
-static problem random_problem(int seed, wh_type type) {
-    static const int groups[] = {1, 2, 5}, lengths[] = {3, 70, 200, 600, 1100, 2100};
-    seed_random(seed * 8 + type);
-    int32_t queries[3], keys[3];
-    for (int b = 0; b < 3; b++) {
-        queries[b] = b ? random_int(0, 3) : random_int(2, 12);
-        keys[b] = random_int(0, RANDOM_OF(lengths));
-    }
-    wh_attention_desc desc = {.query_counts = queries, .key_counts = keys, .threads = 1};
-    desc.batch = random_int(1, 3);
-    desc.kv_heads = random_int(1, 2);
-    desc.heads = desc.kv_heads * RANDOM_OF(groups);
-    desc.head_dim = random_int(12, 35);
-    desc.value_dim = random_int(12, 35);
-    desc.scale = random_int(0, 1) ? 0 : 0.1f;
-    problem p = make_problem(desc, type);
-    if (desc.value_dim <= desc.head_dim && random_int(0, 1)) make_latent(&p);
-    add_random_options(&p);
-    return p;
+static problem problem_of(int seed, wh_type type) {
+    static const problem_sizes sizes = {
+        .queries = {2, 12}, .most_keys = 2100, .most_kv_heads = 2, .groups = {1, 2, 5}};
+    return random_problem(seed, type, &sizes);
 }
 
 static void any_combination_meets_the_accuracy_rule(void **state) {
     for (int seed = 0; seed < 80; seed++, free_all()) {
-        problem p = random_problem(seed, TYPE);
+        problem p = problem_of(seed, TYPE);
         assert_accurate(&p);
     }
 }
 
 static void any_combination_keeps_its_bits_in_chunks_and_on_threads(void **state) {
     for (int seed = 100; seed < 160; seed++, free_all()) {
-        problem p = random_problem(seed, TYPE);
+        problem p = problem_of(seed, TYPE);
         p.wants_lse = true;
         const float *out = attend_tensors(&p), *lse = out + p.outputs;
         p.desc.threads = random_int(2, 9);
@@ -54,7 +39,7 @@ static void any_combination_keeps_its_bits_in_chunks_and_on_threads(void **state
 static void any_combination_hides_nan_from_the_rows_that_do_not_see_it(void **state) {
     int spared = 0, struck = 0;
     for (int seed = 200; seed < 280; seed++, free_all()) {
-        problem p = random_problem(seed, TYPE);
+        problem p = problem_of(seed, TYPE);
         const float *clean = attend_tensors(&p);
         int k_row = p.desc.kv_heads * p.desc.head_dim, dim = p.desc.value_dim;
         for (int i = 0; i < 3 && p.keys; i++) {

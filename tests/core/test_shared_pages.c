@@ -35,8 +35,8 @@ static family random_family(wh_type type) {
                               .query_counts = queries,
                               .key_counts = keys,
                               .causal = true};
-    desc.kv_heads = random_int(1, 2);
-    desc.heads = desc.kv_heads * random_int(1, 24);
+    desc.kv_heads = random_int(1, 4);
+    desc.heads = desc.kv_heads * random_int(1, 24 / desc.kv_heads);
     desc.threads = random_int(1, 9);
     f.p = make_problem(desc, type);
     for (int i = 1; i < batch; i++) {

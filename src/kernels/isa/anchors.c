@@ -1,6 +1,7 @@
 /* The part that a coded tile's anchor has in the scores, and in a latent's weighted values. */
 #include "kernels/isa/codes.h"
 #include "kernels/isa/reduce.h"
+#include "kernels/isa/tiles.h"
 
 /* Lists where the anchor's vectors are not all zero. An int8 anchor holds only outliers. */
 VEC_INLINE int list_vectors(const char *anchor, int width, int *starts) {
@@ -42,7 +43,8 @@ const wh_factors *KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, c
 bool KERNEL(add_anchor)(const wh_job *job, const wh_tile *tile, bool accumulate, float *states) {
     const wh_head *head = job->head;
     _Alignas(WH_LINE) float anchor[WH_MAX_DIM];
-    const char *stored = wh_tile_address(&job->keys, tile->start) + head->keys.anchor_offset;
+    const char *stored =
+        packed_tile(&job->keys, tile->kv_head, tile->start) + head->keys.anchor_offset;
     int starts[WH_MAX_DIM / VEC_LANES];
     if (!list_vectors(stored, head->value_columns, starts)) return false;
     hadamard(anchor, load_padded(anchor, WH_BF16, stored, head->value_columns));

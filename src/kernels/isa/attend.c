@@ -4,16 +4,32 @@
 #include "kernels/isa/codes.h"
 #include "kernels/isa/tiles.h"
 
-VEC_INLINE wh_tile tile_at(const wh_job *job, int start, bool every_row) {
-    if (!every_row) return tile_for(job, start, 0, job->row_count);
-    return (wh_tile){start, (int)wh_min(WH_TILE, job->end - start), 0, job->row_count};
+VEC_INLINE wh_tile tile_at(const wh_job *job, int start, int kv_head, bool every_row) {
+    int first = kv_head * job->head_rows;
+    wh_tile t = {start, (int)wh_min(WH_TILE, job->end - start), first, job->head_rows};
+    if (!every_row) t = tile_for(job, start, first, first + job->head_rows);
+    t.kv_head = kv_head;
+    return t;
 }
 
-/* scores = Q K^T */
+/* scores = Q K^T, for one tile */
+VEC_INLINE void score_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product *product) {
+    bool coded = product->a_type == WH_INT8;
+    product->rows = t.rows;
+    product->columns = t.count;
+    product->a = (coded ? job->query_codes : job->queries) + t.first_row * product->a_stride;
+    product->b = read_tile(job, false, t, product);
+    product->c = job->scores + t.first_row * WH_SCORE_STRIDE + (t.start - s.start);
+    if (coded) {
+        product->factors = KERNEL(score_anchor)(job, &t, product->b);
+        product->column_scales = product->b + product->panel->scales_offset;
+    }
+    KERNEL(multiply)(product);
+}
+
 static void score(const wh_job *job, wh_segment s, lookahead *next) {
     const wh_head *head = job->head;
     bool coded = wh_is_coded(head->keys.type);
-    const char *queries = coded ? job->query_codes : job->queries;
     wh_product product = {.depth = coded ? wh_coded_width(head->head_dim) : head->head_dim,
                           .a_type = head->query_operand,
                           .a_stride = coded ? query_code_stride(head)
@@ -21,18 +37,10 @@ static void score(const wh_job *job, wh_segment s, lookahead *next) {
                           .panel = &head->keys,
                           .c_stride = WH_SCORE_STRIDE};
     for (int start = s.begin; start < s.end; start += WH_TILE) {
-        wh_tile t = tile_at(job, start, false);
-        product.rows = t.rows;
-        product.columns = t.count;
-        product.prefetch = look_ahead(job, next, start, &product.scattered);
-        product.a = queries + t.first_row * product.a_stride;
-        product.b = read_tile(job, false, t, &product);
-        product.c = job->scores + t.first_row * WH_SCORE_STRIDE + (start - s.start);
-        if (coded) {
-            product.factors = KERNEL(score_anchor)(job, &t, product.b);
-            product.column_scales = product.b + head->keys.scales_offset;
+        for (int h = 0; h < next->heads; h++) {
+            product.prefetch = look_ahead(job, next, start, &product.scattered);
+            score_tile(job, s, tile_at(job, start, h, false), &product);
         }
-        KERNEL(multiply)(&product);
     }
 }
 
@@ -88,9 +96,11 @@ VEC_INLINE void add_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product 
 static void add_values(const wh_job *job, wh_segment s, lookahead *next, float *states) {
     wh_product product = value_product(job->head);
     for (int start = s.begin; start < s.end; start += WH_TILE) {
-        product.prefetch = look_ahead(job, next, -WH_TILE, &product.scattered);
-        /* The first tile starts every row's sum. */
-        add_tile(job, s, tile_at(job, start, start == s.begin), &product, states, false);
+        for (int h = 0; h < next->heads; h++) {
+            product.prefetch = look_ahead(job, next, -WH_TILE, &product.scattered);
+            /* The first tile starts every row's sum. */
+            add_tile(job, s, tile_at(job, start, h, start == s.begin), &product, states, false);
+        }
     }
 }
 
@@ -113,20 +123,22 @@ static void redo_if_poisoned(const wh_job *job, wh_segment s, int r, float *stat
         return;
     wh_product product = value_product(head);
     for (int start = s.begin; start < s.end; start += WH_TILE)
-        add_tile(job, s, (wh_tile){start, (int)wh_min(WH_TILE, s.end - start), r, 1}, &product,
-                 states, true);
+        add_tile(job, s,
+                 (wh_tile){start, (int)wh_min(WH_TILE, s.end - start), r, 1, r / job->head_rows},
+                 &product, states, true);
 }
 
 /* The softmax needs the values' scales before their tiles are read. */
-VEC_INLINE void prefetch_scales(const wh_job *job, wh_segment s) {
-    for (int start = s.begin; job->head->values.scales_offset && start < s.end; start += WH_TILE)
-        UNROLLED_FOR (size_t at = 0; at < WH_TILE * sizeof(float); at += WH_LINE)
-            __builtin_prefetch(value_scales(job, start) + at);
+VEC_INLINE void prefetch_scales(const wh_job *job, wh_segment s, int heads) {
+    for (int h = 0; job->head->values.scales_offset && h < heads; h++)
+        for (int start = s.begin; start < s.end; start += WH_TILE)
+            UNROLLED_FOR (size_t at = 0; at < WH_TILE * sizeof(float); at += WH_LINE)
+                __builtin_prefetch(value_scales(job, h, start) + at);
 }
 
 static void attend_segment(const wh_job *job, wh_segment s, lookahead *next, float *states) {
     score(job, s, next);
-    if (s.end < job->end) prefetch_scales(job, segment_at(job, s.end));
+    if (s.end < job->end) prefetch_scales(job, segment_at(job, s.end), next->heads);
     KERNEL(softmax)(job, s, states);
     add_values(job, s, next, states);
     if (wh_is_coded(job->head->values.type)) return; /* codes are never NaN */
@@ -163,7 +175,7 @@ void KERNEL(attend)(wh_job *job) {
         return;
     }
     lookahead next = start_lookahead(job);
-    prefetch_scales(job, segment_at(job, job->begin));
+    prefetch_scales(job, segment_at(job, job->begin), next.heads);
     if (wh_is_coded(job->head->keys.type)) KERNEL(encode_queries)(job);
     else load_queries(job);
     attend_node(job, job->begin / WH_SEGMENT, (job->end - 1) / WH_SEGMENT + 1, &next, job->states,

@@ -233,11 +233,13 @@ static void pack_tile(const wh_band *band, int start, int count) {
                         .width = s.width,
                         .to = values ? band->value_columns : band->key_columns,
                         .panel = &panel,
-                        .ahead = WH_TILE * s.tiles->token_stride};
+                        .prefetch = s.tiles->token_stride == row_bytes_of(s)
+                                        ? wh_row_address(s.tiles, start + WH_TILE)
+                                        : NULL};
         KERNEL(pack_columns)(&p);
         if (values) continue;
         panel = wh_value_panel(band->operand, s.width);
-        p.to = band->keys, p.ahead = 0;
+        p.to = band->keys, p.prefetch = NULL;
         KERNEL(pack_depths)(&p);
         erase_non_finite(band->operand, band->keys,
                          wh_ceil_div(count, panel.pack) * panel.step_bytes);

@@ -44,11 +44,13 @@ typedef struct wh_segment {
 typedef struct wh_tile {
     int start, count; /* keys */
     int first_row, rows;
+    int kv_head; /* from the job's first */
 } wh_tile;
 
-/* The panel of a tile that is not stored as one. It helps with the product's prefetching. */
+/* The panel of a tile that is not stored as one. It helps to prefetch the product's
+ * scattered rows, and makes a span of them if it can. */
 const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
-                               const wh_product *product);
+                               wh_product *product);
 
 /* Puts a latent tile's values, from column `first` on, in job->tile. */
 void KERNEL(values_from_keys)(const wh_job *job, const wh_tile *tile, int first, int columns);

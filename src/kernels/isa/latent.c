@@ -1,6 +1,7 @@
 /* Turns part of a tile of keys, whose lanes are tokens, into a tile of values, whose lanes are
  * dimensions. MLA stores only the first. */
 #include "kernels/isa/codes.h"
+#include "kernels/isa/tiles.h"
 
 enum { BLOCKS = VEC_BYTES / 16 }; /* a block of a key vector is 4 tokens */
 
@@ -56,7 +57,7 @@ VEC_INLINE void turn_packed(wh_type type, turning t, unsigned dim, char *to) {
 
 VEC_INLINE void turn(wh_type type, const wh_job *job, const wh_tile *tile, int first, int columns) {
     const wh_head *head = job->head;
-    turning t = {wh_tile_address(&job->keys, tile->start), head->keys.step_bytes,
+    turning t = {packed_tile(&job->keys, tile->kv_head, tile->start), head->keys.step_bytes,
                  (head->head_dim - 1) / head->keys.pack, job->tile, head->values.step_bytes};
     int pack = head->values.pack;
     for (int token = 0, count = tile->count; token < count; token += VEC_LANES) {

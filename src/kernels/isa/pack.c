@@ -34,6 +34,11 @@ void KERNEL(round_operand)(void *to, const float *from, int count) {
 }
 #endif
 
+/* What to prefetch while reading this many elements past the start of a row. */
+VEC_INLINE const char *ahead_of(wh_packing p, wh_type from_type, int64_t row, int elements) {
+    return p.prefetch + (row * p.width + elements) * wh_type_bytes(from_type);
+}
+
 /* Up to `count` elements of a row, as the lanes of a panel of to_type. */
 VEC_INLINE vec load_lanes(wh_type to_type, wh_type from_type, const char *from, int count) {
     if (to_type != WH_BF16) return load_elements(from_type, from, count);
@@ -53,13 +58,14 @@ VEC_INLINE void pack_column_vector(wh_packing p, wh_type to_type, wh_type from_t
     const char *rows = p.from + (column + begin - p.first) * p.from_stride;
     for (int depth = 0; depth < p.width; depth += pack * VEC_LANES) {
         const char *from = rows + depth * wh_type_bytes(from_type);
+        const char *ahead = ahead_of(p, from_type, column + begin - p.first, depth * (end - begin));
         vec lanes[VEC_LANES];
         UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
             lanes[i] = vec_splat(0);
             if (i < begin || i >= end) continue;
             lanes[i] = load_lanes(to_type, from_type, from, p.width - depth);
-            __builtin_prefetch(from + p.ahead);
-            from += p.from_stride;
+            __builtin_prefetch(ahead);
+            from += p.from_stride, ahead += pack * VEC_LANES * wh_type_bytes(from_type);
         }
         vec_transpose(lanes);
         UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
@@ -73,11 +79,33 @@ VEC_INLINE void pack_column_vector(wh_packing p, wh_type to_type, wh_type from_t
     }
 }
 
+/* The same for whole vectors of f16 rows, which are turned in pairs and then parted. */
+VEC_INLINE void pack_halves(wh_packing p, int column) {
+    int step_bytes = p.panel->step_bytes;
+    char *to = p.to + column * sizeof(uint16_t);
+    for (int depth = 0; depth < p.width; depth += 2 * VEC_LANES) {
+        const char *from = p.from + (column - p.first) * p.from_stride + depth * sizeof(uint16_t);
+        vec lanes[VEC_LANES];
+        const char *ahead = ahead_of(p, WH_F16, column - p.first, depth * VEC_LANES);
+        UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
+            lanes[i] = load_lanes(WH_BF16, WH_BF16, from, p.width - depth);
+            __builtin_prefetch(ahead);
+            from += p.from_stride, ahead += VEC_BYTES;
+        }
+        vec_transpose(lanes);
+        UNROLLED_FOR (int i = 0; i < 2 * VEC_LANES; i++, to += step_bytes)
+            if (depth + i < p.width)
+                vec_store_u16(to, i % 2 ? (uvec)lanes[i / 2] >> 16 : (uvec)lanes[i / 2] & 0xffff);
+    }
+}
+
 VEC_INLINE void pack_columns(wh_packing p, wh_type to_type, wh_type from_type) {
     int last = p.first + p.count;
     for (int column = p.first - p.first % VEC_LANES; column < last; column += VEC_LANES) {
         int begin = (int)wh_max(p.first - column, 0), end = (int)wh_min(last - column, VEC_LANES);
-        if (end - begin == VEC_LANES)
+        if (end - begin == VEC_LANES && to_type == WH_F16 && from_type == WH_F16)
+            pack_halves(p, column);
+        else if (end - begin == VEC_LANES)
             pack_column_vector(p, to_type, from_type, column, 0, VEC_LANES);
         else pack_column_vector(p, to_type, from_type, column, begin, end);
     }
@@ -94,7 +122,7 @@ VEC_INLINE void pack_bf16_step(wh_packing p, wh_type from_type, int depth, bool 
             if (!(odd ? has_odd : has_even)) continue;
             const char *from = p.from + (depth + odd - p.first) * p.from_stride +
                                column * wh_type_bytes(from_type);
-            __builtin_prefetch(from + p.ahead);
+            __builtin_prefetch(ahead_of(p, from_type, depth + odd - p.first, column));
             rows[odd] = load_lanes(WH_BF16, from_type, from, p.width - column);
         }
         UNROLLED_FOR (int half = 0; half < 2; half++, to += VEC_BYTES) {
@@ -121,7 +149,12 @@ VEC_INLINE void pack_depths(wh_packing p, wh_type to_type, wh_type from_type) {
         char *to = p.to + (p.first + row) * step_bytes;
         for (int column = 0; column < p.width; column += VEC_LANES) {
             const char *from = p.from + row * p.from_stride + column * wh_type_bytes(from_type);
-            __builtin_prefetch(from + p.ahead);
+            __builtin_prefetch(ahead_of(p, from_type, row, column));
+            if (to_type == from_type && p.width - column >= VEC_LANES) {
+                memcpy(to + column * wh_type_bytes(to_type), from,
+                       VEC_LANES * wh_type_bytes(to_type));
+                continue;
+            }
             vec x = load_elements(from_type, from, p.width - column);
             store_elements(to_type, to + column * wh_type_bytes(to_type), x, VEC_LANES);
         }
@@ -131,11 +164,13 @@ VEC_INLINE void pack_depths(wh_packing p, wh_type to_type, wh_type from_type) {
 /* Rows that keep their type are packed on every attention call, so each gets a loop of its own. */
 #define FOR_TYPES(pack, p)                                                                         \
     do {                                                                                           \
-        wh_type to = (p)->panel->type, from = (p)->from_type;                                      \
-        if (to != from) pack(*(p), to, from);                                                      \
-        else if (to == WH_BF16) pack(*(p), WH_BF16, WH_BF16);                                      \
-        else if (to == WH_F16) pack(*(p), WH_F16, WH_F16);                                         \
-        else pack(*(p), WH_F32, WH_F32);                                                           \
+        wh_packing q = *(p);                                                                       \
+        if (!q.prefetch) q.prefetch = q.from;                                                      \
+        wh_type to = q.panel->type, from = q.from_type;                                            \
+        if (to != from) pack(q, to, from);                                                         \
+        else if (to == WH_BF16) pack(q, WH_BF16, WH_BF16);                                         \
+        else if (to == WH_F16) pack(q, WH_F16, WH_F16);                                            \
+        else pack(q, WH_F32, WH_F32);                                                              \
     } while (0)
 
 void KERNEL(pack_columns)(const wh_packing *packing) {

@@ -1,5 +1,6 @@
 /* The one micro-kernel, and the loops around it. It serves Q K^T, P V and the weight matrices. */
 #include "kernels/isa/codes.h"
+#include "kernels/isa/tiles.h"
 
 /* How a panel's lanes meet A: widened to f32 a part at a time, or in a dot-product instruction.
  * That for bytes takes one side unsigned: a key's codes plus 128, a matrix's codes, which are
@@ -22,7 +23,7 @@ VEC_INLINE bool is_keys(format f) { return f == INT8_KEYS || f == INT4_KEYS; }
 VEC_INLINE bool flips(format f) { return is_keys(f) && CODE_BYTES == 1; }
 VEC_INLINE bool has_unsigned_b(format f) { return flips(f) || f == INT8_MATRIX; }
 
-enum { MAX_ROWS = 6, MAX_VECTORS = 4 };
+enum { MAX_ROWS = 6, MAX_VECTORS = 4, FAST_ROWS = 4 /* so few that they outrun the memory */ };
 
 /* The most vectors whose sums, operands and one broadcast all stay in registers. */
 VEC_INLINE int vectors_for(int rows) {
@@ -61,12 +62,13 @@ VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
     return vec_fma(a, b, sum);
 }
 
-/* Where a block works. It prefetches two addresses, a gap apart, for each two lines of B. */
+/* Where a block works. It prefetches two addresses, a gap apart, for each two lines of B,
+ * and with few rows retries two more. */
 typedef struct block {
     const char *a, *b, *prefetch;
     float *c;
     const float *addend;
-    int64_t a_stride, b_stride, c_stride, addend_stride, prefetch_stride, prefetch_gap;
+    int64_t a_stride, b_stride, c_stride, addend_stride, prefetch_stride, prefetch_gap, retry_gap;
     int steps;
     bool accumulate;
     const wh_factors *factors;
@@ -115,6 +117,10 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
         UNROLLED_FOR (int byte = 0; byte < vectors * vector_bytes(f); byte += 2 * WH_LINE) {
             __builtin_prefetch(prefetch);
             __builtin_prefetch(prefetch + k->prefetch_gap);
+            if (rows <= FAST_ROWS) {
+                __builtin_prefetch(prefetch + k->retry_gap);
+                __builtin_prefetch(prefetch + k->retry_gap + WH_LINE);
+            }
             prefetch += k->prefetch_stride;
         }
         UNROLLED_FOR (int part = 0; part < parts_of(f); part++, a += 4) {
@@ -165,8 +171,8 @@ static format format_of(const wh_product *p) {
     return (p->row_scales ? INT8_VALUES : INT8_KEYS) + (p->panel->type == WH_INT4);
 }
 
-/* Spreads the prefetches evenly over the product. The CPU may drop one when it is busy, so where
- * there are enough of them each line is asked for twice, a system page apart. */
+/* Spreads the prefetches evenly over the product. The CPU drops those that it has no room for, so
+ * each line is asked for twice. */
 VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int vectors,
                               block *k) {
     enum { RETRY_GAP = 4096 };
@@ -182,13 +188,7 @@ VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int
         k->prefetch += WH_LINE;
     }
     k->prefetch_gap = stride > WH_LINE ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
-}
-
-static void prefetch_rows(const wh_scattered *rows, unsigned part, unsigned parts) {
-    for (unsigned i = rows->count * part / parts; i < rows->count * (part + 1) / parts; i++) {
-        const char *row = wh_row_address(rows->tiles, rows->first + (int)i);
-        for (int at = 0; at < rows->row_bytes; at += WH_LINE) __builtin_prefetch(row + at);
-    }
+    k->retry_gap = stride > WH_LINE ? -RETRY_GAP / 2 : 0;
 }
 
 void KERNEL(multiply)(const wh_product *p) {
@@ -209,7 +209,10 @@ void KERNEL(multiply)(const wh_product *p) {
     /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
     for (unsigned run = 0, row = 0; run < runs; run++) {
         int rows = p->rows / runs + (run < p->rows % runs);
-        if (p->scattered.count) prefetch_rows(&p->scattered, run, runs);
+        unsigned count = p->scattered.count;
+        if (count)
+            prefetch_rows(&p->scattered, count * (run - (run > 0)) / runs,
+                          count * (run + 1) / runs);
         for (int v = 0, width = vectors_for(rows); v < vectors; v += width) {
             /* The last two are even too. */
             if (vectors - v < 2 * width)

@@ -173,10 +173,15 @@ VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *st
     int origin = s.begin - s.start, extent = (int)wh_round_up(s.end, WH_TILE) - s.start;
     int out_bytes = s.end == job->end ? head->value_dim * wh_type_bytes(head->query_type) : 0;
     coding c;
-    for (int key = origin; type == WH_INT8 && key < extent; key += WH_TILE)
-        memcpy(c.value_scales + key, value_scales(job, s.start + key), WH_TILE * sizeof(float));
     seen next = look_at(type, job, 0, s);
-    for (int r = 0; r < job->row_count; r++, states += wh_state_floats(head->value_dim)) {
+    for (int r = 0, kv_head = 0; r < job->row_count;
+         r++, states += wh_state_floats(head->value_dim)) {
+        if (type == WH_INT8 && r == kv_head * job->head_rows) {
+            for (int key = origin; key < extent; key += WH_TILE)
+                memcpy(c.value_scales + key, value_scales(job, kv_head, s.start + key),
+                       WH_TILE * sizeof(float));
+            kv_head++;
+        }
         seen row = next;
         for (int at = 0; job->rows[r].out && at < out_bytes; at += WH_LINE)
             __builtin_prefetch(job->rows[r].out + at, 1);

@@ -1,58 +1,95 @@
 /* Makes a panel, in the job's scratch memory, of a tile that is stored as rows. */
 #include "kernels/isa/tiles.h"
 
-/* A vector of tokens is packed at once, so rows in smaller pages are brought together first. Pages
- * before the job's first key need not exist. */
-static void gather(const wh_job *job, const wh_tiles *tiles, int start, wh_packing *packing) {
-    size_t bytes = (size_t)packing->width * wh_type_bytes(packing->from_type);
+enum { FEW_ROWS = 12 };
+
+/* A vector of tokens is packed at once, so rows in smaller pages are brought together first. */
+static void gather(const wh_job *job, side s, const wh_tile *tile, wh_packing *packing) {
+    size_t bytes = row_bytes_of(s);
+    int first = tile->start + packing->first,
+        i = (int)wh_min(wh_max(job->begin - first, 0), packing->count);
     packing->from = job->gathered;
     packing->from_stride = (int64_t)bytes;
-    for (int i = 0; i < packing->count; i++) {
-        if (start + i < job->begin) memset(job->gathered + i * bytes, 0, bytes);
-        else memcpy(job->gathered + i * bytes, wh_row_address(tiles, start + i), bytes);
-    }
+    memset(job->gathered, 0, i * bytes);
+    for (row_walk walk = walk_from(s.tiles, first + i); i < packing->count; i++)
+        memcpy(job->gathered + i * bytes, next_row(&walk) + tile->kv_head * s.tiles->head_stride,
+               bytes);
 }
 
-/* With few rows most of the time is spent packing, so that prefetches too. */
-static int64_t distance_ahead(const wh_product *product, const wh_packing *packing) {
-    const wh_scattered *rows = &product->scattered;
-    int64_t offset = packing->first * packing->from_stride;
-    if (packing->first < rows->count)
-        return (intptr_t)wh_row_address(rows->tiles, rows->first + packing->first) -
-               (intptr_t)packing->from;
-    return offset < product->prefetch.bytes
-               ? (intptr_t)product->prefetch.start + offset - (intptr_t)packing->from
-               : 0;
+static bool in_one_page(const wh_tiles *tiles, int first, int count) {
+    return !tiles->page_tokens || first % tiles->page_tokens + count <= tiles->page_tokens;
+}
+
+/* Whether these tokens' rows are a stride apart. Pages before the job's first key need not exist.
+ */
+static bool can_stride(const wh_job *job, const wh_tiles *tiles, int first, int count) {
+    return !tiles->page_tokens || (first >= job->begin && in_one_page(tiles, first, count));
+}
+
+/* The address of rows begin to end - 1 of those, or NULL if they are not in one piece. */
+static const char *in_one_piece(const wh_scattered *rows, int begin, int end) {
+    if (begin >= end || (end - begin > 1 && rows->tiles->token_stride != rows->row_bytes) ||
+        !in_one_page(rows->tiles, rows->first + begin, end - begin))
+        return NULL;
+    return wh_row_address(rows->tiles, rows->first + begin) + rows->offset;
+}
+
+/* The micro-kernel paces a span more evenly. */
+static void prefer_span(wh_product *product) {
+    wh_scattered *rows = &product->scattered;
+    const char *start = in_one_piece(rows, 0, rows->count);
+    if (!start) return;
+    product->prefetch.start = start;
+    product->prefetch.bytes = (int64_t)rows->count * rows->row_bytes;
+    product->prefetch.continues &= !rows->tiles->page_tokens;
+    rows->count = 0;
+}
+
+/* Dense values of a type that has one to a lane are a panel as they are. */
+static const char *values_in_place(const wh_job *job, side s, const wh_tile *tile) {
+    if (s.panel->pack > 1 || s.tiles->token_stride != s.panel->step_bytes ||
+        s.width % WH_COLUMN_MULTIPLE || !can_stride(job, s.tiles, tile->start, tile->count))
+        return NULL;
+    const char *rows = wh_row_address(s.tiles, tile->start) + tile->kv_head * s.tiles->head_stride;
+    return tile->rows <= FEW_ROWS || (uintptr_t)rows % WH_LINE == 0 ? rows : NULL;
+}
+
+/* With few rows about half of the time is spent packing, so that prefetches too. */
+static void pack_tile(const wh_job *job, bool values, const wh_tile *tile,
+                      const wh_product *product) {
+    side s = side_of(job, values);
+    const wh_scattered *ahead = &product->scattered;
+    bool few = tile->rows <= FEW_ROWS, scattered = few && ahead->count;
+    int run = scattered || !can_stride(job, s.tiles, tile->start, tile->count) ? WH_COLUMN_MULTIPLE
+                                                                               : WH_TILE;
+    wh_packing p = {
+        .from_type = s.panel->type, .width = s.width, .to = job->tile, .panel = s.panel};
+    for (; p.first < tile->count; p.first += run) {
+        p.count = (int)wh_min(run, tile->count - p.first);
+        if (scattered) {
+            int begin = ahead->count * p.first / WH_TILE,
+                end = ahead->count * (p.first + run) / WH_TILE;
+            p.prefetch = in_one_piece(ahead, begin, end);
+            if (!p.prefetch) prefetch_rows(ahead, begin, end);
+        } else if (few && product->prefetch.bytes) {
+            p.prefetch = product->prefetch.start + p.first * row_bytes_of(s);
+        }
+        if (can_stride(job, s.tiles, tile->start + p.first, p.count)) {
+            p.from = wh_row_address(s.tiles, tile->start + p.first) +
+                     tile->kv_head * s.tiles->head_stride;
+            p.from_stride = s.tiles->token_stride;
+        } else {
+            gather(job, s, tile, &p);
+        }
+        (values ? KERNEL(pack_depths) : KERNEL(pack_columns))(&p);
+    }
 }
 
 const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
-                               const wh_product *product) {
-    enum { FEW_ROWS = 12 };
-    side s = side_of(job, values);
-    void (*pack)(const wh_packing *) = values ? KERNEL(pack_depths) : KERNEL(pack_columns);
-    wh_packing packing = {.from_type = s.panel->type,
-                          .from_stride = s.tiles->token_stride,
-                          .count = tile->count,
-                          .width = s.width,
-                          .to = job->tile,
-                          .panel = s.panel};
-    int page_tokens = s.tiles->page_tokens;
-    if (page_tokens && (page_tokens % WH_COLUMN_MULTIPLE || tile->start < job->begin)) {
-        gather(job, s.tiles, tile->start, &packing);
-        pack(&packing);
-        return job->tile;
-    }
-    int run = page_tokens % WH_TILE ? WH_COLUMN_MULTIPLE : WH_TILE; /* tokens with one stride */
-    for (; packing.first < tile->count; packing.first += run) {
-        packing.from = wh_row_address(s.tiles, tile->start + packing.first);
-        bool is_panel = values && run == WH_TILE && s.panel->pack == 1 &&
-                        packing.from_stride == s.panel->step_bytes &&
-                        s.width % WH_COLUMN_MULTIPLE == 0;
-        if (is_panel && (tile->rows <= FEW_ROWS || (uintptr_t)packing.from % WH_LINE == 0))
-            return packing.from;
-        packing.count = (int)wh_min(run, tile->count - packing.first);
-        packing.ahead = tile->rows <= FEW_ROWS ? distance_ahead(product, &packing) : 0;
-        pack(&packing);
-    }
+                               wh_product *product) {
+    prefer_span(product);
+    const char *panel = values ? values_in_place(job, side_of(job, true), tile) : NULL;
+    if (panel) return panel;
+    pack_tile(job, values, tile, product);
     return job->tile;
 }

@@ -36,16 +36,37 @@ VEC_INLINE wh_segment segment_at(const wh_job *job, int key) {
                         (int)wh_min(start + WH_SEGMENT, job->end)};
 }
 
+VEC_INLINE const char *packed_tile(const wh_tiles *tiles, int kv_head, int start) {
+    return wh_tile_address(tiles, start) + kv_head * tiles->head_stride;
+}
+
 /* The prefetcher's place in the order of reading: a segment's keys, its values, the next one's
- * keys. */
+ * keys, and within each a tile of every head in turn. */
 typedef struct lookahead {
     bool values;
-    int start;
+    int start, kv_head, heads;
     bool second_half;
 } lookahead;
 
-/* The next tile that has not been prefetched. If it is not in one piece, it goes to `rows` instead.
- */
+VEC_INLINE int row_bytes_of(side s) { return s.width * wh_type_bytes(s.panel->type); }
+
+VEC_INLINE bool interleaves_heads(side s) {
+    return !s.tiles->packed && s.tiles->head_stride == row_bytes_of(s);
+}
+
+/* Where the heads lie side by side, a head's turn is for some of the tokens, of every head. */
+VEC_INLINE wh_scattered next_rows(const wh_job *job, const lookahead *next, side s) {
+    unsigned first = wh_max(next->start, job->begin), head = next->kv_head, heads = next->heads;
+    unsigned count = wh_min(next->start + WH_TILE, job->end) - first;
+    if (heads == 1 || !interleaves_heads(s))
+        return (wh_scattered){s.tiles, head * s.tiles->head_stride, (int)first, (int)count,
+                              row_bytes_of(s)};
+    unsigned begin = count * head / heads, end = count * (head + 1) / heads;
+    return (wh_scattered){s.tiles, 0, (int)(first + begin), (int)(end - begin),
+                          (int)heads * row_bytes_of(s)};
+}
+
+/* The next tile that has not been prefetched. If it is not a panel, it goes to `rows` instead. */
 VEC_INLINE wh_span next_tile(const wh_job *job, lookahead *next, wh_scattered *rows) {
     rows->count = 0;
     if (next->start >= job->end) return (wh_span){0};
@@ -53,19 +74,15 @@ VEC_INLINE wh_span next_tile(const wh_job *job, lookahead *next, wh_scattered *r
     wh_span span = {.continues = next->start + WH_TILE < job->end};
     if (s.tiles->packed) {
         const int32_t *page = s.tiles->pages + next->start / WH_TILE;
-        span.start = wh_page_address(s.tiles, *page);
+        span.start = packed_tile(s.tiles, next->kv_head, next->start);
         span.bytes = s.panel->bytes;
         span.continues = span.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
     } else {
-        int first = (int)wh_max(next->start, job->begin),
-            row_bytes = s.width * wh_type_bytes(s.panel->type);
-        int count = (int)wh_min(next->start + WH_TILE, job->end) - first;
-        if (s.tiles->token_stride == row_bytes && s.tiles->page_tokens % WH_TILE == 0)
-            span = (wh_span){wh_row_address(s.tiles, first), (int64_t)count * row_bytes,
-                             span.continues};
-        else *rows = (wh_scattered){s.tiles, first, count, row_bytes};
+        *rows = next_rows(job, next, s);
     }
+    if (++next->kv_head < next->heads) return span;
     wh_segment segment = segment_at(job, next->start);
+    next->kv_head = 0;
     next->start += WH_TILE;
     if (next->start >= segment.end && !job->head->latent) {
         next->start = next->values ? segment.end : segment.begin;
@@ -91,17 +108,47 @@ VEC_INLINE wh_span look_ahead(const wh_job *job, lookahead *next, int start, wh_
 
 VEC_INLINE lookahead start_lookahead(const wh_job *job) {
     enum { LEAD_BYTES = 8192 };
-    lookahead next = {.start = job->begin & -WH_TILE};
-    for (int64_t lead = 0; lead < LEAD_BYTES && next.start < job->end;
+    lookahead next = {.start = job->begin & -WH_TILE, .heads = job->row_count / job->head_rows};
+    bool whole_tiles = interleaves_heads(side_of(job, false));
+    for (int64_t lead = 0;
+         (lead < LEAD_BYTES || (whole_tiles && next.kv_head)) && next.start < job->end;
          lead += job->head->keys.bytes)
         next_tile(job, &next, &(wh_scattered){0});
     return next;
 }
 
+/* Goes through rows without a division for each. */
+typedef struct row_walk {
+    const wh_tiles *tiles;
+    int page, slot;
+} row_walk;
+
+VEC_INLINE row_walk walk_from(const wh_tiles *tiles, int token) {
+    if (!tiles->page_tokens) return (row_walk){tiles, 0, token};
+    return (row_walk){tiles, token / tiles->page_tokens, token % tiles->page_tokens};
+}
+
+VEC_INLINE const char *next_row(row_walk *walk) {
+    const wh_tiles *tiles = walk->tiles;
+    const char *row = tiles->data + walk->slot * tiles->token_stride;
+    if (tiles->page_tokens) row += tiles->pages[walk->page] * tiles->page_stride;
+    if (++walk->slot == tiles->page_tokens) walk->page++, walk->slot = 0;
+    return row;
+}
+
+/* Prefetches rows begin to end - 1 of those. */
+VEC_INLINE void prefetch_rows(const wh_scattered *rows, int begin, int end) {
+    if (begin >= end) return;
+    for (row_walk walk = walk_from(rows->tiles, rows->first + begin); begin < end; begin++) {
+        const char *row = next_row(&walk) + rows->offset;
+        for (int at = 0; at < rows->row_bytes; at += WH_LINE) __builtin_prefetch(row + at);
+    }
+}
+
 /* The scales of a coded tile's values. */
-VEC_INLINE const char *value_scales(const wh_job *job, int start) {
+VEC_INLINE const char *value_scales(const wh_job *job, int kv_head, int start) {
     side s = side_of(job, !job->head->latent);
-    return wh_tile_address(s.tiles, start) + s.panel->scales_offset;
+    return packed_tile(s.tiles, kv_head, start) + s.panel->scales_offset;
 }
 
 /* What to prefetch while reading row r's query. */
@@ -113,9 +160,9 @@ VEC_INLINE void prefetch_query(const wh_job *job, int r) {
 }
 
 VEC_INLINE const char *read_tile(const wh_job *job, bool values, wh_tile tile,
-                                 const wh_product *product) {
+                                 wh_product *product) {
     const wh_tiles *tiles = side_of(job, values).tiles;
-    if (tiles->packed) return wh_tile_address(tiles, tile.start);
+    if (tiles->packed) return packed_tile(tiles, tile.kv_head, tile.start);
     return KERNEL(make_panel)(job, values, &tile, product);
 }
 
