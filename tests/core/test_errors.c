@@ -114,12 +114,12 @@ static void a_bad_page_is_found_anywhere_in_a_long_table(void **state) {
     enum { KEYS = 40000 };
     float row = 0, result;
     int32_t *table = allocate(KEYS, sizeof *table);
-    wh_row_pages rows = {{&row}, {&row}, 1, 1, &(wh_page_table){table, KEYS}};
+    wh_row_pages single = {{&row}, {&row}, 1, 1, &(wh_page_table){table, KEYS}};
     wh_attention_desc d = {.heads = 1, .head_dim = 1, .queries = 1, .keys = KEYS, .threads = 2};
     static const int places[] = {0, 16383, 16384, KEYS - 1};
     for (int i = 0; i < COUNT(places); table[places[i++]] = 0) {
         table[places[i]] = 7;
-        assert_fails(wh_attention(&d, &(wh_tensor){&row}, &(wh_kv){.row_pages = &rows},
+        assert_fails(wh_attention(&d, &(wh_tensor){&row}, &(wh_kv){.row_pages = &single},
                                   &(wh_tensor){&result}, NULL),
                      WH_INVALID, "has page 7");
     }
