@@ -178,13 +178,18 @@ static void render(wh_job *job, void *context) {
 
 /* A space is never marked: some tokenizers read it as part of the special token that follows. */
 static wh_status write_prompt(wh_value prompt, wh_draft *draft) {
-    WH_TRY(wh_list_reserve(&draft->text, 1));
+    WH_TRY(wh_list_reserve(&draft->text, prompt.length * WH_UTF8_MAX));
+    WH_TRY(wh_list_reserve(&draft->quoted, prompt.length * WH_UTF8_MAX));
+    uint8_t *text = draft->text.data;
+    bool *quoted = draft->quoted.data;
+    size_t bytes = 0;
     for (size_t i = 0; i < prompt.length; i++) {
         int32_t code = wh_code(prompt.letters[i]);
-        char bytes[WH_UTF8_MAX];
-        wh_span character = {bytes, utf8proc_encode_char(code, (uint8_t *)bytes)};
-        WH_TRY(wh_draft_append(draft, character, prompt.letters[i] & QUOTED && code != ' '));
+        text[bytes] = code;
+        size_t end = bytes + (code < 0x80 ? 1 : utf8proc_encode_char(code, text + bytes));
+        while (bytes < end) quoted[bytes++] = prompt.letters[i] & QUOTED && code != ' ';
     }
+    draft->text.bytes = draft->quoted.bytes = bytes;
     return WH_OK;
 }
 

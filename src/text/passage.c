@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-wh_status wh_draft_append(wh_draft *draft, wh_span text, bool quoted) {
+static wh_status append_marked(wh_draft *draft, wh_span text, bool quoted) {
     WH_TRY(wh_list_reserve(&draft->quoted, text.length));
     memset((bool *)draft->quoted.data + draft->quoted.bytes, quoted, text.length);
     draft->quoted.bytes += text.length;
@@ -19,7 +19,7 @@ wh_status wh_draft_copy(wh_draft *draft, wh_passage source, size_t start, size_t
 wh_status wh_draft_substitute(wh_draft *draft, wh_passage source, size_t start, size_t end,
                               wh_span text) {
     if (!source.quoted) return wh_list_append(&draft->text, text.data, text.length);
-    return wh_draft_append(draft, text, memchr(source.quoted + start, true, end - start) != NULL);
+    return append_marked(draft, text, memchr(source.quoted + start, true, end - start) != NULL);
 }
 
 wh_status wh_draft_replace(wh_draft *draft, wh_passage source, wh_span from, wh_span to) {

@@ -15,8 +15,6 @@ typedef struct wh_draft {
     wh_list text, quoted;
 } wh_draft;
 
-wh_status wh_draft_append(wh_draft *draft, wh_span text, bool quoted);
-
 /* Appends source's bytes from start to end. */
 wh_status wh_draft_copy(wh_draft *draft, wh_passage source, size_t start, size_t end);
 
