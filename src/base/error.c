@@ -16,5 +16,8 @@ void wh_set_error(const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
+    /* A message may quote a downloaded file, which must not send codes to a terminal. */
+    for (char *c = text; *c; c++)
+        if (((unsigned char)*c < ' ' && *c != '\n' && *c != '\t') || *c == 0x7f) *c = '?';
     memcpy(message, text, strlen(text) + 1);
 }

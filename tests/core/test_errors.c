@@ -1,4 +1,5 @@
 /* A bad argument gives a message that names it, and leaves the output as it was. */
+#include "base/error.h"
 #include "support.h"
 
 enum { OUTPUTS = 2 * 3 * 4 * 8 };
@@ -106,6 +107,12 @@ static void bad_tensors_are_refused(void **state) {
     assert_refused(tensors, out.token_stride = WH_BROADCAST, "out cannot have a WH_BROADCAST");
     assert_refused(tensors, out.batch_stride = WH_BROADCAST, "out cannot have a WH_BROADCAST");
     assert_refused(tensors, kv.pages = &pages, "only one of");
+}
+
+static void a_message_holds_no_control_codes(void **state) {
+    (void)state;
+    wh_set_error("a merge '%s'", "\x1b[32m\r\x7f\tcaf\xc3\xa9\n");
+    assert_string_equal(wh_last_error(), "a merge '?[32m??\tcaf\xc3\xa9\n'");
 }
 
 /* Threads check a long table in parts. */
@@ -248,6 +255,7 @@ int main(void) {
         cmocka_unit_test(a_negative_or_endless_scale_is_refused),
         cmocka_unit_test(bad_tensors_are_refused),
         cmocka_unit_test(bad_pages_and_tables_are_refused),
+        cmocka_unit_test(a_message_holds_no_control_codes),
         cmocka_unit_test(a_bad_page_is_found_anywhere_in_a_long_table),
         cmocka_unit_test(a_write_past_the_page_table_changes_nothing),
         cmocka_unit_test(sequences_that_do_not_match_are_refused),
