@@ -81,11 +81,12 @@ wh_status wh_source_of(const wh_kv *kv, const wh_attention_desc *desc, int64_t t
 }
 
 int wh_source_neighbours(const wh_source *source) {
-    enum { RUN_BYTES = 4096 };
+    /* Tokens further apart than that crowd into too few of the cache's sets to be read ahead. */
+    enum { RUN_BYTES = 4096, FURTHEST = 8192 };
     const wh_view *k = &source->k;
-    bool token_major =
-        !source->paged.table && k->head_stride > 0 && k->head_stride < k->token_stride;
-    return token_major ? (int)wh_ceil_div(RUN_BYTES, k->head_stride) : 1;
+    bool token_major = k->head_stride > 0 && k->head_stride < k->token_stride;
+    return token_major && k->token_stride <= FURTHEST ? (int)wh_ceil_div(RUN_BYTES, k->head_stride)
+                                                      : 1;
 }
 
 wh_status wh_source_check(const wh_source *source, int sequence, int keys, int begin, int end) {

@@ -12,6 +12,21 @@ VEC_INLINE wh_tile tile_at(const wh_job *job, int start, int kv_head, bool every
     return t;
 }
 
+/* A tile's anchor is the last of it to arrive from memory, so few rows add its part afterwards. */
+VEC_INLINE void score_codes(const wh_job *job, wh_tile t, wh_product *product) {
+    bool few = t.rows <= FEW_ROWS;
+    const wh_factors *plain = job->factors + t.first_row;
+    product->factors = few ? plain : KERNEL(score_anchor)(job, &t, product->b);
+    product->column_scales = product->b + product->panel->scales_offset;
+    KERNEL(multiply)(product);
+    const wh_factors *owed = few ? KERNEL(score_anchor)(job, &t, product->b) : plain;
+    for (int r = 0; owed != plain && r < t.rows; r++) {
+        float *scores = product->c + r * WH_SCORE_STRIDE, offset = owed[r].offset;
+        UNROLLED_FOR (int key = 0; key < WH_TILE; key += VEC_LANES)
+            vec_store(scores + key, vec_load(scores + key) + offset);
+    }
+}
+
 /* scores = Q K^T, for one tile */
 VEC_INLINE void score_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product *product) {
     bool coded = product->a_type == WH_INT8;
@@ -20,11 +35,8 @@ VEC_INLINE void score_tile(const wh_job *job, wh_segment s, wh_tile t, wh_produc
     product->a = (coded ? job->query_codes : job->queries) + t.first_row * product->a_stride;
     product->b = read_tile(job, false, t, product);
     product->c = job->scores + t.first_row * WH_SCORE_STRIDE + (t.start - s.start);
-    if (coded) {
-        product->factors = KERNEL(score_anchor)(job, &t, product->b);
-        product->column_scales = product->b + product->panel->scales_offset;
-    }
-    KERNEL(multiply)(product);
+    if (coded) score_codes(job, t, product);
+    else KERNEL(multiply)(product);
 }
 
 static void score(const wh_job *job, wh_segment s, lookahead *next) {

@@ -23,7 +23,7 @@ VEC_INLINE bool is_keys(format f) { return f == INT8_KEYS || f == INT4_KEYS; }
 VEC_INLINE bool flips(format f) { return is_keys(f) && CODE_BYTES == 1; }
 VEC_INLINE bool has_unsigned_b(format f) { return flips(f) || f == INT8_MATRIX; }
 
-enum { MAX_ROWS = 6, MAX_VECTORS = 4, FAST_ROWS = 4 /* so few that they outrun the memory */ };
+enum { MAX_ROWS = 6, MAX_VECTORS = 4 };
 
 /* The most vectors whose sums, operands and one broadcast all stay in registers. */
 VEC_INLINE int vectors_for(int rows) {
@@ -62,13 +62,12 @@ VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
     return vec_fma(a, b, sum);
 }
 
-/* Where a block works. It prefetches two addresses, a gap apart, for each two lines of B,
- * and with few rows retries two more. */
+/* Where a block works. It prefetches two addresses, a gap apart, for each two lines of B. */
 typedef struct block {
     const char *a, *b, *prefetch;
     float *c;
     const float *addend;
-    int64_t a_stride, b_stride, c_stride, addend_stride, prefetch_stride, prefetch_gap, retry_gap;
+    int64_t a_stride, b_stride, c_stride, addend_stride, prefetch_stride, prefetch_gap;
     int steps;
     bool accumulate;
     const wh_factors *factors;
@@ -86,8 +85,9 @@ VEC_INLINE vec decode(format f, const block *k, vec sum, int row, int vector, bo
         return vec_fma(real, vec_broadcast(k->row_scales + row * k->a_stride),
                        accumulate ? load_addend(k, row, vector) : vec_splat(0));
     vec scale = vec_splat(k->factors[row].scale), offset = vec_splat(k->factors[row].offset);
-    return vec_fma(real * vec_load(k->column_scales + vector * VEC_BYTES), scale,
-                   accumulate ? load_addend(k, row, vector) + offset : offset);
+    real *= vec_load(k->column_scales + vector * VEC_BYTES);
+    if (is_keys(f)) return real * scale + offset; /* the bits of an offset that is added later */
+    return vec_fma(real, scale, accumulate ? load_addend(k, row, vector) + offset : offset);
 }
 
 VEC_INLINE void store_sums(format f, int rows, int vectors, block k, vec sums[][MAX_VECTORS],
@@ -117,10 +117,6 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
         UNROLLED_FOR (int byte = 0; byte < vectors * vector_bytes(f); byte += 2 * WH_LINE) {
             __builtin_prefetch(prefetch);
             __builtin_prefetch(prefetch + k->prefetch_gap);
-            if (rows <= FAST_ROWS) {
-                __builtin_prefetch(prefetch + k->retry_gap);
-                __builtin_prefetch(prefetch + k->retry_gap + WH_LINE);
-            }
             prefetch += k->prefetch_stride;
         }
         UNROLLED_FOR (int part = 0; part < parts_of(f); part++, a += 4) {
@@ -172,23 +168,23 @@ static format format_of(const wh_product *p) {
 }
 
 /* Spreads the prefetches evenly over the product. The CPU drops those that it has no room for, so
- * each line is asked for twice. */
+ * where there are nearly enough of them each line is asked for twice, a system page apart. */
 VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int vectors,
                               block *k) {
     enum { RETRY_GAP = 4096 };
     unsigned per_pair = wh_min(vectors_for(p->rows), 2 * WH_LINE / vector_bytes(f));
     unsigned pairs = (vectors + per_pair - 1) / per_pair * steps;
     unsigned stride = ((unsigned)p->prefetch.bytes + pairs - 1) / pairs;
+    bool twice = stride <= WH_LINE + WH_LINE / 4;
     k->prefetch = p->prefetch.start;
-    k->prefetch_stride = stride < 2 * WH_LINE ? stride : 2 * WH_LINE;
+    k->prefetch_stride = wh_min(stride, twice ? WH_LINE : 2 * WH_LINE);
+    k->prefetch_gap = !twice ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
     /* A short product cannot cover it all, as when a tile has scales after its codes. The rest
      * comes first, since the CPU's own prefetcher is misled by any other order. */
     for (int64_t at = k->prefetch_stride * pairs; at < p->prefetch.bytes; at += WH_LINE) {
         __builtin_prefetch(k->prefetch);
         k->prefetch += WH_LINE;
     }
-    k->prefetch_gap = stride > WH_LINE ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
-    k->retry_gap = stride > WH_LINE ? -RETRY_GAP / 2 : 0;
 }
 
 void KERNEL(multiply)(const wh_product *p) {

@@ -1,8 +1,6 @@
 /* Makes a panel, in the job's scratch memory, of a tile that is stored as rows. */
 #include "kernels/isa/tiles.h"
 
-enum { FEW_ROWS = 12 };
-
 /* A vector of tokens is packed at once, so rows in smaller pages are brought together first. */
 static void gather(const wh_job *job, side s, const wh_tile *tile, wh_packing *packing) {
     size_t bytes = row_bytes_of(s);

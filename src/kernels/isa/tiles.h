@@ -5,6 +5,8 @@
 
 #include "kernels/isa/isa.h"
 
+enum { FEW_ROWS = 12 }; /* so few that reading a tile takes longer than its products */
+
 /* A job's keys, or its values. */
 typedef struct side {
     const wh_tiles *tiles;
