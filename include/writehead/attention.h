@@ -7,7 +7,8 @@
  *
  * Scores and sums are f32, and so are the products if the queries are. bf16 queries on bf16 values
  * have their softmax weights rounded to bf16 where the CPU has bf16 products. Against int8 or int4
- * pages, the queries and the weights are rounded to 8 bits where it has integer products.
+ * pages, the queries and the weights are rounded to integers, of 8 bits where it has their
+ * products.
  *
  * On one build and instruction set, a query's output has the same bits whatever the batch, the
  * thread count, the prefill chunking, the pages it shares, and whether its keys are in pages or in
@@ -126,9 +127,10 @@ WH_API wh_status wh_plan_create(wh_plan **plan);
 WH_API void wh_plan_destroy(wh_plan *plan);
 
 /* Checks and copies desc, divides the work and sizes the scratch memory, which it reuses.
- * kv may be NULL. If it gives pages, which need not hold the step's new tokens yet, those that
- * several sequences share will be read once for them all, and each run's kv must share them too.
- * After WH_NO_MEMORY the plan must be prepared again. */
+ * kv may be NULL, but knowing its strides can make the runs faster. If it gives pages, which need
+ * not hold the step's new tokens yet, those that several sequences share will be read once for them
+ * all, and each run's kv must share them too. After WH_NO_MEMORY the plan must be prepared again.
+ */
 WH_API wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv);
 
 /* Allocates nothing. */

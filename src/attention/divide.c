@@ -17,7 +17,8 @@ wh_machine wh_cpu_machine(int threads) {
                         .row_multiple = 6, /* the micro-kernel's */
                         .read_cost = 12,
                         .rounds = 6,
-                        .least_cost = 4e5};
+                        .least_keys = 32,
+                        .least_cost = 4e5 + 2.5e4 * threads};
 }
 
 /* The work is walked to try a grain and count its tasks and shares, and at last to write them. */
@@ -282,7 +283,8 @@ static double choose_grain(wh_plan *plan, grain g) {
     double cost = make_blocks(plan, &g);
     plan->threads = cost < plan->machine.least_cost ? 1 : plan->machine.workers;
     double best_time = walk(plan, cost);
-    grain best = g;
+    grain coarsest = g, best = g;
+    double alone = cost;
     bool is_best = true;
     while (best_time > gain * cost / plan->threads && refine(&plan->machine, &g)) {
         cost = make_blocks(plan, &g);
@@ -290,6 +292,8 @@ static double choose_grain(wh_plan *plan, grain g) {
         is_best = time * gain < best_time;
         if (is_best) best = g, best_time = time;
     }
+    if (!plan->desc.device && plan->threads > 1 && alone - best_time < plan->machine.least_cost)
+        plan->threads = 1, best = coarsest, is_best = false;
     if (!is_best) walk(plan, cost = make_blocks(plan, &best));
     return cost;
 }
