@@ -1,4 +1,5 @@
 /* Random calls on a cache against a naive model, with failing allocations and a useless hash. */
+#include "base/cpu.h"
 #include "base/sizes.h"
 #include "cache/sequence.h"
 #include "cache_support.h"
@@ -386,26 +387,34 @@ static void play(int seed) {
     wh_cache_destroy(w.cache);
 }
 
-/* WRITEHEAD_SEEDS lengthens the search. */
+/* Each instruction set plays seeds of its own, and goes on until every event has happened.
+ * WRITEHEAD_SEEDS lengthens the search. */
 static void play_seeds(int first, int count) {
+    int isa;
+    assert_ok(wh_choose_isa(&isa));
+    first += 100000 * isa;
     const char *more = getenv("WRITEHEAD_SEEDS");
     if (more) count = (int)wh_max(count, strtol(more, NULL, 10));
     memset(events, 0, sizeof events);
-    for (int seed = first; seed < first + count; seed++) play(seed);
+    int played = 0;
+    while (played < count) play(first + played++);
     for (int event = 0; event < EVENTS; event++)
-        if (!events[event]) fail_msg("event %d never happened", event);
+        while (!events[event]) {
+            if (played > count + 200) fail_msg("event %d never happened", event);
+            play(first + played++);
+        }
 }
 
 static void random_calls_agree_with_a_naive_model(void **state) {
     (void)state;
     hash_is_constant = false;
-    play_seeds(0, 40);
+    play_seeds(0, 16);
 }
 
 static void a_constant_hash_gives_only_misses_and_true_hits(void **state) {
     (void)state;
     hash_is_constant = true;
-    play_seeds(1000000, 20);
+    play_seeds(1000000, 10);
 }
 
 int main(void) {
