@@ -89,11 +89,10 @@ static int64_t list_tasks(wh_backward *b) {
         int64_t floats =
             bands > 1 ? wh_round_up(m->keys, WH_TILE) * (d->head_dim + d->value_dim) : 0;
         for (int kv_head = 0; bands && kv_head < d->kv_heads; kv_head++, left -= cost_of(plan, m)) {
-            bool whole =
-                bands == 1 || plan->threads == 1 || cost_of(plan, m) * plan->threads <= left;
-            int totals = whole ? -1 : (int)(shared++ % plan->threads);
+            bool whole = bands == 1 || b->threads == 1 || cost_of(plan, m) * b->threads <= left;
+            int totals = whole ? -1 : (int)(shared++ % b->threads);
             list_unit(b, m, kv_head, totals,
-                      !whole && shared > plan->threads ? last_users[totals] : -1);
+                      !whole && shared > b->threads ? last_users[totals] : -1);
             if (!whole) last_users[totals] = b->task_count - 1;
             size_t *most = whole ? &b->own_totals_floats : &b->totals_floats;
             *most = wh_max((int64_t)*most, floats);
@@ -103,11 +102,13 @@ static int64_t list_tasks(wh_backward *b) {
 }
 
 static wh_status divide(wh_backward *b, bool wants_deltas, wh_buffer *memory) {
+    enum { COST_RATIO = 3 }; /* to the forward pass's */
     const wh_plan *plan = b->call.plan;
     int64_t most_rows = 1, rows = plan->total_queries * plan->desc.heads;
     for (const wh_member *m = plan->members; m < plan->members + plan->desc.batch; m++)
         most_rows = wh_max(most_rows, m->queries * plan->group);
     b->band_rows = (int)wh_min(rows_in_band(b), most_rows);
+    b->threads = wh_threads_for(plan, COST_RATIO * plan->cost);
     int64_t shared = list_tasks(b);
     b->worker_bytes = wh_band_bytes(b);
 
@@ -115,9 +116,8 @@ static wh_status divide(wh_backward *b, bool wants_deltas, wh_buffer *memory) {
     size_t share_ends = wh_carve(&bytes, b->share_count, sizeof *b->share_ends);
     size_t normalizers = wh_carve(&bytes, rows, sizeof *b->normalizers);
     size_t deltas = wh_carve(&bytes, wants_deltas ? rows : 0, sizeof *b->deltas);
-    size_t workers = wh_carve(&bytes, wh_min(plan->threads, b->share_count), b->worker_bytes);
-    size_t totals =
-        wh_carve(&bytes, wh_min(plan->threads, shared), b->totals_floats * sizeof(float));
+    size_t workers = wh_carve(&bytes, wh_min(b->threads, b->share_count), b->worker_bytes);
+    size_t totals = wh_carve(&bytes, wh_min(b->threads, shared), b->totals_floats * sizeof(float));
     WH_TRY(wh_buffer_reserve(memory, bytes, "the backward pass"));
     char *data = memory->data;
     b->tasks = (wh_band_task *)(data + tasks);
@@ -170,7 +170,7 @@ static wh_status run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const w
     WH_TRY(bind(&b, gradients));
     WH_TRY(divide(&b, gradients->d_sinks, &memory));
     find_normalizers(&b);
-    wh_parallel_for(plan->threads, b.share_count, run_share, &b);
+    wh_parallel_for(b.threads, b.share_count, run_share, &b);
     if (gradients->d_sinks) differentiate_sinks(&b, gradients->d_sinks);
     wh_buffer_free(&memory);
     return WH_OK;

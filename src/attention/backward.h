@@ -31,6 +31,7 @@ typedef struct wh_backward {
     wh_normalizer *normalizers; /* [rows of the batch] */
     float *deltas;              /* the same; NULL unless the sinks' gradients are wanted */
 
+    int threads;
     int band_rows; /* at most */
     int64_t task_count, share_count;
     wh_band_task *tasks;

@@ -267,6 +267,10 @@ static wh_status allocate(wh_plan *plan) {
     return WH_OK;
 }
 
+int wh_threads_for(const wh_plan *plan, double saving) {
+    return saving < plan->machine.least_cost ? 1 : plan->machine.workers;
+}
+
 static bool refine(const wh_machine *machine, grain *g) {
     if (g->heads > 1) g->heads /= 2;
     else if (g->rows > machine->least_block_rows)
@@ -281,10 +285,10 @@ static bool refine(const wh_machine *machine, grain *g) {
 static double choose_grain(wh_plan *plan, grain g) {
     const double gain = 1.1; /* that is worth having */
     double cost = make_blocks(plan, &g);
-    plan->threads = cost < plan->machine.least_cost ? 1 : plan->machine.workers;
+    plan->cost = cost;
+    plan->threads = wh_threads_for(plan, cost);
     double best_time = walk(plan, cost);
     grain coarsest = g, best = g;
-    double alone = cost;
     bool is_best = true;
     while (best_time > gain * cost / plan->threads && refine(&plan->machine, &g)) {
         cost = make_blocks(plan, &g);
@@ -292,7 +296,8 @@ static double choose_grain(wh_plan *plan, grain g) {
         is_best = time * gain < best_time;
         if (is_best) best = g, best_time = time;
     }
-    if (!plan->desc.device && plan->threads > 1 && alone - best_time < plan->machine.least_cost)
+    if (!plan->desc.device && plan->threads > 1 &&
+        wh_threads_for(plan, plan->cost - best_time) == 1)
         plan->threads = 1, best = coarsest, is_best = false;
     if (!is_best) walk(plan, cost = make_blocks(plan, &best));
     return cost;

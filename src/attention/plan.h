@@ -67,6 +67,7 @@ struct wh_plan {
     wh_party *parties;
     int party_count;
 
+    double cost; /* on one thread, in multiply-adds */
     int threads; /* 1 where more would cost more than they save */
     int64_t block_count, task_count, share_count, merge_count, partial_count;
     int most_rows, most_segments; /* of any task */
@@ -115,6 +116,9 @@ wh_status wh_check_sharing(const wh_plan *plan, const wh_source *source);
 
 /* divide.c */
 wh_machine wh_cpu_machine(int threads);
+
+/* divide.c: all the threads if they could save this cost and it is worth starting them, or 1. */
+int wh_threads_for(const wh_plan *plan, double saving);
 
 /* divide.c: makes the blocks, tasks and shares, and their memory. `neighbours` is what
  * wh_source_neighbours gives. */
