@@ -6,7 +6,7 @@
  *   vec_fma(a, b, c)               a * b + c
  *   vec_max(a, b)                  b where either is NaN
  *   vec_max_of(x), vec_sum_of(x)   over the lanes, in a fixed order
- *   vec_fraction(x)                x - floor(x), for x from VEC_LOWEST_EXPONENT to 0
+ *   vec_fraction(x)                x - floor(x), for x from VEC_LOWEST_EXPONENT to 1
  *   vec_scale2(p, x)               p * 2^floor(x) in that range and 0 below it, for p from 1 to 2
  *   vec_load_f16, vec_store_f16    VEC_LANES halves, converted
  *   vec_load_u16, vec_store_u16    VEC_LANES 16-bit integers, one in each lane

@@ -1,4 +1,4 @@
-/* 2^x for x <= 0, as 2^floor(x) times a polynomial in x - floor(x). It is exactly 1 at 0 and
+/* 2^x for x below 1, as 2^floor(x) times a polynomial in x - floor(x). It is exactly 1 at 0 and
  * exactly 0 at -infinity, and NaN stays NaN. */
 #ifndef WH_KERNELS_EXP2_H
 #define WH_KERNELS_EXP2_H

@@ -112,10 +112,10 @@ typedef struct coding {
  * or NaN, and vec_max drops a NaN. */
 VEC_INLINE float weigh_for_codes(seen row, float scale_log2, coding *c) {
     vec total = {0}, least = vec_splat(LARGEST_WEIGHT_CODE * 4e-38f), weights[4];
-    if (row.last - row.first < WH_SEGMENT)
+    if (row.last - row.first < WH_SEGMENT) /* for the tiles that it does not see */
         UNROLLED_FOR (int t = 0; t < WH_SEGMENT_TILES; t++) c->most[t] = least, c->sums[t] = total;
     for (unsigned tile = row.first; tile < (unsigned)row.last; tile += WH_TILE) {
-        vec most = least, sum;
+        vec most = least, sum = {0};
         UNROLLED_FOR (int i = 0; i < WH_TILE; i += STRIDE) {
             exponentiate(WH_INT8, row, tile + i, scale_log2, weights);
             vec part = (weights[0] + weights[1]) + (weights[2] + weights[3]);
@@ -134,6 +134,7 @@ VEC_INLINE float weigh_for_codes(seen row, float scale_log2, coding *c) {
     return vec_sum_of(total);
 }
 
+/* Ends the row's scores with its tiles' scales and, for a latent's anchors, their sums. */
 VEC_INLINE void scale_tiles(seen row, int extent, bool latent, coding *c) {
     for (int t = 0; t * WH_TILE < extent; t += 4) {
         vec scales = reduce_four(false, c->most + t) * (1.0f / LARGEST_WEIGHT_CODE);

@@ -4,8 +4,8 @@
 /* A vector of tokens is packed at once, so rows in smaller pages are brought together first. */
 static void gather(const wh_job *job, side s, const wh_tile *tile, wh_packing *packing) {
     size_t bytes = row_bytes_of(s);
-    int first = tile->start + packing->first,
-        i = (int)wh_min(wh_max(job->begin - first, 0), packing->count);
+    int first = tile->start + packing->first;
+    int i = (int)wh_min(wh_max(job->begin - first, 0), packing->count); /* rows that do not exist */
     packing->from = job->gathered;
     packing->from_stride = (int64_t)bytes;
     memset(job->gathered, 0, i * bytes);
@@ -18,8 +18,7 @@ static bool in_one_page(const wh_tiles *tiles, int first, int count) {
     return !tiles->page_tokens || first % tiles->page_tokens + count <= tiles->page_tokens;
 }
 
-/* Whether these tokens' rows are a stride apart. Pages before the job's first key need not exist.
- */
+/* Whether these tokens are a stride apart. Pages before the job's first key need not exist. */
 static bool can_stride(const wh_job *job, const wh_tiles *tiles, int first, int count) {
     return !tiles->page_tokens || (first >= job->begin && in_one_page(tiles, first, count));
 }
@@ -32,8 +31,8 @@ static const char *in_one_piece(const wh_scattered *rows, int begin, int end) {
     return wh_row_address(rows->tiles, rows->first + begin) + rows->offset;
 }
 
-/* The micro-kernel paces a span more evenly. */
-static void prefer_span(wh_product *product) {
+/* The micro-kernel paces a region more evenly. */
+static void prefer_region(wh_product *product) {
     wh_scattered *rows = &product->scattered;
     const char *start = in_one_piece(rows, 0, rows->count);
     if (!start) return;
@@ -65,8 +64,8 @@ static void pack_tile(const wh_job *job, bool values, const wh_tile *tile,
     for (; p.first < tile->count; p.first += run) {
         p.count = (int)wh_min(run, tile->count - p.first);
         if (scattered) {
-            int begin = ahead->count * p.first / WH_TILE,
-                end = ahead->count * (p.first + run) / WH_TILE;
+            int begin = ahead->count * p.first / WH_TILE;
+            int end = ahead->count * (p.first + run) / WH_TILE;
             p.prefetch = in_one_piece(ahead, begin, end);
             if (!p.prefetch) prefetch_rows(ahead, begin, end);
         } else if (few && product->prefetch.bytes) {
@@ -85,7 +84,7 @@ static void pack_tile(const wh_job *job, bool values, const wh_tile *tile,
 
 const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
                                wh_product *product) {
-    prefer_span(product);
+    prefer_region(product);
     const char *panel = values ? values_in_place(job, side_of(job, true), tile) : NULL;
     if (panel) return panel;
     pack_tile(job, values, tile, product);

@@ -69,20 +69,20 @@ VEC_INLINE wh_scattered next_rows(const wh_job *job, const lookahead *next, side
 }
 
 /* The next tile that has not been prefetched. If it is not a panel, it goes to `rows` instead. */
-VEC_INLINE wh_span next_tile(const wh_job *job, lookahead *next, wh_scattered *rows) {
+VEC_INLINE wh_region next_tile(const wh_job *job, lookahead *next, wh_scattered *rows) {
     rows->count = 0;
-    if (next->start >= job->end) return (wh_span){0};
+    if (next->start >= job->end) return (wh_region){0};
     side s = side_of(job, next->values);
-    wh_span span = {.continues = next->start + WH_TILE < job->end};
+    wh_region region = {.continues = next->start + WH_TILE < job->end};
     if (s.tiles->packed) {
         const int32_t *page = s.tiles->pages + next->start / WH_TILE;
-        span.start = packed_tile(s.tiles, next->kv_head, next->start);
-        span.bytes = s.panel->bytes;
-        span.continues = span.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
+        region.start = packed_tile(s.tiles, next->kv_head, next->start);
+        region.bytes = s.panel->bytes;
+        region.continues = region.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
     } else {
         *rows = next_rows(job, next, s);
     }
-    if (++next->kv_head < next->heads) return span;
+    if (++next->kv_head < next->heads) return region;
     wh_segment segment = segment_at(job, next->start);
     next->kv_head = 0;
     next->start += WH_TILE;
@@ -90,22 +90,22 @@ VEC_INLINE wh_span next_tile(const wh_job *job, lookahead *next, wh_scattered *r
         next->start = next->values ? segment.end : segment.begin;
         next->values = !next->values;
     }
-    return span;
+    return region;
 }
 
 /* What to prefetch during the product with the tile at `start`. */
-VEC_INLINE wh_span look_ahead(const wh_job *job, lookahead *next, int start, wh_scattered *rows) {
+VEC_INLINE wh_region look_ahead(const wh_job *job, lookahead *next, int start, wh_scattered *rows) {
     if (!job->head->latent || next->start <= start + WH_TILE) {
         next->second_half = false;
         return next_tile(job, next, rows);
     }
     /* A latent tile is read from memory once for two products, so half a tile keeps pace. */
     lookahead after = *next;
-    wh_span span = next_tile(job, &after, rows);
-    span.bytes /= 2;
-    if (next->second_half) span.start += span.bytes, *next = after;
-    next->second_half = !next->second_half && span.bytes;
-    return span;
+    wh_region region = next_tile(job, &after, rows);
+    region.bytes /= 2;
+    if (next->second_half) region.start += region.bytes, *next = after;
+    next->second_half = !next->second_half && region.bytes;
+    return region;
 }
 
 VEC_INLINE lookahead start_lookahead(const wh_job *job) {
