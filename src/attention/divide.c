@@ -171,7 +171,7 @@ static void add_nodes(divider *d, const wh_block *block, int64_t index, wh_range
  * share has only a few nodes however long the context. Later rounds make up for rougher cuts. */
 static int cut_near(const divider *d, double key, double per_key) {
     double segments = d->share_cost / per_key / WH_SEGMENT / (d->last_round ? 32 : 4);
-    int step = segments < 2 ? 1 : 1 << ilogb(fmin(segments, WH_MAX_TOKENS / WH_SEGMENT));
+    int step = segments < 2 ? 1 : 1 << ilogb(fmin(segments, (double)WH_MAX_TOKENS / WH_SEGMENT));
     return (int)(key / WH_SEGMENT / step + 0.5) * step;
 }
 

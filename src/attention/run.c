@@ -61,9 +61,10 @@ static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
         .spare = (float *)(scratch + plan->scratch.spare),
         .states = whole ? (float *)(scratch + plan->scratch.states) : partial_of(call, task, 0),
     };
+    const wh_member *first = wh_place_of(plan, block, 0).member;
     if (task->begin < task->end)
-        wh_source_tiles(&call->source, places->member->sequence, places->member->earlier_keys,
-                        block->kv_head, &job.keys, &job.values);
+        wh_source_tiles(&call->source, first->sequence, first->earlier_keys, block->kv_head,
+                        &job.keys, &job.values);
     plan->kernels->attend(&job);
     for (int i = 0; whole && i < count; i++)
         finish(call, &places[i], job.states + i * wh_state_floats(call->head.value_dim));

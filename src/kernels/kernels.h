@@ -23,11 +23,11 @@ typedef struct wh_packing {
 } wh_packing;
 
 /* Memory that will be read next. */
-typedef struct wh_region {
+typedef struct wh_stretch {
     const char *start;
     int64_t bytes;
     bool continues; /* what lies just past it will be read too */
-} wh_region;
+} wh_stretch;
 
 /* Rows that will be read next, and are not in one piece. */
 typedef struct wh_scattered {
@@ -55,7 +55,7 @@ typedef struct wh_product {
     const wh_factors *factors; /* [rows] */
     const char *column_scales, *row_scales;
     bool grouped;           /* B is a group of an int8 matrix, and A is from encode_inputs */
-    wh_region prefetch;     /* spread over the arithmetic */
+    wh_stretch prefetch;    /* spread over the arithmetic */
     wh_scattered scattered; /* likewise */
 } wh_product;
 
@@ -91,7 +91,7 @@ typedef struct wh_kernels {
     /* The backward pass. band_tile takes rising tiles, and sets sums, [head_dim + value_dim]
      * [WH_TILE], to the band's part of their gradients. end_band writes the queries'. */
     void (*begin_band)(wh_band *band);
-    void (*band_tile)(wh_band *band, int start, float *sums, wh_region prefetch);
+    void (*band_tile)(wh_band *band, int start, float *sums, wh_stretch prefetch);
     void (*end_band)(wh_band *band);
 
     void (*add)(const float *x, const float *addend, int width, float *y);
@@ -103,7 +103,7 @@ typedef struct wh_kernels {
 
     /* The machine's limits: a loop that only multiplies, and one that only reads. */
     double (*only_multiply)(wh_type a_type, int64_t rounds, float *sink); /* counts operations */
-    void (*only_read)(wh_region region, float *sink);
+    void (*only_read)(wh_stretch stretch, float *sink);
 } wh_kernels;
 
 /* Fails only if WRITEHEAD_ISA names no instruction set. */

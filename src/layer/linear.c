@@ -110,7 +110,7 @@ static void multiply_tile(const application *a, int head, int index, int64_t fir
     for (int slice = 0; slice < a->slices; slice++) {
         int64_t bytes = take_slice(a, head, slice, first_row, &product);
         int64_t ahead = rows == 1 || product.grouped ? SLICE_BYTES / 2 : bytes;
-        product.prefetch = (wh_region){product.b + ahead, bytes, true};
+        product.prefetch = (wh_stretch){product.b + ahead, bytes, true};
         if (to && slice == a->slices - 1) {
             product.c = to;
             product.c_stride = a->y.stride;

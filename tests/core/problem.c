@@ -99,7 +99,7 @@ problem random_problem(int seed, wh_type type, const problem_sizes *sizes) {
     int longest = COUNT(lengths) - 1;
     while (lengths[longest] > sizes->most_keys) longest--;
     seed_random(seed * 8 + type);
-    int32_t queries[3], keys[3];
+    int32_t *queries = allocate(3, sizeof *queries), *keys = allocate(3, sizeof *keys);
     for (int b = 0; b < 3; b++) {
         queries[b] = b ? random_int(0, 3) : random_int(sizes->queries[0], sizes->queries[1]);
         keys[b] = random_int(0, lengths[random_int(0, longest)]);

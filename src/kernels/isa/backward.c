@@ -159,7 +159,7 @@ VEC_INLINE void differentiate(wh_type type, const wh_band *band, const wh_tile *
 
 /* to = the tile's rows of `left`, times a panel of the tile's keys or values */
 static void multiply_by_tile(const wh_band *band, const wh_tile *t, const wh_band_operand *left,
-                             int width, const char *right, float *to, wh_region prefetch) {
+                             int width, const char *right, float *to, wh_stretch prefetch) {
     wh_panel panel = wh_key_panel(band->operand, width);
     int64_t stride = wh_operand_bytes(width, band->operand);
     wh_product product = {.rows = t->rows,
@@ -256,7 +256,7 @@ static void end_run(wh_band *band) {
     band->has_earlier = true;
 }
 
-void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_region prefetch) {
+void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_stretch prefetch) {
     const wh_job *job = &band->job;
     int head_dim = job->head->head_dim, value_dim = job->head->value_dim;
     bool started = false;
@@ -266,9 +266,9 @@ void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_region prefetch
         if (t.first_row % 2) t.first_row--, t.rows++; /* bf16 rows are paired */
         if (!started) pack_tile(band, start, t.count);
         multiply_by_tile(band, &t, &band->queries, head_dim, band->key_columns, band->scores,
-                         started ? (wh_region){0} : prefetch);
+                         started ? (wh_stretch){0} : prefetch);
         multiply_by_tile(band, &t, &band->d_outs, value_dim, band->value_columns, band->d_scores,
-                         (wh_region){0});
+                         (wh_stretch){0});
         if (band->operand == WH_BF16) differentiate(WH_BF16, band, &t);
         else differentiate(WH_F32, band, &t);
         sum_over_rows(band, &t, &band->d_outs, value_dim, band->scores, sums + head_dim * WH_TILE,

@@ -57,7 +57,7 @@ typedef struct tokens {
 /* Encodes the rows from `row` on, less the anchor if there is one, and stores their scales. */
 static void encode_tokens(const wh_packing *p, int row, const char *anchor, tokens *t) {
     _Alignas(WH_LINE) float rotated[ROWS * WH_MAX_DIM];
-    float largest[ROWS];
+    float largest[ROWS] = {0};
     int width = wh_coded_width(p->width);
     t->first = p->first + row;
     t->count = (int)wh_min(ROWS, p->count - row);

@@ -31,7 +31,7 @@ void KERNEL(fold)(const wh_head *head, float *left, const float *right);
 void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);
 
 void KERNEL(begin_band)(wh_band *band);
-void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_region prefetch);
+void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_stretch prefetch);
 void KERNEL(end_band)(wh_band *band);
 
 /* A job's keys within one segment. */
@@ -48,7 +48,7 @@ typedef struct wh_tile {
 } wh_tile;
 
 /* The panel of a tile that is not stored as one. It helps to prefetch the product's
- * scattered rows, and makes a region of them if it can. */
+ * scattered rows, and makes a stretch of them if it can. */
 const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
                                wh_product *product);
 
@@ -87,6 +87,6 @@ void KERNEL(rotate)(float *x, const float *cosines, const float *sines, int pair
                     bool interleaved);
 
 double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink);
-void KERNEL(only_read)(wh_region region, float *sink);
+void KERNEL(only_read)(wh_stretch stretch, float *sink);
 
 #endif

@@ -253,13 +253,13 @@ double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink) {
                              : only_multiply(F32, rounds, sink);
 }
 
-void KERNEL(only_read)(wh_region region, float *sink) {
+void KERNEL(only_read)(wh_stretch stretch, float *sink) {
     enum { AHEAD = 16384 };
     uvec total = {0};
-    for (int64_t at = 0; at + WH_LINE <= region.bytes; at += WH_LINE) {
-        __builtin_prefetch(region.start + at + AHEAD);
+    for (int64_t at = 0; at + WH_LINE <= stretch.bytes; at += WH_LINE) {
+        __builtin_prefetch(stretch.start + at + AHEAD);
         UNROLLED_FOR (int byte = 0; byte < WH_LINE; byte += VEC_BYTES)
-            total |= (uvec)vec_load(region.start + at + byte);
+            total |= (uvec)vec_load(stretch.start + at + byte);
     }
     *sink = vec_max_of((vec)total);
 }

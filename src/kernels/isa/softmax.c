@@ -39,9 +39,8 @@ typedef struct seen {
  * a small shift. */
 VEC_INLINE seen shifted(wh_type type, seen row, float scale_log2) {
     enum { SMALL = 256 };
-    if (type != WH_F32 && fabsf(row.largest * scale_log2) < SMALL) row.shift = row.largest;
-    else if (row.largest == -INFINITY) row.shift = 0; /* -inf minus -inf is NaN */
-    else if (type == WH_F32) row.shift = row.largest;
+    if (row.largest == -INFINITY) return row; /* -inf minus -inf is NaN */
+    if (type == WH_F32 || fabsf(row.largest * scale_log2) < SMALL) row.shift = row.largest;
     else
         for (int key = row.first; key < row.last; key += VEC_LANES)
             vec_store(row.scores + key, vec_load(row.scores + key) - row.largest);

@@ -69,20 +69,20 @@ VEC_INLINE wh_scattered next_rows(const wh_job *job, const lookahead *next, side
 }
 
 /* The next tile that has not been prefetched. If it is not a panel, it goes to `rows` instead. */
-VEC_INLINE wh_region next_tile(const wh_job *job, lookahead *next, wh_scattered *rows) {
+VEC_INLINE wh_stretch next_tile(const wh_job *job, lookahead *next, wh_scattered *rows) {
     rows->count = 0;
-    if (next->start >= job->end) return (wh_region){0};
+    if (next->start >= job->end) return (wh_stretch){0};
     side s = side_of(job, next->values);
-    wh_region region = {.continues = next->start + WH_TILE < job->end};
+    wh_stretch stretch = {.continues = next->start + WH_TILE < job->end};
     if (s.tiles->packed) {
         const int32_t *page = s.tiles->pages + next->start / WH_TILE;
-        region.start = packed_tile(s.tiles, next->kv_head, next->start);
-        region.bytes = s.panel->bytes;
-        region.continues = region.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
+        stretch.start = packed_tile(s.tiles, next->kv_head, next->start);
+        stretch.bytes = s.panel->bytes;
+        stretch.continues = stretch.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
     } else {
         *rows = next_rows(job, next, s);
     }
-    if (++next->kv_head < next->heads) return region;
+    if (++next->kv_head < next->heads) return stretch;
     wh_segment segment = segment_at(job, next->start);
     next->kv_head = 0;
     next->start += WH_TILE;
@@ -90,22 +90,23 @@ VEC_INLINE wh_region next_tile(const wh_job *job, lookahead *next, wh_scattered 
         next->start = next->values ? segment.end : segment.begin;
         next->values = !next->values;
     }
-    return region;
+    return stretch;
 }
 
 /* What to prefetch during the product with the tile at `start`. */
-VEC_INLINE wh_region look_ahead(const wh_job *job, lookahead *next, int start, wh_scattered *rows) {
+VEC_INLINE wh_stretch look_ahead(const wh_job *job, lookahead *next, int start,
+                                 wh_scattered *rows) {
     if (!job->head->latent || next->start <= start + WH_TILE) {
         next->second_half = false;
         return next_tile(job, next, rows);
     }
     /* A latent tile is read from memory once for two products, so half a tile keeps pace. */
     lookahead after = *next;
-    wh_region region = next_tile(job, &after, rows);
-    region.bytes /= 2;
-    if (next->second_half) region.start += region.bytes, *next = after;
-    next->second_half = !next->second_half && region.bytes;
-    return region;
+    wh_stretch stretch = next_tile(job, &after, rows);
+    stretch.bytes /= 2;
+    if (next->second_half) stretch.start += stretch.bytes, *next = after;
+    next->second_half = !next->second_half && stretch.bytes;
+    return stretch;
 }
 
 VEC_INLINE lookahead start_lookahead(const wh_job *job) {
