@@ -21,6 +21,10 @@ from bench.program import Program
 
 WARM_UP_SHARE = 0.25  # of the timed seconds, as in the program
 
+# Relative L2 errors: loose for a type's rounding, and far below that of a wrong result.
+TOLERANCES = {"f32": 0.001, "f16": 0.005, "bf16": 0.05, "int4": 0.5, "q4_0": 0.5}
+TOLERANCES |= dict.fromkeys(["int8", "q8_0", "fp8_e4m3", "fp8_e5m2"], 0.1)
+
 # One way to call a contender, such as {"type": "f16", "layout": "by head"}.
 Variant = dict[str, str]
 
@@ -47,6 +51,9 @@ class Contender(ABC):
 
     def variants(self, case: Case, threads: int) -> list[Variant]:
         return combinations(type=self.types)
+
+    def tolerance(self, type_name: str) -> float:
+        return TOLERANCES[type_name]
 
     @abstractmethod
     def measure(

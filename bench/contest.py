@@ -16,10 +16,6 @@ TRIAL_SHARE = 0.35  # of a round's seconds
 # the time of the fastest of all, and its second best if it took at most 1.4 times that.
 REACH = (2, 1.4)
 
-# Relative L2 errors: loose for a type's rounding, and far below that of a wrong result.
-TOLERANCES = {"f32": 0.001, "f16": 0.05, "bf16": 0.05, "int4": 0.5, "q4_0": 0.5}
-TOLERANCES |= dict.fromkeys(["int8", "q8_0", "fp8_e4m3", "fp8_e5m2"], 0.1)
-
 
 @dataclass(frozen=True)
 class Method:
@@ -43,7 +39,8 @@ class Entry:
             return None
         try:
             measured = self.contender.measure(case, self.variant, threads, seconds)
-            if measured.relative_error <= TOLERANCES[self.variant["type"]]:  # false for NaN
+            tolerance = self.contender.tolerance(self.variant["type"])
+            if measured.relative_error <= tolerance:  # false for NaN
                 return measured
             self.failure = f"wrong output, with a relative error of {measured.relative_error:.2g}"
         except BenchError as error:

@@ -3,8 +3,7 @@
 import statistics
 
 from bench.command import BenchError, Parser, run_command
-from bench.contenders import measure_program
-from bench.contest import TOLERANCES
+from bench.contenders import TOLERANCES, measure_program
 from bench.program import Program
 from bench.rounds import interleave
 from bench.tables import Target, counted, figure, heading, paragraphs, table, targets_table, times

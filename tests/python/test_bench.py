@@ -78,6 +78,20 @@ def test_a_broken_peer_gets_no_time(name, cause):
     assert cause in standing["tried"][0]["failure"]
 
 
+class OnePercentOff(Contender):
+    def version(self):
+        return "1"
+
+    def measure(self, case, variant, threads, seconds):
+        return Measurement(1, 0.01)
+
+
+@pytest.mark.parametrize(("type_name", "is_right"), [("bf16", True), ("f16", False)])
+def test_f16_is_held_to_a_finer_bound_than_bf16(type_name, is_right):
+    standing = contest(DECODE, [OnePercentOff("ours", (type_name,))], [], METHOD)["ours"]
+    assert (standing["microseconds"] is not None) == is_right
+
+
 @pytest.mark.parametrize(("passes", "median"), [([4, 1, 2, 9], 2), ([6, 1, 1], 1), ([9, 1], 9)])
 def test_only_a_long_first_pass_is_counted(monkeypatch, passes, median):
     clock, lengths = [0], iter(passes)
