@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = ROOT / "examples"
 COMPILERS = {"c": ["cc", "-std=c11"], "c++": ["c++", "-std=c++20"]}
 ENGINE_USER = """
 #include <stdio.h>
@@ -116,3 +117,24 @@ def test_libwritehead_needs_only_libc_libm_and_openmp(libdir):
     assert "libc" in needed
     loaders = {name for name in needed if name.startswith("ld-linux")}  # part of libc
     assert needed - loaders <= {"libc", "libm", "libgomp", "libomp"}
+
+
+@pytest.mark.parametrize("is_writable", [True, False])
+def test_sudo_is_announced_and_only_for_a_prefix_that_needs_it(build, tmp_path, is_writable):
+    sudo, stage = tmp_path / "sudo", tmp_path / "stage"
+    sudo.write_text('#!/bin/sh\necho "sudo got $*" >&2\nexit 1\n')
+    sudo.chmod(0o755)
+    if not is_writable:
+        stage.touch()  # Even root cannot make a folder in a file.
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}", "DESTDIR": str(stage)}
+    command = [ROOT / "scripts/install", build, "/opt/wh"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if is_writable:
+        assert (done.returncode, done.stderr) == (0, "")
+        assert (stage / "opt/wh/bin/writehead").exists()
+    else:
+        notice, call, remedy = done.stderr.splitlines()
+        assert done.returncode == 1
+        assert "with sudo" in notice
+        assert f" {shutil.which('cmake')} --install" in call
+        assert "PREFIX=~/.local" in remedy
