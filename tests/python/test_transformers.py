@@ -193,6 +193,29 @@ def test_quantised_pages_are_small_and_ignore_their_padding(dtype, share, limit)
     assert torch.equal(run(dtype)[0], got)
 
 
+@pytest.mark.parametrize(("dtype", "limit"), [("int8", 0.04), ("int4", 0.4)])
+def test_quantised_latents_keep_to_the_bounds_of_other_pages(dtype, limit):
+    """With no experts, whose choice a small error can flip. A first step reads no page."""
+    theirs, ours = pair("deepseek_v3", first_k_dense_replace=3)
+    ids, cache = batch(100)["input_ids"], PagedCache(ours.config, dtype)
+    with torch.no_grad():
+        ours(ids[:, :40], cache=cache)
+        got, want = ours(ids[:, 40:], cache=cache).logits, theirs(ids).logits[:, 40:]
+    assert limit / 10 < (got - want).norm() / want.norm() < limit
+
+
+@torch.no_grad()
+def test_a_mask_of_the_lowest_number_is_skipped_and_gives_eager_results():
+    theirs, ours = pair("llama")
+    inputs = batch(300, 100)
+    shown = inputs["attention_mask"].bool()[:, None, None] & torch.ones(300, 300).tril().bool()
+    inputs["attention_mask"] = torch.where(shown, 0, torch.finfo(torch.float32).min)
+    want = theirs(**inputs).logits
+    torch.testing.assert_close(ours(**inputs).logits, want, rtol=0, atol=2e-4)
+    ours.get_input_embeddings().weight[0] = torch.nan  # Padding that is read would spread this.
+    torch.testing.assert_close(ours(**inputs).logits[1, 200:], want[1, 200:], rtol=0, atol=2e-4)
+
+
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss"])
 def test_training_gives_eager_attentions_gradients(name):
     inputs = batch(60, 45)

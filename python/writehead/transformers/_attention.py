@@ -14,6 +14,7 @@ from writehead.transformers._unfit import needs_its_own_attention, refuse
 
 # Models pass these to kernels that choose keys, and then leave the choice out of the mask.
 UNSUPPORTED = ("indices", "block_indices")
+LEAST_KEYS_TO_SKIP = 256  # With fewer, rewriting a mask costs more than it saves.
 
 
 def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
@@ -21,6 +22,16 @@ def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     if needs_its_own_attention(type(config).__module__):
         refuse(config.model_type)
     return sdpa_mask(**options)
+
+
+def _skippable(mask: Tensor | None) -> Tensor | None:
+    """transformers' own float masks hide with the lowest finite number, but the kernels skip only
+    tiles of -inf. A row that holds nothing else stays, since it gives the mean of the values."""
+    if mask is None or not mask.is_floating_point() or mask.shape[-1] < LEAST_KEYS_TO_SKIP:
+        return mask
+    lowest = torch.finfo(mask.dtype).min
+    shows_a_key = mask.amax(-1, keepdim=True) > lowest / 2
+    return torch.where(shows_a_key, torch.threshold(mask, lowest, -math.inf), mask)
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
@@ -55,7 +66,7 @@ def attention_forward(
             raise NotImplementedError(f"writehead has no sparse attention, which `{name}` asks for")
     if is_causal is None:
         is_causal = getattr(module, "is_causal", True)
-    mask, sinks = attention_mask, sinks if s_aux is None else s_aux
+    mask, sinks = _skippable(attention_mask), sinks if s_aux is None else s_aux
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap}
     if is_causal and mask is None and query.shape[2] > 1:
         options.update(causal=True, query_offsets=0)
