@@ -134,6 +134,8 @@ static void each_thread_has_its_own_message(void **state) {
 enum { MOST_INDICES = 9 };
 
 static void count_call(void *context, int64_t index, int number) {
+    static const char ahead[1 << 16];
+    wh_read_while_waiting((wh_reading){ahead, sizeof ahead}, (wh_reading){ahead + 1, index});
     ((int *)context)[index] += number < THREADS;
 }
 
