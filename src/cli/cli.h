@@ -81,4 +81,6 @@ typedef struct cli_size {
 /* A size for people, such as "1.4 MiB". */
 cli_size cli_format_size(double bytes);
 
+static inline const char *cli_plural(int64_t count) { return count == 1 ? "" : "s"; }
+
 #endif

@@ -80,19 +80,17 @@ static wh_status open_snapshot(wh_request_desc *request, const char *path) {
     return WH_FAIL(WH_INVALID, "the snapshot %s does not list its tokens; name another file", path);
 }
 
-static const char *plural(size_t count) { return count == 1 ? "" : "s"; }
-
 static void print_summary(const runner *r, const answer *a, const options *o) {
     if (strcmp(a->finish_reason, "context") == 0)
         fprintf(stderr, "stopped at the end of the model's context of %d tokens\n",
                 r->info->context);
     if (o->snapshot)
-        fprintf(stderr, "reused %d token%s, ", a->reused_tokens, plural(a->reused_tokens));
+        fprintf(stderr, "reused %d token%s, ", a->reused_tokens, cli_plural(a->reused_tokens));
     int computed = a->request.prompt.count - a->reused_tokens;
-    fprintf(stderr, "prefill %d token%s at %.1f/s, ", computed, plural(computed),
+    fprintf(stderr, "prefill %d token%s at %.1f/s, ", computed, cli_plural(computed),
             computed / a->prefill_seconds);
     size_t made = json_array_size(a->tokens);
-    fprintf(stderr, "decode %zu token%s", made, plural(made));
+    fprintf(stderr, "decode %zu token%s", made, cli_plural((int64_t)made));
     if (made > 1) fprintf(stderr, " at %.1f/s", (double)(made - 1) / a->decode_seconds);
     fprintf(stderr, ", cache %s (%s, %d query and %d KV heads)",
             cli_format_size((double)wh_engine_get_stats(r->engine).peak_live_bytes).text,

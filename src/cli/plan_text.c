@@ -41,15 +41,13 @@ static plan_label format_decimal(double amount, const char *unit) {
     return number;
 }
 
-static const char *plural(int64_t count) { return count == 1 ? "" : "s"; }
-
 plan_label plan_format_kind(const wh_layer_outline *layer) {
     plan_label label;
     if (layer->latent)
         snprintf(label.text, sizeof label.text, "MLA, a latent of %d", layer->head_dim);
     else
         snprintf(label.text, sizeof label.text, "%s, %d KV head%s", wh_kind_name(wh_kind_of(layer)),
-                 layer->kv_heads, plural(layer->kv_heads));
+                 layer->kv_heads, cli_plural(layer->kv_heads));
     return label;
 }
 
@@ -64,9 +62,9 @@ static void print_group(const plan_group *group) {
                                                : "without attention");
         return;
     }
-    printf(" %d query head%s, ", l->heads, plural(l->heads));
+    printf(" %d query head%s, ", l->heads, cli_plural(l->heads));
     if (l->latent) printf("a latent of %d + %d", l->value_dim, l->head_dim - l->value_dim);
-    else printf("%d KV head%s of %d", l->kv_heads, plural(l->kv_heads), l->head_dim);
+    else printf("%d KV head%s of %d", l->kv_heads, cli_plural(l->kv_heads), l->head_dim);
     if (!l->latent && l->value_dim != l->head_dim) printf(" and %d", l->value_dim);
     if (l->window)
         printf(", %s of %s", l->chunked ? "chunks" : "a window",
@@ -99,8 +97,8 @@ static void print_cache(const plan_report *report) {
     const wh_footprint *f = &report->footprint;
     printf("\nKV cache in %s, for %s sequence%s of %s token%s\n",
            cli_format_kv_types((cli_kv_types){w->type, w->value_type}).text,
-           plan_format_number(w->batch).text, plural(w->batch), plan_format_number(w->tokens).text,
-           plural(w->tokens));
+           plan_format_number(w->batch).text, cli_plural(w->batch),
+           plan_format_number(w->tokens).text, cli_plural(w->tokens));
     print_bytes("one token", f->token_bytes);
     print_bytes("total", f->total_bytes);
     print_bytes("allocated, in pages", f->allocated_bytes);

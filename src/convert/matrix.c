@@ -74,14 +74,14 @@ double wh_matrix_dot(wh_matrix a, wh_matrix b) {
     return sum;
 }
 
-double wh_matrix_trace(wh_matrix m) {
+static double trace(wh_matrix m) {
     double sum = 0;
     for (int i = 0; i < m.rows; i++) sum += wh_matrix_row(m, i)[i];
     return sum;
 }
 
 void wh_matrix_damp(wh_matrix m, double own, double shared) {
-    double least = shared * wh_matrix_trace(m) / m.rows + 1e-100;
+    double least = shared * trace(m) / m.rows + 1e-100;
     for (int i = 0; i < m.rows; i++) wh_matrix_row(m, i)[i] += own * wh_matrix_row(m, i)[i] + least;
 }
 

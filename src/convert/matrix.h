@@ -56,7 +56,6 @@ void wh_matrix_add(wh_matrix to, double factor, wh_matrix from);
 
 /* The sum of the products of like elements. */
 double wh_matrix_dot(wh_matrix a, wh_matrix b);
-double wh_matrix_trace(wh_matrix m);
 
 /* Adds to each element of the diagonal `own` times itself and `shared` times their mean. A matrix
  * that was positive semidefinite becomes definite, even if it was zero. */

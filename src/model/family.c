@@ -44,18 +44,17 @@ static const wh_config_keys chatglm_keys = {
     .mlp_bias = "add_bias_linear",
 };
 
+#define LLAMA_KEYS                                                                                 \
+    .vocabulary = "vocab_size", .mlp_width = "intermediate_size", .epsilon = "rms_norm_eps"
+
 static const wh_config_keys glm_keys = {
-    .vocabulary = "vocab_size",
-    .mlp_width = "intermediate_size",
-    .epsilon = "rms_norm_eps",
+    LLAMA_KEYS,
     .activation = "hidden_act",
     .qkv_bias = "attention_bias",
 };
 
 static const wh_config_keys llama_keys = {
-    .vocabulary = "vocab_size",
-    .mlp_width = "intermediate_size",
-    .epsilon = "rms_norm_eps",
+    LLAMA_KEYS,
     .activation = "hidden_act",
     .qkv_bias = "attention_bias",
     .o_bias = "attention_bias",
@@ -63,25 +62,19 @@ static const wh_config_keys llama_keys = {
 };
 
 static const wh_config_keys mistral_keys = {
-    .vocabulary = "vocab_size",
-    .mlp_width = "intermediate_size",
-    .epsilon = "rms_norm_eps",
+    LLAMA_KEYS,
     .activation = "hidden_act",
 };
 
 static const wh_config_keys qwen3_keys = {
-    .vocabulary = "vocab_size",
-    .mlp_width = "intermediate_size",
-    .epsilon = "rms_norm_eps",
+    LLAMA_KEYS,
     .activation = "hidden_act",
     .qkv_bias = "attention_bias",
     .o_bias = "attention_bias",
 };
 
 static const wh_config_keys gemma3_keys = {
-    .vocabulary = "vocab_size",
-    .mlp_width = "intermediate_size",
-    .epsilon = "rms_norm_eps",
+    LLAMA_KEYS,
     .activation = "hidden_activation",
     .qkv_bias = "attention_bias",
     .o_bias = "attention_bias",
