@@ -1,8 +1,15 @@
 # libwritehead-cuda. The CUDA runtime is linked statically, so it needs only the driver to run.
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(CMAKE_CUDA_ARCHITECTURES 80 90)
 endif()
 enable_language(CUDA)
+if(CMAKE_CUDA_ARCHITECTURES MATCHES "^(native|all|all-major)$")
+  string(MAKE_C_IDENTIFIER "${CMAKE_CUDA_ARCHITECTURES}" name)
+  string(TOUPPER "${name}" name)
+  set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES_${name}})
+endif()
+# Hopper's own instructions need the target 90a, whose code runs on no other GPU.
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90(-real)?$" 90a-real)
 find_package(CUDAToolkit 12.1 REQUIRED) # the first with arguments of more than 4 KiB
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

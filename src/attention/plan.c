@@ -46,7 +46,8 @@ static wh_status check(wh_plan *plan) {
         WH_TRY(wh_check_range("a query offset", desc->query_offsets[b], -WH_MAX_TOKENS,
                               WH_MAX_TOKENS));
     plan->group = desc->heads / desc->kv_heads;
-    if (desc->device) WH_TRY(desc->device->describe(desc->device, desc, &plan->machine));
+    plan->segment = WH_SEGMENT;
+    if (desc->device) WH_TRY(desc->device->describe(desc->device, desc, &plan->segment));
     else plan->machine = wh_cpu_machine(desc->threads);
     return wh_check_range("the batch's queries x heads", plan->total_queries * desc->heads, 0,
                           WH_MAX_TOKENS);
@@ -85,7 +86,8 @@ wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh
     if (given) WH_TRY(wh_source_of(kv, &made.desc, made.total_keys, &source));
     WH_TRY(list_members(&made));
     wh_form_parties(&made, paged ? &source : NULL);
-    wh_status status = wh_divide_work(&made, given ? wh_source_neighbours(&source) : 1);
+wh_status status = WH_OK; /* a device divides its own work */
+    if (!desc->device) status = wh_divide_work(&made, given ? wh_source_neighbours(&source) : 1);
     if (status != WH_OK) made.kernels = NULL;
     *plan = made;
     return status;

@@ -58,7 +58,8 @@ struct wh_plan {
     const wh_kernels *kernels; /* NULL until the plan is prepared */
     wh_attention_desc desc;    /* with its defaults filled in, and without its arrays */
     wh_machine machine;
-    int group; /* query heads for each KV head */
+    int group;   /* query heads for each KV head */
+    int segment; /* keys */
     int64_t total_queries, total_keys;
     int most_keys;
 

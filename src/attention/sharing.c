@@ -49,7 +49,7 @@ static void find_shared(wh_plan *plan, const wh_source *source) {
     for (int m = 1, order; m < plan->desc.batch; m++) {
         int64_t tokens =
             common_pages(&s, &members[m - 1], &members[m], &order) * source->page_tokens;
-        members[m].shared = (int)(tokens / WH_SEGMENT * WH_SEGMENT);
+        members[m].shared = (int)(tokens / plan->segment * plan->segment);
     }
 }
 
@@ -79,7 +79,7 @@ static void form(wh_plan *plan, int first, int last, int begin, int parent, int 
 }
 
 void wh_form_parties(wh_plan *plan, const wh_source *source) {
-    if (source && plan->desc.batch > 1 && plan->most_keys >= WH_SEGMENT) find_shared(plan, source);
+    if (source && plan->desc.batch > 1 && plan->most_keys >= plan->segment) find_shared(plan, source);
     for (int m = 0, rows = 0; m < plan->desc.batch; m++) {
         plan->members[m].first_row = rows;
         rows += plan->members[m].queries * plan->group;

@@ -22,9 +22,9 @@ typedef struct wh_machine {
 
 /* A call that fails with WH_DEVICE may have been done in part. */
 struct wh_device {
-    /* These two refuse what the device lacks. */
+    /* These two refuse what the device lacks. A shared prefix is whole segments of keys. */
     wh_status (*describe)(const wh_device *device, const struct wh_attention_desc *desc,
-                          wh_machine *machine);
+                          int *segment);
     wh_status (*check_shape)(const struct wh_kv_shape *shape);
 
     wh_status (*run)(wh_device *device, const struct wh_call *call);

@@ -76,8 +76,7 @@ static wh_status read_limits(wh_gpu *gpu) {
     } limits[] = {
         {cudaDevAttrComputeCapabilityMajor, &major},
         {cudaDevAttrMultiProcessorCount, &gpu->multiprocessors},
-        {cudaDevAttrMaxSharedMemoryPerBlockOptin, &gpu->block_shared_bytes},
-        {cudaDevAttrMaxSharedMemoryPerMultiprocessor, &gpu->multiprocessor_shared_bytes},
+        {cudaDevAttrMaxSharedMemoryPerBlockOptin, &gpu->shared_bytes},
     };
     for (size_t i = 0; i < WH_COUNT(limits); i++)
         WH_TRY(wh_cuda_status(cudaDeviceGetAttribute(limits[i].value, limits[i].name, gpu->ordinal),
@@ -87,15 +86,23 @@ static wh_status read_limits(wh_gpu *gpu) {
                    gpu->ordinal, major, OLDEST);
 }
 
+static wh_status load_kernel(wh_gpu *gpu, const wh_attend_kernel *k, const void *kernel) {
+    struct cudaFuncAttributes found;
+    WH_TRY(wh_cuda_status(cudaFuncGetAttributes(&found, kernel), "load the kernels"));
+    if (found.maxThreadsPerBlock < k->threads || k->shared_bytes > gpu->shared_bytes) return WH_OK;
+    gpu->runs_hopper_code = k->for_hopper;
+    return wh_cuda_status(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, k->shared_bytes),
+        "set up the kernels");
+}
+
 /* The pool keeps what it is given back, so that a steady run of calls allocates nothing new. */
 static wh_status set_up(wh_gpu *gpu) {
     WH_TRY(read_limits(gpu));
-    for (const wh_attend_kernel *k = wh_attend_kernels; k->rows; k++)
-        for (int bf16 = 0; bf16 < 2; bf16++)
-            WH_TRY(wh_cuda_status(cudaFuncSetAttribute(bf16 ? k->bf16 : k->f16,
-                                                       cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                       gpu->block_shared_bytes),
-                                  "load the kernels"));
+    for (const wh_attend_kernel *k = wh_attend_kernels; k->rows; k++) {
+        WH_TRY(load_kernel(gpu, k, k->f16));
+        WH_TRY(load_kernel(gpu, k, k->bf16));
+    }
     struct cudaMemPoolProps pool = {
         .allocType = cudaMemAllocationTypePinned,
         .location = {.type = cudaMemLocationTypeDevice, .id = gpu->ordinal}};

@@ -8,8 +8,8 @@
 
 typedef struct wh_gpu {
     wh_device device;
-    int ordinal, multiprocessors;
-    int block_shared_bytes, multiprocessor_shared_bytes;
+    int ordinal, multiprocessors, shared_bytes; /* the last is a block's limit */
+    bool runs_hopper_code;
     cudaStream_t stream;
     cudaMemPool_t pool; /* of scratch memory, which is taken and given back in stream order */
     wh_buffer lists;
@@ -28,26 +28,37 @@ wh_status wh_gpu_check_memory(const wh_gpu *gpu, const char *name, const void *d
 
 wh_status wh_gpu_check_pages(const wh_gpu *gpu, const wh_paged *paged);
 
-/* A call's lists, and the scratch memory after them. The lists are made at `here`, for `there`. */
+/* Zeroed memory for a call's lists, which lasts until the next call. */
+wh_status wh_gpu_make_lists(wh_gpu *gpu, size_t bytes, char **lists);
+
 typedef struct wh_visit {
-    wh_gpu *gpu;
-    char *here, *there;
-    size_t list_bytes;
+    const wh_gpu *gpu;
+    char *scratch;
     int previous;
 } wh_visit;
 
-/* A visit that has begun must be ended. That passes a failure on, or reports its own. */
-wh_status wh_visit_begin(wh_gpu *gpu, size_t list_bytes, size_t bytes, wh_visit *visit);
-wh_status wh_visit_upload(const wh_visit *visit);
+/* What a visit needs on the GPU. */
+typedef struct wh_luggage {
+    size_t list_bytes, scratch_bytes;
+    bool writes_lists;
+} wh_luggage;
+
+/* Sends the lists that were made last. A visit that has begun must be ended. That passes a failure
+ * on, or reports its own. */
+wh_status wh_visit_begin(const wh_gpu *gpu, wh_luggage luggage, wh_lists *lists, wh_visit *visit);
 wh_status wh_visit_end(const wh_visit *visit, wh_status status);
 
-/* Each kernel loops over its work, so the grid may be cut to what a GPU can launch. */
-wh_status wh_visit_launch(const wh_visit *visit, const char *name, const void *kernel,
-                          int64_t blocks, int shared_bytes, void *argument);
+typedef struct wh_grid {
+    int64_t
+        blocks; /* each kernel loops over its work, so they may be cut to what can be launched */
+    int threads, shared_bytes;
+} wh_grid;
+
+wh_status wh_visit_launch(const wh_visit *visit, const char *name, const void *kernel, wh_grid grid,
+                          void *argument);
 
 /* The entries of wh_device. */
-wh_status wh_gpu_describe(const wh_device *device, const wh_attention_desc *desc,
-                          wh_machine *machine);
+wh_status wh_gpu_describe(const wh_device *device, const wh_attention_desc *desc, int *segment);
 wh_status wh_gpu_check_shape(const wh_kv_shape *shape);
 wh_status wh_gpu_run(wh_device *device, const wh_call *call);
 wh_status wh_gpu_copy_page(wh_device *device, const wh_paged *paged, int32_t to, int32_t from);

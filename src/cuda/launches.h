@@ -1,73 +1,97 @@
 /* The GPU's kernels, and the one argument that each takes. C fills these in, and CUDA reads them.
  *
  * A GPU's page holds the CPU's tiles at the same places, but each token is a row. An int8 tile has
- * the CPU's codes, scales and anchor (kernels/panel.h). */
+ * the CPU's codes, scales and anchor (kernels/panel.h).
+ *
+ * Keys are cut at fixed positions into steps, and a segment is WH_SEGMENT_STEPS of them. Each step
+ * gives a row a softmax state of its own. A segment's states are folded from left to right, and
+ * then so are the segments', so it changes no bit which kernel does the folding. */
 #ifndef WH_CUDA_LAUNCHES_H
 #define WH_CUDA_LAUNCHES_H
 
 #include "attention/rows.h"
 
-enum { WH_WARP = 32, WH_WARPS = 4, WH_THREADS = WH_WARP * WH_WARPS /* of every block */ };
+enum { WH_WARP = 32, WH_WARPS = 8, WH_THREADS = WH_WARP * WH_WARPS };
+enum { WH_MERGE_THREADS = 64, WH_MERGE_SHARED_BYTES = 32 * WH_MERGE_THREADS };
 
-/* Shared memory's rows are this much longer than their content, so that 8 of them use every bank.
- * It is also the size of an asynchronous copy. */
-enum { WH_CHUNK = 16 };
+enum { WH_CHUNK = 16 }; /* the bytes of an asynchronous copy */
 
-enum { WH_MOST_STAGES = 4, WH_MOST_STEP = 64 };
+enum { WH_SEGMENT_STEPS = 16 };
 
-/* The columns of a row that one warp merges. */
-enum { WH_MERGE_STRIP = 4 * WH_WARP };
+/* A stored state is a shift and a sum, and then the values in quads, as the lanes held them: of 16
+ * columns, the first quad has 0, 1, 8 and 9. */
+enum { WH_QUAD = 4, WH_STATE_HEAD = 8 };
 
-WH_ANY_DEVICE int wh_merge_strips(int value_dim) {
-    return (value_dim + WH_MERGE_STRIP - 1) / WH_MERGE_STRIP;
+WH_ANY_DEVICE int wh_state_quads(int value_dim) { return (value_dim + 15) / 16 * 4; }
+
+WH_ANY_DEVICE int wh_stored_state_floats(int value_dim) {
+    return WH_STATE_HEAD + WH_QUAD * wh_state_quads(value_dim);
 }
 
 WH_ANY_DEVICE int wh_stored_row_bytes(wh_type type, int width) {
     return type == WH_INT8 ? wh_coded_width(width) : 2 * width;
 }
 
-/* A sequence's keys and values, for KV head 0. */
-typedef struct wh_kv_tiles {
-    wh_tiles keys, values;
-} wh_kv_tiles;
+/* Lists travel as a kernel's argument. That is in order with the stream, is copied into a captured
+ * graph, and leaves no host memory to keep alive. Long ones go ahead, with the upload kernel. */
+enum { WH_HELD_BYTES = 3072, WH_UPLOAD_BYTES = 31744 };
 
-/* A query row of the block in hand. */
-typedef struct wh_block_row {
-    const char *query; /* NULL past the block's last */
-    char *out;
-    float *lse;
-    wh_range keys;
-} wh_block_row;
+typedef struct wh_lists {
+    char *uploaded; /* NULL if they are held */
+    int64_t held[WH_HELD_BYTES / sizeof(int64_t)];
+} wh_lists;
 
-/* Byte offsets in shared memory, whose block rows come first. */
-typedef struct wh_shared_layout {
-    int spoilt; /* a byte for each key of a step */
-    int queries;
-    int decoded; /* an int8 step's keys and values, in 16 bits */
-    int stages, stage_count, stage_bytes;
-    int values; /* within a 16-bit step, from its keys; 0 if they are the front of the keys */
-    int value_codes, key_scales, value_scales, anchor; /* within an int8 stage */
-    int bytes;
-} wh_shared_layout;
+typedef struct wh_upload_head {
+    int64_t *to, words;
+} wh_upload_head;
 
-/* Of the attend and merge kernels. Every pointer, the plan's too, is to the GPU's memory. */
+/* A party of the plan. A task is a block of its rows, for one KV head, against a piece of its keys.
+ * A party that is whole has one piece, and the others leave states for the merge kernel. */
+typedef struct wh_party_work {
+    int member, first_row, rows, parent; /* as in the plan */
+    int members;
+    bool is_prefix, is_whole;
+    wh_range keys, common_keys;  /* that some row sees, and that all do */
+    char *key_data, *value_data; /* of its first member, for KV head 0 */
+    int64_t pages;               /* where among the lists that one's table would begin */
+    int blocks, pieces, states;  /* the last for each row */
+    int first_task, first_merged_row;
+    int64_t first_state; /* they are [kv_heads][states][rows] */
+} wh_party_work;
+
+/* How a call is divided. A piece and a state begin at multiples of a state's keys. */
+typedef struct wh_division {
+    int step_shift, state_shift; /* log2 of their keys; a state is for a step or a segment */
+    int piece_keys;
+    int tasks, merged_rows;
+    int merge_ways; /* the segments of a row that are folded side by side; a power of two */
+} wh_division;
+
+/* Of the attend and merge kernels. The plan's own arrays are not on the GPU. */
 typedef struct wh_attend_launch {
     wh_plan plan;
     wh_head head;
     wh_view q, out;
     float *lse;
-    const wh_kv_tiles *tiles; /* [batch], in the order of the plan's members */
+    wh_tiles keys, values; /* but for their data and pages */
     int64_t key_head_stride, value_head_stride;
-    float *stacks; /* [blocks of the grid][stack_floats] */
-    int64_t stack_floats;
-    wh_shared_layout shared;
+    bool aligned_queries, aligned_tiles; /* their rows are whole chunks */
+    wh_division division;
+    float *states;
+    float *carries; /* [blocks of the grid][carry_floats] */
+
+    /* Byte offsets among the lists. `tickets` counts the tasks taken after each block's first. */
+    int tickets, parties, members;
+    wh_lists lists;
 } wh_attend_launch;
 
 /* One build of the attend kernel. Narrower heads are padded with zeros. */
 typedef struct wh_attend_kernel {
     const void *f16, *bf16;
+    bool is_coded, for_hopper;
     int key_width, value_width;
     int rows, step; /* those of a block, and the keys that it takes at a time */
+    int threads, shared_bytes, carry_floats;
 } wh_attend_kernel;
 
 /* New tokens that go into one page. The pointers are for KV head 0. */
@@ -78,25 +102,16 @@ typedef struct wh_page_write {
 } wh_page_write;
 
 typedef struct wh_write_launch {
-    const wh_page_write *writes;
     int64_t write_count;
     wh_view k, v;
     wh_page_layout layout;
     int64_t head_stride;
+    wh_lists lists; /* of wh_page_write */
 } wh_write_launch;
 
-/* Lists travel as a kernel's argument. That is in order with the stream, is copied into a captured
- * graph, and leaves no host memory to keep alive. */
-enum { WH_SHORT_UPLOAD = 2048, WH_LONG_UPLOAD = 31744 };
-
-typedef struct wh_upload_head {
-    uint32_t *to;
-    int64_t bytes;
-} wh_upload_head;
-
-/* From the narrowest and the fewest rows on, and ended by a zeroed one. */
+/* From the narrowest on, and ended by a zeroed one. Each GPU's code has either Hopper's kernels or
+ * the others, and the rest are empty ones that take only one thread. */
 extern const wh_attend_kernel wh_attend_kernels[];
-extern const void *const wh_merge_kernel, *const wh_write_kernel;
-extern const void *const wh_short_upload_kernel, *const wh_long_upload_kernel;
+extern const void *const wh_merge_kernel, *const wh_write_kernel, *const wh_upload_kernel;
 
 #endif

@@ -64,18 +64,17 @@ wh_status wh_gpu_write(wh_device *device, const wh_write *write, const wh_paged 
     for (wh_write_run run = {0}; wh_next_run(write, positions, &run);) runs++;
     if (!runs) return WH_OK;
     wh_carve(&bytes, runs, sizeof(wh_page_write));
-    wh_visit visit;
-    WH_TRY(wh_visit_begin(wh_gpu_of(device), bytes, bytes, &visit));
-    wh_write_launch launch = {.writes = (const wh_page_write *)visit.there,
-                              .write_count =
-                                  list_writes(write, paged, positions, (wh_page_write *)visit.here),
+    wh_gpu *gpu = wh_gpu_of(device);
+    char *list;
+    WH_TRY(wh_gpu_make_lists(gpu, bytes, &list));
+    wh_write_launch launch = {.write_count =
+                                  list_writes(write, paged, positions, (wh_page_write *)list),
                               .k = write->k,
                               .v = paged->layout.shape.latent ? write->k : write->v,
                               .layout = paged->layout,
                               .head_stride = wh_head_stride(paged)};
-    wh_status status = wh_visit_upload(&visit);
-    if (status == WH_OK)
-        status = wh_visit_launch(&visit, "write", wh_write_kernel,
-                                 launch.write_count * paged->layout.shape.kv_heads, 0, &launch);
-    return wh_visit_end(&visit, status);
+    wh_visit visit;
+    WH_TRY(wh_visit_begin(gpu, (wh_luggage){.list_bytes = bytes}, &launch.lists, &visit));
+    wh_grid grid = {launch.write_count * paged->layout.shape.kv_heads, WH_THREADS};
+    return wh_visit_end(&visit, wh_visit_launch(&visit, "write", wh_write_kernel, grid, &launch));
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "cuda/choose.h"
+#include "cuda/tasks.h"
 
 static wh_status check_memory(const wh_gpu *gpu, const wh_call *call) {
     const wh_source *source = &call->source;
@@ -30,103 +31,105 @@ static wh_range pages_read(const wh_call *call, int m) {
     return (wh_range){keys.begin / tokens, (int)wh_ceil_div(keys.end, tokens)};
 }
 
-/* Byte offsets in a visit's memory. */
-typedef struct places {
-    size_t members, parties, blocks, tasks, share_ends, merges, tiles, pages, list_bytes;
-    size_t partials, stacks, bytes;
-} places;
-
-static places place_lists(const wh_call *call, int64_t grid, int64_t stack_floats) {
+/* Gives their size, and the place of the page tables. */
+static size_t place_lists(const wh_call *call, wh_attend_launch *launch, int64_t *tables) {
     const wh_plan *plan = call->plan;
-    size_t pages = 0;
+    size_t bytes = 0, pages = 0;
     for (int m = 0; m < plan->desc.batch; m++) {
         wh_range read = pages_read(call, m);
         pages += read.end - read.begin;
     }
-    places p = {0};
-    p.members = wh_carve(&p.bytes, plan->desc.batch, sizeof *plan->members);
-    p.parties = wh_carve(&p.bytes, plan->party_count, sizeof *plan->parties);
-    p.blocks = wh_carve(&p.bytes, plan->block_count, sizeof *plan->blocks);
-    p.tasks = wh_carve(&p.bytes, plan->task_count, sizeof *plan->tasks);
-    p.share_ends = wh_carve(&p.bytes, plan->share_count, sizeof *plan->share_ends);
-    p.merges = wh_carve(&p.bytes, plan->merge_count, sizeof *plan->merges);
-    p.tiles = wh_carve(&p.bytes, plan->desc.batch, sizeof(wh_kv_tiles));
-    p.pages = wh_carve(&p.bytes, pages, sizeof(int32_t));
-    p.list_bytes = p.bytes;
-    size_t state_bytes = wh_state_floats(call->head.value_dim) * sizeof(float);
-    p.partials = wh_carve(&p.bytes, plan->partial_count, state_bytes);
-    p.stacks = wh_carve(&p.bytes, grid, stack_floats * sizeof(float));
-    return p;
+    launch->tickets = (int)wh_carve(&bytes, 1, sizeof(int));
+    launch->parties = (int)wh_carve(&bytes, plan->party_count, sizeof(wh_party_work));
+    launch->members = (int)wh_carve(&bytes, plan->desc.batch, sizeof(wh_member));
+    *tables = (int64_t)wh_carve(&bytes, pages, sizeof(int32_t));
+    return bytes;
 }
 
-/* Puts an array among the lists, and gives its address on the GPU. */
-static void *send(const wh_visit *visit, size_t place, const void *from, size_t count,
-                  size_t size) {
-    memcpy(visit->here + place, from, count * size);
-    return visit->there + place;
-}
+/* A member's parties are neighbours. */
+static void list_tiles(const wh_call *call, char *lists, int64_t place, wh_attend_launch *launch) {
+    wh_party_work *party = (wh_party_work *)(lists + launch->parties),
+                  *end = party + call->plan->party_count;
 
-static void send_plan(const wh_visit *v, const places *p, wh_plan *plan) {
-    plan->members = send(v, p->members, plan->members, plan->desc.batch, sizeof *plan->members);
-    plan->parties = send(v, p->parties, plan->parties, plan->party_count, sizeof *plan->parties);
-    plan->blocks = send(v, p->blocks, plan->blocks, plan->block_count, sizeof *plan->blocks);
-    plan->tasks = send(v, p->tasks, plan->tasks, plan->task_count, sizeof *plan->tasks);
-    plan->share_ends = send(v, p->share_ends, plan->share_ends, plan->share_count, sizeof(int64_t));
-    plan->merges = send(v, p->merges, plan->merges, plan->merge_count, sizeof(int64_t));
-    plan->partials = (float *)(v->there + p->partials);
-}
-
-static void send_tiles(const wh_visit *visit, const places *p, const wh_call *call,
-                       wh_attend_launch *launch) {
-    const wh_source *source = &call->source;
-    wh_kv_tiles *tiles = (wh_kv_tiles *)(visit->here + p->tiles);
-    size_t place = p->pages;
     for (int m = 0; m < call->plan->desc.batch; m++) {
         const wh_member *member = &call->plan->members[m];
         wh_range keys = keys_read(call->plan, m), pages = pages_read(call, m);
-        if (keys.begin >= keys.end) continue;
-        wh_tiles *k = &tiles[m].keys, *v = &tiles[m].values;
-        wh_source_tiles(source, member->sequence, member->earlier_keys, 0, k, v);
-        if (!k->pages) continue;
-        size_t count = pages.end - pages.begin;
-        const int32_t *sent = send(visit, place, k->pages + pages.begin, count, sizeof *sent);
-        k->pages = v->pages = sent - pages.begin;
-        place += count * sizeof *sent;
-        if (!k->packed) continue;
-        k->token_stride = wh_stored_row_bytes(source->keys.type, call->head.head_dim);
-        v->token_stride = wh_stored_row_bytes(source->values.type, call->head.value_dim);
+        if (keys.begin < keys.end)
+            wh_source_tiles(&call->source, member->sequence, member->earlier_keys, 0, &launch->keys,
+                            &launch->values);
+        if (call->source.latent) launch->values = launch->keys;
+        for (; party < end && party->member == m; party++) {
+            party->key_data = launch->keys.data, party->value_data = launch->values.data;
+            party->pages = place - pages.begin * (int64_t)sizeof(int32_t);
+        }
+        size_t bytes = (pages.end - pages.begin) * sizeof(int32_t);
+        if (bytes) memcpy(lists + place, launch->keys.pages + pages.begin, bytes);
+        place += (int64_t)bytes;
     }
-    launch->tiles = (const wh_kv_tiles *)(visit->there + p->tiles);
-    int64_t paged_stride = wh_head_stride(&source->paged);
-    launch->key_head_stride = source->paged.table ? paged_stride : source->k.head_stride;
-    launch->value_head_stride = source->paged.table ? paged_stride : source->v.head_stride;
+}
+
+static bool has_whole_chunks(const wh_view *view, int width) {
+    int64_t strides = view->batch_stride | view->token_stride | view->head_stride;
+    return ((int64_t)(uintptr_t)view->data | strides | 2L * width) % WH_CHUNK == 0;
+}
+
+static void describe_rows(const wh_call *call, wh_attend_launch *launch) {
+    const wh_source *source = &call->source;
+    int key_width = call->head.head_dim, value_width = call->head.value_dim;
+    wh_view k = source->k, v = source->v;
+    if (source->paged.table) {
+        wh_type type = source->keys.type;
+        k = v = (wh_view){.token_stride = wh_stored_row_bytes(type, key_width),
+                          .head_stride = wh_head_stride(&source->paged)};
+        if (source->latent) launch->head.values = source->keys;
+        else v.token_stride = wh_stored_row_bytes(type, value_width);
+    }
+    launch->keys.token_stride = k.token_stride, launch->key_head_stride = k.head_stride;
+    launch->values.token_stride = v.token_stride, launch->value_head_stride = v.head_stride;
+    launch->aligned_queries = has_whole_chunks(&call->q, key_width);
+    launch->aligned_tiles = has_whole_chunks(&k, key_width) && has_whole_chunks(&v, value_width);
+}
+
+static wh_status launch_merge(const wh_visit *visit, wh_attend_launch *launch) {
+    int64_t quads = (int64_t)launch->division.merged_rows * wh_state_quads(launch->head.value_dim);
+    wh_grid grid = {wh_ceil_div(quads * launch->division.merge_ways, WH_MERGE_THREADS),
+                    WH_MERGE_THREADS, WH_MERGE_SHARED_BYTES};
+    return wh_visit_launch(visit, "merge", wh_merge_kernel, grid, launch);
 }
 
 wh_status wh_gpu_run(wh_device *device, const wh_call *call) {
     wh_gpu *gpu = wh_gpu_of(device);
     const wh_plan *plan = call->plan;
-    wh_attend_launch launch = {*plan, call->head, call->q, call->out, call->extras.lse};
-    const void *kernel;
-    WH_TRY(wh_choose_kernel(gpu, call, &kernel, &launch.shared));
-    if (!plan->task_count) return WH_OK;
+    const wh_attend_kernel *kernel;
+    WH_TRY(wh_choose_kernel(gpu, call, &kernel));
+    if (!plan->total_queries) return WH_OK;
     WH_TRY(check_memory(gpu, call));
-    int64_t grid = wh_min(plan->share_count, plan->machine.workers);
-    launch.stack_floats = (int64_t)wh_tree_levels(plan->most_segments) * plan->most_rows *
-                          wh_state_floats(call->head.value_dim);
-    places p = place_lists(call, grid, launch.stack_floats);
 
+    wh_attend_launch launch = {*plan, call->head, call->q, call->out, call->extras.lse};
+    int64_t tables;
+    wh_luggage luggage = {place_lists(call, &launch, &tables)};
+    char *lists;
+    WH_TRY(wh_gpu_make_lists(gpu, luggage.list_bytes, &lists));
+    memcpy(lists + launch.members, plan->members, plan->desc.batch * sizeof *plan->members);
+
+    wh_gpu_work work = wh_make_tasks(plan, kernel, gpu->multiprocessors,
+                                     (wh_party_work *)(lists + launch.parties));
+    launch.division = work.division;
+    list_tiles(call, lists, tables, &launch);
+    describe_rows(call, &launch);
+
+    wh_grid grid = {wh_min(work.division.tasks, gpu->multiprocessors), kernel->threads,
+                    kernel->shared_bytes};
+    size_t carry_floats = work.carries ? grid.blocks * kernel->carry_floats : 0;
+    size_t state_floats = wh_size_mul(work.states, wh_stored_state_floats(call->head.value_dim));
+    luggage.scratch_bytes = wh_size_mul(wh_size_add(carry_floats, state_floats), sizeof(float));
+    luggage.writes_lists = work.division.tasks > grid.blocks;
     wh_visit visit;
-    WH_TRY(wh_visit_begin(gpu, p.list_bytes, p.bytes, &visit));
-    send_plan(&visit, &p, &launch.plan);
-    send_tiles(&visit, &p, call, &launch);
-    launch.stacks = (float *)(visit.there + p.stacks);
-    wh_status status = wh_visit_upload(&visit);
-    if (status == WH_OK)
-        status = wh_visit_launch(&visit, "attend", kernel, grid, launch.shared.bytes, &launch);
-    int64_t strips =
-        plan->merge_count * plan->most_merged_rows * wh_merge_strips(call->head.value_dim);
-    if (status == WH_OK)
-        status = wh_visit_launch(&visit, "merge", wh_merge_kernel, wh_ceil_div(strips, WH_WARPS), 0,
-                                 &launch);
+    WH_TRY(wh_visit_begin(gpu, luggage, &launch.lists, &visit));
+    launch.carries = (float *)visit.scratch;
+    launch.states = state_floats ? launch.carries + carry_floats : NULL;
+    wh_status status = wh_visit_launch(
+        &visit, "attend", call->q.type == WH_BF16 ? kernel->bf16 : kernel->f16, grid, &launch);
+    if (status == WH_OK) status = launch_merge(&visit, &launch);
     return wh_visit_end(&visit, status);
 }

@@ -1,20 +1,29 @@
 /* Opens the model of a GPU, and puts problems on it. */
 #include "gpu_support.h"
 
+#include "cuda/choose.h"
+
 wh_device *gpu;
 
 void use_gpu(int multiprocessors, int shared_bytes) {
     wh_cuda_destroy(gpu);
     model_gpu.multiprocessors = multiprocessors;
     model_gpu.shared_bytes = shared_bytes;
+    model_gpu.major = shared_bytes == H100 ? 9 : 8;
     assert_ok(wh_cuda_create(0, &gpu));
     wh_cuda_set_stream(gpu, model_gpu.stream);
 }
 
 int open_gpu(void **state) {
-    model_gpu = (struct model_gpu){.major = 9, .stream = state, .current = 1};
+    model_gpu = (struct model_gpu){.stream = state, .current = 1};
     use_gpu(2, H100);
     seed_random(0);
+    return 0;
+}
+
+int open_older_gpu(void **state) {
+    open_gpu(state);
+    use_gpu(2, A100);
     return 0;
 }
 
@@ -28,6 +37,22 @@ int close_gpu(void **state) {
 problem gpu_problem(wh_attention_desc desc, wh_type type) {
     desc.device = gpu;
     return make_problem(desc, type);
+}
+
+wh_gpu_work work_of(const wh_attention_desc *desc) {
+    wh_attention_desc on_gpu = *desc;
+    on_gpu.device = gpu;
+    wh_plan *plan;
+    assert_ok(wh_plan_create(&plan));
+    assert_ok(wh_plan_prepare(plan, &on_gpu, NULL));
+    wh_call call = {plan, {.head_dim = desc->head_dim}, .q.type = WH_F16};
+    call.source.keys.type = call.source.values.type = WH_F16;
+    const wh_attend_kernel *kernel;
+    assert_ok(wh_choose_kernel(wh_gpu_of(gpu), &call, &kernel));
+    wh_gpu_work work = wh_make_tasks(plan, kernel, model_gpu.multiprocessors,
+                                     allocate(plan->party_count, sizeof(wh_party_work)));
+    wh_plan_destroy(plan);
+    return work;
 }
 
 wh_cache *gpu_cache(const problem *p, wh_type type) {

@@ -12,7 +12,7 @@ static void check(wh_attention_desc desc, wh_type type) {
 static void random_ragged_batches_with_any_options_meet_the_rule(void **state) {
     static const int heads[][2] = {{71, 1}, {28, 4}, {6, 2}, {48, 2}, {4, 4}, {1, 1}, {9, 3}};
     static const int widths[] = {59, 80, 64, 128, 17, 40, 33, 100};
-    static const int edges[] = {1, 64, 128, 256, 512, 1024}, shared[] = {H100, A100, RTX_4090};
+    static const int edges[] = {1, 64, 128, 256, 1024, 2048}, shared[] = {H100, A100, RTX_4090};
     for (int trial = TYPE == WH_BF16; trial < 42; trial += 2, free_all()) {
         seed_random(trial);
         use_gpu(random_int(1, 6), trial % COUNT(widths) % 2 ? H100 : RANDOM_OF(shared));
@@ -59,15 +59,15 @@ static void every_width_meets_the_rule(void **state) {
 }
 
 static void every_kernel_meets_the_rule_in_prefill(void **state) {
-    use_gpu(1, A100);
+    use_gpu(1, model_gpu.shared_bytes);
     for (int width = 64; width <= 256; width *= 2)
         check((wh_attention_desc){.heads = 2,
                                   .kv_heads = 1,
                                   .head_dim = width,
                                   .queries = 90,
-                                  .keys = 140,
+                                  .keys = 400,
                                   .causal = true,
-                                  .window = 70},
+                                  .window = 270},
               TYPE);
 }
 
@@ -81,8 +81,7 @@ static void a_latent_of_576_meets_the_rule(void **state) {
                                                 .causal = true},
                             TYPE);
     make_latent(&p);
-    use_gpu(1, TYPE == WH_F16 ? H100 : A100);
-    p.desc.device = gpu;
+
     assert_accurate(&p);
 }
 
@@ -112,6 +111,41 @@ static void a_nan_reaches_only_the_rows_that_see_it(void **state) {
         for (int i = 0; i < 130; i++)
             if (i >= KEY && i < KEY + WINDOW) assert_false(isfinite(out[i * DIM + 5]));
             else assert_same_bits(out + i * DIM, clean + i * DIM, DIM);
+    }
+}
+
+static void a_coded_nan_reaches_only_the_rows_that_see_it(void **state) {
+    enum { KEY = 70, TOKENS = 100, DIM = 32 };
+    problem p = gpu_problem(
+        (wh_attention_desc){
+            .heads = 1, .head_dim = DIM, .queries = TOKENS, .keys = TOKENS, .causal = true},
+        TYPE);
+    p.page_key_type = p.page_value_type = WH_INT8;
+    const float *outs[2];
+    for (int i = 0; i < 2; i++) {
+        wh_pages pages = poisoned_pages(&p);
+        outs[i] = attend(&p, &(wh_kv){.pages = &pages});
+        set_elements(p.v, KEY * DIM + 5, 1, NAN);
+    }
+    assert_same_bits(outs[0], outs[1], KEY * DIM);
+    for (int i = KEY; i < TOKENS; i++) assert_true(isnan(outs[1][i * DIM + 5]));
+}
+
+/* Each row's largest score is far above its others, so that its output is that key's value. */
+static void scores_of_any_size_pick_their_largest(void **state) {
+    enum { KEYS = 300, DIM = 8, BEST = 200 };
+    for (int digits = 2; digits <= 14; digits++) {
+        problem p = gpu_problem((wh_attention_desc){.heads = 1,
+                                                    .head_dim = DIM,
+                                                    .queries = 1,
+                                                    .keys = KEYS,
+                                                    .scale = powf(10, (float)digits)},
+                                TYPE);
+        set_elements(p.q, 0, DIM, 3);
+        set_elements(p.k, BEST * DIM, DIM, 7);
+        const float *out = attend_tensors(&p);
+        for (int i = 0; i < DIM; i++)
+            assert_true(fabs(out[i] / element(p.v.data, TYPE, BEST * DIM + i) - 1) < 1e-5);
     }
 }
 
@@ -149,11 +183,13 @@ int main(void) {
         ON_GPU_IN_BOTH_TYPES(random_ragged_batches_with_any_options_meet_the_rule),
         ON_GPU(every_group_size_meets_the_rule),
         ON_GPU(every_width_meets_the_rule),
-        ON_GPU_IN_BOTH_TYPES(every_kernel_meets_the_rule_in_prefill),
-        ON_GPU_IN_BOTH_TYPES(a_latent_of_576_meets_the_rule),
+        ON_EACH_GPU(every_kernel_meets_the_rule_in_prefill),
+        ON_EACH_GPU(a_latent_of_576_meets_the_rule),
         ON_GPU_IN_BOTH_TYPES(huge_scores_and_long_sums_stay_exact),
-        ON_GPU_IN_BOTH_TYPES(a_nan_reaches_only_the_rows_that_see_it),
-        ON_GPU_IN_BOTH_TYPES(int8_pages_meet_the_rule_with_outliers_in_their_keys),
+        ON_EACH_GPU(a_nan_reaches_only_the_rows_that_see_it),
+        ON_EACH_GPU(a_coded_nan_reaches_only_the_rows_that_see_it),
+        ON_GPU_IN_BOTH_TYPES(scores_of_any_size_pick_their_largest),
+        ON_EACH_GPU(int8_pages_meet_the_rule_with_outliers_in_their_keys),
     };
     return RUN_TESTS(tests);
 }

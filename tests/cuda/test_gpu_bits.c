@@ -15,11 +15,11 @@ static problem mixed_batch(wh_type type) {
 }
 
 static void the_batch_and_the_size_of_the_gpu_change_no_bit(void **state) {
-    static const int sizes[] = {1, 3, 132};
+    static const int sizes[] = {1, 3, 20, 132};
     problem p = mixed_batch(TYPE);
     const float *want = attend_tensors(&p);
     for (int i = 0; i < COUNT(sizes); i++) {
-        use_gpu(sizes[i], i ? A100 : RTX_4090);
+        use_gpu(sizes[i], model_gpu.shared_bytes);
         p.desc.device = gpu;
         assert_same_bits(attend_tensors(&p), want, p.outputs);
     }
@@ -28,6 +28,29 @@ static void the_batch_and_the_size_of_the_gpu_change_no_bit(void **state) {
         assert_same_bits(attend_tensors(&alone), want, alone.outputs);
         want += alone.outputs;
     }
+}
+
+/* Whole, in segments, and in steps. Later keys score higher, so that states are rescaled. */
+static void where_the_keys_are_cut_changes_no_bit(void **state) {
+    enum { DIM = 8 };
+    static const int sizes[] = {1, 3, 132};
+    bool is_hopper = model_gpu.shared_bytes == H100;
+    int step = is_hopper ? 128 : 64, keys = 3 * WH_SEGMENT_STEPS * step - 5;
+    problem p = gpu_problem(
+        (wh_attention_desc){
+            .heads = 17, .kv_heads = 1, .head_dim = DIM, .queries = 1, .keys = keys},
+        TYPE);
+    for (int key = 0; key < keys; key += 300) set_elements(p.k, key * DIM, DIM, key / 300.0);
+    const float *want = NULL;
+    for (int i = 0; i < COUNT(sizes); i++) {
+        use_gpu(sizes[i], model_gpu.shared_bytes);
+        p.desc.device = gpu;
+        assert_int_equal(work_of(&p.desc).states, ((int[]){0, 3, 3 * WH_SEGMENT_STEPS}[i]) * 17);
+        const float *out = attend_tensors(&p);
+        if (want) assert_same_bits(out, want, p.outputs);
+        want = out;
+    }
+    assert_accurate(&p);
 }
 
 static const float *attend_cached(const problem *p, wh_sequence **sequences) {
@@ -66,7 +89,7 @@ static void chunking_changes_no_bit_in_a_cache_with_a_window(void **state) {
 
 /* Each sequence is a fork of the one before it, cut in the middle of a page. */
 static void forks_that_share_pages_change_no_bit(void **state) {
-    static const int32_t keys[] = {1700, 1650, 1100, 700}, shared[] = {0, 1600 + 9, 1030, 520};
+    static const int32_t keys[] = {4300, 4250, 2100, 2048}, shared[] = {0, 4100 + 9, 2060, 2048};
     problem p = gpu_problem((wh_attention_desc){.batch = 4,
                                                 .heads = 6,
                                                 .kv_heads = 2,
@@ -120,15 +143,17 @@ static void a_large_batch_gives_each_sequence_its_own_value(void **state) {
         (wh_attention_desc){.batch = BATCH, .heads = 1, .head_dim = 8, .queries = 1, .keys = 1},
         TYPE);
     const float *out = attend_tensors(&p);
-    assert_true(model_gpu.launches > 3);
-    for (int i = 0; i < BATCH * 8; i++) assert_true(out[i] == element(p.v.data, TYPE, i));
+    assert_true(model_gpu.launches > 2);
+    for (int i = 0; i < BATCH * 8; i++)
+        assert_true(round_to(TYPE, out[i]) == element(p.v.data, TYPE, i));
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ON_GPU(the_batch_and_the_size_of_the_gpu_change_no_bit),
+        ON_EACH_GPU(the_batch_and_the_size_of_the_gpu_change_no_bit),
+        ON_EACH_GPU(where_the_keys_are_cut_changes_no_bit),
         ON_GPU(chunking_changes_no_bit_in_a_cache_with_a_window),
-        ON_GPU(forks_that_share_pages_change_no_bit),
+        ON_EACH_GPU(forks_that_share_pages_change_no_bit),
         ON_GPU(a_16_bit_output_is_the_f32_output_rounded),
         ON_GPU(a_large_batch_gives_each_sequence_its_own_value),
     };

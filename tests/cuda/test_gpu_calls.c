@@ -1,5 +1,4 @@
 /* Graphs, plans, failures and refusals on a GPU. */
-#include "attention/plan.h"
 #include "gpu_support.h"
 #include "writehead/snapshot.h"
 
@@ -36,39 +35,38 @@ static void a_captured_step_replays_on_new_data(void **state) {
     model_destroy_graph();
 }
 
+/* The page table is too long to travel with the kernels that use it. */
 static void each_launch_is_checked(void **state) {
     static const char *const names[] = {"the upload kernel", "the attend kernel",
                                         "the merge kernel"};
-    problem p = gpu_problem(small, TYPE);
+    problem p = gpu_problem(
+        (wh_attention_desc){.heads = 1, .head_dim = 8, .queries = 1, .keys = 50000}, TYPE);
+    wh_pages pages = poisoned_pages(&p);
     for (int i = 0; i < COUNT(names); i++) {
         model_gpu.failing_launch = model_gpu.launches + 1 + i;
-        assert_fails(try(&p), WH_DEVICE, names[i]);
+        assert_fails(try_on(&p, &(wh_kv){.pages = &pages}), WH_DEVICE, names[i]);
     }
-    wh_pages pages = poisoned_pages(&p);
-    model_gpu.failing_launch = model_gpu.launches + 2;
+    model_gpu.failing_launch = model_gpu.launches + 1;
     assert_fails(
         wh_pages_write(&pages, &(int32_t){0}, &(wh_new_tokens){.tokens = 1, .k = p.k, .v = p.v}),
         WH_DEVICE, "the write kernel");
 }
 
-/* The first blocks of a causal prefill see a few keys each, but each takes time to start. */
-static void a_prefill_gives_no_worker_a_long_run_of_small_tasks(void **state) {
+static void only_keys_that_would_leave_the_gpu_idle_are_cut(void **state) {
     (void)state;
     use_gpu(132, H100);
-    wh_attention_desc desc = {.heads = 32,
-                              .kv_heads = 1,
-                              .head_dim = 128,
-                              .queries = 2048,
-                              .keys = 2048,
-                              .causal = true,
-                              .device = gpu};
-    wh_plan *plan;
-    assert_ok(wh_plan_create(&plan));
-    assert_ok(wh_plan_prepare(plan, &desc, NULL));
-    assert_int_equal(plan->share_count, 2 * 132);
-    for (int i = 1; i < plan->share_count; i++)
-        assert_in_range(plan->share_ends[i] - plan->share_ends[i - 1], 1, 10);
-    wh_plan_destroy(plan);
+    wh_attention_desc desc = {
+        .heads = 32, .kv_heads = 1, .head_dim = 128, .queries = 1, .causal = true};
+    for (desc.keys = 1 << 13; desc.keys <= 1 << 23; desc.keys *= 2)
+        assert_in_range(work_of(&desc).division.tasks, 64, desc.keys / 128);
+    desc.queries = desc.keys = 4096;
+    assert_int_equal(work_of(&desc).states, 0);
+    for (desc.queries = 1, desc.keys = 1 << 19; desc.queries < 4000;
+         desc.queries += desc.queries / 3 + 1)
+        assert_in_range(work_of(&desc).states, 0, 4 * desc.keys);
+    desc.batch = 2, desc.query_counts = (int32_t[]){4096, 1},
+    desc.key_counts = (int32_t[]){4096, 1 << 19};
+    assert_int_equal(work_of(&desc).division.merged_rows, 32);
 }
 
 static void a_missing_or_unfit_gpu_is_named(void **state) {
@@ -146,7 +144,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         ON_GPU(a_captured_step_replays_on_new_data),
         ON_GPU(each_launch_is_checked),
-        ON_GPU(a_prefill_gives_no_worker_a_long_run_of_small_tasks),
+        ON_GPU(only_keys_that_would_leave_the_gpu_idle_are_cut),
+
         ON_GPU(a_missing_or_unfit_gpu_is_named),
         ON_GPU(what_the_kernels_lack_is_refused_by_name),
         ON_GPU(heads_that_do_not_fit_are_refused),

@@ -20,6 +20,8 @@ SHORT = [
 ]
 LONG = [
     (1, 32, 1, 1, 20000, 128, 128),
+    (1, 4, 2, 1, 300000, 64, 64),
+    (1, 8, 2, 2300, 4500, 128, 128),
     (8, 28, 4, 1, 2049, 128, 128),
     (300, 8, 2, 1, 65, 64, 64),
     (4, 8, 2, 1100, 1100, 64, 64),
@@ -87,8 +89,8 @@ def check_identical_bits(shape, place):
 
 def check_shared_prefix(place):
     """A ragged batch of forks, whose common pages are read once for all."""
-    _, (q, k, v) = inputs((3, 8, 2, 1, 1200, 64, 64), torch.bfloat16, place)
-    shared, counts = 1100, [100, 0, 7]
+    _, (q, k, v) = inputs((3, 8, 2, 1, 2200, 64, 64), torch.bfloat16, place)
+    shared, counts = 2100, [100, 0, 7]
     k[1:, :, :shared], v[1:, :, :shared] = k[0, :, :shared], v[0, :, :shared]
     with writehead.KVCache(2, 64, dtype="bf16", max_tokens=4096, device=place) as cache:
         cache.append(k[:1, :, :shared], v[:1, :, :shared])
@@ -96,6 +98,31 @@ def check_shared_prefix(place):
         cache.append(k[:, :, shared:], v[:, :, shared:], counts=counts)
         want = writehead.attention(q, k, v, key_counts=[shared + count for count in counts])
         assert torch.equal(cache.attend(q), want)
+
+
+def check_large_batch():
+    """More sequences than a grid's second dimension could number, each with one key."""
+    _, (q, k, v) = inputs((70000, 1, 1, 1, 1, 8, 8), torch.bfloat16, "cuda")
+    assert torch.equal(writehead.attention(q, k, v), v)
+
+
+def check_calls_in_a_chain():
+    """Each call's queries and newest key are the last one's output, which it may not read early."""
+    _, (q, k, v) = inputs((2, 8, 8, 1, 3000, 64, 64), torch.bfloat16, "cuda")
+
+    def chain(pause):
+        rows = q
+        with writehead.KVCache(8, 64, dtype="bf16", max_tokens=8192, device="cuda") as cache:
+            cache.append(k, v)
+            torch.cuda._sleep(10**7)  # So that the calls are all queued before the first runs.
+            for _ in range(20):
+                cache.append(rows, rows)
+                pause()
+                rows = cache.attend(rows, scale=30.0)
+                pause()
+            return rows.cpu()
+
+    assert torch.equal(chain(lambda: None), chain(torch.cuda.synchronize))
 
 
 def check_graph_and_stream():
@@ -127,5 +154,7 @@ if __name__ == "__main__":
     check_shared_prefix("cuda")
     if "--short" not in sys.argv:
         run(LONG, "cuda")
+        check_large_batch()
+        check_calls_in_a_chain()
         check_graph_and_stream()
     print("The GPU's results are right.")

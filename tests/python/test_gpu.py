@@ -56,8 +56,17 @@ def test_a_missing_driver_is_named():
         writehead.KVCache(1, 8, max_tokens=64, device="cuda:0")
 
 
-def test_the_benchmark_makes_its_row(on_model, monkeypatch):
-    times = iter([1e-3, *[4e-3] * 8])
-    monkeypatch.setattr(gpu_bench, "seconds_of", lambda run: (run(), next(times))[1])
-    row = gpu_bench.measure(Case("tiny", 1, 4, 1, 16, 16, 1, 125, 2), "cpu", 32e6)
-    assert (row[:2], row[-2:]) == (["tiny", "500.0"], ["4.00x", "50%"])
+def test_the_benchmark_compares_with_the_fastest_peer(on_model, monkeypatch):
+    seconds = {}
+
+    def time(run):
+        run()
+        return seconds.setdefault(run, 1e-3 * (1 + len(seconds)))
+
+    monkeypatch.setattr(gpu_bench, "replay_of", lambda run: lambda: None if seconds else run())
+    monkeypatch.setattr(gpu_bench, "median_seconds", time)
+    result = gpu_bench.measure(Case("tiny", 1, 4, 1, 16, 16, 1, 125, 2), "cpu")
+    page = gpu_bench.report({case.name: result for case in gpu_bench.CASES}, 32e6, "NVIDIA H100 X")
+    assert "| mla-8k | 500 | 1,000 | 1,500 | 2,000 |" in page
+    assert "| 4.00x | 50% |" in page
+    assert "| H100: small-batch MQA, against PyTorch | 2x | 4.00x (mqa-8k) | met |" in page

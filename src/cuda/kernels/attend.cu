@@ -1,182 +1,164 @@
-/* Runs a plan's tasks. A block of threads takes a share, and stages each task's keys through shared
- * memory several steps ahead of the arithmetic. */
+/* Runs a call's tasks. The blocks take the first ones in order, and then draw tickets for more. */
+#include "cuda/kernels/pipeline.cuh"
 #include "cuda/kernels/softmax.cuh"
 
 namespace {
 
-/* The keys that some row of a run sees, and those that all do. */
-struct spans {
-    wh_range some, all;
-};
+/* A multiplying thread's part in a task. */
+template <typename S> struct attending {
+    pipeline<S> &line;
+    seat<S> own;
+    const call_lists &lists = line.lists;
+    const wh_attend_launch &a = lists.a;
+    const task &t = line.t;
+    wh_range seen[2];
+    row_states<S> states;
 
-DEVICE int least(int a, int b) { return a < b ? a : b; }
-DEVICE int most(int a, int b) { return a > b ? a : b; }
+    DEVICE bool has_row(int half) const { return own.row(half) < t.rows; }
 
-DEVICE spans spans_of(const wh_block_row *rows, int first, int end) {
-    spans s = {{INT32_MAX, 0}, {0, INT32_MAX}};
-    for (int r = first + lane_number(); r < end; r += WH_WARP) {
-        wh_range keys = rows[r].keys;
-        s.all = {most(s.all.begin, keys.begin), least(s.all.end, keys.end)};
-        if (keys.begin < keys.end)
-            s.some = {least(s.some.begin, keys.begin), most(s.some.end, keys.end)};
-    }
-    UNROLLED_FOR (int bit = 1; bit < WH_WARP; bit *= 2) {
-        s.some = {least(s.some.begin, exchange(s.some.begin, bit)),
-                  most(s.some.end, exchange(s.some.end, bit))};
-        s.all = {most(s.all.begin, exchange(s.all.begin, bit)),
-                 least(s.all.end, exchange(s.all.end, bit))};
-    }
-    if (s.some.end == 0) s.some.begin = 0;
-    return s;
-}
-
-DEVICE wh_block_row *block_rows() { return (wh_block_row *)shared_memory(); }
-
-/* Describes the task's rows in shared memory, and starts copying their queries there. */
-template <typename S>
-DEVICE void load_rows(const wh_attend_launch &a, const wh_task *task, const wh_block *block) {
-    barrier();
-    if (thread_number() < S::ROWS) {
-        wh_block_row row = {};
-        if (thread_number() < block->rows) row = describe_row(a, block, thread_number());
-        row.keys = {most(row.keys.begin, task->begin), least(row.keys.end, task->end)};
-        block_rows()[thread_number()] = row;
-    }
-    barrier();
-    copy_rows<2 * S::KEY_WIDTH>(a, shared_memory() + a.shared.queries,
-                                (int)wh_round_up(block->rows, S::WARP_ROWS), 2 * a.head.head_dim,
-                                [](int row) { return block_rows()[row].query; });
-}
-
-/* The steps in flight. */
-template <typename S> struct pipeline {
-    step_source<S> source;
-    int stage; /* that of the next step */
-
-    DEVICE char *memory_of(int index) const {
-        const wh_shared_layout &s = source.a.shared;
-        return shared_memory() + s.stages + index * s.stage_bytes;
+    /* A row past the last takes its place. */
+    DEVICE wh_place place_of(int half) const {
+        return lists.place_of(t.party, t.kv_head, t.first_row + least(own.row(half), t.rows - 1));
     }
 
-    DEVICE void fill(int start) {
-        ROLLED_FOR (int i = 0; i < source.a.shared.stage_count - 1; i++)
-            source.fetch(memory_of(i), start + i * S::STEP);
-        stage = 0;
+    DEVICE void arrive(int step) {
+        line.template arrive<S::HOPPER ? WAITS : COPIES>(step, [&](int key) {
+            UNROLLED_FOR (int half = 0; half < 2; half++)
+                if (key >= seen[half].begin && key < seen[half].end) states.of_row[half].sum = NAN;
+        });
+        if constexpr (!S::HOPPER) line.fetch_ahead(step);
     }
 
-    /* The keys of the step at `start`. The stage of the one before is free past the barrier. */
-    DEVICE char *next(int start) {
-        static_assert(WH_MOST_STAGES == 4, "there is a wait for each count of stages");
-        const wh_shared_layout &s = source.a.shared;
-        if (s.stage_count == 4) await_copies<2>();
-        else if (s.stage_count == 3) await_copies<1>();
-        else await_copies<0>();
-        barrier();
-        source.fetch(memory_of((stage ? stage : s.stage_count) - 1),
-                     start + (s.stage_count - 1) * S::STEP);
-        char *arrived = memory_of(stage);
-        stage = stage + 1 == s.stage_count ? 0 : stage + 1;
-        if (!source.is_coded()) return arrived;
-        source.decode(shared_memory() + s.decoded, arrived, start);
-        barrier();
-        return shared_memory() + s.decoded;
+    /* A group that lags meets the other as that one begins its products, so that each one's
+     * softmax goes with the other's products. */
+    DEVICE void take_step(int step, bool lags) {
+        int start = line.start_of(step);
+        if (S::LATENT) arrive(step); /* its one tile serves both products */
+        score_tiles<S> scores;
+        score<S>(scores, own, S::keys(line.stage));
+        if (lags) arrive(step + 1);
+        if (a.head.softcap != 0) cap<S>(scores, a.head);
+        if (start < t.common_keys.begin || start + S::STEP > t.common_keys.end)
+            hide<S>(scores, seen, start);
+        step_weights<S> weights(scores, a.head.scale_log2);
+        if (!S::LATENT && !lags) arrive(step + 1);
+        states.add(weights, own, S::values(line.stage));
     }
-};
 
-/* Every thread comes here, but a warp whose rows see none of the step does no arithmetic. */
-template <typename S>
-DEVICE void attend_step(const wh_attend_launch &a, warp_rows<S> &rows, char *keys, int start,
-                        const spans &block, wh_range own) {
-    int end = start + S::STEP;
-    bool *spoilt = nullptr;
-    if (most(start, block.some.begin) < block.all.begin ||
-        least(end, block.some.end) > block.all.end) {
-        spoilt = (bool *)(shared_memory() + a.shared.spoilt);
-        take_out_non_finite<S>(keys + a.shared.values, spoilt);
-        barrier();
+    /* The states of a whole task's segments so far wait in its carry. */
+    DEVICE void carry_on(bool is_first, bool is_last) {
+        if (own.warp_row() >= t.rows) return;
+        quad *carry =
+            (quad *)a.carries + block_number() * (S::CARRY_FLOATS / WH_QUAD) + thread_number();
+        if (!is_first) states.follow(carry);
+        if (!is_last) states.save(carry);
     }
-    if (start >= own.end || end <= own.begin) return;
-    typename warp_rows<S>::score_tiles scores = {};
-    rows.score(scores, shared_memory() + a.shared.queries, keys);
-    if (a.head.softcap != 0) rows.cap(scores, a.head);
-    if (start < block.all.begin || end > block.all.end)
-        rows.hide(scores, block_rows(), start, spoilt);
-    rows.weigh(scores, a.head.scale_log2);
-    rows.add_values(scores, keys + a.shared.values);
-}
 
-/* This block of threads' states, under those for which `waiting` has a bit. */
-DEVICE float *stack_top(const wh_attend_launch &a, unsigned waiting) {
-    return a.stacks + block_number() * a.stack_floats +
-           count_bits(waiting) * a.plan.most_rows * wh_state_floats(a.head.value_dim);
-}
-
-DEVICE float *partials_of(const wh_attend_launch &a, const wh_task *task) {
-    return a.plan.partials + task->partial * wh_state_floats(a.head.value_dim);
-}
-
-/* Segments are folded along the plan's tree: `waiting` has a bit for each level at which a left
- * half lies on the stack. */
-template <typename S>
-DEVICE void attend_task(const wh_attend_launch &a, const wh_task *task, const wh_block *block) {
-    int count = block->rows, first = warp_rows<S>::first_row();
-    spans seen = spans_of(block_rows(), 0, count);
-    wh_range own = spans_of(block_rows(), first, least(first + S::WARP_ROWS, count)).some;
-    const wh_kv_tiles *tiles = a.tiles + (wh_place_of(&a.plan, block, 0).member - a.plan.members);
-    pipeline<S> steps = {{a, tiles, block->kv_head, seen.some}};
-    int start = seen.some.begin & -S::STEP;
-    steps.fill(start);
-    warp_rows<S> rows;
-    for (unsigned waiting = 0;;) {
-        rows.clear();
-        unsigned segment = start / WH_SEGMENT, level = 1;
-        for (int end = least((segment + 1) * WH_SEGMENT, seen.some.end); start < end;
-             start += S::STEP)
-            attend_step<S>(a, rows, steps.next(start), start, seen, own);
-        rows.end_segment();
-        bool is_last = start >= seen.some.end;
-        for (; is_last ? waiting : segment & level; level *= 2) {
-            if (!(waiting & level)) continue;
-            waiting &= ~level;
-            rows.template meet<false>(a.head, stack_top(a, waiting), count);
-        }
-        if (is_last) break;
-        rows.template meet<true>(a.head, stack_top(a, waiting), count);
-        waiting |= level;
+    DEVICE void store_states(int start) const {
+        float *state = lists.state_of(t.party, t.kv_head, t.first_row + own.row(0), start);
+        UNROLLED_FOR (int half = 0; half < 2; half++)
+            if (has_row(half))
+                states.store(half, state + 8 * half * wh_stored_state_floats(a.head.value_dim), own,
+                             a.head.value_dim);
     }
-    if (task->partial < 0) rows.finish(a, block_rows(), count);
-    else rows.template meet<true>(a.head, partials_of(a, task), count);
-    await_copies<0>();
-}
 
-template <typename S> KERNEL(2) attend(ARGUMENT(wh_attend_launch) a) {
-    const wh_plan &plan = a.plan;
-    for (int share = block_number(); share < plan.share_count; share += block_count()) {
-        for (int t = share ? plan.share_ends[share - 1] : 0; t < plan.share_ends[share]; t++) {
-            const wh_task *task = &plan.tasks[t];
-            const wh_block *block = &plan.blocks[task->block];
-            load_rows<S>(a, task, block);
-            attend_task<S>(a, task, block);
+    DEVICE void take_steps() {
+        constexpr int LEAST_LAGGING_STEPS = 3;
+        UNROLLED_FOR (int half = 0; half < 2; half++)
+            seen[half] = common(lists.keys_seen(place_of(half)), t.keys);
+        bool lags = S::HOPPER && S::SPLIT == 1 && !S::CODED && own.group() &&
+                    line.steps >= LEAST_LAGGING_STEPS;
+        if constexpr (S::HOPPER) await_earlier_kernels();
+        else line.template copy_through<COPIES>(-1);
+        states = {};
+        if (!S::LATENT) arrive(0);
+        int state_keys = t.is_whole ? S::STEP * WH_SEGMENT_STEPS : 1 << a.division.state_shift;
+        for (int step = 0;; states = {}) {
+            int start = line.start_of(step);
+            int end = least(line.steps, step + (state_keys - (start & (state_keys - 1))) / S::STEP);
+            do take_step(step, lags);
+            while (++step < end);
+            if (S::LATENT && step == line.steps)
+                line.template arrive<S::HOPPER ? WAITS : COPIES>(step);
+            if (t.is_whole) carry_on(start == line.first_key, step == line.steps);
+            else store_states(start);
+            if (step == line.steps) return;
         }
     }
+
+    /* Warps with nothing to multiply copy if all do, and on Hopper help to decode. */
+    DEVICE void stand_by() {
+        if constexpr (!S::HOPPER || S::IS_HELPED) {
+            line.template copy_through<S::HOPPER ? HELPS : COPIES>(line.last());
+        } else {
+            await_earlier_kernels();
+            ROLLED_FOR (int step = 0; step <= line.last(); step++)
+                line.template arrive<WAITS>(step);
+        }
+    }
+
+    DEVICE void run() {
+        if (line.steps && (S::HOPPER ? own.group_row() : own.warp_row()) < t.rows) take_steps();
+        else stand_by(), states = {};
+        UNROLLED_FOR (int half = 0; half < 2; half++)
+            if (t.is_whole && has_row(half))
+                states.finish(half, a, place_of(half), own.first_column() + own.pair());
+    }
+};
+
+template <typename S, typename Role> DEVICE void take_tasks(const wh_attend_launch &a, Role role) {
+    call_lists lists = {a};
+
+    for (int index = block_number(), stage = 0; index < a.division.tasks;
+         index = uniform(S::next_task())) {
+        pipeline<S> line(lists, index, stage);
+        role(line);
+        stage = line.stage;
+    }
+}
+
+template <typename S> DEVICE void take_role(const wh_attend_launch &a) {
+    seat<S> own;
+    if constexpr (S::HOPPER) {
+        if (own.group() == 2) {
+            give_registers<S::COPIER_REGISTERS>();
+            return take_tasks<S>(
+                a, [](pipeline<S> &line) { line.template copy_through<COPIES>(line.last()); });
+        }
+        take_registers<S::MULTIPLIER_REGISTERS>();
+    }
+    take_tasks<S>(a, [&](pipeline<S> &line) { attending<S>{line, own}.run(); });
+}
+
+template <typename S>
+KERNEL(HAS_CODE(S::HOPPER) ? S::THREADS : 1)
+attend(ARGUMENT(wh_attend_launch) a) {
+    if constexpr (HAS_CODE(S::HOPPER)) take_role<S>(a);
+}
+
+template <bool CODED, bool HOPPER, int WIDTH> wh_attend_kernel built_for() {
+    using S = sizes<WH_F16, CODED, HOPPER, WIDTH>;
+    return {(const void *)attend<S>,
+            (const void *)attend<sizes<WH_BF16, CODED, HOPPER, WIDTH>>,
+            CODED,
+            HOPPER,
+            WIDTH,
+            S::VALUE_WIDTH,
+            S::ROWS,
+            S::STEP,
+            S::THREADS,
+            S::SHARED_BYTES,
+            S::CARRY_FLOATS};
 }
 
 } // namespace
 
-#define BUILT_FOR(key_width, value_width, row_tiles)                                               \
-    {                                                                                              \
-        (const void *)attend<sizes<WH_F16, key_width, value_width, row_tiles>>,                    \
-            (const void *)attend<sizes<WH_BF16, key_width, value_width, row_tiles>>, key_width,    \
-            value_width, sizes<WH_F16, key_width, value_width, row_tiles>::ROWS,                   \
-            sizes<WH_F16, key_width, value_width, row_tiles>::STEP                                 \
-    }
+#define EACH_WIDTH(...)                                                                            \
+    built_for<__VA_ARGS__, 64>(), built_for<__VA_ARGS__, 128>(), built_for<__VA_ARGS__, 256>(),    \
+        built_for<__VA_ARGS__, 576>()
 
-const wh_attend_kernel wh_attend_kernels[] = {
-    BUILT_FOR(64, 64, 1),
-    BUILT_FOR(64, 64, 2),
-    BUILT_FOR(128, 128, 1),
-    BUILT_FOR(128, 128, 2),
-    BUILT_FOR(256, 256, 1),
-    BUILT_FOR(576, 512, 1),
-    {},
-};
+const wh_attend_kernel wh_attend_kernels[] = {EACH_WIDTH(false, false),
+                                              EACH_WIDTH(false, true),
+                                              EACH_WIDTH(true, false),
+                                              EACH_WIDTH(true, true),
+                                              {}};

@@ -1,85 +1,111 @@
-/* Puts together the rows that several tasks had a part in. A warp takes a strip of one row. */
+/* Puts together the rows that several tasks had a part in. A thread takes a quad of one row's
+ * columns in one segment at a time, and those of the first way then fold the ways' segments. */
+#include "cuda/kernels/rows.cuh"
 #include "cuda/kernels/states.cuh"
 
 namespace {
 
-constexpr int LANE_COLUMNS = WH_MERGE_STRIP / WH_WARP;
-
-struct alignas(WH_CHUNK) columns {
-    float x[LANE_COLUMNS];
-};
-
 struct node {
-    int segment;
-    float largest, sum;
-    columns values;
+    totals of_row;
+    quad values = {};
+
+    DEVICE void add(const node &right) {
+        folding fold;
+        of_row = fold.join(of_row, right.of_row);
+        values = fold(values, right.values);
+    }
 };
 
-/* Folds nodes of the segment tree that arrive from right to left. */
-struct folder {
-    float scale_log2;
+static_assert(sizeof(node) == WH_MERGE_SHARED_BYTES / WH_MERGE_THREADS, "each thread has a node");
+
+/* A quad of a row, and the stored states of one of its segments. */
+struct merging {
+    const call_lists &lists;
+    const wh_attend_launch &a = lists.a;
+    const wh_party_work *party;
+    int kv_head, row, column;
+    wh_place place;
+    wh_range seen;
+
+    const float *first_state;
+    int64_t stride;
     int count;
-    node nodes[32];
 
-    DEVICE void fold_top() {
-        node left = nodes[--count], &right = nodes[count - 1];
-        folding fold(left.largest, right.largest, scale_log2);
-        right = {left.segment, fold.largest, fold(left.sum, right.sum), right.values};
-        UNROLLED_FOR (int i = 0; i < LANE_COLUMNS; i++)
-            right.values.x[i] = fold(left.values.x[i], right.values.x[i]);
+    DEVICE merging(const call_lists &call, int merged_row, int first_column)
+        : lists(call), column(first_column) {
+        party =
+            lists.party_with(merged_row, [](const wh_party_work &p) { return p.first_merged_row; });
+        unsigned within = merged_row - party->first_merged_row;
+        kv_head = within / party->rows, row = party->first_row + within % party->rows;
+        place = lists.place_of(party, kv_head, row);
+        seen = lists.keys_seen(place);
     }
 
-    DEVICE void add(const node &next) {
-        if (next.sum == 0 && count) return;
-        while (count > 1 &&
-               wh_tree_joins(nodes[count - 2].segment, nodes[count - 1].segment, next.segment))
-            fold_top();
-        nodes[count++] = next;
+    DEVICE int segment_keys() const { return WH_SEGMENT_STEPS << a.division.step_shift; }
+
+    DEVICE void find_segment(int start) {
+        wh_range keys = common(seen, {start, start + segment_keys()});
+        const wh_party_work *holder = party;
+        while (holder->parent >= 0 && start < holder->keys.begin)
+            holder = lists.parties() + holder->parent;
+        int shift = a.division.state_shift;
+        count = keys.begin < keys.end ? ((keys.end - 1) >> shift) - (keys.begin >> shift) + 1 : 0;
+        first_state = count ? lists.state_of(holder, kv_head, row, keys.begin) : nullptr;
+        stride = (int64_t)holder->rows * wh_stored_state_floats(a.head.value_dim);
+    }
+
+    DEVICE node state(int i) const {
+        const float *at = first_state + i * stride;
+        return {*(const totals *)at, *(const quad *)(at + WH_STATE_HEAD + column)};
+    }
+
+    /* All are read first, so that their trips to memory overlap. */
+    DEVICE node fold_segment() const {
+        if (count <= 1) return count ? state(0) : node{};
+        node steps[WH_SEGMENT_STEPS];
+        UNROLLED_FOR (int i = 0; i < WH_SEGMENT_STEPS; i++)
+            if (i < count) steps[i] = state(i);
+        UNROLLED_FOR (int i = 1; i < WH_SEGMENT_STEPS; i++) steps[0].add(steps[i]);
+        return steps[0];
+    }
+
+    DEVICE void finish(const node &whole) const {
+        finishing out(a, place, (column & -16) + column % 16 / 2, whole.of_row);
+        auto pair = [&](int n, int i) { return whole.values.x[2 * n + i]; };
+        if (a.out.type == WH_F16) out.write<WH_F16, 2, 8>(pair);
+        else out.write<WH_BF16, 2, 8>(pair);
     }
 };
 
-/* Several nodes are read at once, so that their trips to memory overlap. */
-DEVICE void add_block(const wh_attend_launch &a, const wh_block *block, int row, int column,
-                      folder &f) {
-    constexpr int AT_ONCE = 8;
-    for (int last = block->tasks - 1; last >= 0; last -= AT_ONCE) {
-        node nodes[AT_ONCE];
-        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++) {
-            const wh_task *task = &a.plan.tasks[block->first_task + wh_max(last - i, 0)];
-            const float *state = a.plan.partials + (task->partial + row - block->first_row) *
-                                                       wh_state_floats(a.head.value_dim);
-            nodes[i] = {task->begin / WH_SEGMENT, state[WH_STATE_MAX], state[WH_STATE_SUM],
-                        *(const columns *)(state + WH_STATE_VALUES + column)};
+DEVICE node fold_row(merging &m, int way, int lanes) {
+    const wh_attend_launch &a = m.a;
+    int ways = a.division.merge_ways, segment = m.segment_keys();
+    node *nodes = (node *)shared_memory(), whole;
+    for (int start = m.seen.begin & -segment;;) {
+        m.find_segment(start + way * segment);
+        await_earlier_kernels();
+        nodes[thread_number()] = m.fold_segment();
+        start = least(start + ways * segment, WH_MAX_TOKENS);
+        bool has_more = barrier_any(start < m.seen.end);
+        if (way == 0) {
+            for (int w = 0; w < ways; w++) whole.add(nodes[w * lanes + thread_number()]);
         }
-        UNROLLED_FOR (int i = 0; i < AT_ONCE; i++)
-            if (i <= last) f.add(nodes[i]);
+        barrier();
+        if (!has_more) return whole;
     }
 }
 
-DEVICE void merge_columns(const wh_attend_launch &a, const wh_block *block, int r, int column) {
-    const wh_plan &plan = a.plan;
-    wh_block_row described = describe_row(a, block, r);
-    int row = block->first_row + r;
-    folder f;
-    f.scale_log2 = a.head.scale_log2, f.count = 0;
-    for (int p = block->party; p >= 0; p = plan.parties[p].parent)
-        add_block(a, wh_block_holding(&plan, p, block->kv_head, row), row, column, f);
-    while (f.count > 1) f.fold_top();
-    node whole = f.nodes[0];
-    finishing write(a, described, column, whole.largest, whole.sum);
-    UNROLLED_FOR (int i = 0; i < LANE_COLUMNS; i += 2)
-        write(i, whole.values.x[i], whole.values.x[i + 1]);
-}
+KERNEL(WH_MERGE_THREADS) merge(ARGUMENT(wh_attend_launch) a) {
+    call_lists lists = {a};
 
-KERNEL(1) merge(ARGUMENT(wh_attend_launch) a) {
-    const wh_plan &plan = a.plan;
-    int strips = wh_merge_strips(a.head.value_dim), each = plan.most_merged_rows * strips;
-    for (int64_t i = block_number() * WH_WARPS + warp_number(); i < plan.merge_count * each;
-         i += block_count() * WH_WARPS) {
-        const wh_block *block = &plan.blocks[plan.merges[i / each]];
-        int strip = i % each, r = strip / strips;
-        int column = strip % strips * WH_MERGE_STRIP + lane_number() * LANE_COLUMNS;
-        if (r < block->rows && column < a.head.value_dim) merge_columns(a, block, r, column);
+    int lanes = WH_MERGE_THREADS / a.division.merge_ways, way = thread_number() / lanes;
+    int quads = wh_state_quads(a.head.value_dim);
+    int64_t total = (int64_t)a.division.merged_rows * quads;
+    for (int64_t first = block_number() * lanes; first < total; first += block_count() * lanes) {
+        int64_t own = first + thread_number() % lanes, i = wh_min(own, total - 1);
+        merging m(lists, i / quads, i % quads * WH_QUAD);
+        node whole = fold_row(m, way, lanes);
+        if (way == 0 && own < total) m.finish(whole);
     }
 }
 

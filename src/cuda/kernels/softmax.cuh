@@ -1,178 +1,129 @@
-/* out = softmax(Q K^T) V for one warp's rows, a step of keys at a time.
- *
- * A lane holds, of each 16 x 8 tile of a product, rows group and group + 8 at columns 2 place and
- * 2 place + 1. A step that a row does not see changes none of its bits. */
+/* out = softmax(Q K^T) V for one warp's rows, a step of keys at a time. */
 #ifndef WH_CUDA_SOFTMAX_CUH
 #define WH_CUDA_SOFTMAX_CUH
 
+#include "cuda/kernels/products.cuh"
 #include "cuda/kernels/states.cuh"
-#include "cuda/kernels/steps.cuh"
 
-template <typename S> struct warp_rows {
-    static constexpr int M = S::ROW_TILES, KEY_TILES = S::STEP / 8, VALUE_TILES = S::COLUMNS / 8;
-    typedef float score_tiles[M][KEY_TILES][4];
+/* Scores stay unscaled until the exponential. */
+template <typename S> DEVICE void cap(score_tiles<S> &scores, const wh_head &head) {
+    float limit = head.softcap / head.scale, inverse = 1 / limit;
+    UNROLLED_FOR (int n = 0; n < S::STEP / 8; n++)
+        UNROLLED_FOR (int i = 0; i < 4; i++) scores[n][i] = tanhf(scores[n][i] * inverse) * limit;
+}
 
-    float largest[M][2], sum[M][2]; /* within a segment, each lane sums only its own keys */
-    float values[M][VALUE_TILES][4];
-
-    static DEVICE int first_row() { return warp_number() / S::SPLIT * S::WARP_ROWS; }
-    static DEVICE int first_column() { return warp_number() % S::SPLIT * S::COLUMNS; }
-    static DEVICE int row_of(int m, int half) {
-        return first_row() + 16 * m + 8 * half + lane_number() / 4;
+template <typename S>
+DEVICE void hide(score_tiles<S> &scores, const wh_range (&seen)[2], int start) {
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
+        int first = start + seat<S>::pair() + i % 2;
+        int begin = seen[i / 2].begin - first, end = seen[i / 2].end - first;
+        UNROLLED_FOR (int n = 0; n < S::STEP / 8; n++)
+            if (8 * n < begin || 8 * n >= end) scores[n][i] = -INFINITY;
     }
-    static DEVICE int column_in(int tile) { return 8 * tile + lane_number() % 4 * 2; }
+}
 
-    DEVICE void clear() {
-        UNROLLED_FOR (int m = 0; m < M; m++) {
-            UNROLLED_FOR (int half = 0; half < 2; half++)
-                largest[m][half] = -INFINITY, sum[m][half] = 0;
-            UNROLLED_FOR (int n = 0; n < VALUE_TILES; n++)
-                UNROLLED_FOR (int i = 0; i < 4; i++) values[m][n][i] = 0;
+/* One step's softmax. Two tiles of scores lie in the lanes as one left-hand operand does. */
+template <typename S> struct step_weights {
+    weight_tiles<S> tiles;
+    totals of_row[2];
+
+    /* A scaled maximum that is this large is rounded so coarsely that its own weight would be far
+     * from 1, so its row's scores are first brought down. */
+    static DEVICE void level(score_tiles<S> &scores, const float (&largest)[2],
+                             float (&shifts)[2]) {
+        constexpr float COARSE = 256;
+        if (!any_lane(fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > COARSE)) return;
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
+            if (fabsf(shifts[half]) <= COARSE) continue;
+            UNROLLED_FOR (int n = 0; n < S::STEP / 8; n++)
+                UNROLLED_FOR (int i = 0; i < 2; i++) scores[n][2 * half + i] -= largest[half];
+            shifts[half] = 0;
         }
     }
 
-    /* scores = Q K^T */
-    static DEVICE void score(score_tiles &scores, const char *queries, const char *keys) {
-        int lane = lane_number();
-        queries += (first_row() + lane % 16) * S::PITCH + lane / 16 * WH_CHUNK;
-        keys += (lane / 16 * 8 + lane % 8) * S::PITCH + lane / 8 % 2 * WH_CHUNK;
-        UNROLLED_FOR (int at = 0; at < 2 * S::KEY_WIDTH; at += 2 * WH_CHUNK) {
-            uint32_t q[M][4], k[4];
-            UNROLLED_FOR (int m = 0; m < M; m++)
-                load_matrices(q[m], queries + 16 * m * S::PITCH + at);
-            UNROLLED_FOR (int n = 0; n < KEY_TILES; n += 2) {
-                load_matrices(k, keys + 8 * n * S::PITCH + at);
-                UNROLLED_FOR (int m = 0; m < M; m++) {
-                    mma<S::TYPE>(scores[m][n], q[m], k[0], k[1]);
-                    mma<S::TYPE>(scores[m][n + 1], q[m], k[2], k[3]);
-                }
-            }
+    DEVICE step_weights(score_tiles<S> &scores, float scale_log2) {
+        float parts[4], largest[2], shifts[2];
+        UNROLLED_FOR (int n = 0; n < S::STEP / 8; n++)
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                parts[i] = n ? fmaxf(parts[i], scores[n][i]) : scores[n][i];
+        UNROLLED_FOR (int half = 0; half < 2; half++)
+            largest[half] = fmaxf(parts[2 * half], parts[2 * half + 1]);
+        UNROLLED_FOR (int bit = 1; bit < 4; bit *= 2)
+            UNROLLED_FOR (float &x : largest) x = fmaxf(x, exchange(x, bit));
+        UNROLLED_FOR (int half = 0; half < 2; half++) {
+            of_row[half].shift = largest[half] * scale_log2;
+            shifts[half] = finite_shift(of_row[half].shift);
         }
-    }
-
-    /* Scores stay unscaled until the exponential. */
-    static DEVICE void cap(score_tiles &scores, const wh_head &head) {
-        float limit = head.softcap / head.scale, inverse = 1 / limit;
-        UNROLLED_FOR (int m = 0; m < M; m++)
-            UNROLLED_FOR (int n = 0; n < KEY_TILES; n++)
-                UNROLLED_FOR (int i = 0; i < 4; i++)
-                    scores[m][n][i] = tanhf(scores[m][n][i] * inverse) * limit;
-    }
-
-    /* spoilt may be NULL. */
-    static DEVICE void hide(score_tiles &scores, const wh_block_row *rows, int start,
-                            const bool *spoilt) {
-        UNROLLED_FOR (int m = 0; m < M; m++) {
-            UNROLLED_FOR (int i = 0; i < 4; i++) {
-                wh_range seen = rows[row_of(m, i / 2)].keys;
-                UNROLLED_FOR (int n = 0; n < KEY_TILES; n++) {
-                    int key = column_in(n) + i % 2;
-                    if (spoilt && spoilt[key]) scores[m][n][i] = NAN;
-                    if (start + key < seen.begin || start + key >= seen.end)
-                        scores[m][n][i] = -INFINITY;
-                }
-            }
-        }
-    }
-
-    DEVICE void scale_row(int m, int half, float factor) {
-        sum[m][half] *= factor;
-        UNROLLED_FOR (int n = 0; n < VALUE_TILES; n++)
-            UNROLLED_FOR (int i = 0; i < 2; i++) values[m][n][2 * half + i] *= factor;
-    }
-
-    /* Turns scores into weights, in place. */
-    DEVICE void weigh(score_tiles &scores, float scale_log2) {
-        UNROLLED_FOR (int m = 0; m < M; m++) {
+        level(scores, largest, shifts);
+        UNROLLED_FOR (int n = 0; n < S::STEP / 8; n++) {
             UNROLLED_FOR (int half = 0; half < 2; half++) {
-                float before = largest[m][half], most = before;
-                UNROLLED_FOR (int n = 0; n < KEY_TILES; n++)
-                    most = fmaxf(most, fmaxf(scores[m][n][2 * half], scores[m][n][2 * half + 1]));
-                most = fmaxf(most, exchange(most, 1));
-                most = largest[m][half] = fmaxf(most, exchange(most, 2));
-                float shift = shift_for(most);
-                if (any_lane(most != before))
-                    scale_row(m, half, exp2_of((before - shift) * scale_log2));
-                UNROLLED_FOR (int n = 0; n < KEY_TILES; n++) {
-                    UNROLLED_FOR (int i = 2 * half; i < 2 * half + 2; i++) {
-                        scores[m][n][i] = exp2_of((scores[m][n][i] - shift) * scale_log2);
-                        sum[m][half] += scores[m][n][i];
-                    }
-                }
+                float x = exp2_of(fmaf(scores[n][2 * half], scale_log2, -shifts[half]));
+                float y = exp2_of(fmaf(scores[n][2 * half + 1], scale_log2, -shifts[half]));
+                of_row[half].sum += x + y;
+                tiles[n / 2][n % 2 * 2 + half] = pack<S::TYPE>(x, y);
             }
+        }
+        UNROLLED_FOR (int bit = 1; bit < 4; bit *= 2)
+            UNROLLED_FOR (totals &row : of_row) row.sum += exchange(row.sum, bit);
+    }
+};
+
+/* A lane's part of two rows' states. */
+template <typename S> struct row_states {
+    static constexpr int TILES = S::COLUMNS / 8;
+
+    totals of_row[2];
+    float values[TILES][4];
+
+    /* Folds in a step: its weights, times its values. Scaling by 1 would change nothing. */
+    DEVICE void add(const step_weights<S> &step, seat<S> own, char *rows) {
+        folding fold[2];
+        UNROLLED_FOR (int half = 0; half < 2; half++)
+            of_row[half] = fold[half].join(of_row[half], step.of_row[half]);
+        if (any_lane(fold[0].left_factor != 1 || fold[1].left_factor != 1))
+            UNROLLED_FOR (int n = 0; n < TILES; n++)
+                UNROLLED_FOR (int i = 0; i < 4; i++) values[n][i] *= fold[i / 2].left_factor;
+        weigh_values<S>(step.tiles, own, rows, [&](int n, const float(&sums)[4]) {
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                values[n][i] = fmaf(sums[i], fold[i / 2].right_factor, values[n][i]);
+        });
+    }
+
+    /* A carry is the thread's own, and its quads lie between those of the other threads. */
+    DEVICE void save(quad *carry) const {
+        carry[0] = {of_row[0].shift, of_row[0].sum, of_row[1].shift, of_row[1].sum};
+        UNROLLED_FOR (int n = 0; n < TILES; n++)
+            carry[(n + 1) * S::MULTIPLIERS] = {values[n][0], values[n][1], values[n][2],
+                                               values[n][3]};
+    }
+
+    DEVICE void follow(const quad *carry) {
+        folding fold[2];
+        quad left = carry[0];
+        UNROLLED_FOR (int half = 0; half < 2; half++)
+            of_row[half] = fold[half].join({left.x[2 * half], left.x[2 * half + 1]}, of_row[half]);
+        UNROLLED_FOR (int n = 0; n < TILES; n++) {
+            if (TILES > 16 && n % 4 == 0)
+                warp_barrier(); /* all at once would not fit in registers */
+            left = carry[(n + 1) * S::MULTIPLIERS];
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                values[n][i] = fold[i / 2](left.x[i], values[n][i]);
         }
     }
 
-    /* values += weights V. Two tiles of scores lie in the lanes as one left-hand operand does. */
-    DEVICE void add_values(const score_tiles &weights, const char *rows) {
-        rows += lane_number() % 16 * S::PITCH + 2 * first_column() + lane_number() / 16 * WH_CHUNK;
-        UNROLLED_FOR (int k = 0; k < KEY_TILES; k += 2) {
-            uint32_t p[M][4], v[4];
-            UNROLLED_FOR (int m = 0; m < M; m++) {
-                UNROLLED_FOR (int i = 0; i < 4; i++) {
-                    const float(&tile)[4] = weights[m][k + i / 2];
-                    p[m][i] = pack<S::TYPE>(tile[i % 2 * 2], tile[i % 2 * 2 + 1]);
-                }
-            }
-            UNROLLED_FOR (int n = 0; n < VALUE_TILES; n += 2) {
-                load_transposed(v, rows + 8 * k * S::PITCH + n * WH_CHUNK);
-                UNROLLED_FOR (int m = 0; m < M; m++) {
-                    mma<S::TYPE>(values[m][n], p[m], v[0], v[1]);
-                    mma<S::TYPE>(values[m][n + 1], p[m], v[2], v[3]);
-                }
-            }
-        }
+    DEVICE void store(int half, float *state, seat<S> own, int value_dim) const {
+        if (own.first_column() + own.pair() == 0) *(totals *)state = of_row[half];
+        quad *quads = (quad *)(state + WH_STATE_HEAD + own.first_column() + 2 * own.pair());
+        UNROLLED_FOR (int n = 0; n < TILES; n += 2)
+            if (8 * n < value_dim - own.first_column())
+                quads[2 * n] = {values[n][2 * half], values[n][2 * half + 1],
+                                values[n + 1][2 * half], values[n + 1][2 * half + 1]};
     }
 
-    DEVICE void end_segment() {
-        UNROLLED_FOR (int m = 0; m < M; m++)
-            UNROLLED_FOR (int half = 0; half < 2; half++)
-                UNROLLED_FOR (int bit = 1; bit < 4; bit *= 2)
-                    sum[m][half] += exchange(sum[m][half], bit);
-    }
-
-    /* Writes the rows' states, or else folds those that lie there into them from the left. Each
-     * thread has a maximum and a sum of its own in a state's head, so it reads only what it wrote.
-     */
-    template <bool WRITES> DEVICE void meet(const wh_head &head, float *states, int rows) {
-        struct alignas(8) pair {
-            float x, y;
-        };
-        constexpr int GUARDED = WH_ROTATED_BLOCK / 8; /* a state is padded to this many tiles */
-        int own = warp_number() % S::SPLIT * 4 + lane_number() % 4;
-        UNROLLED_FOR (int m = 0; m < M; m++) {
-            UNROLLED_FOR (int half = 0; half < 2; half++) {
-                if (row_of(m, half) >= rows) continue;
-                float *state = states + row_of(m, half) * wh_state_floats(head.value_dim);
-                pair *own_values =
-                    (pair *)(state + WH_STATE_VALUES + first_column() + column_in(0));
-                pair &totals = ((pair *)state)[own];
-                if (WRITES) totals = {largest[m][half], sum[m][half]};
-                pair left = WRITES ? pair{} : totals;
-                folding fold(left.x, largest[m][half], head.scale_log2);
-                if (!WRITES)
-                    largest[m][half] = fold.largest, sum[m][half] = fold(left.y, sum[m][half]);
-                UNROLLED_FOR (int n = 0; n < VALUE_TILES; n++) {
-                    if (n % GUARDED == 0 && first_column() + 8 * n >= head.value_dim) break;
-                    pair &there = own_values[4 * n];
-                    float &x = values[m][n][2 * half], &y = values[m][n][2 * half + 1];
-                    if (WRITES) there = {x, y};
-                    else left = there, x = fold(left.x, x), y = fold(left.y, y);
-                }
-            }
-        }
-    }
-
-    DEVICE void finish(const wh_attend_launch &a, const wh_block_row *rows, int count) const {
-        int column = first_column() + column_in(0);
-        UNROLLED_FOR (int m = 0; m < M; m++) {
-            UNROLLED_FOR (int half = 0; half < 2; half++) {
-                if (row_of(m, half) >= count) continue;
-                finishing write(a, rows[row_of(m, half)], column, largest[m][half], sum[m][half]);
-                UNROLLED_FOR (int n = 0; n < VALUE_TILES; n++)
-                    write(8 * n, values[m][n][2 * half], values[m][n][2 * half + 1]);
-            }
-        }
+    DEVICE void finish(int half, const wh_attend_launch &a, const wh_place &p, int column) const {
+        finishing(a, p, column, of_row[half]).write<S::TYPE, TILES, 8>([&](int n, int i) {
+            return values[n][2 * half + i];
+        });
     }
 };
 

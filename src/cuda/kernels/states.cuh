@@ -1,61 +1,81 @@
-/* Folding and finishing softmax states (kernels/job.h). One that has seen no key is all zeros, with
- * a maximum of -infinity. Both kernels fold with these, so it does not matter which does. */
+/* Folding and finishing softmax states. A state is a row's shift, the sum of its weights
+ * 2 ^ (scale_log2 * score - shift), and their sum of values. The shift is near the largest
+ * exponent. A state that has seen no key is all zeros, with a shift of -infinity, and folding it in
+ * changes at most the sign of a zero. */
 #ifndef WH_CUDA_STATES_CUH
 #define WH_CUDA_STATES_CUH
 
 #include "cuda/kernels/elements.cuh"
 
-/* -infinity minus -infinity is NaN. */
-DEVICE float shift_for(float largest) { return largest == -INFINITY ? 0 : largest; }
-
-/* The side with the lower maximum is scaled down to the other's. */
-struct folding {
-    float largest, factor;
-    bool rises;
-
-    DEVICE folding(float left_max, float right_max, float scale_log2)
-        : largest(fmaxf(left_max, right_max)),
-          factor(exp2_of((fminf(left_max, right_max) - shift_for(largest)) * scale_log2)),
-          rises(right_max > left_max) {}
-
-    DEVICE float operator()(float left, float right) const {
-        return fmaf(rises ? left : right, factor, rises ? right : left);
-    }
+struct alignas(8) totals {
+    float shift = -INFINITY, sum = 0;
 };
 
-DEVICE wh_block_row describe_row(const wh_attend_launch &a, const wh_block *block, int row) {
-    wh_place p = wh_place_of(&a.plan, block, row);
-    return {wh_row_in(&a.q, &p), wh_row_in(&a.out, &p),
-            a.lse ? a.lse + wh_row_index(&a.plan, &p) : nullptr,
-            wh_keys_seen(&a.plan, p.member, p.query, p.query)};
-}
+struct alignas(WH_CHUNK) quad {
+    float x[WH_QUAD];
+};
+
+/* -infinity minus -infinity is NaN. */
+DEVICE float finite_shift(float shift) { return shift == -INFINITY ? 0 : shift; }
+
+/* The left side keeps its shift unless the right's is well above it, so it is seldom scaled. */
+struct folding {
+    float left_factor, right_factor;
+
+    DEVICE totals join(totals left, totals right) {
+        constexpr float SLACK = 8;
+        bool rises = right.shift > left.shift + SLACK;
+        float factor =
+            exp2_of(rises ? left.shift - right.shift : right.shift - finite_shift(left.shift));
+        left_factor = rises ? factor : 1, right_factor = rises ? 1 : factor;
+        return {rises ? right.shift : left.shift, (*this)(left.sum, right.sum)};
+    }
+
+    DEVICE float operator()(float left, float right) const {
+        return fmaf(right, right_factor, left * left_factor);
+    }
+
+    DEVICE quad operator()(quad left, const quad &right) const {
+        UNROLLED_FOR (int i = 0; i < WH_QUAD; i++) left.x[i] = (*this)(left.x[i], right.x[i]);
+        return left;
+    }
+};
 
 /* Turns a row's whole state into its output, from an even column on. */
 struct finishing {
     char *out;
     wh_type type;
     int columns;
-    float sum, inverse;
+    float inverse;
 
     /* Of the threads that share the row, the one with column 0 writes its log-sum-exp. */
-    DEVICE finishing(const wh_attend_launch &a, const wh_block_row &row, int column, float largest,
-                     float row_sum)
-        : out(row.out + column * (a.out.type == WH_F32 ? 4 : 2)), type(a.out.type),
-          columns(a.head.value_dim - column), sum(row_sum), inverse(1 / row_sum) {
-        if (column == 0 && row.lse)
-            *row.lse = sum == 0 ? -INFINITY : fmaf(largest, a.head.scale, logf(sum));
+    DEVICE finishing(const wh_attend_launch &a, const wh_place &p, int column, totals t)
+        : out(wh_row_in(&a.out, &p) + column * (a.out.type == WH_F32 ? 4 : 2)), type(a.out.type),
+          columns(a.head.value_dim - column), inverse(t.sum == 0 ? 0 : 1 / t.sum) {
+        if (column == 0 && a.lse)
+
+            a.lse[wh_row_index(&a.plan, &p)] =
+                t.sum == 0 ? -INFINITY : (t.shift + log2f(t.sum)) * (float)M_LN2;
     }
 
-    /* Writes the columns at an even offset and the next, as far as they exist. */
-    DEVICE void operator()(int offset, float x, float y) const {
-        x = sum == 0 ? 0 : x * inverse, y = sum == 0 ? 0 : y * inverse;
-        if (type != WH_F32 && (uintptr_t)out % 4 == 0 && offset + 1 < columns) {
-            *(uint32_t *)(out + 2 * offset) =
-                type == WH_BF16 ? pack<WH_BF16>(x, y) : pack<WH_F16>(x, y);
+    /* Adding zero gives every zero the same sign. */
+    DEVICE float divided(float x) const { return fmaf(x, inverse, 0); }
+
+    /* Writes pairs of columns, STRIDE apart. pair(n, i) gives their values. */
+    template <wh_type USUAL, int PAIRS, int STRIDE, typename Pair>
+    DEVICE void write(Pair pair) const {
+        if (type == USUAL && ((uintptr_t)out / 2 | columns) % 2 == 0) {
+            UNROLLED_FOR (int n = 0; n < PAIRS; n++)
+                if (n * STRIDE < columns)
+                    *(uint32_t *)(out + 2 * n * STRIDE) =
+                        pack<USUAL>(divided(pair(n, 0)), divided(pair(n, 1)));
             return;
         }
-        ROLLED_FOR (int i = offset; i < offset + 2 && i < columns; i++, x = y)
-            store_element(type, out, i, x);
+        ROLLED_FOR (int i = 0; i < 2; i++)
+            UNROLLED_FOR (int n = 0; n < PAIRS; n++)
+                if (n * STRIDE + i < columns)
+                    store_element(type, out + i * wh_type_bytes(type), n * STRIDE,
+                                  divided(i ? pair(n, 1) : pair(n, 0)));
     }
 };
 

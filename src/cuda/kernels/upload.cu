@@ -3,17 +3,19 @@
 
 namespace {
 
-template <int BYTES> struct piece {
+struct piece {
     wh_upload_head head;
-    uint32_t words[BYTES / 4];
+    int64_t words[WH_UPLOAD_BYTES / sizeof(int64_t)];
 };
 
-template <int BYTES> KERNEL(1) upload(ARGUMENT(piece<BYTES>) p) {
-    int i = block_number() * WH_THREADS + thread_number();
-    if (i < p.head.bytes / 4) p.head.to[i] = p.words[i];
+KERNEL(WH_WARP) upload(ARGUMENT(piece) p) {
+    int i = block_number() * WH_WARP + thread_number();
+    allow_later_kernels();
+    int64_t word = p.words[i];
+    await_earlier_kernels();
+    if (i < p.head.words) p.head.to[i] = word;
 }
 
 } // namespace
 
-const void *const wh_short_upload_kernel = (const void *)upload<WH_SHORT_UPLOAD>;
-const void *const wh_long_upload_kernel = (const void *)upload<WH_LONG_UPLOAD>;
+const void *const wh_upload_kernel = (const void *)upload;

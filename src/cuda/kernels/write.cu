@@ -48,7 +48,7 @@ DEVICE void encode(source_row row, const uint16_t *anchor, int8_t *codes, float 
     float inverse = 127 / largest;
     for (int first = 0; first < width; first += WH_ROTATED_BLOCK) {
         float code = rintf(rotated(row, anchor, first) * inverse);
-        if (first + lane_number() < width)
+        if (first + (int)lane_number() < width)
             codes[first + lane_number()] = inverse > 0 ? (int)code : 0;
     }
     if (lane_number() == 0) *scale = inverse > 0 ? largest / 127 : NAN;
@@ -73,10 +73,12 @@ DEVICE void write_side(const wh_page_write &w, const wh_view &view, const char *
     }
 }
 
-KERNEL(1) write_tokens(ARGUMENT(wh_write_launch) a) {
+KERNEL(WH_THREADS) write_tokens(ARGUMENT(wh_write_launch) a) {
     const wh_kv_shape &shape = a.layout.shape;
+    const wh_page_write *writes = (const wh_page_write *)open_lists(a.lists);
+    await_earlier_kernels();
     for (int64_t i = block_number(); i < a.write_count * shape.kv_heads; i += block_count()) {
-        wh_page_write w = a.writes[i / shape.kv_heads];
+        wh_page_write w = writes[i / shape.kv_heads];
         int64_t head = i % shape.kv_heads;
         write_side(w, a.k, w.k + head * a.k.head_stride, shape.head_dim, a.layout.keys,
                    w.keys + head * a.head_stride);

@@ -1,7 +1,6 @@
 /* Switches between a block's threads. */
 #include "block.h"
 
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -19,6 +18,9 @@ typedef void *resume_point[5];
 static resume_point scheduler, points[MODEL_MOST_THREADS];
 static void (*kernel_in_hand)(const void *);
 static const void *argument_in_hand;
+
+/* The conditions of the next barrier, and of the last. */
+static bool gathering, gathered;
 
 /* What the warp in hand is waiting to do. */
 static model_instruction *awaited;
@@ -61,7 +63,11 @@ void model_converge(model_instruction *instruction, void *operands) {
     pass(points[self], stops ? scheduler : points[model_place.thread = self - lane]);
 }
 
-void model_barrier(void) { model_converge(at_barrier, NULL); }
+bool model_barrier(bool condition) {
+    gathering |= condition;
+    model_converge(at_barrier, NULL);
+    return gathered;
+}
 
 static void run_thread(void) {
     pass(points[model_place.thread], scheduler);
@@ -82,7 +88,7 @@ static void start_threads(void) {
         ucontext_t context;
         getcontext(&context);
         /* Stacks that end at one offset within a page would share a few sets of the CPU's cache. */
-        size_t bytes = STACK_BYTES - model_place.thread * 320;
+        size_t bytes = STACK_BYTES - model_place.thread % 128 * 320;
         context.uc_stack = (stack_t){.ss_sp = stacks[model_place.thread], .ss_size = bytes};
         context.uc_link = NULL;
         makecontext(&context, run_thread, 0);
@@ -99,6 +105,7 @@ static void run_block(int warps) {
             pass(scheduler, points[model_place.thread = warp * MODEL_WARP]);
             ended += awaited == at_end;
         }
+        gathered = gathering, gathering = false;
         if (ended % warps) model_fault("some warps ended while others wait at a barrier");
     }
 }

@@ -5,9 +5,10 @@
 #ifndef TESTS_MODEL_BLOCK_H
 #define TESTS_MODEL_BLOCK_H
 
+#include <stdbool.h>
 #include <stddef.h>
 
-enum { MODEL_WARP = 32, MODEL_MOST_THREADS = 128 };
+enum { MODEL_WARP = 32, MODEL_MOST_THREADS = 384 };
 
 /* Of the thread that is running. */
 extern struct model_place {
@@ -24,7 +25,8 @@ void model_run_grid(void (*kernel)(const void *), const void *argument, int bloc
 typedef void model_instruction(void *const operands[MODEL_WARP]);
 void model_converge(model_instruction *instruction, void *operands);
 
-void model_barrier(void);
+/* Gives whether any thread's condition holds. */
+bool model_barrier(bool condition);
 
 /* For what would be undefined on a GPU. */
 __attribute__((noreturn)) void model_fault(const char *rule);

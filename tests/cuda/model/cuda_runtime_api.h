@@ -20,7 +20,6 @@ enum cudaDeviceAttr {
     cudaDevAttrComputeCapabilityMajor,
     cudaDevAttrMultiProcessorCount,
     cudaDevAttrMaxSharedMemoryPerBlockOptin,
-    cudaDevAttrMaxSharedMemoryPerMultiprocessor,
 };
 enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeDevice };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
@@ -30,6 +29,7 @@ enum {
     cudaMemLocationTypeDevice,
     cudaMemPoolAttrReleaseThreshold,
     cudaMemcpyDeviceToDevice,
+    cudaLaunchAttributeProgrammaticStreamSerialization,
 };
 
 typedef void *cudaStream_t, *cudaMemPool_t;
@@ -37,6 +37,25 @@ typedef void *cudaStream_t, *cudaMemPool_t;
 typedef struct dim3 {
     unsigned x, y, z;
 } dim3;
+
+typedef struct cudaLaunchAttribute {
+    int id;
+    struct {
+        int programmaticStreamSerializationAllowed;
+    } val;
+} cudaLaunchAttribute;
+
+typedef struct cudaLaunchConfig {
+    dim3 gridDim, blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+    cudaLaunchAttribute *attrs;
+    unsigned numAttrs;
+} cudaLaunchConfig_t;
+
+struct cudaFuncAttributes {
+    int maxThreadsPerBlock;
+};
 
 struct cudaPointerAttributes {
     enum cudaMemoryType type;
@@ -56,6 +75,7 @@ cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDevice(int *ordinal);
 cudaError_t cudaSetDevice(int ordinal);
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr name, int ordinal);
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *found, const void *kernel);
 cudaError_t cudaFuncSetAttribute(const void *kernel, int name, int value);
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const void *pointer);
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status);
@@ -69,8 +89,8 @@ cudaError_t cudaMallocFromPoolAsync(void **data, size_t bytes, cudaMemPool_t poo
 cudaError_t cudaFreeAsync(void *data, cudaStream_t stream);
 cudaError_t cudaMemcpy2DAsync(void *to, size_t to_stride, const void *from, size_t from_stride,
                               size_t width, size_t height, int kind, cudaStream_t stream);
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 threads, void **arguments,
-                             size_t shared_bytes, cudaStream_t stream);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel,
+                                void **arguments);
 
 /* What tests set and read. */
 extern struct model_gpu {

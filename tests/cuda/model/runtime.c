@@ -70,8 +70,19 @@ static int block_shared_bytes(void) { return model_gpu.shared_bytes - 1024; }
 
 cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr name, int ordinal) {
     (void)ordinal;
-    *value = (int[]){model_gpu.major, model_gpu.multiprocessors, block_shared_bytes(),
-                     model_gpu.shared_bytes}[name];
+    *value = (int[]){model_gpu.major, model_gpu.multiprocessors, block_shared_bytes()}[name];
+    return cudaSuccess;
+}
+
+static int most_threads(const void *kernel) {
+    for (const wh_attend_kernel *k = wh_attend_kernels; k->rows; k++)
+        if ((kernel == k->f16 || kernel == k->bf16) && k->for_hopper != (model_gpu.major == 9))
+            return 1;
+    return MODEL_MOST_THREADS;
+}
+
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *found, const void *kernel) {
+    found->maxThreadsPerBlock = most_threads(kernel);
     return cudaSuccess;
 }
 
@@ -164,20 +175,23 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_stride, const void *from, size
 
 /* The real runtime knows this from the compiled kernel. */
 static size_t argument_bytes(const void *kernel) {
-    if (kernel == wh_short_upload_kernel) return sizeof(wh_upload_head) + WH_SHORT_UPLOAD;
-    if (kernel == wh_long_upload_kernel) return sizeof(wh_upload_head) + WH_LONG_UPLOAD;
+    if (kernel == wh_upload_kernel) return sizeof(wh_upload_head) + WH_UPLOAD_BYTES;
     return kernel == wh_write_kernel ? sizeof(wh_write_launch) : sizeof(wh_attend_launch);
 }
 
-cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 threads, void **arguments,
-                             size_t shared_bytes, cudaStream_t stream) {
-    check_stream(stream);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel,
+                                void **arguments) {
+    int blocks = (int)config->gridDim.x, threads = (int)config->blockDim.x;
+    check_stream(config->stream);
     if (model_gpu.current != 0)
         model_fault("a kernel is launched on another GPU than its memory's");
-    if (grid.x == 0 || grid.x > INT32_MAX || shared_bytes > (size_t)block_shared_bytes())
+    if (config->numAttrs && model_gpu.major != 9)
+        model_fault("a kernel that cannot wait starts early");
+    if (blocks <= 0 || threads > most_threads(kernel) ||
+        config->dynamicSmemBytes > (size_t)block_shared_bytes())
         return cudaErrorInvalidValue;
     if (++model_gpu.launches == model_gpu.failing_launch) return cudaErrorLaunchFailure;
     return queue((work){(void (*)(const void *))kernel,
-                        copy_of(arguments[0], argument_bytes(kernel)), (int)grid.x, (int)threads.x,
-                        shared_bytes});
+                        copy_of(arguments[0], argument_bytes(kernel)), blocks, threads,
+                        config->dynamicSmemBytes});
 }

@@ -1,4 +1,4 @@
-/* The primitives of cuda/kernels/warp.cuh on the CPU, from the PTX manual's descriptions. */
+/* The primitives of warp.cuh and group.cuh on the CPU, from the PTX manual's descriptions. */
 #ifndef TESTS_WARP_MODEL_H
 #define TESTS_WARP_MODEL_H
 
@@ -10,23 +10,38 @@ extern "C" {
 }
 
 /* A reference is passed as a pointer, so one function type serves every kernel. */
-#define KERNEL(blocks) void
+#define KERNEL(threads) void
+#define HAS_CODE(for_hopper) true
 #define ARGUMENT(type) const type &
 #define DEVICE inline
 #define UNROLLED_FOR for
 #define ROLLED_FOR for
 
-inline int thread_number() { return model_place.thread; }
+inline unsigned thread_number() { return model_place.thread; }
 inline int block_number() { return model_place.block; }
 inline int block_count() { return model_place.blocks; }
 inline char *shared_memory() { return model_place.shared; }
-inline void barrier() { model_barrier(); }
+inline uint32_t shared_address(const char *pointer) { return pointer - model_place.shared; }
+inline void barrier() { model_barrier(false); }
+inline bool barrier_any(bool condition) { return model_barrier(condition); }
+inline void warp_barrier() { model_any(false); }
+inline int count_up(int *counter) { return (*counter)++; }
+
+/* The model runs one kernel at a time. */
+inline void allow_later_kernels() {}
+inline void await_earlier_kernels() {}
+
 inline int count_bits(unsigned x) { return __builtin_popcount(x); }
 inline bool any_lane(bool condition) { return model_any(condition); }
 
 template <typename T> T exchange(T x, int bit) {
     static_assert(sizeof x == sizeof(uint32_t), "shfl moves 32 bits");
-    model_exchange(&x, bit);
+    model_shuffle(&x, model_place.thread % MODEL_WARP ^ bit);
+    return x;
+}
+
+inline uint32_t from_lane(uint32_t x, int lane) {
+    model_shuffle(&x, lane);
     return x;
 }
 
@@ -34,12 +49,34 @@ template <wh_type TYPE> void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t
     model_mma(TYPE, c, a, b0, b1);
 }
 
+inline void mma_of_codes(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    model_mma_of_codes(c, a, b0, b1);
+}
+
+/* A group's products are done at once, so the model cannot tell if one is not waited for. */
+template <wh_type TYPE, bool ADDS, int TILES>
+void group_product(float (&c)[TILES][4], uint64_t a, uint64_t b) {
+    model_group_product({TYPE, 8 * TILES, ADDS, (float *)c, nullptr, a, b});
+}
+
+template <wh_type TYPE, bool ADDS>
+void group_product_of(float (&c)[8][4], const uint32_t (&a)[4], uint64_t b) {
+    model_group_product({TYPE, 64, ADDS, (float *)c, a, 0, b});
+}
+
+inline void begin_products() {}
+inline void commit_products() {}
+template <int N, int TILES> void await_products(float (&)[TILES][4]) {}
+inline void publish_to_products() {}
+template <int COUNT> void give_registers() {}
+template <int COUNT> void take_registers() {}
+
 inline void load_matrices(uint32_t (&r)[4], const char *row) { model_load_matrices(r, row, false); }
 inline void load_transposed(uint32_t (&r)[4], const char *row) {
     model_load_matrices(r, row, true);
 }
 
-inline void copy_async(char *to, const char *from, int bytes) { model_copy(to, from, bytes); }
+inline void copy_async(char *to, const char *from, bool is_read) { model_copy(to, from, is_read); }
 inline void commit_copies() { model_commit(); }
 template <int N> void await_copies() { model_await(N); }
 
