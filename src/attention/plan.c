@@ -48,7 +48,6 @@ static wh_status check(wh_plan *plan) {
     plan->group = desc->heads / desc->kv_heads;
     plan->segment = WH_SEGMENT;
     if (desc->device) WH_TRY(desc->device->describe(desc->device, desc, &plan->segment));
-    else plan->machine = wh_cpu_machine(desc->threads);
     return wh_check_range("the batch's queries x heads", plan->total_queries * desc->heads, 0,
                           WH_MAX_TOKENS);
 }

@@ -57,9 +57,8 @@ typedef struct wh_scratch {
 struct wh_plan {
     const wh_kernels *kernels; /* NULL until the plan is prepared */
     wh_attention_desc desc;    /* with its defaults filled in, and without its arrays */
-    wh_machine machine;
-    int group;   /* query heads for each KV head */
-    int segment; /* keys */
+    int group;                 /* query heads for each KV head */
+    int segment;               /* keys */
     int64_t total_queries, total_keys;
     int most_keys;
 
@@ -115,8 +114,8 @@ void wh_form_parties(wh_plan *plan, const wh_source *source);
 /* sharing.c: checks that a run's pages are shared as the plan's were. */
 wh_status wh_check_sharing(const wh_plan *plan, const wh_source *source);
 
-/* divide.c */
-wh_machine wh_cpu_machine(int threads);
+/* work_memory.c: gives memory to a plan whose blocks, tasks and shares have been counted. */
+wh_status wh_allocate_work(wh_plan *plan);
 
 /* divide.c: all the threads if they could save this cost and it is worth starting them, or 1. */
 int wh_threads_for(const wh_plan *plan, double saving);

@@ -18,7 +18,7 @@ WH_ANY_DEVICE wh_place wh_place_in(const wh_plan *plan, const wh_member *member,
 }
 
 /* row counts from the block's first, head after head. */
-WH_ANY_DEVICE wh_place wh_place_of(const wh_plan *plan, const wh_block *block, int row) {
+static inline wh_place wh_place_of(const wh_plan *plan, const wh_block *block, int row) {
     const wh_member *member = &plan->members[plan->parties[block->party].member];
     int kv_head = block->kv_head + row / block->rows;
     row = block->first_row + row % block->rows;
@@ -27,7 +27,7 @@ WH_ANY_DEVICE wh_place wh_place_of(const wh_plan *plan, const wh_block *block, i
 }
 
 /* The party's block that holds a row, which counts from the batch's first. */
-WH_ANY_DEVICE const wh_block *wh_block_holding(const wh_plan *plan, int party_index, int kv_head,
+static inline const wh_block *wh_block_holding(const wh_plan *plan, int party_index, int kv_head,
                                                int row) {
     const wh_party *party = &plan->parties[party_index];
     int from_last = party->blocks - 1 - (row - party->first_row) / party->block_rows;

@@ -10,16 +10,6 @@ struct wh_kv_shape;
 struct wh_paged;
 struct wh_write;
 
-/* What a plan must know of the processor that will run it. */
-typedef struct wh_machine {
-    int workers;
-    int block_rows, least_block_rows, row_multiple;
-    int read_cost;     /* reading a key takes about as long as this many rows' products */
-    int least_keys;    /* starting a block takes so long that fewer keys count as this many */
-    int rounds;        /* of shares, at most */
-    double least_cost; /* of a call that is worth more than one worker, in multiply-adds */
-} wh_machine;
-
 /* A call that fails with WH_DEVICE may have been done in part. */
 struct wh_device {
     /* These two refuse what the device lacks. A shared prefix is whole segments of keys. */

@@ -19,7 +19,7 @@ static inline int wh_tree_split(int begin, int end) {
 
 /* Whether, of three nodes side by side, the middle one is nearer kin to `one` than to `other`. Each
  * is named by any of its segments. */
-WH_ANY_DEVICE bool wh_tree_joins(int one, int middle, int other) {
+static inline bool wh_tree_joins(int one, int middle, int other) {
     return (middle ^ one) < (middle ^ other);
 }
 
@@ -31,7 +31,7 @@ static inline int wh_tree_levels(int segments) { return 33 - __builtin_clz(segme
  * A state whose sum is 0 has seen no key, and its other entries mean nothing. */
 enum { WH_STATE_MAX, WH_STATE_SUM, WH_STATE_VALUES = WH_COLUMN_MULTIPLE };
 
-WH_ANY_DEVICE int wh_state_floats(int value_dim) {
+static inline int wh_state_floats(int value_dim) {
     return WH_STATE_VALUES + (int)wh_round_up(value_dim, WH_ROTATED_BLOCK);
 }
 
