@@ -63,7 +63,7 @@ static void list_tiles(const wh_call *call, char *lists, int64_t place, wh_atten
             party->pages = place - pages.begin * (int64_t)sizeof(int32_t);
         }
         size_t bytes = (pages.end - pages.begin) * sizeof(int32_t);
-        if (bytes) memcpy(lists + place, launch->keys.pages + pages.begin, bytes);
+        if (launch->keys.pages) memcpy(lists + place, launch->keys.pages + pages.begin, bytes);
         place += (int64_t)bytes;
     }
 }

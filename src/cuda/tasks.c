@@ -122,7 +122,7 @@ static cut best_cut(const divider *d) {
     cut best = {INFINITY, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS};
     load whole = apply(d, best);
     double whole_time = time_of(d, &whole), least = whole_time, share = whole.steps / d->workers;
-    int piece = (int)fmin(ceil(share), WH_MAX_TOKENS / d->kernel->step / 2);
+    int piece = (int)fmin(ceil(share), 0.5 * WH_MAX_TOKENS / d->kernel->step);
     const cut cuts[] = {{share, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS},
                         {0, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS},
                         {0, 1, piece},
