@@ -85,7 +85,7 @@ wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh
     if (given) WH_TRY(wh_source_of(kv, &made.desc, made.total_keys, &source));
     WH_TRY(list_members(&made));
     wh_form_parties(&made, paged ? &source : NULL);
-wh_status status = WH_OK; /* a device divides its own work */
+    wh_status status = WH_OK; /* a device divides its own work */
     if (!desc->device) status = wh_divide_work(&made, given ? wh_source_neighbours(&source) : 1);
     if (status != WH_OK) made.kernels = NULL;
     *plan = made;

@@ -79,7 +79,8 @@ static void form(wh_plan *plan, int first, int last, int begin, int parent, int 
 }
 
 void wh_form_parties(wh_plan *plan, const wh_source *source) {
-    if (source && plan->desc.batch > 1 && plan->most_keys >= plan->segment) find_shared(plan, source);
+    if (source && plan->desc.batch > 1 && plan->most_keys >= plan->segment)
+        find_shared(plan, source);
     for (int m = 0, rows = 0; m < plan->desc.batch; m++) {
         plan->members[m].first_row = rows;
         rows += plan->members[m].queries * plan->group;
