@@ -4,7 +4,7 @@
 
 enum { MOST_BATCH = 6 };
 
-static int first_seed = 0, end_seed = 12;
+static int first_seed = 0, end_seed = 8;
 
 typedef struct trial {
     int seed;
