@@ -3,9 +3,10 @@ enable_language(CXX)
 set(CMAKE_CXX_STANDARD 17)
 file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/kernels/*.cu)
 file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.c model/*.c)
-# Inlined and instrumented, the 32 attend kernels would take minutes to compile.
-set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX
-                            COMPILE_OPTIONS "-O1;$<$<BOOL:${WRITEHEAD_SANITIZE}>:-fno-inline>")
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O1)
+if(WRITEHEAD_SANITIZE) # inlined and instrumented, the attend kernels would take minutes to compile
+  set_property(SOURCE ${kernels} APPEND PROPERTY COMPILE_OPTIONS -fno-inline)
+endif()
 add_library(gpu_model OBJECT ${kernels} ${sources})
 target_include_directories(gpu_model BEFORE PUBLIC model)
 target_compile_options(gpu_model PRIVATE -fno-strict-aliasing)
