@@ -262,11 +262,11 @@ def test_a_client_that_leaves_frees_its_pages(server, stream):
 
 
 def test_a_client_that_leaves_the_queue_is_never_served(server):
-    with server.send(COMPLETIONS, ENDLESS):
-        before = server.wait_for(requests_running=1)
+    with server.send(COMPLETIONS, ENDLESS), server.send(COMPLETIONS, ENDLESS):
+        before = server.wait_for(requests_running=2)
         with server.send(COMPLETIONS, {"prompt": "y" * 100}):
             server.wait_for(requests_waiting=1)
-        after = server.wait_for(requests_held=1, requests_waiting=0)
+        after = server.wait_for(requests_held=2, requests_waiting=0)
     assert after["disconnects_total"] == before["disconnects_total"] + 1
     assert after["request_seconds_count"] == before["request_seconds_count"]
 
