@@ -7,7 +7,10 @@
 #include "mutate.h"
 #include "text/utf8.h"
 
-enum { READ_FLAGS = JSON_ALLOW_NUL | JSON_DECODE_ANY, WRITE_FLAGS = JSON_COMPACT | JSON_ENCODE_ANY };
+enum {
+    READ_FLAGS = JSON_ALLOW_NUL | JSON_DECODE_ANY,
+    WRITE_FLAGS = JSON_COMPACT | JSON_ENCODE_ANY
+};
 
 static json_t *seeds;
 static wh_tokenizer *tokenizer;

@@ -5,7 +5,8 @@
 #include "planner/speed.h"
 
 static void measure(const wh_outline *outline) {
-    static const wh_workload workloads[] = {{1, 1, 1, WH_BF16, WH_BF16}, {1 << 30, 1 << 20, 256, WH_INT8, WH_INT4}};
+    static const wh_workload workloads[] = {{1, 1, 1, WH_BF16, WH_BF16},
+                                            {1 << 30, 1 << 20, 256, WH_INT8, WH_INT4}};
     for (int i = 0; i < 2; i++) {
         wh_footprint footprint;
         if (!ACCEPTS(wh_footprint_of(outline, &workloads[i], &footprint))) continue;
@@ -50,7 +51,8 @@ static void forward(const wh_model *model) {
     wh_pass *pass;
     CHECK(wh_sequence_create(cache, &sequence) == WH_OK && wh_pass_create(&pass) == WH_OK);
     float logits[RIG_VOCABULARY];
-    wh_batch batch = {1, &sequence, (int32_t[]){2}, (int32_t[]){'a', 'b'}, 1, (int32_t[]){1}, logits, 1};
+    wh_batch batch = {1, &sequence,      (int32_t[]){2}, (int32_t[]){'a', 'b'},
+                      1, (int32_t[]){1}, logits,         1};
     (void)ACCEPTS(wh_model_forward(model, pass, &batch));
     wh_pass_destroy(pass);
     wh_cache_destroy(cache);
@@ -62,7 +64,8 @@ static bool run(wh_span bytes, json_t *document) {
     if (!plan()) return false;
     wh_model *model;
     if (!ACCEPTS(wh_model_open(&(wh_model_desc){"."}, &model))) return true;
-    if (wh_model_get_info(model)->vocabulary == RIG_VOCABULARY && ACCEPTS(wh_model_load(model, 0, 1)))
+    if (wh_model_get_info(model)->vocabulary == RIG_VOCABULARY &&
+        ACCEPTS(wh_model_load(model, 0, 1)))
         forward(model);
     wh_model_destroy(model);
     return true;

@@ -21,7 +21,8 @@ static void start(void) {
     static const char source[] =
         "{% for m in messages %}{{ m.name ~ m.content ~ eos_token }}{% endfor %}{{ x }}";
     wh_chat_template *template;
-    CHECK(wh_chat_template_create(source, strlen(source), "{\"eos_token\": \"</s>\"}", &template) == WH_OK);
+    CHECK(wh_chat_template_create(source, strlen(source), "{\"eos_token\": \"</s>\"}", &template) ==
+          WH_OK);
     served = (service){"rig", wh_model_get_info(rig_model(NO_WINDOW)), fuzz_tokenizer(), template};
     wh_engine_desc desc = {rig_model(NO_WINDOW), fuzz_tokenizer(), .threads = 1};
     CHECK(wh_engine_create(&desc, &served.engine) == WH_OK);

@@ -40,7 +40,8 @@ static void write_shard(const char *name, json_t *shard) {
 static void write_files(wh_span bytes, json_t *document) {
     unlink(index_name);
     for (size_t i = 0; i < WH_COUNT(shard_names); i++) unlink(shard_names[i]);
-    json_t *shards = json_object_get(document, "shards"), *index = json_object_get(document, "index");
+    json_t *shards = json_object_get(document, "shards"),
+           *index = json_object_get(document, "index");
     if (!shards) scratch_write(shard_names[0], bytes.data, bytes.length);
     size_t first = index != NULL;
     for (size_t i = 0; i < json_array_size(shards) && first + i < WH_COUNT(shard_names); i++)

@@ -32,14 +32,15 @@ typedef struct layers {
 
 static void read_layer(const json_t *json, layers *l) {
     file_layer f = {.kv_heads = fuzz_integer(json, "kv_heads", 1),
-                       .head_dim = fuzz_integer(json, "head_dim", 4),
-                       .type = fuzz_integer(json, "type", WH_BF16),
-                       .latent = fuzz_integer(json, "latent", 0),
-                       .window = fuzz_integer(json, "window", 0),
-                       .first_page = fuzz_integer(json, "first_page", 0)};
+                    .head_dim = fuzz_integer(json, "head_dim", 4),
+                    .type = fuzz_integer(json, "type", WH_BF16),
+                    .latent = fuzz_integer(json, "latent", 0),
+                    .window = fuzz_integer(json, "window", 0),
+                    .first_page = fuzz_integer(json, "first_page", 0)};
     f.value_dim = fuzz_integer(json, "value_dim", f.head_dim);
     f.value_type = fuzz_integer(json, "value_type", f.type);
-    wh_kv_shape shape = {(int)f.kv_heads, (int)f.head_dim, (int)f.value_dim, f.type, f.value_type, f.latent};
+    wh_kv_shape shape = {(int)f.kv_heads, (int)f.head_dim, (int)f.value_dim,
+                         f.type,          f.value_type,    f.latent};
     size_t bytes = 0;
     (void)wh_page_bytes(&shape, &bytes);
     f.page_bytes = fuzz_integer(json, "page_bytes", (int64_t)bytes);
@@ -72,11 +73,11 @@ static void build(const json_t *document, const layers *l, wh_list *file) {
     wh_span model = wh_field_span(json_object_get(document, "model"));
     wh_span fill = wh_field_span(json_object_get(document, "fill"));
     file_header header = {.magic = "\x89WHKV\r\n\x1a",
-                             .version = fuzz_integer(document, "version", 1),
-                             .layers = fuzz_integer(document, "layers", l->count),
-                             .length = fuzz_integer(document, "length", 0),
-                             .model_bytes = fuzz_integer(document, "model_bytes", model.length),
-                             .zero = fuzz_integer(document, "zero", 0)};
+                          .version = fuzz_integer(document, "version", 1),
+                          .layers = fuzz_integer(document, "layers", l->count),
+                          .length = fuzz_integer(document, "length", 0),
+                          .model_bytes = fuzz_integer(document, "model_bytes", model.length),
+                          .zero = fuzz_integer(document, "zero", 0)};
     header.token_count = fuzz_integer(document, "token_count", header.length);
     put(file, &header, sizeof header);
     put(file, l->stored, l->count * sizeof *l->stored);
@@ -131,7 +132,8 @@ static bool load(wh_snapshot *snapshot, const json_t *document, const layers *l)
     for (const wh_kv_shape *s = l->shapes; s < l->shapes + l->count; s++)
         if (s->kv_heads > MAX_HEADS || wh_max(s->head_dim, s->value_dim) > MAX_WIDTH) return false;
     wh_cache_desc desc = {l->count, .shapes = l->shapes, .windows = l->windows,
-                          .max_tokens = wh_min(fuzz_integer(document, "room", MAX_TOKENS), MAX_TOKENS),
+                          .max_tokens =
+                              wh_min(fuzz_integer(document, "room", MAX_TOKENS), MAX_TOKENS),
                           .max_rewind = (int)fuzz_integer(document, "max_rewind", 0)};
     wh_cache *cache;
     if (!ACCEPTS(wh_cache_create(&desc, &cache))) return false;
