@@ -11,12 +11,12 @@
 
 #include "cuda/kernels/warp.cuh"
 
-/* Of rows of 128 bytes, swizzled as in tiles.cuh, so no stride but that of 8 rows is used. Adding 1
+/* Of rows of 128 bytes, swizzled as in tiles.cuh. Both its strides are those of 8 rows. Adding 1
  * moves it on by a chunk. */
 DEVICE uint64_t descriptor_of(const char *rows) {
     constexpr uint64_t EIGHT_ROWS = 8 * 128 / WH_CHUNK, SWIZZLE_128 = 1;
-    return (uint32_t)uniform(shared_address(rows) / WH_CHUNK) | EIGHT_ROWS << 32 |
-           SWIZZLE_128 << 62;
+    uint32_t low = uniform(shared_address(rows) / WH_CHUNK | (uint32_t)EIGHT_ROWS << 16);
+    return low | EIGHT_ROWS << 32 | SWIZZLE_128 << 62;
 }
 
 #ifdef __CUDACC__
