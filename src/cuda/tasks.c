@@ -56,7 +56,6 @@ static void list_parties(const divider *d) {
                                         .parent = party->parent,
                                         .is_prefix = party->is_prefix,
                                         .keys = {(int)wh_max(seen.begin, party->begin), seen.end},
-
                                         .blocks = (int)wh_ceil_div(party->rows, d->kernel->rows)};
         count_members(d->plan, &d->parties[p]);
     }

@@ -108,7 +108,6 @@ template <typename S> struct attending {
 
 template <typename S, typename Role> DEVICE void take_tasks(const wh_attend_launch &a, Role role) {
     call_lists lists = {a};
-
     for (int index = block_number(), stage = 0; index < a.division.tasks;
          index = uniform(S::next_task())) {
         pipeline<S> line(lists, index, stage);

@@ -97,7 +97,6 @@ DEVICE node fold_row(merging &m, int way, int lanes) {
 
 KERNEL(WH_MERGE_THREADS) merge(ARGUMENT(wh_attend_launch) a) {
     call_lists lists = {a};
-
     int lanes = WH_MERGE_THREADS / a.division.merge_ways, way = thread_number() / lanes;
     int quads = wh_state_quads(a.head.value_dim);
     int64_t total = (int64_t)a.division.merged_rows * quads;

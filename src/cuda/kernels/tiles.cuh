@@ -35,9 +35,11 @@ template <wh_type TYPE_, bool CODED_, bool HOPPER_, int KEY_WIDTH_> struct sizes
     static constexpr int MULTIPLIERS = 2 * GROUP_THREADS;
     static constexpr int THREADS = MULTIPLIERS + HOPPER * GROUP_THREADS;
     static constexpr int COPIERS = HOPPER ? GROUP_THREADS : THREADS;
+    static constexpr int FIRST_REGISTERS = 168; /* each of 384 threads starts with these */
     static constexpr int COPIER_REGISTERS = CODED ? 88 : COLUMNS > 128 ? 56 : 72;
+    static constexpr int MULTIPLIER_REGISTERS = (3 * FIRST_REGISTERS - COPIER_REGISTERS) / 2;
+
     static constexpr bool IS_HELPED = HOPPER && CODED && KEY_WIDTH <= 128; /* by an idle group */
-    static constexpr int MULTIPLIER_REGISTERS = (3 * 168 - COPIER_REGISTERS) / 2;
 
     /* A stage has a step's keys, and the values of the step before. */
     static constexpr int STAGES = KEY_WIDTH <= (HOPPER ? 128 : 64) ? 3 : 2;
