@@ -16,18 +16,14 @@ wh_block wh_block_of(const wh_plan *plan, int party_index, int index) {
     const wh_party *party = &plan->parties[party_index];
     int row = (party->blocks - 1 - index % party->blocks) * party->block_rows;
     int rows = (int)wh_min(party->block_rows, party->rows - row);
-    wh_range seen = {0, party->end};
-    if (!party->is_prefix)
-        seen = wh_keys_seen(plan, &plan->members[party->member], row / plan->group,
-                            (row + rows - 1) / plan->group);
-    int begin = (int)wh_max(seen.begin, party->begin);
+    wh_range keys = wh_party_keys(plan, party, row, rows);
     return (wh_block){.party = party_index,
                       .kv_head = index / party->blocks * party->block_heads,
                       .heads = party->block_heads,
                       .first_row = party->first_row + row,
                       .rows = rows,
-                      .begin = begin,
-                      .end = (int)wh_max(seen.end, begin)};
+                      .begin = keys.begin,
+                      .end = keys.end};
 }
 
 /* Starting a job costs as much as a tile or two, so short ones take several heads too. */

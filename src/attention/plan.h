@@ -97,6 +97,17 @@ WH_ANY_DEVICE wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member
                       (int)wh_min(wh_max(end, 0), member->keys)};
 }
 
+/* The party's keys that some of its rows see, counting those from its first. */
+static inline wh_range wh_party_keys(const wh_plan *plan, const wh_party *party, int row,
+                                     int rows) {
+    wh_range seen = {0, party->end};
+    if (!party->is_prefix)
+        seen = wh_keys_seen(plan, &plan->members[party->member], row / plan->group,
+                            (row + rows - 1) / plan->group);
+    int begin = (int)wh_max(seen.begin, party->begin);
+    return (wh_range){begin, (int)wh_max(seen.end, begin)};
+}
+
 /* Fewer states are merged in less time than it takes to start the threads. */
 static inline bool wh_merges_in_parallel(const wh_plan *plan) {
     return plan->partial_count * plan->desc.value_dim >= 32768;

@@ -48,9 +48,9 @@ typedef struct wh_luggage {
 wh_status wh_visit_begin(const wh_gpu *gpu, wh_luggage luggage, wh_lists *lists, wh_visit *visit);
 wh_status wh_visit_end(const wh_visit *visit, wh_status status);
 
+/* Each kernel loops over its work, so its blocks may be cut to what can be launched. */
 typedef struct wh_grid {
-    int64_t
-        blocks; /* each kernel loops over its work, so they may be cut to what can be launched */
+    int64_t blocks;
     int threads, shared_bytes;
 } wh_grid;
 

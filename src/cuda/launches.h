@@ -73,8 +73,7 @@ typedef struct wh_attend_launch {
     wh_head head;
     wh_view q, out;
     float *lse;
-    wh_tiles keys, values; /* but for their data and pages */
-    int64_t key_head_stride, value_head_stride;
+    wh_tiles keys, values;               /* but for their data and pages */
     bool aligned_queries, aligned_tiles; /* their rows are whole chunks */
     wh_division division;
     float *states;

@@ -50,7 +50,6 @@ static size_t place_lists(const wh_call *call, wh_attend_launch *launch, int64_t
 static void list_tiles(const wh_call *call, char *lists, int64_t place, wh_attend_launch *launch) {
     wh_party_work *party = (wh_party_work *)(lists + launch->parties),
                   *end = party + call->plan->party_count;
-
     for (int m = 0; m < call->plan->desc.batch; m++) {
         const wh_member *member = &call->plan->members[m];
         wh_range keys = keys_read(call->plan, m), pages = pages_read(call, m);
@@ -84,8 +83,8 @@ static void describe_rows(const wh_call *call, wh_attend_launch *launch) {
         if (source->latent) launch->head.values = source->keys;
         else v.token_stride = wh_stored_row_bytes(type, value_width);
     }
-    launch->keys.token_stride = k.token_stride, launch->key_head_stride = k.head_stride;
-    launch->values.token_stride = v.token_stride, launch->value_head_stride = v.head_stride;
+    launch->keys.token_stride = k.token_stride;
+    launch->values.token_stride = v.token_stride;
     launch->aligned_queries = has_whole_chunks(&call->q, key_width);
     launch->aligned_tiles = has_whole_chunks(&k, key_width) && has_whole_chunks(&v, value_width);
 }

@@ -47,15 +47,12 @@ static void count_members(const wh_plan *plan, wh_party_work *party) {
 static void list_parties(const divider *d) {
     for (int p = 0; p < d->plan->party_count; p++) {
         const wh_party *party = &d->plan->parties[p];
-        const wh_member *member = &d->plan->members[party->member];
-        wh_range seen = {0, party->end};
-        if (!party->is_prefix) seen = wh_keys_seen(d->plan, member, 0, member->queries - 1);
         d->parties[p] = (wh_party_work){.member = party->member,
                                         .first_row = party->first_row,
                                         .rows = party->rows,
                                         .parent = party->parent,
                                         .is_prefix = party->is_prefix,
-                                        .keys = {(int)wh_max(seen.begin, party->begin), seen.end},
+                                        .keys = wh_party_keys(d->plan, party, 0, party->rows),
                                         .blocks = (int)wh_ceil_div(party->rows, d->kernel->rows)};
         count_members(d->plan, &d->parties[p]);
     }

@@ -40,8 +40,8 @@ template <typename S> struct copier {
     DEVICE copier(const call_lists &lists, const task &t)
         : a(lists.a), seen(t.keys),
           decoders(S::IS_HELPED && t.rows <= GROUP_ROWS ? 2 * GROUP_WARPS : S::COPIERS / WH_WARP) {
-        keys.data = t.party->key_data + t.kv_head * a.key_head_stride;
-        values.data = t.party->value_data + t.kv_head * a.value_head_stride;
+        keys.data = t.party->key_data + t.kv_head * keys.head_stride;
+        values.data = t.party->value_data + t.kv_head * values.head_stride;
         keys.pages = values.pages = (const int32_t *)(lists.base + t.party->pages);
     }
 
