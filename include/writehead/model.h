@@ -41,6 +41,7 @@ typedef struct wh_model_info {
     /* For snapshots: it changes with the weights, config.json and weight_type, but not with the
      * model's name or place. NULL unless the model was opened with `identify`. */
     const char *identity;
+    wh_type kv_type, kv_value_type; /* the default types of the cache's keys and values */
 } wh_model_info;
 
 /* Reads the configuration alone, so that a model or a request can be refused before the weights
