@@ -67,6 +67,7 @@ static wh_status serve(serving *s, serve_options *o, listener_address *address) 
     WH_TRY(open_template(s, o->template_file));
     WH_TRY(runner_start_engine(r));
     o->server.service = (service){o->name, r->info, r->tokenizer, s->chat_template, r->engine};
+    o->server.service.sampling = (wh_sampling){.temperature = 1};
     o->server.socket = s->socket;
     WH_TRY(server_create(&o->server, &s->server));
     WH_TRY(announce(&o->server.service, address));

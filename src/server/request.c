@@ -286,6 +286,19 @@ problem request_read(request *r, const service *s, const char *body, size_t leng
     }
 }
 
+wh_status request_submit(const request *r, const service *s, void *const *users,
+                         wh_request **requests) {
+    for (int i = 0; i < r->prompt_count; i++) {
+        wh_request_desc desc = request_describe(r, s, i);
+        desc.user = users[i];
+        wh_status status = wh_engine_submit(s->engine, &desc, &requests[i]);
+        if (status == WH_OK) continue;
+        while (i--) wh_request_release(requests[i]);
+        return status;
+    }
+    return WH_OK;
+}
+
 void request_free(request *r) {
     for (int i = 0; i < r->prompt_count; i++) prompt_free(&r->prompts[i]);
     free(r->prompts);

@@ -28,6 +28,10 @@ problem request_read(request *r, const service *s, const char *body, size_t leng
 /* What the engine is asked for one of the prompts. */
 wh_request_desc request_describe(const request *r, const service *s, int index);
 
+/* Submits every prompt to the engine, or none. The events of requests[i] carry users[i]. */
+wh_status request_submit(const request *r, const service *s, void *const *users,
+                         wh_request **requests);
+
 void request_free(request *r);
 
 #endif

@@ -12,6 +12,7 @@ typedef struct service {
     const wh_tokenizer *tokenizer;
     const wh_chat_template *chat_template; /* NULL if there is none that can be used */
     wh_engine *engine;
+    wh_sampling sampling; /* for the fields that a request leaves out, but for the seed */
 } service;
 
 #endif

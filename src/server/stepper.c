@@ -43,12 +43,11 @@ static void fail(run *r, problem kind) {
 static wh_status submit(const service *s, run *r) {
     job *j = r->job;
     WH_TRY(answer_create(s, &j->request, j->output, &r->answer));
-    for (int i = 0; i < j->request.prompt_count; i++) {
-        wh_request_desc desc = request_describe(&j->request, s, i);
-        r->parts[i].run = r;
-        desc.user = &r->parts[i];
-        WH_TRY(wh_engine_submit(s->engine, &desc, &r->parts[i].request));
-    }
+    void *users[WH_MAX_CHOICES];
+    wh_request *requests[WH_MAX_CHOICES];
+    for (int i = 0; i < j->request.prompt_count; i++) users[i] = &r->parts[i];
+    WH_TRY(request_submit(&j->request, s, users, requests));
+    for (int i = 0; i < j->request.prompt_count; i++) r->parts[i] = (part){r, requests[i]};
     j->progress.streaming = j->request.stream;
     return WH_OK;
 }
