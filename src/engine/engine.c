@@ -14,10 +14,10 @@ static wh_status read_settings(wh_engine *engine, const wh_engine_desc *desc) {
     WH_TRY(wh_check_range("context", desc->context, 0, model->context));
     WH_TRY(wh_check_range("max_running", desc->max_running, 0, WH_MAX_BATCH));
     WH_TRY(wh_check_range("prefill_chunk", desc->prefill_chunk, 0, WH_MAX_TOKENS));
-    wh_type kv_type = desc->kv_type ? desc->kv_type : model->checkpoint_type;
+    wh_type value_type = desc->kv_type ? desc->kv_type : model->kv_value_type;
     engine->info = (wh_engine_info){
-        .kv_type = kv_type,
-        .kv_value_type = desc->kv_value_type ? desc->kv_value_type : kv_type,
+        .kv_type = desc->kv_type ? desc->kv_type : model->kv_type,
+        .kv_value_type = desc->kv_value_type ? desc->kv_value_type : value_type,
         .context = desc->context ? desc->context : model->context,
         .max_running = desc->max_running ? desc->max_running : DEFAULT_MAX_RUNNING,
         .prefill_chunk = desc->prefill_chunk ? desc->prefill_chunk : WH_DEFAULT_PREFILL_CHUNK,

@@ -46,16 +46,21 @@ static void skip_idle_fields(fields *f) {
 
 /* ---- Sampling ---- */
 
-static void read_sampling(request *r, fields *f) {
+/* The engine reads a top_p or a repetition_penalty of 0 as 1. */
+static double or_one(double value) { return value ? value : 1; }
+
+static void read_sampling(request *r, fields *f, const wh_sampling *defaults) {
     wh_sampling *s = &r->common.sampling;
-    s->temperature = fields_real(f, "temperature", 1, 0, 2);
-    s->top_p = fields_real(f, "top_p", 1, 0, 1);
-    s->top_k = (int)wh_max(0, fields_integer(f, "top_k", 0, -1, INT32_MAX));
-    if (s->top_p == 0) s->top_k = 1; /* the engine reads a top_p of 0 as "no limit" */
-    s->min_p = fields_real(f, "min_p", 0, 0, 1);
-    s->presence_penalty = fields_real(f, "presence_penalty", 0, -2, 2);
-    s->frequency_penalty = fields_real(f, "frequency_penalty", 0, -2, 2);
-    s->repetition_penalty = fields_real(f, "repetition_penalty", 1, 0.01, 100);
+    *s = *defaults;
+    s->temperature = fields_real(f, "temperature", s->temperature, 0, 2);
+    s->top_p = fields_real(f, "top_p", or_one(s->top_p), 0, 1);
+    s->top_k = (int)wh_max(0, fields_integer(f, "top_k", s->top_k, -1, INT32_MAX));
+    if (s->top_p == 0) s->top_k = 1;
+    s->min_p = fields_real(f, "min_p", s->min_p, 0, 1);
+    s->presence_penalty = fields_real(f, "presence_penalty", s->presence_penalty, -2, 2);
+    s->frequency_penalty = fields_real(f, "frequency_penalty", s->frequency_penalty, -2, 2);
+    s->repetition_penalty =
+        fields_real(f, "repetition_penalty", or_one(s->repetition_penalty), 0.01, 100);
     r->has_seed = fields_get(f, "seed") != NULL;
     s->seed = (uint64_t)fields_integer(f, "seed", 0, INT64_MIN, INT64_MAX);
 }
@@ -64,6 +69,7 @@ static wh_status read_biases(request *r, const service *s, json_t *map) {
     if (!map) return WH_OK;
     r->biases = wh_calloc(json_object_size(map), sizeof *r->biases, "logit_bias");
     if (!r->biases) return WH_NO_MEMORY;
+    r->common.sampling.bias_count = 0;
     bool valid = json_is_object(map);
     const char *key;
     json_t *value;
@@ -200,7 +206,7 @@ static wh_status read_fields(request *r, const service *s, json_t *body) {
         return WH_FAIL(WH_NOT_FOUND, "'model' is \"%.100s\", but this server has only \"%s\"",
                        model, s->name);
     skip_idle_fields(&f);
-    read_sampling(r, &f);
+    read_sampling(r, &f, &s->sampling);
     read_length(r, &f);
     read_stop_strings(r, &f);
     read_form(r, &f);
