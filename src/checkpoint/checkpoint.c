@@ -90,6 +90,8 @@ void wh_checkpoint_destroy(wh_checkpoint *checkpoint) {
 
 const char *wh_checkpoint_name(const wh_checkpoint *checkpoint) { return checkpoint->model; }
 
+wh_hub *wh_checkpoint_hub(const wh_checkpoint *checkpoint) { return checkpoint->hub; }
+
 static wh_status find_in_folder(const char *folder, const char *file, char path[PATH_MAX]) {
     const char *separator = folder[strlen(folder) - 1] == '/' ? "" : "/";
     WH_TRY(wh_path_format(path, "%s%s%s", folder, separator, file));

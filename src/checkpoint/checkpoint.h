@@ -21,6 +21,9 @@ WH_PRIVATE_API void wh_checkpoint_destroy(wh_checkpoint *checkpoint);
 /* model, as it was given. */
 const char *wh_checkpoint_name(const wh_checkpoint *checkpoint);
 
+/* NULL if the model is a folder. */
+struct wh_hub *wh_checkpoint_hub(const wh_checkpoint *checkpoint);
+
 /* The local path of a file such as "config.json", which is downloaded if it is not cached. The
  * path is valid until the checkpoint is destroyed. All files come from one commit.
  *
