@@ -1,6 +1,7 @@
 /* Opens a GPU, and looks after its memory. */
 #include "cuda/gpu.h"
 
+#include <dlfcn.h>
 #include <stdlib.h>
 
 #include "writehead/cuda.h"
@@ -12,20 +13,24 @@ wh_status wh_cuda_status(cudaError_t error, const char *what) {
                    "CUDA failed to %s: %s", what, cudaGetErrorString(error));
 }
 
-wh_status wh_gpu_enter(const wh_gpu *gpu, int *previous) {
-    WH_TRY(wh_cuda_status(cudaGetDevice(previous), "find the current GPU"));
-    if (*previous == gpu->ordinal) return WH_OK;
+/* In a thread that has no context yet, cudaGetDevice says 0, and cudaSetDevice(0) would create a
+ * context of several hundred MB there. So the context itself is saved and restored. */
+wh_status wh_gpu_enter(const wh_gpu *gpu, void **previous) {
+    int ordinal;
+    WH_TRY(wh_cuda_status(cudaGetDevice(&ordinal), "find the current GPU"));
+    if (gpu->get_context(previous) != 0)
+        return WH_FAIL(WH_DEVICE, "CUDA failed to find the current context");
+    if (*previous && ordinal == gpu->ordinal) return WH_OK;
     return wh_cuda_status(cudaSetDevice(gpu->ordinal), "choose the GPU");
 }
 
-void wh_gpu_leave(const wh_gpu *gpu, int previous) {
-    if (previous != gpu->ordinal) cudaSetDevice(previous);
+void wh_gpu_leave(const wh_gpu *gpu, void *previous) {
+    void *current = NULL;
+    gpu->get_context(&current);
+    if (current != previous) gpu->set_context(previous);
 }
 
-wh_status wh_gpu_check_memory(const wh_gpu *gpu, const char *name, const void *data,
-                              int alignment) {
-    if ((uintptr_t)data % alignment)
-        return WH_FAIL(WH_INVALID, "on a GPU, %s must be aligned to %d bytes", name, alignment);
+static wh_status check_reachable(const wh_gpu *gpu, const char *name, const void *data) {
     struct cudaPointerAttributes found;
     WH_TRY(wh_cuda_status(cudaPointerGetAttributes(&found, data), "look up a pointer"));
     if (found.type == cudaMemoryTypeDevice && found.device != gpu->ordinal)
@@ -39,8 +44,19 @@ wh_status wh_gpu_check_memory(const wh_gpu *gpu, const char *name, const void *d
     return WH_FAIL(WH_INVALID, "%s is in the CPU's memory, but the call is on a GPU", name);
 }
 
+wh_status wh_gpu_check_memory(const wh_gpu *gpu, const char *name, const void *data,
+                              int alignment) {
+    if ((uintptr_t)data % alignment)
+        return WH_FAIL(WH_INVALID, "on a GPU, %s must be aligned to %d bytes", name, alignment);
+    void *previous;
+    WH_TRY(wh_gpu_enter(gpu, &previous));
+    wh_status status = check_reachable(gpu, name, data);
+    wh_gpu_leave(gpu, previous);
+    return status;
+}
+
 static wh_status allocate(wh_device *device, size_t bytes, char **data) {
-    int previous;
+    void *previous;
     WH_TRY(wh_gpu_enter(wh_gpu_of(device), &previous));
     wh_status status = wh_cuda_status(cudaMalloc((void **)data, bytes), "allocate");
     wh_gpu_leave(wh_gpu_of(device), previous);
@@ -50,8 +66,10 @@ static wh_status allocate(wh_device *device, size_t bytes, char **data) {
 }
 
 static void release(wh_device *device, char *data) {
-    (void)device;
+    void *previous;
+    if (!data || wh_gpu_enter(wh_gpu_of(device), &previous) != WH_OK) return;
     cudaFree(data); /* which waits for the work that uses it */
+    wh_gpu_leave(wh_gpu_of(device), previous);
 }
 
 static wh_status find(int ordinal) {
@@ -65,6 +83,18 @@ static wh_status find(int ordinal) {
     WH_TRY(wh_cuda_status(error, "find a GPU"));
     if (ordinal >= 0 && ordinal < count) return WH_OK;
     return WH_FAIL(WH_DEVICE, "there is no GPU %d; this machine has %d", ordinal, count);
+}
+
+/* The runtime has loaded the driver by now. Linking to it instead would keep this library from
+ * loading, and so from saying why, on a machine without one. */
+static wh_status find_context_calls(wh_gpu *gpu) {
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NODELETE);
+    if (!driver) return WH_FAIL(WH_DEVICE, "cannot load NVIDIA's driver: %s", dlerror());
+    *(void **)&gpu->get_context = dlsym(driver, "cuCtxGetCurrent");
+    *(void **)&gpu->set_context = dlsym(driver, "cuCtxSetCurrent");
+    dlclose(driver);
+    if (gpu->get_context && gpu->set_context) return WH_OK;
+    return WH_FAIL(WH_DEVICE, "NVIDIA's driver lacks cuCtxGetCurrent or cuCtxSetCurrent");
 }
 
 static wh_status read_limits(wh_gpu *gpu) {
@@ -127,8 +157,9 @@ wh_status wh_cuda_create(int ordinal, wh_device **device) {
                               .copy_page = wh_gpu_copy_page,
                               .check_write = wh_gpu_check_write,
                               .write = wh_gpu_write};
-    int previous;
-    wh_status status = wh_gpu_enter(gpu, &previous);
+    void *previous;
+    wh_status status = find_context_calls(gpu);
+    if (status == WH_OK) status = wh_gpu_enter(gpu, &previous);
     if (status == WH_OK) {
         status = set_up(gpu);
         wh_gpu_leave(gpu, previous);
@@ -141,7 +172,11 @@ wh_status wh_cuda_create(int ordinal, wh_device **device) {
 void wh_cuda_destroy(wh_device *device) {
     wh_gpu *gpu = wh_gpu_of(device);
     if (!gpu) return;
-    if (gpu->pool) cudaMemPoolDestroy(gpu->pool);
+    void *previous;
+    if (gpu->pool && wh_gpu_enter(gpu, &previous) == WH_OK) {
+        cudaMemPoolDestroy(gpu->pool);
+        wh_gpu_leave(gpu, previous);
+    }
     wh_buffer_free(&gpu->lists);
     free(gpu);
 }

@@ -13,15 +13,18 @@ typedef struct wh_gpu {
     cudaStream_t stream;
     cudaMemPool_t pool; /* of scratch memory, which is taken and given back in stream order */
     wh_buffer lists;
+    int (*get_context)(void **context); /* the driver's cuCtxGetCurrent */
+    int (*set_context)(void *context);  /* and cuCtxSetCurrent */
 } wh_gpu;
 
 static inline wh_gpu *wh_gpu_of(wh_device *device) { return (wh_gpu *)device; }
 
 wh_status wh_cuda_status(cudaError_t error, const char *what);
 
-/* Makes the GPU the thread's current one, and later restores the caller's. */
-wh_status wh_gpu_enter(const wh_gpu *gpu, int *previous);
-void wh_gpu_leave(const wh_gpu *gpu, int previous);
+/* Makes the GPU the thread's current one, and later restores the caller's context. Every runtime
+ * call that needs a context goes between these, or it would create one on GPU 0. */
+wh_status wh_gpu_enter(const wh_gpu *gpu, void **previous);
+void wh_gpu_leave(const wh_gpu *gpu, void *previous);
 
 /* That the GPU can reach this memory, and that it is aligned. */
 wh_status wh_gpu_check_memory(const wh_gpu *gpu, const char *name, const void *data, int alignment);
@@ -34,7 +37,7 @@ wh_status wh_gpu_make_lists(wh_gpu *gpu, size_t bytes, char **lists);
 typedef struct wh_visit {
     const wh_gpu *gpu;
     char *scratch;
-    int previous;
+    void *previous;
 } wh_visit;
 
 /* What a visit needs on the GPU. */

@@ -22,7 +22,7 @@ wh_status wh_gpu_copy_page(wh_device *device, const wh_paged *paged, int32_t to,
     const wh_gpu *gpu = wh_gpu_of(device);
     wh_tiles keys, values;
     wh_head_tiles(paged, 0, &keys, &values);
-    int previous;
+    void *previous;
     WH_TRY(wh_gpu_enter(gpu, &previous));
     wh_status status = copy_tiles(gpu, paged, &keys, to, from);
     if (status == WH_OK) status = copy_tiles(gpu, paged, &values, to, from);

@@ -10,7 +10,7 @@ void use_gpu(int multiprocessors, int shared_bytes) {
     model_gpu.multiprocessors = multiprocessors;
     model_gpu.shared_bytes = shared_bytes;
     model_gpu.major = shared_bytes == H100 ? 9 : 8;
-    assert_ok(wh_cuda_create(0, &gpu));
+    assert_ok(wh_cuda_create(model_gpu.home, &gpu));
     wh_cuda_set_stream(gpu, model_gpu.stream);
 }
 

@@ -140,6 +140,28 @@ static void memory_in_the_wrong_place_is_refused(void **state) {
     wh_cache_destroy(cache);
 }
 
+static void a_thread_on_the_second_gpu_gets_no_context_on_the_first(void **state) {
+    wh_cuda_destroy(gpu);
+    gpu = NULL;
+    model_gpu = (struct model_gpu){.stream = state, .current = -1, .home = 1};
+    use_gpu(2, H100);
+    problem p = gpu_problem(small, TYPE);
+    wh_cache *cache = gpu_cache(&p, TYPE);
+    wh_sequence *sequence, *fork;
+    assert_ok(wh_sequence_create(cache, &sequence));
+    append_keys(&p, sequence, 0, 599);
+    assert_ok(wh_sequence_fork(sequence, &fork));
+    append_keys(&p, fork, 599, 1); /* which copies a page */
+    assert_ok(try_on(&p, &(wh_kv){.sequences = &fork}));
+    wh_cache_destroy(cache);
+    wh_cuda_destroy(gpu);
+    gpu = NULL;
+    assert_true(model_gpu.has_context[1]);
+    assert_false(model_gpu.has_context[0]);
+    assert_int_equal(model_gpu.current, -1);
+    model_gpu.current = 1; /* as close_gpu expects */
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_GPU(a_captured_step_replays_on_new_data),
@@ -150,6 +172,7 @@ int main(void) {
         ON_GPU(what_the_kernels_lack_is_refused_by_name),
         ON_GPU(heads_that_do_not_fit_are_refused),
         ON_GPU(memory_in_the_wrong_place_is_refused),
+        ON_GPU(a_thread_on_the_second_gpu_gets_no_context_on_the_first),
     };
     return RUN_TESTS(tests);
 }

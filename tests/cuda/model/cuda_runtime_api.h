@@ -3,6 +3,8 @@
 #ifndef TESTS_MODEL_CUDA_RUNTIME_API_H
 #define TESTS_MODEL_CUDA_RUNTIME_API_H
 
+#include <dlfcn.h>
+
 #include "writehead/base.h"
 
 enum { CUDART_VERSION = 13000 };
@@ -92,15 +94,22 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_stride, const void *from, size
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel,
                                 void **arguments);
 
+/* The driver, as the library finds it. */
+void *model_driver_symbol(const char *name);
+#define dlopen(name, flags) dlopen(NULL, flags)
+#define dlsym(library, name) model_driver_symbol(name)
+
 /* What tests set and read. */
 extern struct model_gpu {
     bool lacks_driver;
     int major, multiprocessors, shared_bytes; /* the last is a multiprocessor's */
     const void *cpu_memory;                   /* a pointer that is not the GPU's */
     cudaStream_t stream;                      /* work on any other is a fault */
-    int current;                              /* of the two ordinals that it answers to */
-    int launches, failing_launch;             /* counted from 1 */
-    int allocations;                          /* that have not been freed */
+    int current; /* the thread's context: that of GPU 0 or 1, or -1 for none */
+    bool has_context[2];
+    int home;                     /* the GPU that has the memory and runs the kernels */
+    int launches, failing_launch; /* counted from 1 */
+    int allocations;              /* that have not been freed */
 } model_gpu;
 
 /* Between these two, work is recorded and not done. */

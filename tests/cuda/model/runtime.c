@@ -19,7 +19,13 @@ static bool capturing;
 static work graph[256];
 static size_t graph_size;
 
+/* The runtime gives a thread that has no context one on GPU 0. */
+static void need_context(void) {
+    if (model_gpu.current < 0) cudaSetDevice(0);
+}
+
 static void check_stream(cudaStream_t stream) {
+    need_context();
     if (stream != model_gpu.stream) model_fault("work is on another stream than the caller's");
 }
 
@@ -57,13 +63,29 @@ cudaError_t cudaGetDeviceCount(int *count) {
 }
 
 cudaError_t cudaGetDevice(int *ordinal) {
-    *ordinal = model_gpu.current;
+    *ordinal = model_gpu.current < 0 ? 0 : model_gpu.current;
     return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int ordinal) {
     model_gpu.current = ordinal;
+    model_gpu.has_context[ordinal] = true;
     return cudaSuccess;
+}
+
+static int get_context(void **context) {
+    *context = model_gpu.current < 0 ? NULL : &model_gpu.has_context[model_gpu.current];
+    return 0;
+}
+
+static int set_context(void *context) {
+    model_gpu.current = context ? (int)((bool *)context - model_gpu.has_context) : -1;
+    return 0;
+}
+
+void *model_driver_symbol(const char *name) {
+    if (strcmp(name, "cuCtxGetCurrent") == 0) return (void *)get_context;
+    return strcmp(name, "cuCtxSetCurrent") == 0 ? (void *)set_context : NULL;
 }
 
 static int block_shared_bytes(void) { return model_gpu.shared_bytes - 1024; }
@@ -92,9 +114,10 @@ cudaError_t cudaFuncSetAttribute(const void *kernel, int name, int value) {
 }
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *found, const void *pointer) {
+    need_context();
     found->type =
         pointer == model_gpu.cpu_memory ? cudaMemoryTypeUnregistered : cudaMemoryTypeDevice;
-    found->device = 0;
+    found->device = model_gpu.home;
     return cudaSuccess;
 }
 
@@ -107,6 +130,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
 /* It starts as NaN. */
 static cudaError_t allocate(void **data, size_t bytes) {
     enum { GPU_BYTES = 1 << 30 };
+    need_context();
     if (bytes > GPU_BYTES || posix_memalign(data, 256, bytes)) return cudaErrorMemoryAllocation;
     memset(*data, 0xff, bytes);
     model_gpu.allocations++;
@@ -118,6 +142,7 @@ cudaError_t cudaMalloc(void **data, size_t bytes) {
 }
 
 cudaError_t cudaFree(void *data) {
+    need_context();
     model_gpu.allocations -= data != NULL;
     free(data);
     return cudaSuccess;
@@ -183,7 +208,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *ke
                                 void **arguments) {
     int blocks = (int)config->gridDim.x, threads = (int)config->blockDim.x;
     check_stream(config->stream);
-    if (model_gpu.current != 0)
+    if (model_gpu.current != model_gpu.home)
         model_fault("a kernel is launched on another GPU than its memory's");
     if (config->numAttrs && model_gpu.major != 9)
         model_fault("a kernel that cannot wait starts early");
