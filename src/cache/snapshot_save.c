@@ -1,4 +1,5 @@
 /* Writes a snapshot beside its path, and then renames it into place. */
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -6,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,11 +17,17 @@
 
 enum { WRITE_BYTES = 1 << 20 };
 
+/* A file is written under this name, and its writer holds a lock on it. The lock ends with the
+ * process, so an unlocked one was left by a save that was killed. */
+#define PARTIAL_PREFIX "writehead-partial-"
+#define PARTIAL_NAME PARTIAL_PREFIX "XXXXXX"
+
 typedef struct writer {
     const wh_sequence *sequence;
     int length;
     const char *path;
     char target[PATH_MAX];    /* path, or the file that it links to */
+    char folder[PATH_MAX];    /* the target's */
     char temporary[PATH_MAX]; /* "" unless it exists */
     FILE *file;
     wh_buffer unwritten; /* the file's */
@@ -47,18 +55,50 @@ static wh_status check_replaceable(const writer *w) {
     return WH_FAIL(WH_INVALID, "%s is not a snapshot, so it will not be replaced", w->path);
 }
 
-static wh_status open_temporary(writer *w) {
+static wh_status find_target(writer *w) {
     if (!realpath(w->path, w->target)) {
         if (errno != ENOENT || !w->path[0]) return fail(w);
         snprintf(w->target, PATH_MAX, "%s", w->path);
     }
-    WH_TRY(check_replaceable(w));
+    char copy[PATH_MAX];
+    snprintf(w->folder, PATH_MAX, "%s", dirname(memcpy(copy, w->target, PATH_MAX)));
+    return check_replaceable(w);
+}
 
+static void remove_abandoned(const char *path) {
+    DIR *folder = opendir(path);
+    if (!folder) return;
+    for (const struct dirent *entry; (entry = readdir(folder));) {
+        const char *name = entry->d_name;
+        if (strncmp(name, PARTIAL_PREFIX, strlen(PARTIAL_PREFIX)) != 0 ||
+            strlen(name) != strlen(PARTIAL_NAME))
+            continue;
+        int file = openat(dirfd(folder), name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+        if (file < 0) continue;
+        if (flock(file, LOCK_SH | LOCK_NB) == 0) unlinkat(dirfd(folder), name, 0);
+        close(file);
+    }
+    closedir(folder);
+}
+
+/* False if another save took the new file for an abandoned one before it was locked. */
+static bool lock(int descriptor) {
+    while (flock(descriptor, LOCK_EX) != 0 && errno == EINTR) {
+    }
+    struct stat info;
+    return fstat(descriptor, &info) != 0 || info.st_nlink > 0;
+}
+
+static wh_status open_temporary(writer *w) {
     char name[PATH_MAX];
-    errno = ENAMETOOLONG;
-    if (snprintf(name, PATH_MAX, "%s.tmp-XXXXXX", w->target) >= PATH_MAX) return fail(w);
-    int descriptor = mkostemp(name, O_CLOEXEC); /* with mode 0600 */
-    if (descriptor < 0) return fail(w);
+    int descriptor = -1;
+    do {
+        if (descriptor >= 0) close(descriptor);
+        errno = ENAMETOOLONG;
+        if (snprintf(name, PATH_MAX, "%s/" PARTIAL_NAME, w->folder) >= PATH_MAX) return fail(w);
+        descriptor = mkostemp(name, O_CLOEXEC); /* with mode 0600 */
+        if (descriptor < 0) return fail(w);
+    } while (!lock(descriptor));
     memcpy(w->temporary, name, PATH_MAX);
     w->file = fdopen(descriptor, "w");
     if (w->file) return WH_OK;
@@ -117,7 +157,7 @@ static wh_status commit(writer *w) {
         return fail(w);
     w->temporary[0] = '\0';
     /* The file is whole either way. This only makes its new name survive a power cut. */
-    int folder = open(dirname(w->target), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    int folder = open(w->folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (folder >= 0) {
         fsync(folder);
         close(folder);
@@ -129,6 +169,8 @@ static wh_status save(writer *w, const char *model, const int32_t *tokens) {
     WH_TRY(wh_check_range("the length of the model's identity", (int64_t)strlen(model), 0,
                           WH_MAX_MODEL_BYTES));
     WH_TRY(wh_buffer_reserve(&w->unwritten, WRITE_BYTES, "writing a snapshot"));
+    WH_TRY(find_target(w));
+    remove_abandoned(w->folder);
     WH_TRY(open_temporary(w));
     setvbuf(w->file, w->unwritten.data, _IOFBF, WRITE_BYTES);
     WH_TRY(write_head(w, model, tokens));

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/hash.h"
@@ -496,10 +497,19 @@ static void only_a_snapshot_is_replaced(void **state) {
     assert_ok(load("newer", -1, cache, &t->sequence));
 }
 
+static size_t files_in(const char *pattern) {
+    glob_t found = {0};
+    glob(pattern, GLOB_PERIOD, NULL, &found);
+    size_t count = found.gl_pathc;
+    globfree(&found);
+    return count;
+}
+
 static void a_failed_write_leaves_the_old_file_and_no_other(void **state) {
     (void)state;
     text *t = save_small();
     bytes old = read_file("file");
+    size_t files = files_in("*");
     struct rlimit limit;
     assert_int_equal(getrlimit(RLIMIT_FSIZE, &limit), 0);
     signal(SIGXFSZ, SIG_IGN);
@@ -508,9 +518,36 @@ static void a_failed_write_leaves_the_old_file_and_no_other(void **state) {
     assert_int_equal(setrlimit(RLIMIT_FSIZE, &limit), 0);
     assert_fails(status, WH_IO, "cannot write the snapshot file: File too large");
     assert_file_holds("file", old);
-    assert_int_equal(glob("file?*", 0, NULL, &(glob_t){0}), GLOB_NOMATCH);
+    assert_int_equal(files_in("*"), files);
     assert_fails(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, "no/file"), WH_IO,
                  "no/file");
+}
+
+static void stop_here(int number) {
+    (void)number;
+    raise(SIGSTOP);
+}
+
+static void the_next_save_removes_a_killed_saves_file_but_not_a_running_ones(void **state) {
+    (void)state;
+    text *t = save_small();
+    size_t files = files_in("*");
+    pid_t child = fork();
+    if (child == 0) {
+        signal(SIGXFSZ, stop_here);
+        setrlimit(RLIMIT_FSIZE, &(struct rlimit){100, 100});
+        _exit(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, "another"));
+    }
+    int status;
+    assert_true(waitpid(child, &status, WUNTRACED) == child && WIFSTOPPED(status));
+    wh_status saved = wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, "file");
+    size_t while_running = files_in("*");
+    kill(child, SIGKILL);
+    waitpid(child, NULL, 0);
+    assert_ok(saved);
+    assert_int_equal(while_running, files + 1);
+    assert_ok(wh_snapshot_save(t->sequence, &(wh_snapshot_desc){0}, "file"));
+    assert_int_equal(files_in("*"), files);
 }
 
 #define TEST(name) cmocka_unit_test_teardown(name, finish)
@@ -530,6 +567,7 @@ int main(void) {
         TEST(only_the_owner_can_read_it),
         TEST(only_a_snapshot_is_replaced),
         TEST(a_failed_write_leaves_the_old_file_and_no_other),
+        TEST(the_next_save_removes_a_killed_saves_file_but_not_a_running_ones),
     };
     return RUN_TESTS_IN_A_FOLDER(tests);
 }
