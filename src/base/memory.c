@@ -11,7 +11,6 @@
 #include "base/cgroup.h"
 #include "base/sizes.h"
 
-#define HUGE_PAGE ((size_t)2 << 20)
 #define MAX_BYTES ((size_t)1 << 46) /* half of a process's address space */
 
 static void *refuse(size_t bytes, const char *what) {
@@ -50,18 +49,28 @@ void wh_buffer_free(wh_buffer *buffer) {
     *buffer = (wh_buffer){0};
 }
 
-void *wh_map(size_t bytes, const char *what) {
+void *wh_reserve(size_t bytes, const char *what) {
     if (bytes > MAX_BYTES) return refuse(bytes, what);
     /* Only an aligned range can be a huge page, so map one more and trim both ends. */
     size_t kept = wh_round_up((int64_t)bytes, sysconf(_SC_PAGESIZE));
-    char *mapped = mmap(NULL, kept + HUGE_PAGE, PROT_READ | PROT_WRITE,
+    char *mapped = mmap(NULL, kept + WH_HUGE_PAGE, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (mapped == MAP_FAILED) return refuse(bytes, what);
-    size_t before = -(uintptr_t)mapped % HUGE_PAGE;
+    size_t before = -(uintptr_t)mapped % WH_HUGE_PAGE;
     if (before) munmap(mapped, before);
-    munmap(mapped + before + kept, HUGE_PAGE - before);
-    madvise(mapped + before, kept, MADV_HUGEPAGE); /* only a hint: failure changes no result */
+    munmap(mapped + before + kept, WH_HUGE_PAGE - before);
+    madvise(mapped + before, kept, MADV_NOHUGEPAGE); /* some systems give them unasked */
     return mapped + before;
+}
+
+void wh_use_huge_pages(void *data, size_t bytes) {
+    madvise(data, bytes, MADV_HUGEPAGE); /* only a hint: failure changes no result */
+}
+
+void *wh_map(size_t bytes, const char *what) {
+    void *data = wh_reserve(bytes, what);
+    if (data) wh_use_huge_pages(data, bytes);
+    return data;
 }
 
 void wh_unmap(void *data, size_t bytes) {
@@ -80,14 +89,18 @@ static int64_t read_bytes(const char *path, const char *label, int64_t absent) {
     return number ? number * 1024 : absent;
 }
 
+/* What a resource limit leaves. `label` names the line of the process's status that it bounds. */
+static int64_t left_under(int resource, const char *label) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur >= MAX_BYTES) return MAX_BYTES;
+    return (int64_t)limit.rlim_cur - read_bytes("/proc/self/status", label, 0);
+}
+
 size_t wh_available_memory(void) {
     int64_t own = read_bytes("/proc/self/status", "RssAnon:", 0);
     int64_t machine = read_bytes("/proc/meminfo", "MemAvailable:", MAX_BYTES);
     int64_t available = wh_min(wh_cgroup_bytes("") - own, machine);
-    struct rlimit space;
-    if (getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur < (rlim_t)MAX_BYTES) {
-        int64_t mapped = read_bytes("/proc/self/status", "VmSize:", 0);
-        available = wh_min(available, (int64_t)space.rlim_cur - mapped);
-    }
+    available = wh_min(available, left_under(RLIMIT_AS, "VmSize:"));
+    available = wh_min(available, left_under(RLIMIT_DATA, "VmData:"));
     return wh_max(0, available);
 }

@@ -20,8 +20,16 @@ typedef struct wh_buffer {
 WH_PRIVATE_API wh_status wh_buffer_reserve(wh_buffer *buffer, size_t bytes, const char *what);
 WH_PRIVATE_API void wh_buffer_free(wh_buffer *buffer);
 
-/* Zeroed memory that is streamed through: on huge pages where the system has them, and resident
- * only once it is written. NULL, with the message set, on failure. */
+#define WH_HUGE_PAGE ((size_t)2 << 20)
+
+/* Zeroed address space, which becomes resident one ordinary page at a time as it is written. NULL,
+ * with the message set, on failure. */
+void *wh_reserve(size_t bytes, const char *what);
+
+/* From now on it becomes resident in huge pages, which are faster to stream through. */
+void wh_use_huge_pages(void *data, size_t bytes);
+
+/* Both of those at once. */
 void *wh_map(size_t bytes, const char *what);
 void wh_unmap(void *data, size_t bytes);
 

@@ -1,28 +1,34 @@
 /* Moves pages between free, live and cached. */
 #include "cache/pool.h"
 
-#include <stdlib.h>
-
 #include "base/memory.h"
 #include "base/sizes.h"
+
+/* Records are reserved like the pages, since a large pool may use only its first few. */
+static size_t record_bytes(int32_t pages) { return pages * (sizeof(wh_page) + sizeof(wh_slab)); }
 
 wh_status wh_pool_init(wh_pool *pool, wh_trie *trie, int group, int32_t pages, size_t page_bytes,
                        wh_device *device) {
     *pool = (wh_pool){.trie = trie, .group = group, .device = device};
     wh_list_init(&pool->cached);
-    WH_TRY(wh_slabs_init(&pool->slabs, pages));
-    pool->bytes = wh_size_mul(wh_round_up(pages, 1 << pool->slabs.shift), page_bytes);
-    if (device) WH_TRY(device->allocate(device, pool->bytes, &pool->data));
-    else pool->data = wh_map(pool->bytes, "the cache's pages");
-    if (pool->data) pool->pages = wh_malloc(pages, sizeof *pool->pages, "a list of pages");
-    return pool->pages ? WH_OK : WH_NO_MEMORY;
+    pool->pages = wh_reserve(record_bytes(pages), "a list of pages");
+    if (!pool->pages) return WH_NO_MEMORY;
+    wh_slabs_init(&pool->slabs, pages, (wh_slab *)(pool->pages + pages));
+    int slab_pages = 1 << pool->slabs.shift;
+    pool->bytes = wh_size_mul(wh_round_up(pages, slab_pages), page_bytes);
+    if (device) return device->allocate(device, pool->bytes, &pool->data);
+    /* Huge pages make a whole slab resident, and at least one of them. So they wait until half of
+     * that much is in use. */
+    pool->huge_from =
+        (int32_t)wh_max(slab_pages / 2, wh_ceil_div(WH_HUGE_PAGE / 2, (int64_t)page_bytes));
+    pool->data = wh_reserve(pool->bytes, "the cache's pages");
+    return pool->data ? WH_OK : WH_NO_MEMORY;
 }
 
 void wh_pool_free(wh_pool *pool) {
     if (pool->device) pool->device->release(pool->device, pool->data);
     else wh_unmap(pool->data, pool->bytes);
-    wh_slabs_free(&pool->slabs);
-    free(pool->pages);
+    wh_unmap(pool->pages, record_bytes(pool->slabs.total_pages));
 }
 
 static void uncache(wh_pool *pool, wh_page *page) {
@@ -46,10 +52,13 @@ void wh_pool_make_free(wh_pool *pool, int64_t pages) {
 }
 
 int32_t wh_pool_take(wh_pool *pool, int32_t after, int run) {
-    int32_t opened = pool->slabs.opened_pages, page = wh_slabs_take(&pool->slabs, after, run);
-    while (opened < pool->slabs.opened_pages) pool->pages[opened++] = (wh_page){0};
+    int32_t page = wh_slabs_take(&pool->slabs, after, run);
     pool->pages[page].holders = 1;
     pool->live_pages++;
+    if (pool->live_pages + pool->cached_pages == pool->huge_from) {
+        wh_use_huge_pages(pool->data, pool->bytes);
+        pool->huge_from = 0;
+    }
     return page;
 }
 

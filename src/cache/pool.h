@@ -20,9 +20,10 @@ typedef struct wh_pool {
     char *data; /* [slabs][the group's layers], each a slab as wh_paged describes it */
     size_t bytes;
     wh_slabs slabs;
-    wh_page *pages; /* only those of opened slabs are initialised */
+    wh_page *pages; /* [total_pages] */
     wh_link cached; /* the least recently used first */
     int32_t live_pages, cached_pages;
+    int32_t huge_from; /* the pages in use at which data moves to huge pages; then 0 */
 } wh_pool;
 
 /* The caller frees the pool, even after a failure. A zeroed one may be freed too. */

@@ -1,21 +1,13 @@
 /* Hands out runs of consecutive pages, in constant time. */
 #include "cache/slabs.h"
 
-#include <stdlib.h>
-
-#include "base/memory.h"
 #include "base/sizes.h"
 
-wh_status wh_slabs_init(wh_slabs *slabs, int32_t pages) {
-    *slabs = (wh_slabs){.total_pages = pages};
+void wh_slabs_init(wh_slabs *slabs, int32_t pages, wh_slab *records) {
+    *slabs = (wh_slabs){.total_pages = pages, .slabs = records};
     while (slabs->shift < WH_MAX_SLAB_SHIFT && 2 << slabs->shift <= pages) slabs->shift++;
     for (int run = 0; run <= WH_MAX_RUN; run++) wh_list_init(&slabs->by_run[run]);
-    slabs->slabs =
-        wh_malloc(wh_ceil_div(pages, 1 << slabs->shift), sizeof *slabs->slabs, "a list of pages");
-    return slabs->slabs ? WH_OK : WH_NO_MEMORY;
 }
-
-void wh_slabs_free(wh_slabs *slabs) { free(slabs->slabs); }
 
 static wh_slab *slab_of(const wh_slabs *slabs, int32_t page) {
     return &slabs->slabs[page >> slabs->shift];

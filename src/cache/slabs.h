@@ -26,8 +26,8 @@ typedef struct wh_slabs {
     wh_link by_run[WH_MAX_RUN + 1]; /* by their longest run of pages that are free and not kept */
 } wh_slabs;
 
-wh_status wh_slabs_init(wh_slabs *slabs, int32_t pages);
-void wh_slabs_free(wh_slabs *slabs);
+/* Borrows records, which has room for one slab for each page. */
+void wh_slabs_init(wh_slabs *slabs, int32_t pages, wh_slab *records);
 
 static inline int32_t wh_slabs_free_pages(const wh_slabs *slabs) {
     return slabs->total_pages - slabs->opened_pages + slabs->free_pages;

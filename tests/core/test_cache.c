@@ -1,4 +1,5 @@
 /* Forks, windows, sizes, and where a cache puts its pages. */
+#include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -281,6 +282,20 @@ static void nothing_stays_kept_for_a_released_sequence(void **state) {
         assert_int_equal(page_id(sequences[b], 0, 3), page_id(sequences[b], 0, 0) + 3);
 }
 
+static char *pool_data(wh_sequence *sequence) {
+    wh_paged paged;
+    assert_ok(wh_paged_of_sequences(&sequence, 1, 0, &paged));
+    return paged.data;
+}
+
+static size_t resident_bytes(wh_sequence *sequence) {
+    size_t unit = sysconf(_SC_PAGESIZE), total = wh_cache_get_usage(cache).total_bytes, bytes = 0;
+    unsigned char *flags = allocate(total / unit, 1);
+    assert_int_equal(mincore(pool_data(sequence), total, flags), 0);
+    for (size_t i = 0; i < total / unit; i++) bytes += (flags[i] & 1) * unit;
+    return bytes;
+}
+
 static void memory_is_touched_in_step_with_use(void **state) {
     (void)state;
     enum { BATCH = 100 };
@@ -297,14 +312,37 @@ static void memory_is_touched_in_step_with_use(void **state) {
         assert_in_range(usage.touched_bytes, usage.live_bytes, 2 * peak + 8 * page_bytes);
     }
 
-    wh_paged paged;
-    assert_ok(wh_paged_of_sequences(sequences, 1, 0, &paged));
-    wh_cache_usage usage = wh_cache_get_usage(cache);
-    size_t unit = sysconf(_SC_PAGESIZE), resident = 0;
-    unsigned char *flags = allocate(usage.total_bytes / unit, 1);
-    assert_int_equal(mincore(paged.data, usage.total_bytes, flags), 0);
-    for (size_t i = 0; i < usage.total_bytes / unit; i++) resident += (flags[i] & 1) * unit;
-    assert_in_range(resident, peak, usage.touched_bytes + (2 << 20));
+    assert_in_range(resident_bytes(sequences[0]), peak,
+                    wh_cache_get_usage(cache).touched_bytes + (2 << 20));
+}
+
+/* Whether the system has been asked for huge pages there. */
+static bool wants_huge_pages(wh_sequence *sequence) {
+    FILE *maps = fopen("/proc/self/smaps", "r");
+    assert_non_null(maps);
+    bool found = false;
+    char line[512];
+    while (fgets(line, sizeof line, maps) && !(found && strstr(line, "VmFlags:"))) {
+        char *end;
+        uintptr_t begin = strtoull(line, &end, 16), data = (uintptr_t)pool_data(sequence);
+        if (*end == '-') found = begin <= data && data < strtoull(end + 1, NULL, 16);
+    }
+    fclose(maps);
+    return strstr(line, " hg");
+}
+
+static void a_cache_gets_huge_pages_only_once_it_is_large(void **state) {
+    (void)state;
+    start(4096, 0, 0);
+    wh_sequence **sequence = empty_sequences(1);
+    size_t page_bytes = 2 * PAGE * 2 * 16 * sizeof(float);
+    for (int turn = 0; turn < 300; turn++) {
+        add_zeros(sequence, 1, turn ? PAGE : 3);
+        size_t live = wh_cache_get_usage(cache).live_bytes;
+        assert_in_range(resident_bytes(*sequence), 1, 2 * live + 8 * page_bytes);
+        if (access("/sys/kernel/mm/transparent_hugepage", F_OK) == 0)
+            assert_int_equal(wants_huge_pages(*sequence), live >= 1 << 20);
+    }
 }
 
 #define TEST(name) cmocka_unit_test_teardown(name, finish)
@@ -328,6 +366,7 @@ int main(void) {
         TEST(pages_kept_for_one_sequence_go_to_others_at_need),
         TEST(nothing_stays_kept_for_a_released_sequence),
         TEST(memory_is_touched_in_step_with_use),
+        TEST(a_cache_gets_huge_pages_only_once_it_is_large),
     };
     return RUN_TESTS(tests);
 }

@@ -3,11 +3,13 @@
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/cgroup.h"
+#include "base/memory.h"
 #include "support.h"
 
 static void write_file(const char *root, const char *name, const char *text) {
@@ -119,6 +121,16 @@ static bool an_unknown_cap_fails_attention_by_name(void) {
            strstr(wh_last_error(), "WRITEHEAD_ISA is 'avx9'; it must be one of: portable");
 }
 
+static bool a_data_limit_bounds_the_free_memory(void) {
+    struct rlimit limit = {64 << 20, 64 << 20};
+    return setrlimit(RLIMIT_DATA, &limit) == 0 && wh_available_memory() < limit.rlim_cur;
+}
+
+static void the_free_memory_respects_ulimit(void **state) {
+    (void)state;
+    assert_true(holds_in_a_child(a_data_limit_bounds_the_free_memory));
+}
+
 static void the_default_thread_count_respects_affinity(void **state) {
     (void)state;
     assert_true(holds_in_a_child(one_allowed_cpu_gives_one_thread));
@@ -136,6 +148,7 @@ int main(void) {
         cmocka_unit_test(the_tightest_ancestor_sets_the_quota),
         cmocka_unit_test(the_tightest_ancestor_limits_the_memory),
         cmocka_unit_test(an_absent_or_unreadable_quota_is_no_limit),
+        cmocka_unit_test(the_free_memory_respects_ulimit),
         cmocka_unit_test(the_default_thread_count_respects_affinity),
         cmocka_unit_test(the_environment_caps_the_instruction_set),
     };
