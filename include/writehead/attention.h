@@ -19,7 +19,7 @@
 #include "writehead/cache.h"
 
 typedef struct wh_attention_desc {
-    int batch; /* 0: 1 */
+    int batch; /* 0: 1, but an error beside query_counts or key_counts */
     int heads;
     int kv_heads; /* 0: heads. It must divide heads. */
     int head_dim;
@@ -109,9 +109,9 @@ WH_API wh_status wh_attention_backward(const wh_attention_desc *desc, const wh_t
 /* Attention over some of the keys: dense [rows][value_dim] outputs and their [rows] log-sum-exps.
  */
 typedef struct wh_partial {
-    void *out;
+    WH_POINTER(void) out;
     wh_type type;
-    float *lse;
+    WH_POINTER(float) lse;
 } wh_partial;
 
 /* Joins parts[count], taken over disjoint keys, into attention over all of them. merged may be one

@@ -60,11 +60,27 @@ typedef struct wh_device wh_device;
 /* A stride that really is zero: every index along that axis reads the same elements. */
 #define WH_BROADCAST INT64_MIN
 
+/* A pointer to an array that some calls read and others write. C++ would need a cast to give it a
+ * const input, so there it is a struct of the same layout that takes either kind. */
+#ifdef __cplusplus
+extern "C++" template <class T> struct wh_pointer {
+    T *address;
+    wh_pointer() = default;
+    constexpr wh_pointer(const T *data) : address(const_cast<T *>(data)) {}
+    constexpr operator T *() const { return address; }
+    template <class U> explicit operator U *() const { return (U *)address; }
+    T **operator&() { return &address; }
+};
+#define WH_POINTER(T) wh_pointer<T>
+#else
+#define WH_POINTER(T) T *
+#endif
+
 /* A borrowed [batch][tokens][heads][dim] array. The call that takes it supplies the sizes.
  * Strides count elements, in any order and of either sign; dim is always contiguous.
  * data needs no alignment. */
 typedef struct wh_tensor {
-    void *data;
+    WH_POINTER(void) data;
     wh_type type;
     int64_t batch_stride; /* 0: each sequence's tokens follow those of the one before */
     int64_t token_stride; /* 0: heads * dim */

@@ -27,7 +27,7 @@ WH_API wh_status wh_page_bytes(const wh_kv_shape *shape, size_t *bytes);
 
 /* New tokens for a batch of sequences. They are converted to the stored type. */
 typedef struct wh_new_tokens {
-    int batch;                   /* 0: 1 */
+    int batch;                   /* 0: 1, but an error beside token_counts */
     int tokens;                  /* for each sequence, unless token_counts is given */
     const int32_t *token_counts; /* [batch] */
     wh_tensor k;                 /* [batch][tokens][kv_heads][head_dim] */

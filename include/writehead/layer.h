@@ -94,7 +94,7 @@ WH_API wh_kv_shape wh_layer_kv_shape(const wh_layer *layer);
 typedef struct wh_step wh_step;
 
 typedef struct wh_step_desc {
-    int batch;                   /* 0: 1 */
+    int batch;                   /* 0: 1, but an error beside token_counts */
     int tokens;                  /* new tokens of each sequence, unless token_counts is given */
     const int32_t *token_counts; /* [batch] */
     /* [batch]: the tokens continue these sequences, and join them. With a bf16 cache on a CPU that

@@ -29,7 +29,7 @@ typedef struct wh_rope_tables {
 } wh_rope_tables;
 
 typedef struct wh_rope_desc {
-    int batch;                   /* 0: 1 */
+    int batch;                   /* 0: 1, but an error beside token_counts */
     int tokens;                  /* of each sequence, unless token_counts is given */
     const int32_t *token_counts; /* [batch] */
     int heads, head_dim;

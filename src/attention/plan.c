@@ -38,7 +38,7 @@ static wh_status check(wh_plan *plan) {
     wh_attention_desc *desc = &plan->desc;
     WH_TRY(wh_get_kernels(&plan->kernels));
     WH_TRY(wh_resolve_heads(desc));
-    WH_TRY(wh_resolve_batch(desc->batch, &desc->batch));
+    WH_TRY(wh_resolve_batch(desc->batch, desc->query_counts || desc->key_counts, &desc->batch));
     WH_TRY(wh_resolve_threads(desc->threads, &desc->threads));
     WH_TRY(wh_check_counts("queries", queries_of(desc), desc->batch, &plan->total_queries));
     WH_TRY(wh_check_counts("keys", keys_of(desc), desc->batch, &plan->total_keys));

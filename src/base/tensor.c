@@ -20,7 +20,11 @@ wh_status wh_resolve_type(const char *name, wh_type given, wh_type fallback, wh_
     return WH_FAIL(WH_INVALID, "%s has type %d, which is not a wh_type", name, (int)given);
 }
 
-wh_status wh_resolve_batch(int given, int *batch) {
+wh_status wh_resolve_batch(int given, bool has_counts, int *batch) {
+    /* An idle engine passes this, and its arrays then hold what the last request left there. */
+    if (!given && has_counts)
+        return WH_FAIL(WH_INVALID, "batch is 0, but an array of counts is given; set batch to the "
+                                   "array's length, and skip the call if there are no sequences");
     *batch = given ? given : 1;
     return wh_check_range("batch", *batch, 1, WH_MAX_BATCH);
 }

@@ -18,8 +18,8 @@ static inline int wh_count(wh_counts counts, int sequence) {
     return counts.each ? counts.each[sequence] : counts.uniform;
 }
 
-/* Checks a descriptor's batch, and replaces 0 by 1. */
-wh_status wh_resolve_batch(int given, int *batch);
+/* Checks a descriptor's batch, and replaces 0 by 1 unless it has an array of counts. */
+wh_status wh_resolve_batch(int given, bool has_counts, int *batch);
 
 wh_status wh_check_counts(const char *name, wh_counts counts, int batch, int64_t *total);
 

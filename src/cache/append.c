@@ -129,7 +129,7 @@ wh_status wh_cache_append(wh_sequence *const *sequences, int layer, const wh_new
     WH_REQUIRE(tokens);
     wh_paged paged;
     wh_write write;
-    WH_TRY(wh_resolve_batch(tokens->batch, &write.batch));
+    WH_TRY(wh_resolve_batch(tokens->batch, tokens->token_counts, &write.batch));
     WH_TRY(wh_paged_of_sequences(sequences, write.batch, layer, &paged));
     WH_TRY(wh_write_of(tokens, &paged, &write));
     append a = {.cache = sequences[0]->cache};

@@ -137,7 +137,7 @@ wh_status wh_write_of(const wh_new_tokens *tokens, const wh_paged *paged, wh_wri
     WH_REQUIRE(tokens);
     write->counts = (wh_counts){tokens->tokens, tokens->token_counts};
     WH_TRY(wh_get_kernels(&write->kernels));
-    WH_TRY(wh_resolve_batch(tokens->batch, &write->batch));
+    WH_TRY(wh_resolve_batch(tokens->batch, tokens->token_counts, &write->batch));
     WH_TRY(wh_resolve_threads(tokens->threads, &write->threads));
     WH_TRY(wh_check_counts("new tokens", write->counts, write->batch, &write->total));
     WH_TRY(wh_view_of("k", &tokens->k, write->total, shape->kv_heads, shape->head_dim, &write->k));

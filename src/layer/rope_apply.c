@@ -48,7 +48,7 @@ static wh_status check(turning *t, const wh_tensor *x, const wh_tensor *out) {
     WH_TRY(wh_check_range("head_dim", desc->head_dim, 1, WH_MAX_DIM));
     WH_TRY(wh_check_range("rope.style", desc->rope.style, WH_ROPE_HALF, WH_ROPE_INTERLEAVED));
     WH_TRY(wh_rotation_of(&desc->rope, desc->head_dim, &t->rotation));
-    WH_TRY(wh_resolve_batch(desc->batch, &t->batch));
+    WH_TRY(wh_resolve_batch(desc->batch, desc->token_counts, &t->batch));
     WH_TRY(wh_check_counts("tokens", t->counts, t->batch, &t->tokens));
     WH_TRY(wh_view_of("x", x, t->tokens, desc->heads, desc->head_dim, &t->x));
     WH_TRY(wh_output_view_of("out", out, t->tokens, desc->heads, desc->head_dim, &t->out));

@@ -99,7 +99,7 @@ wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_des
     step->shape = like->shape;
     step->cached = desc->sequences != NULL;
     step->mask = desc->mask;
-    WH_TRY(wh_resolve_batch(desc->batch, &step->batch));
+    WH_TRY(wh_resolve_batch(desc->batch, desc->token_counts, &step->batch));
     WH_TRY(wh_resolve_threads(desc->threads, &step->threads));
     WH_TRY(wh_check_counts("tokens", counts, step->batch, &step->tokens));
     WH_TRY(wh_check_range("the batch's tokens x heads", step->tokens * like->shape.attention.heads,

@@ -1,6 +1,7 @@
 /* A bad argument gives a message that names it, and leaves the output as it was. */
 #include "base/error.h"
 #include "support.h"
+#include "writehead/rope.h"
 
 enum { OUTPUTS = 2 * 3 * 4 * 8 };
 
@@ -248,6 +249,35 @@ static void a_latent_cannot_be_narrower_than_its_value(void **state) {
     assert_refused(pages, (pages.shape.latent = true, pages.shape.head_dim = 4), "value_dim is 8");
 }
 
+/* An idle engine's arrays still hold its last request's counts. */
+static void counts_for_no_sequences_are_refused(void **state) {
+    (void)state;
+    const int32_t stale[] = {1};
+    assert_refused(tensors, (desc.batch = 0, desc.key_counts = stale), "batch is 0");
+    assert_refused(tensors, (desc.batch = 0, desc.query_counts = stale), "batch is 0");
+    wh_plan *plan;
+    assert_ok(wh_plan_create(&plan));
+    assert_fails(wh_plan_prepare(plan, &desc, NULL), WH_INVALID, "batch is 0");
+    wh_plan_destroy(plan);
+    extras.lse = output;
+    assert_fails(wh_attention_backward(&desc, &q, &kv, &out, &extras, &(wh_gradients){q}),
+                 WH_INVALID, "batch is 0");
+
+    wh_new_tokens tokens = {.token_counts = stale, .k = kv.k, .v = kv.v};
+    assert_fails(wh_pages_write(&pages, stale, &tokens), WH_INVALID, "batch is 0");
+    wh_cache *cache;
+    wh_sequence *sequence;
+    assert_ok(wh_cache_create(&(wh_cache_desc){.shape = pages.shape, .max_tokens = 64}, &cache));
+    assert_ok(wh_sequence_create(cache, &sequence));
+    assert_fails(wh_cache_append(&sequence, 0, &tokens), WH_INVALID, "batch is 0");
+    assert_int_equal(wh_sequence_length(sequence), 0);
+    wh_cache_destroy(cache);
+
+    wh_rope_desc rope = {
+        .token_counts = stale, .heads = 4, .head_dim = 8, .rope.style = WH_ROPE_HALF};
+    assert_fails(wh_rope_apply(&rope, &q, &out), WH_INVALID, "batch is 0");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(heads_that_do_not_divide_are_refused),
@@ -262,6 +292,7 @@ int main(void) {
         cmocka_unit_test(null_arguments_are_refused),
         cmocka_unit_test(an_empty_call_needs_no_data),
         cmocka_unit_test(a_refused_preparation_leaves_the_plan_as_it_was),
+        cmocka_unit_test(counts_for_no_sequences_are_refused),
         cmocka_unit_test(bad_options_are_refused),
         cmocka_unit_test(bad_row_pages_are_refused),
         cmocka_unit_test(a_latent_cannot_be_narrower_than_its_value),

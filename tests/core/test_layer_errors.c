@@ -147,6 +147,8 @@ static void a_step_is_refused_by_unlike_layers_and_once_its_sequence_has_moved(v
     unlike[1].rope.theta = 100;
     unlike[2].window = 5;
     unlike[3].softcap = 5;
+    wh_step_desc idle = {.token_counts = (int32_t[]){1}, .sequences = f.sequences};
+    assert_fails(wh_step_prepare(f.step, f.layer, &idle), WH_INVALID, "batch is 0");
     wh_step_desc step = {.tokens = 1, .sequences = f.sequences};
     assert_ok(wh_step_prepare(f.step, f.layer, &step));
     for (int i = 0; i < COUNT(unlike); i++)

@@ -21,6 +21,28 @@ int main(void) {
     return wh_model_open(&desc, &model) != WH_NOT_FOUND || puts(wh_last_error()) < 0;
 }
 """
+CONST_USER = """
+#include <cstdio>
+#include <cstring>
+#include <type_traits>
+#include <writehead/attention.h>
+static_assert(std::is_trivial_v<wh_tensor> && sizeof(wh_tensor::data) == sizeof(void *));
+int main() {
+    const float q[] = {1}, k[] = {0, 0}, v[] = {2, 4}, lse[] = {0};
+    float y = 0, merged = 0;
+    wh_attention_desc desc = {.heads = 1, .head_dim = 1, .queries = 1, .keys = 2};
+    wh_tensor query = {q, WH_F32}, out = {};
+    wh_kv kv = {.k = {.data = k}};
+    kv.v.data = v;
+    void **slot = &out.data; // as for posix_memalign
+    *slot = &y;
+    wh_partial parts[] = {{v, WH_F32, lse}, {out.data, WH_F32, lse}}, both = {&merged};
+    if (wh_attention(&desc, &query, &kv, &out, nullptr) || wh_merge(parts, 2, 1, 1, &both))
+        return 1;
+    std::memcpy(out.data, both.out, sizeof y);
+    std::printf("%g", out.data ? *static_cast<float *>(out.data) + parts[0].lse[0] : 0);
+}
+"""
 
 
 def run(*command, cwd=None, **environment):
@@ -74,6 +96,10 @@ def check_example(output):
 @pytest.mark.parametrize("language", COMPILERS)
 def test_the_example_builds_with_pkg_config(compile_and_run, language):
     check_example(compile_and_run((EXAMPLES / "decode.c").read_text(), language, "writehead"))
+
+
+def test_cxx_passes_const_inputs_without_a_cast(compile_and_run):
+    assert compile_and_run(CONST_USER, "c++", "writehead") == "2.5"
 
 
 def test_the_example_builds_with_find_package(prefix, tmp_path):
