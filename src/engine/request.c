@@ -65,6 +65,9 @@ wh_status wh_choice_append(wh_choice *choice, const int32_t *tokens, int count) 
         choice->tokens = grown;
         choice->token_room = room;
     }
+    bool in_answer = choice->token_count > 0;
+    WH_TRY(wh_history_add(&choice->history, &choice->request->desc.sampling, tokens, count,
+                          in_answer));
     memcpy(choice->tokens + choice->token_count, tokens, count * sizeof *tokens);
     choice->token_count += count;
     return WH_OK;
@@ -191,6 +194,7 @@ void wh_request_release(wh_request *request) {
         if (engine->events[i].request == request) engine->events[i].request = NULL;
     for (int i = 0; i < request->desc.choices; i++) {
         wh_answer_text_destroy(request->choices[i].text);
+        wh_history_free(&request->choices[i].history);
         free(request->choices[i].tokens);
     }
     wh_list_remove(&request->link);

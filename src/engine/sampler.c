@@ -80,21 +80,20 @@ wh_status wh_sampling_check(const wh_sampling *sampling, int vocabulary) {
 
 /* ---- The distribution ---- */
 
-/* A token's entry is set from its own logit each time that it occurs, so a penalty applies once. */
-static const float *adjust(wh_sampler *sampler, const wh_sampling *s, wh_history h,
+static const float *adjust(wh_sampler *sampler, const wh_sampling *s, const wh_history *h,
                            const float *logits) {
     double repetition = s->repetition_penalty ? s->repetition_penalty : 1;
     if (repetition == 1 && !s->presence_penalty && !s->frequency_penalty && !s->bias_count)
         return logits;
     float *adjusted = sampler->adjusted;
     memcpy(adjusted, logits, sampler->ranking.vocabulary * sizeof *logits);
-    for (int i = repetition == 1 ? h.prompt_count : 0; i < h.count; i++) {
-        double logit = logits[h.tokens[i]];
+    for (int i = 0; i < h->count; i++) {
+        wh_token_count token = h->tokens[i];
+        double logit = logits[token.id];
         logit = logit > 0 ? logit / repetition : logit * repetition;
-        adjusted[h.tokens[i]] = (float)(i < h.prompt_count ? logit : logit - s->presence_penalty);
+        if (token.in_answer) logit -= s->presence_penalty + token.in_answer * s->frequency_penalty;
+        adjusted[token.id] = (float)logit;
     }
-    for (int i = h.prompt_count; i < h.count; i++)
-        adjusted[h.tokens[i]] -= (float)s->frequency_penalty;
     for (int i = 0; i < s->bias_count; i++) adjusted[s->biases[i].id] += s->biases[i].bias;
     return adjusted;
 }
@@ -131,8 +130,8 @@ static wh_cut apply_cuts(const wh_ranking *r, const wh_sampling *s) {
     return cut;
 }
 
-wh_status wh_sampler_prepare(wh_sampler *sampler, const wh_sampling *sampling, wh_history history,
-                             const float *logits) {
+wh_status wh_sampler_prepare(wh_sampler *sampler, const wh_sampling *sampling,
+                             const wh_history *history, const float *logits) {
     wh_ranking *r = &sampler->ranking;
     WH_TRY(rank(r, adjust(sampler, sampling, history, logits)));
     if (sampling->temperature == 0 || sampling->top_k == 1) {

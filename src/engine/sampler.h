@@ -2,7 +2,7 @@
 #ifndef WH_ENGINE_SAMPLER_H
 #define WH_ENGINE_SAMPLER_H
 
-#include "writehead/engine.h"
+#include "engine/history.h"
 
 /* One thread's working memory. Every call takes time in proportion to the vocabulary. */
 typedef struct wh_sampler wh_sampler;
@@ -15,16 +15,10 @@ wh_status wh_sampling_check(const wh_sampling *sampling, int vocabulary);
 /* What to tell the user about a logit that is NaN or infinite. */
 #define WH_NOT_FINITE_CAUSES "the weights are broken, or f16 overflowed (try f32 weights and cache)"
 
-/* What the penalties look back on. */
-typedef struct wh_history {
-    const int32_t *tokens; /* [count]: the prompt, and then the answer */
-    int count, prompt_count;
-} wh_history;
-
 /* Works out the next token's distribution. Fails if a logit is NaN or +infinity, or if all are
  * -infinity. logits[vocabulary] must stay as they are for as long as tokens are drawn. */
-wh_status wh_sampler_prepare(wh_sampler *sampler, const wh_sampling *sampling, wh_history history,
-                             const float *logits);
+wh_status wh_sampler_prepare(wh_sampler *sampler, const wh_sampling *sampling,
+                             const wh_history *history, const float *logits);
 
 /* A token from that distribution. Each choice has its own `random`. */
 int32_t wh_sampler_draw(const wh_sampler *sampler, uint64_t *random);

@@ -18,6 +18,7 @@ typedef struct wh_choice {
     int32_t *tokens; /* [token_room]: the prompt, and then the answer */
     int token_count; /* 0 until it begins: the first at once, the others after the prompt */
     int token_room;
+    wh_history history;
     uint64_t random;
     wh_answer_text *text; /* NULL without a tokenizer */
 

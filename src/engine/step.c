@@ -128,8 +128,7 @@ static bool forward_most(wh_engine *engine, step *s) {
 
 static wh_status draw(const output *o, wh_sampler *sampler, const float *logits) {
     const wh_request_desc *desc = &o->choice->request->desc;
-    wh_history history = {o->choice->tokens, o->position, desc->prompt.count};
-    WH_TRY(wh_sampler_prepare(sampler, &desc->sampling, history, logits));
+    WH_TRY(wh_sampler_prepare(sampler, &desc->sampling, &o->choice->history, logits));
     for (int i = 0; i < o->count; i++)
         o->tokens[i] = (wh_logprob){wh_sampler_draw(sampler, &o->choice[i].random)};
     return WH_OK;

@@ -12,7 +12,7 @@ static wh_sampler *prepare(int vocabulary, wh_sampling sampling, const float *lo
     wh_sampler *sampler = NULL;
     assert_int_equal(wh_sampling_check(&sampling, vocabulary), WH_OK);
     assert_int_equal(wh_sampler_create(vocabulary, &sampler), WH_OK);
-    assert_int_equal(wh_sampler_prepare(sampler, &sampling, (wh_history){0}, logits), WH_OK);
+    assert_int_equal(wh_sampler_prepare(sampler, &sampling, &(wh_history){0}, logits), WH_OK);
     return sampler;
 }
 
@@ -128,7 +128,7 @@ static void the_top_tokens_come_in_order_of_rank(void **state) {
 static void penalties_and_biases_move_the_logits_that_they_name(void **state) {
     (void)state;
     /* Token 0 is twice in the prompt, and token 1 once there and twice in the answer. */
-    wh_history history = {(int32_t[]){0, 1, 0, 1, 1}, 5, 3};
+    const int32_t prompt[] = {0, 1, 0}, answer[] = {1, 1};
     const struct {
         wh_sampling sampling;
         int32_t id;
@@ -147,11 +147,33 @@ static void penalties_and_biases_move_the_logits_that_they_name(void **state) {
         /* An untouched token stands just above or just below where the other should land. */
         float logits[] = {-INFINITY, -INFINITY, cases[i / 2].adjusted + (i % 2 ? 0.01F : -0.01F)};
         logits[cases[i / 2].id] = cases[i / 2].logit;
-        assert_int_equal(wh_sampler_prepare(sampler, &cases[i / 2].sampling, history, logits),
-                         WH_OK);
+        const wh_sampling *sampling = &cases[i / 2].sampling;
+        wh_history history = {0};
+        assert_int_equal(wh_history_add(&history, sampling, prompt, 3, false), WH_OK);
+        assert_int_equal(wh_history_add(&history, sampling, answer, 2, true), WH_OK);
+        assert_int_equal(wh_sampler_prepare(sampler, sampling, &history, logits), WH_OK);
+        wh_history_free(&history);
         assert_int_equal(wh_sampler_draw(sampler, &(uint64_t){0}), i % 2 ? 2 : cases[i / 2].id);
     }
     wh_sampler_destroy(sampler);
+}
+
+/* A step's penalties visit each entry once. */
+static void a_long_text_leaves_one_entry_for_each_distinct_token(void **state) {
+    (void)state;
+    static int32_t expected[LARGE];
+    wh_history history = {0};
+    unsigned short seed[3] = {1};
+    for (int i = 0; i < 100000; i++) {
+        int32_t id = (int32_t)(nrand48(seed) % LARGE);
+        expected[id] += i >= 1000;
+        wh_sampling sampling = {.repetition_penalty = 2};
+        assert_int_equal(wh_history_add(&history, &sampling, &id, 1, i >= 1000), WH_OK);
+    }
+    assert_int_equal(history.count, LARGE);
+    for (int i = 0; i < LARGE; i++)
+        assert_int_equal(history.tokens[i].in_answer, expected[history.tokens[i].id]);
+    wh_history_free(&history);
 }
 
 static void extreme_temperatures_keep_to_the_finite_logits(void **state) {
@@ -187,7 +209,7 @@ static void broken_logits_and_settings_are_errors(void **state) {
     const float rows[][2] = {{1, NAN}, {1, -NAN}, {INFINITY, 1}, {-INFINITY, -INFINITY}};
     const char *causes[] = {"token 1", "token 1", "token 0", "no allowed token"};
     for (int i = 0; i < 4; i++)
-        assert_refused(wh_sampler_prepare(sampler, &(wh_sampling){0}, (wh_history){0}, rows[i]),
+        assert_refused(wh_sampler_prepare(sampler, &(wh_sampling){0}, &(wh_history){0}, rows[i]),
                        WH_INVALID, causes[i]);
     wh_sampler_destroy(sampler);
 
@@ -217,6 +239,7 @@ int main(void) {
         cmocka_unit_test(a_draw_is_the_rank_at_which_the_probabilities_reach_the_random_number),
         cmocka_unit_test(the_top_tokens_come_in_order_of_rank),
         cmocka_unit_test(penalties_and_biases_move_the_logits_that_they_name),
+        cmocka_unit_test(a_long_text_leaves_one_entry_for_each_distinct_token),
         cmocka_unit_test(extreme_temperatures_keep_to_the_finite_logits),
         cmocka_unit_test(a_large_flat_vocabulary_is_cut_by_id),
         cmocka_unit_test(broken_logits_and_settings_are_errors),

@@ -1,0 +1,53 @@
+/* Counts tokens in a hash table, so that a penalty's cost does not grow with the text's length. */
+#include "engine/history.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "engine/random.h"
+
+/* The id's slot, or the empty one where it belongs. */
+static int32_t *find_slot(const wh_history *h, int32_t id) {
+    uint64_t mask = h->slot_count - 1, at = wh_random_mix(id) & mask;
+    while (h->slots[at] && h->tokens[h->slots[at] - 1].id != id) at = (at + 1) & mask;
+    return &h->slots[at];
+}
+
+static wh_status grow(wh_history *h) {
+    wh_history grown = {.count = h->count, .slot_count = h->slot_count ? 2 * h->slot_count : 64};
+    grown.tokens = wh_calloc(grown.slot_count / 2, sizeof *grown.tokens, "the penalties");
+    grown.slots = wh_calloc(grown.slot_count, sizeof *grown.slots, "the penalties");
+    if (!grown.tokens || !grown.slots) {
+        wh_history_free(&grown);
+        return WH_NO_MEMORY;
+    }
+    for (int i = 0; i < h->count; i++) {
+        grown.tokens[i] = h->tokens[i];
+        *find_slot(&grown, h->tokens[i].id) = i + 1;
+    }
+    wh_history_free(h);
+    *h = grown;
+    return WH_OK;
+}
+
+wh_status wh_history_add(wh_history *history, const wh_sampling *sampling, const int32_t *tokens,
+                         int count, bool in_answer) {
+    bool reads_all = sampling->repetition_penalty != 0 && sampling->repetition_penalty != 1;
+    bool reads_answer = sampling->presence_penalty || sampling->frequency_penalty;
+    if (!reads_all && !(reads_answer && in_answer)) return WH_OK;
+    for (int i = 0; i < count; i++) {
+        if (history->count == history->slot_count / 2) WH_TRY(grow(history));
+        int32_t *slot = find_slot(history, tokens[i]);
+        if (!*slot) {
+            history->tokens[history->count++].id = tokens[i];
+            *slot = history->count;
+        }
+        history->tokens[*slot - 1].in_answer += in_answer;
+    }
+    return WH_OK;
+}
+
+void wh_history_free(wh_history *history) {
+    free(history->tokens);
+    free(history->slots);
+}
