@@ -20,6 +20,7 @@ const problem_info *problem_get_info(problem kind) {
         [PROBLEM_QUEUE] = {429, "Too Many Requests", "queue_full"},
         [PROBLEM_INTERNAL] = {500, "Internal Server Error", "internal_error"},
         [PROBLEM_CONNECTIONS] = {503, "Service Unavailable", "too_many_connections"},
+        [PROBLEM_MEMORY] = {503, "Service Unavailable", "out_of_memory"},
         [PROBLEM_STOPPING] = {503, "Service Unavailable", "shutting_down"},
     };
     return &table[kind];

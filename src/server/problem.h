@@ -20,6 +20,7 @@ typedef enum problem {
     PROBLEM_QUEUE,
     PROBLEM_INTERNAL,
     PROBLEM_CONNECTIONS,
+    PROBLEM_MEMORY,
     PROBLEM_STOPPING,
     PROBLEM_COUNT,
 } problem;
