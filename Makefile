@@ -35,7 +35,7 @@ test-c:
 	$(configure) -DWRITEHEAD_TESTS=ON
 	cmake --build "$(BUILD)"
 	OMP_WAIT_POLICY=passive ctest --test-dir "$(BUILD)" --parallel "$$(nproc)" \
-	    --output-on-failure --no-tests=error
+	    --output-on-failure --no-tests=error --timeout 300
 
 test-python: all $(environment)
 	@scripts/install-packages test

@@ -15,6 +15,7 @@ from mock_hub import running_hub
 from program import Program
 from serving import save_served_model
 
+pytest_plugins = ["expected_skips"]
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("WRITEHEAD_BUILD", ROOT / "build")).resolve()
 os.environ["WRITEHEAD_LIBRARY"] = str(BUILD / "libwritehead.so")  # for the package in python/
