@@ -84,6 +84,10 @@ void wh_chat_template_destroy(wh_chat_template *chat_template) {
     free(chat_template);
 }
 
+double wh_chat_template_largest_number(const wh_chat_template *chat_template) {
+    return chat_template->parse.largest_number;
+}
+
 int32_t wh_chat_template_stop_id(const wh_chat_template *chat_template,
                                  const wh_tokenizer *tokenizer) {
     wh_span token = wh_field_span(json_object_get(chat_template->constants, "eos_token"));

@@ -11,4 +11,7 @@
 wh_status wh_chat_template_compile(wh_span source, json_t *constants,
                                    wh_chat_template **chat_template);
 
+/* The largest number that the template spells out, or 0. */
+double wh_chat_template_largest_number(const wh_chat_template *chat_template);
+
 #endif

@@ -14,8 +14,9 @@ typedef struct wh_job {
     size_t steps, bytes; /* used so far */
     size_t max_steps, max_bytes, max_output;
     int depth;
-    int line;     /* of the template, for messages; 0 for none */
-    int64_t time; /* what strftime_now shows */
+    int line;              /* of the template, for messages; 0 for none */
+    int64_t time;          /* what strftime_now shows */
+    double largest_number; /* of those that a parsed template spells out */
     wh_status status;
     jmp_buf exit;
 } wh_job;

@@ -162,6 +162,8 @@ static wh_token take_number(wh_lexer *l) {
     if (errno || (*end && strchr("_xXbB", *end)))
         wh_job_fail(l->job, WH_UNSUPPORTED, "only decimal numbers within 64 bits are supported");
     l->at = end;
+    double value = number.kind == REAL ? number.real : (double)number.integer;
+    if (value > l->job->largest_number) l->job->largest_number = value;
     return (wh_token){TOKEN_CONSTANT, "a number", number};
 }
 
