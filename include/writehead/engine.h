@@ -12,7 +12,7 @@
 #include "writehead/model.h"
 #include "writehead/snapshot.h"
 
-#define WH_MAX_CHOICES 128     /* in one request */
+#define WH_MAX_CHOICES 128     /* in one request, or in those submitted together */
 #define WH_MAX_TOP_LOGPROBS 64 /* for one token */
 #define WH_MAX_STOPS 64        /* stop strings in one request, and stop ids */
 #define WH_MAX_STOP_BYTES 4096 /* of one stop string */
@@ -123,6 +123,11 @@ WH_API wh_status wh_engine_check(const wh_engine *engine, const wh_request_desc 
 /* Checks the request and queues it. The caller releases it, whether or not it has ended. */
 WH_API wh_status wh_engine_submit(wh_engine *engine, const wh_request_desc *desc,
                                   wh_request **request);
+
+/* Submits descs[count] as requests[count], all or none. They are one client's, and the scheduler
+ * gives them together the share that it gives one request. Each is released on its own. */
+WH_API wh_status wh_engine_submit_together(wh_engine *engine, const wh_request_desc *descs,
+                                           int count, wh_request **requests);
 
 /* Cancels the request if it has not ended, gives its pages back, drops its unread events and frees
  * it. */

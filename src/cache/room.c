@@ -3,7 +3,17 @@
 
 #include "cache/cache.h"
 
+static int64_t pages_held_alone(const wh_sequence *sequence, int group) {
+    const wh_pool *pool = &sequence->cache->pools[group];
+    const wh_table *table = &sequence->tables[group];
+    int64_t count = 0;
+    for (int i = table->first; i < wh_pages_for(sequence->reach); i++)
+        count += pool->pages[table->pages[i]].holders == 1;
+    return count;
+}
+
 static int64_t pages_to_take(const wh_sequence *sequence, int group, int length, int step_tokens) {
+    if (length == 0) return -pages_held_alone(sequence, group);
     const wh_pool *pool = &sequence->cache->pools[group];
     const wh_group *shape = &sequence->cache->geometry.groups[group];
     const wh_table *table = &sequence->tables[group];
@@ -14,10 +24,8 @@ static int64_t pages_to_take(const wh_sequence *sequence, int group, int length,
     if (!shape->window) return pages;
 
     /* A window uses its pages again, unless another sequence still holds them. */
-    int64_t until_peak = wh_peak_pages(shape, wh_min(step_tokens, length - sequence->reach));
-    for (int i = table->first; i < end; i++)
-        until_peak -= pool->pages[table->pages[i]].holders == 1;
-    return wh_max(0, wh_min(pages, until_peak));
+    int64_t peak = wh_peak_pages(shape, wh_min(step_tokens, length - sequence->reach));
+    return wh_max(0, wh_min(pages, peak - pages_held_alone(sequence, group)));
 }
 
 bool wh_cache_has_room(wh_sequence *const *sequences, const int32_t *lengths, int count,

@@ -51,8 +51,8 @@ static wh_status build(wh_engine *engine, const wh_engine_desc *desc) {
     WH_TRY(create_cache(engine, desc));
     WH_TRY(wh_pass_create(&engine->pass));
     if (engine->tokenizer) WH_TRY(find_missing_ids(engine));
-    engine->sequences = wh_calloc(engine->info.max_running, sizeof(wh_sequence *), "a batch");
-    engine->lengths = wh_calloc(engine->info.max_running, sizeof *engine->lengths, "a batch");
+    engine->sequences = wh_calloc(engine->info.max_running + 1, sizeof(wh_sequence *), "a batch");
+    engine->lengths = wh_calloc(engine->info.max_running + 1, sizeof *engine->lengths, "a batch");
     engine->samplers = wh_calloc(engine->info.threads, sizeof(wh_sampler *), "the samplers");
     if (!engine->sequences || !engine->lengths || !engine->samplers) return WH_NO_MEMORY;
     for (int i = 0; i < engine->info.threads; i++)

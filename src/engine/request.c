@@ -59,7 +59,8 @@ wh_status wh_engine_check(const wh_engine *engine, const wh_request_desc *desc) 
 
 wh_status wh_choice_append(wh_choice *choice, const int32_t *tokens, int count) {
     if (!choice->tokens || count > choice->token_room - choice->token_count) {
-        int room = (int)wh_min(2L * (choice->token_count + count), WH_MAX_TOKENS);
+        int64_t needed = (int64_t)choice->token_count + count;
+        int room = (int)wh_min(needed + needed / 8 + WH_PAGE_TOKENS, WH_MAX_TOKENS);
         int32_t *grown = reallocarray(choice->tokens, room, sizeof *grown);
         if (!grown) return WH_FAIL(WH_NO_MEMORY, "out of memory for %d tokens", room);
         choice->tokens = grown;
@@ -145,21 +146,56 @@ static wh_request *create(wh_engine *engine, wh_request_desc desc) {
     return request;
 }
 
-wh_status wh_engine_submit(wh_engine *engine, const wh_request_desc *desc, wh_request **request) {
-    WH_TRY(wh_engine_check(engine, desc));
-    WH_REQUIRE(request);
-    wh_request *made = create(engine, *desc);
+static wh_status enqueue(wh_engine *engine, const wh_request_desc *desc, wh_allowance *allowance,
+                         wh_request **request) {
+    wh_request *made = *request = create(engine, *desc);
     if (!made) return WH_NO_MEMORY;
+    made->allowance = allowance;
+    allowance->owners++;
+    allowance->prompt_tokens += desc->prompt.count;
     wh_list_append(&engine->open, &made->link);
     engine->open_count++;
-    wh_status status = wh_choice_begin(made->choices);
-    if (status != WH_OK) {
-        wh_request_release(made);
-        return status;
-    }
+    WH_TRY(wh_choice_begin(made->choices));
     wh_schedule_wait(made->choices);
-    *request = made;
     return WH_OK;
+}
+
+static void release_allowance(wh_allowance *allowance) {
+    if (--allowance->owners == 0) free(allowance);
+}
+
+wh_status wh_engine_submit_together(wh_engine *engine, const wh_request_desc *descs, int count,
+                                    wh_request **requests) {
+    WH_TRY(wh_check_range("count", count, 1, WH_MAX_CHOICES));
+    WH_REQUIRE(descs);
+    int64_t choices = 0;
+    for (int i = 0; i < count; i++) {
+        WH_TRY(wh_engine_check(engine, &descs[i]));
+        choices += wh_max(descs[i].choices, 1);
+    }
+    WH_TRY(wh_check_range("choices, over all the requests,", choices, 1, WH_MAX_CHOICES));
+    WH_REQUIRE(requests);
+    wh_allowance *allowance = wh_calloc(1, sizeof *allowance, "a request");
+    if (!allowance) return WH_NO_MEMORY;
+    *allowance = (wh_allowance){.owners = 1, .limit = wh_schedule_limit(engine)};
+
+    wh_request *made[WH_MAX_CHOICES];
+    wh_status status = WH_OK;
+    int tried = 0;
+    for (; tried < count && status == WH_OK; tried++)
+        status = enqueue(engine, &descs[tried], allowance, &made[tried]);
+    for (int i = 0; i < tried; i++) {
+        if (status == WH_OK) requests[i] = made[i];
+        else wh_request_release(made[i]);
+    }
+    release_allowance(allowance);
+    return status;
+}
+
+wh_status wh_engine_submit(wh_engine *engine, const wh_request_desc *desc, wh_request **request) {
+    WH_REQUIRE(desc);
+    WH_REQUIRE(request);
+    return wh_engine_submit_together(engine, desc, 1, request);
 }
 
 /* ---- Pausing and ending ---- */
@@ -177,6 +213,7 @@ void wh_request_pause(wh_request *request, bool paused) {
 void wh_request_end(wh_request *request, wh_status status) {
     wh_engine *engine = request->engine;
     for (int i = 0; i < request->desc.choices; i++) wh_schedule_withdraw(&request->choices[i]);
+    if (!request->prompt_done) request->allowance->prompt_tokens -= request->desc.prompt.count;
     engine->paused_count -= request->paused;
     engine->open_count--;
     request->ended = true;
@@ -198,6 +235,7 @@ void wh_request_release(wh_request *request) {
         free(request->choices[i].tokens);
     }
     wh_list_remove(&request->link);
+    release_allowance(request->allowance);
     free(request->error);
     free(request);
 }

@@ -1,9 +1,13 @@
-/* Pages go by age. A choice starts only when all that run have room to go on for a while, and when
- * the pool fills even so, the youngest makes way. So the oldest that runs always advances, and one
- * that was preempted does not come back only to be preempted again.
+/* Decides which choices run, by these rules:
  *
- * A request's age holds only a few places. Its choices beyond those are surplus: they run on what
- * no other request wants, and make way first. */
+ * 1. Waiting choices start oldest first, each only if all that run then have room for 64 more
+ * steps.
+ * 2. One request may run at most max_running / 8 choices while others wait, and only one once it
+ * has found the pool full. Any more are surplus. Requests submitted together count as one.
+ * 3. A shorter choice may pass one that waits for room.
+ * 4. A waiting choice preempts surplus ones, and those that passed it, if that gives it room.
+ * 5. If the pool fills even so, the youngest surplus choice is preempted, or else the youngest of
+ *    all. So the oldest that runs always advances. */
 #include "engine/schedule.h"
 
 #include <string.h>
@@ -14,7 +18,8 @@
 #include "engine/request.h"
 
 enum { MAX_SCORING_BYTES = 64 << 20 }; /* of the logits of one step's prompt rows */
-enum { SHARES = 8 };                   /* a request's places are max_running over this */
+enum { SHARES = 8 };
+enum { MAX_PASSED = 256 }; /* the most waiting requests that a choice may pass */
 
 /* ---- The lists ---- */
 
@@ -39,32 +44,65 @@ void wh_schedule_withdraw(wh_choice *choice) {
     wh_engine *engine = choice->request->engine;
     if (choice->link.next) wh_list_remove(&choice->link);
     choice->link = (wh_link){0};
-    if (choice->sequence || engine->blocked == choice) engine->blocked = NULL;
+    engine->room_changes += choice->sequence != NULL;
     engine->running_count -= choice->sequence != NULL;
-    choice->request->running -= choice->sequence != NULL;
+    choice->request->allowance->running -= choice->sequence != NULL;
     wh_sequence_release(choice->sequence);
     choice->sequence = NULL;
 }
 
-static int places(const wh_engine *engine) {
+/* ---- Preempting ---- */
+
+int wh_schedule_limit(const wh_engine *engine) {
     return (int)wh_ceil_div(engine->info.max_running, SHARES);
 }
 
-/* NULL if no request runs more choices than it has places. */
-static wh_choice *youngest_surplus(wh_engine *engine) {
-    for (wh_link *link = engine->running.previous; link != &engine->running; link = link->previous)
-        if (((wh_choice *)link)->request->running > places(engine)) return (wh_choice *)link;
-    return NULL;
+static bool would_be_surplus(const wh_choice *choice) {
+    return choice->request->allowance->running >= choice->request->allowance->limit;
 }
 
-void wh_schedule_preempt(wh_engine *engine) {
-    wh_choice *youngest = youngest_surplus(engine);
-    if (!youngest) youngest = (wh_choice *)engine->running.previous;
-    wh_schedule_withdraw(youngest);
-    wh_schedule_wait(youngest);
-    engine->blocked = youngest;
+/* A choice that has found no room is not tried again until something may have made some. */
+static void block(wh_choice *choice) {
+    choice->retry_at = choice->request->engine->room_changes + 1;
+}
+
+static bool is_blocked(const wh_choice *choice) {
+    const wh_engine *engine = choice->request->engine;
+    return engine->running_count > 0 && engine->room_changes < choice->retry_at;
+}
+
+/* Sets `yields` of the running choices that the newcomer may preempt, and counts them. */
+static int mark_yielding(wh_engine *engine, const wh_choice *newcomer) {
+    if (would_be_surplus(newcomer)) return 0;
+    int count = 0;
+    WH_EACH_CHOICE (choice, &engine->running) choice->request->allowance->counted = 0;
+    WH_EACH_CHOICE (choice, &engine->running) {
+        wh_allowance *allowance = choice->request->allowance;
+        choice->yields = ++allowance->counted > allowance->limit ||
+                         (choice->passed && is_older(newcomer, choice));
+        count += choice->yields;
+    }
+    return count;
+}
+
+/* Preempts the youngest surplus choice, or else the youngest of all or of those that yield. */
+static void preempt(wh_engine *engine, bool only_yielding) {
+    wh_choice *victim = NULL, *surplus = NULL;
+    WH_EACH_CHOICE (choice, &engine->running) {
+        const wh_allowance *allowance = choice->request->allowance;
+        if (only_yielding && !choice->yields) continue;
+        victim = choice;
+        if (allowance->running > allowance->limit) surplus = choice;
+    }
+    if (surplus) victim = surplus;
+    if (!victim) return;
+    wh_schedule_withdraw(victim);
+    wh_schedule_wait(victim);
+    block(victim);
     engine->stats.preemptions++;
 }
+
+void wh_schedule_preempt(wh_engine *engine) { preempt(engine, false); }
 
 /* ---- Starting a choice ---- */
 
@@ -75,25 +113,38 @@ static int length_after(const wh_choice *choice, int64_t steps) {
     return (int)wh_min(choice->token_count + steps, most);
 }
 
-/* Whether all could take a page's worth of steps beyond their prefills and the newcomer's. */
-static bool has_room(wh_engine *engine, const wh_choice *newcomer, wh_sequence *sequence) {
-    if (engine->running_count == 0) return true; /* the request was checked against the pool */
+/* Whether all could take a page's worth of steps beyond their prefills and the newcomer's. With
+ * `preempting`, as if the choices that yield had given their pages back. */
+static bool has_room(wh_engine *engine, const wh_choice *newcomer, wh_sequence *sequence,
+                     bool preempting) {
     int64_t prefill = newcomer->token_count - wh_sequence_length(sequence);
-    WH_EACH_CHOICE (choice, &engine->running) prefill += choice->token_count - 1 - choice->held;
-    int chunk = engine->info.prefill_chunk, count = 0;
+    int chunk = engine->info.prefill_chunk, count = 0, staying = 0;
     WH_EACH_CHOICE (choice, &engine->running) {
+        if (preempting && choice->yields) continue;
+        prefill += choice->token_count - 1 - choice->held;
+        staying++;
+    }
+    if (staying == 0) return true; /* the request was checked against the pool */
+    WH_EACH_CHOICE (choice, &engine->running) {
+        int length = length_after(choice, prefill / chunk + WH_PAGE_TOKENS);
         engine->sequences[count] = choice->sequence;
-        engine->lengths[count++] = length_after(choice, prefill / chunk + WH_PAGE_TOKENS);
+        engine->lengths[count++] = preempting && choice->yields ? 0 : length;
     }
     engine->sequences[count] = sequence;
     engine->lengths[count++] = length_after(newcomer, WH_PAGE_TOKENS);
     return wh_cache_has_room(engine->sequences, engine->lengths, count, chunk);
 }
 
+/* Prompts that were submitted together are as far from their reply as one of their total length. */
+static int64_t distance_from(const wh_choice *choice, int held) {
+    const wh_request *request = choice->request;
+    return (request->prompt_done ? choice->token_count : request->allowance->prompt_tokens) - held;
+}
+
 /* An answer's one new token is outside the budget for prefill, so no prompt can hold it up. */
 static void reset_feed(wh_choice *choice) {
-    choice->distance = choice->token_count - choice->held;
-    choice->feed = choice->distance == 1;
+    choice->distance = distance_from(choice, choice->held);
+    choice->feed = choice->token_count - choice->held == 1;
 }
 
 static void run(wh_engine *engine, wh_choice *choice, wh_sequence *sequence) {
@@ -104,7 +155,7 @@ static void run(wh_engine *engine, wh_choice *choice, wh_sequence *sequence) {
     reset_feed(choice);
     insert_by_age(&engine->running, choice);
     engine->running_count++;
-    choice->request->running++;
+    choice->request->allowance->running++;
 }
 
 void wh_schedule_fork(wh_choice *choice, const wh_choice *sibling) {
@@ -112,7 +163,8 @@ void wh_schedule_fork(wh_choice *choice, const wh_choice *sibling) {
     wh_sequence *sequence = NULL;
     if (engine->running_count < engine->info.max_running &&
         wh_sequence_fork(sibling->sequence, &sequence) == WH_OK &&
-        has_room(engine, choice, sequence)) {
+        has_room(engine, choice, sequence, false)) {
+        choice->passed = sibling->passed;
         run(engine, choice, sequence);
         return;
     }
@@ -134,7 +186,8 @@ static wh_prompt reusable(const wh_choice *choice) {
 }
 
 /* Whether a running choice has yet to compute the page that follows a newcomer's `held` tokens. The
- * newcomer then waits to find it in the index, and lends that choice its claim to prefill. */
+ * newcomer then waits to find it in the index, and that choice's prefill is as urgent as its own.
+ */
 static bool follow(wh_engine *engine, const wh_choice *newcomer, int held) {
     int end = (held / WH_PAGE_TOKENS + 1) * WH_PAGE_TOKENS;
     if (end > reusable(newcomer).count) return false;
@@ -142,7 +195,7 @@ static bool follow(wh_engine *engine, const wh_choice *newcomer, int held) {
         if (other->held >= end || other->token_count < end ||
             !start_alike(wh_choice_prompt(other, end), wh_choice_prompt(newcomer, end)))
             continue;
-        other->distance = (int)wh_min(other->distance, newcomer->token_count - held);
+        other->distance = wh_min(other->distance, distance_from(newcomer, held));
         return true;
     }
     return false;
@@ -153,22 +206,21 @@ static wh_status start_from(wh_engine *engine, wh_choice *choice, wh_sequence **
     wh_request *request = choice->request;
     if (engine->running_count == engine->info.max_running) return WH_FULL;
     if (!request->prompt_done) WH_TRY(wh_prompt_restore(request, request->scored - 1, sequence));
-    if (!has_room(engine, choice, *sequence)) return WH_FULL;
+    if (!has_room(engine, choice, *sequence, false)) return WH_FULL;
     run(engine, choice, *sequence);
     *sequence = NULL;
     if (!request->prompt_done) request->reused = (int)wh_min(request->reused, choice->held);
     return WH_OK;
 }
 
-static bool would_be_surplus(const wh_choice *choice) {
-    return choice->request->running >= places(choice->request->engine);
-}
-
-static wh_status push_in(wh_engine *engine, wh_choice *choice, wh_sequence **sequence) {
-    wh_status status;
-    while ((status = start_from(engine, choice, sequence)) == WH_FULL &&
-           !would_be_surplus(choice) && youngest_surplus(engine))
-        wh_schedule_preempt(engine);
+static wh_status start_or_preempt(wh_engine *engine, wh_choice *choice, wh_sequence **sequence) {
+    wh_status status = start_from(engine, choice, sequence);
+    int yielding = status == WH_FULL ? mark_yielding(engine, choice) : 0;
+    if (yielding == 0 || !has_room(engine, choice, *sequence, true)) return status;
+    for (; status == WH_FULL && yielding > 0; yielding--) {
+        preempt(engine, true);
+        status = start_from(engine, choice, sequence);
+    }
     return status;
 }
 
@@ -178,29 +230,57 @@ static void try_to_start(wh_engine *engine, wh_choice *choice) {
     wh_sequence *sequence = NULL;
     wh_status status = wh_prefix_find(engine->cache, &known, &sequence);
     if (status == WH_OK && !follow(engine, choice, wh_sequence_length(sequence)))
-        status = push_in(engine, choice, &sequence);
+        status = start_or_preempt(engine, choice, &sequence);
     wh_sequence_release(sequence);
-    if (status == WH_FULL && engine->running_count > 0) engine->blocked = choice;
-    else if (status != WH_OK) wh_request_end(choice->request, status);
+    if (status == WH_FULL && engine->running_count > 0) {
+        block(choice);
+        wh_allowance *allowance = choice->request->allowance;
+        if (allowance->running > 0) allowance->limit = 1;
+    } else if (status != WH_OK) {
+        wh_request_end(choice->request, status);
+    }
 }
 
-/* Starts waiting choices by age, and returns whether it came to their end. Only so many that follow
- * another may be passed, and few requests can have a surplus, which bounds a step's work. */
+/* What a pass over the waiting list has left waiting so far. */
+typedef struct scan {
+    wh_link *last;
+    int followers;
+    int passed;                 /* requests that wait for room */
+    const wh_allowance *latest; /* the last one's: its other choices wait behind it */
+    int shortest;               /* the length that a choice must be under to pass them */
+} scan;
+
+static void consider(wh_engine *engine, wh_choice *choice, scan *s, bool with_surplus) {
+    int length = length_after(choice, WH_PAGE_TOKENS);
+    choice->passed = s->passed > 0;
+    if (length < s->shortest && !is_blocked(choice)) try_to_start(engine, choice);
+    /* A failure takes all of a request's choices out of the list, and `last` may be one. */
+    if (choice->request->ended) *s = (scan){&engine->waiting, .shortest = INT32_MAX};
+    if (choice->request->ended || choice->sequence) return;
+    s->last = &choice->link;
+    if (!with_surplus && would_be_surplus(choice)) return; /* its limit has just fallen */
+    if (length < s->shortest && !is_blocked(choice)) {
+        s->followers++;
+        return;
+    }
+    s->passed++;
+    s->latest = choice->request->allowance;
+    s->shortest = (int)wh_min(s->shortest, length);
+}
+
+/* Starts waiting choices by age, and returns whether it came to their end. It goes past a limited
+ * number of requests, so a step's work does not grow with the queue. */
 static bool start_waiting(wh_engine *engine, bool with_surplus) {
-    int most = engine->info.max_running, followers = 0;
-    for (wh_link *last_passed = &engine->waiting; last_passed->next != &engine->waiting;) {
-        wh_choice *choice = (wh_choice *)last_passed->next;
-        if (!with_surplus && would_be_surplus(choice)) {
-            last_passed = &choice->link;
+    int most = engine->info.max_running;
+    for (scan s = {&engine->waiting, .shortest = INT32_MAX}; s.last->next != &engine->waiting;) {
+        wh_choice *choice = (wh_choice *)s.last->next;
+        if (choice->request->allowance == s.latest || (!with_surplus && would_be_surplus(choice))) {
+            s.last = &choice->link;
             continue;
         }
-        bool full = engine->running_count == most && (with_surplus || !youngest_surplus(engine));
-        if (full || followers == most) return false;
-        if (choice != engine->blocked) try_to_start(engine, choice);
-        if (choice == engine->blocked) return false;
-        /* A failure takes all of a request's choices out of the list, passed ones too. */
-        if (choice->request->ended) last_passed = &engine->waiting;
-        else if (!choice->sequence) last_passed = &choice->link, followers++;
+        if (engine->running_count == most && mark_yielding(engine, choice) == 0) return false;
+        if (s.followers == most || s.passed > MAX_PASSED) return false;
+        consider(engine, choice, &s, with_surplus);
     }
     return true;
 }
@@ -264,5 +344,5 @@ void wh_schedule_advance(wh_choice *choice) {
     wh_prefix_insert(choice->sequence, &fed);
     choice->indexed = choice->held / WH_PAGE_TOKENS;
     /* The new pages may be what a blocked choice starts with, or may have replaced copies. */
-    if (choice->feed > 1) choice->request->engine->blocked = NULL;
+    choice->request->engine->room_changes += choice->feed > 1;
 }

@@ -4,6 +4,9 @@
 
 #include "engine/state.h"
 
+/* How many choices an allowance may run while others wait. */
+int wh_schedule_limit(const wh_engine *engine);
+
 /* Puts a choice that is in no list into the waiting one, at the place that its age gives it. */
 void wh_schedule_wait(wh_choice *choice);
 

@@ -7,6 +7,14 @@
 #include "engine/answer_text.h"
 #include "engine/sampler.h"
 
+/* The share of the engine that one request has, or several that were submitted together. */
+typedef struct wh_allowance {
+    int owners;            /* the requests; the last to be released frees it */
+    int running, limit;    /* choices; those that run beyond the limit are surplus */
+    int counted;           /* scratch for one pass over the running choices */
+    int64_t prompt_tokens; /* of the prompts that are not done */
+} wh_allowance;
+
 /* One answer to a request. It is running while it has a sequence. Without one it is in the waiting
  * list, unless it has not begun, has finished or is paused. */
 typedef struct wh_choice {
@@ -23,15 +31,20 @@ typedef struct wh_choice {
     wh_answer_text *text; /* NULL without a tokenizer */
 
     wh_sequence *sequence;
-    int held;     /* the tokens that the sequence has */
-    int indexed;  /* the sequence's pages that have been offered to the prefix index */
-    int feed;     /* the tokens that the step in hand adds to it; 0 if it has to await its turn */
-    int distance; /* the tokens to compute before its next one, or before that of a follower */
+    int held;    /* the tokens that the sequence has */
+    int indexed; /* the sequence's pages that have been offered to the prefix index */
+    int feed;    /* the tokens that the step in hand adds to it; 0 if it has to await its turn */
+    /* The tokens to compute before its next one, or before that of a follower. */
+    int64_t distance;
+    int64_t retry_at; /* it found no room, and is tried again when room_changes reaches this */
+    bool passed;      /* it started while an older choice waited for room */
+    bool yields;      /* scratch: the choice that is being started may preempt it */
 } wh_choice;
 
 struct wh_request {
     wh_link link; /* in the engine's open, ending or ended list */
     wh_engine *engine;
+    wh_allowance *allowance;
     int64_t arrival;
     wh_request_desc desc; /* a copy, with its defaults filled in and its arrays after the choices */
     wh_finish at_limit;   /* why an answer ends that reaches desc.max_tokens */
@@ -39,7 +52,6 @@ struct wh_request {
     int scored;    /* the prompt's first token whose logprob is still owed, or its count */
     int reused;    /* the fewest of the prompt's tokens that any of its starts has found */
     int answering; /* the choices that have not finished */
-    int running;   /* those of them that run */
     bool prompt_done, paused, ended;
     wh_status status;
     char *error; /* NULL unless it failed and there was memory to say why */
@@ -65,9 +77,8 @@ struct wh_engine {
     /* Choices, oldest first. */
     wh_link running, waiting;
     int running_count;
-    /* A waiting choice that found no room, for as long as nothing happens that could make some. */
-    const wh_choice *blocked;
-    /* [max_running]: for asking the cache about the running choices, and for the batch. */
+    int64_t room_changes; /* counts the events that may have made room for a waiting choice */
+    /* [max_running + 1]: for the batch, and for asking the cache whether one more choice fits. */
     wh_sequence **sequences;
     int32_t *lengths;
 

@@ -219,6 +219,7 @@ static wh_status add_tokens(wh_engine *engine, const output *o) {
 static wh_status close_prompt(wh_engine *engine, wh_choice *choice) {
     wh_request *request = choice->request;
     request->prompt_done = true;
+    request->allowance->prompt_tokens -= request->desc.prompt.count;
     request->usage.cached_tokens = request->reused;
     engine->stats.prompt_tokens += request->usage.prompt_tokens;
     engine->stats.cached_tokens += request->usage.cached_tokens;

@@ -294,15 +294,12 @@ problem request_read(request *r, const service *s, const char *body, size_t leng
 
 wh_status request_submit(const request *r, const service *s, void *const *users,
                          wh_request **requests) {
+    wh_request_desc descs[WH_MAX_CHOICES];
     for (int i = 0; i < r->prompt_count; i++) {
-        wh_request_desc desc = request_describe(r, s, i);
-        desc.user = users[i];
-        wh_status status = wh_engine_submit(s->engine, &desc, &requests[i]);
-        if (status == WH_OK) continue;
-        while (i--) wh_request_release(requests[i]);
-        return status;
+        descs[i] = request_describe(r, s, i);
+        descs[i].user = users[i];
     }
-    return WH_OK;
+    return wh_engine_submit_together(s->engine, descs, r->prompt_count, requests);
 }
 
 void request_free(request *r) {

@@ -1,4 +1,6 @@
 /* How requests share an engine's steps and pool, and that one's end or failure spares the rest. */
+#include <string.h>
+
 #include "base/sizes.h"
 #include "engine_jobs.h"
 
@@ -120,6 +122,114 @@ static void many_choices_make_way_for_later_requests_and_lose_nothing(void **sta
     }
 }
 
+/* jobs[0] to jobs[count - 1], each with a prompt of its own. */
+static void submit_together(wh_engine *engine, int count, int prompt_count, int max_tokens) {
+    static int32_t prompts[JOBS][RIG_CONTEXT];
+    wh_request_desc descs[JOBS];
+    wh_request *requests[JOBS];
+    for (int i = 0; i < count; i++) {
+        descs[i] = ask(1, 0, max_tokens);
+        descs[i].prompt = rig_prompt(prompts[i], prompt_count, 100 + i);
+        descs[i].user = memset(&jobs[i], 0, sizeof *jobs);
+    }
+    assert_int_equal(wh_engine_submit_together(engine, descs, count, requests), WH_OK);
+}
+
+static void prompts_submitted_together_make_way_as_one_request_does(void **state) {
+    (void)state;
+    const wh_engine_desc short_of[] = {{.max_running = 4}, {.kv_bytes = rig_bytes(0, 0, 4 * PAGE)}};
+    for (size_t i = 0; i < WH_COUNT(short_of); i++) {
+        wh_engine *engine = rig_engine(NO_WINDOW, short_of[i]);
+        submit_together(engine, 12, 10, 50);
+        step(engine, 5);
+        assert_int_equal(wh_engine_get_stats(engine).running_requests, 4);
+        assert_int_equal(run(engine, 12, ask(20, 1, 1))->ended_at, 5 + 1);
+        for (int j = 0; j < 12; j++)
+            assert_memory_equal(jobs[j].ids, run(engine, 12, ask(10, 100 + j, 50))->ids,
+                                sizeof jobs->ids);
+        wh_engine_destroy(engine);
+    }
+}
+
+static void prompts_submitted_together_take_the_prefill_of_one_long_prompt(void **state) {
+    (void)state;
+    wh_engine *engine = rig_engine(NO_WINDOW, (wh_engine_desc){.prefill_chunk = 20});
+    submit_together(engine, 15, 40, 1);
+    assert_int_equal(run(engine, 15, ask(100, 1, 1))->ended_at, 100 / 10);
+    wh_engine_destroy(engine);
+}
+
+static void if_one_of_several_prompts_is_refused_none_is_submitted(void **state) {
+    (void)state;
+    wh_engine *engine = with_pages(NO_WINDOW, 4);
+    wh_request_desc descs[] = {ask(10, 1, 1), ask(10, 1, -1)};
+    wh_request *requests[2];
+    assert_refused(wh_engine_submit_together(engine, descs, 2, requests), WH_INVALID, "max_tokens");
+    descs[1] = descs[0];
+    descs[1].choices = WH_MAX_CHOICES;
+    assert_refused(wh_engine_submit_together(engine, descs, 2, requests), WH_INVALID, "choices");
+    assert_idle(engine);
+    wh_engine_destroy(engine);
+}
+
+/* The first ends at step 150, and until then the second has no room. */
+static job *submit_one_that_waits_for_room(wh_engine *engine) {
+    submit(engine, 0, ask(200, 1, 150));
+    job *waiting = submit(engine, 1, ask(9 * PAGE + 1, 2, 1));
+    step(engine, 5);
+    assert_int_equal(wh_engine_get_stats(engine).waiting_requests, 1);
+    return waiting;
+}
+
+static void a_short_prompt_passes_long_ones_that_wait_for_room(void **state) {
+    (void)state;
+    wh_engine *engine = with_pages(NO_WINDOW, 10);
+    submit_one_that_waits_for_room(engine);
+    for (int i = 2; i < 15; i++) submit(engine, i, ask(9 * PAGE - i, i, 1));
+    assert_int_equal(run(engine, 15, ask(10, 0, 3))->ended_at, 5 + 3);
+    wh_engine_destroy(engine);
+}
+
+static void those_that_pass_a_long_prompt_do_not_delay_it(void **state) {
+    (void)state;
+    for (int test = 0; test < 2 * RIG_KINDS; test++) {
+        wh_engine *engine = with_pages(test / 2, 10);
+        if (test / 2 == ALL_WINDOWS) {
+            wh_engine_destroy(engine);
+            engine = with_pages(ALL_WINDOWS, 7);
+        }
+        job *waiting = submit_one_that_waits_for_room(engine);
+        int passed = 0;
+        for (int i = 2; i < JOBS; i++) {
+            wh_request_desc desc = ask(test % 2 ? PAGE + 1 : 10, 0, 40); /* with a common page */
+            job *j = submit(engine, i, desc);
+            step(engine, 20);
+            passed += j->counts[0] > 0 && !jobs[0].ended_at;
+        }
+        drain(engine);
+        assert_true(passed >= 5 && jobs[0].ended_at == 150);
+        assert_int_equal(waiting->ended_at, 150 + 3);
+        for (int i = 3; i < JOBS; i++)
+            assert_memory_equal(jobs[i].ids, jobs[2].ids, sizeof jobs->ids);
+        wh_engine_destroy(engine);
+    }
+}
+
+static void a_long_prompt_starts_once_only_those_that_passed_it_are_in_its_way(void **state) {
+    (void)state;
+    wh_engine *engine = with_pages(NO_WINDOW, 12);
+    submit(engine, 0, ask(10, 1, 170));
+    submit(engine, 1, ask(200, 2, 20));
+    job *waiting = submit(engine, 2, ask(9 * PAGE + 1, 3, 1));
+    job *passing = submit(engine, 3, ask(20, 4, 100));
+    step(engine, 20);
+    assert_true(jobs[1].ended_at == 20 && passing->counts[0] == 20);
+    drain(engine);
+    assert_int_equal(waiting->ended_at, 20 + 3);
+    assert_int_equal(wh_engine_get_stats(engine).preemptions, 1);
+    wh_engine_destroy(engine);
+}
+
 static void a_paused_request_keeps_nobody_waiting_and_loses_nothing(void **state) {
     (void)state;
     wh_engine *engine = with_pages(NO_WINDOW, 4);
@@ -179,6 +289,12 @@ int main(void) {
         cmocka_unit_test(of_two_that_fit_only_alone_the_younger_makes_way_once),
         cmocka_unit_test(choices_that_fit_only_one_at_a_time_all_finish),
         cmocka_unit_test(many_choices_make_way_for_later_requests_and_lose_nothing),
+        cmocka_unit_test(prompts_submitted_together_make_way_as_one_request_does),
+        cmocka_unit_test(prompts_submitted_together_take_the_prefill_of_one_long_prompt),
+        cmocka_unit_test(if_one_of_several_prompts_is_refused_none_is_submitted),
+        cmocka_unit_test(a_short_prompt_passes_long_ones_that_wait_for_room),
+        cmocka_unit_test(those_that_pass_a_long_prompt_do_not_delay_it),
+        cmocka_unit_test(a_long_prompt_starts_once_only_those_that_passed_it_are_in_its_way),
         cmocka_unit_test(a_paused_request_keeps_nobody_waiting_and_loses_nothing),
         cmocka_unit_test(a_release_frees_pages_and_drops_events_at_once),
         cmocka_unit_test(logits_that_are_not_numbers_fail_their_own_request_alone),
