@@ -68,7 +68,7 @@ wh_status wh_sampling_check(const wh_sampling *sampling, int vocabulary) {
     WH_TRY(wh_check_range("top_k", s->top_k, 0, INT32_MAX));
     WH_TRY(check_real("top_p", s->top_p, 0, 1, "from 0 to 1"));
     WH_TRY(check_real("min_p", s->min_p, 0, 1, "from 0 to 1"));
-    WH_TRY(wh_check_range("bias_count", s->bias_count, 0, vocabulary));
+    WH_TRY(wh_check_range("bias_count", s->bias_count, 0, 2L * vocabulary));
     if (s->bias_count && !s->biases) return WH_FAIL(WH_INVALID, "biases is NULL");
     for (int i = 0; i < s->bias_count; i++) {
         WH_TRY(wh_check_range("biases: an id", s->biases[i].id, 0, vocabulary - 1));

@@ -67,9 +67,10 @@ static void read_sampling(request *r, fields *f, const wh_sampling *defaults) {
 
 static wh_status read_biases(request *r, const service *s, json_t *map) {
     if (!map) return WH_OK;
-    r->biases = wh_calloc(json_object_size(map), sizeof *r->biases, "logit_bias");
+    int own = s->sampling.bias_count;
+    r->biases = wh_calloc(own + json_object_size(map), sizeof *r->biases, "logit_bias");
     if (!r->biases) return WH_NO_MEMORY;
-    r->common.sampling.bias_count = 0;
+    for (int i = 0; i < own; i++) r->biases[i] = s->sampling.biases[i];
     bool valid = json_is_object(map);
     const char *key;
     json_t *value;
@@ -100,7 +101,7 @@ static void read_length(request *r, fields *f) {
     r->common.ignore_eos = fields_flag(f, "ignore_eos");
 }
 
-static void read_stop_strings(request *r, fields *f) {
+static void read_stop_strings(request *r, fields *f, const service *s) {
     json_t *stop = r->stop = json_incref(fields_get(f, "stop"));
     size_t count = json_is_array(stop) ? json_array_size(stop) : stop != NULL;
     bool valid = count <= WH_MAX_STOPS;
@@ -110,8 +111,8 @@ static void read_stop_strings(request *r, fields *f) {
         r->stop_strings[i] = json_string_value(item);
         valid = length > 0 && length <= WH_MAX_STOP_BYTES && strlen(r->stop_strings[i]) == length;
     }
-    r->common.stop_strings = r->stop_strings;
-    r->common.stop_string_count = (int)count;
+    r->common.stop_strings = stop ? r->stop_strings : s->stop_strings;
+    r->common.stop_string_count = stop ? (int)count : s->stop_string_count;
     if (!valid)
         fields_fail(f, WH_INVALID, "stop",
                     "must be a string or a list of up to %d, each of 1 to %d bytes without NUL",
@@ -208,7 +209,7 @@ static wh_status read_fields(request *r, const service *s, json_t *body) {
     skip_idle_fields(&f);
     read_sampling(r, &f, &s->sampling);
     read_length(r, &f);
-    read_stop_strings(r, &f);
+    read_stop_strings(r, &f, s);
     read_form(r, &f);
     read_salt(r, &f);
     json_t *biases = fields_get(&f, "logit_bias"), *stop_ids = fields_get(&f, "stop_token_ids");
@@ -246,8 +247,9 @@ wh_request_desc request_describe(const request *r, const service *s, int index) 
     desc.chat_reply = r->chat;
     if (!r->has_seed) desc.sampling.seed += index;
     int room = wh_engine_get_info(s->engine)->context - desc.prompt.count;
-    if (!r->has_max_tokens)
-        desc.max_tokens = (int)wh_max(1, r->chat ? room : wh_min(room, DEFAULT_COMPLETION_TOKENS));
+    if (!r->chat) room = (int)wh_min(room, DEFAULT_COMPLETION_TOKENS);
+    if (s->max_tokens) room = (int)wh_min(room, s->max_tokens);
+    if (!r->has_max_tokens) desc.max_tokens = (int)wh_max(1, room);
     return desc;
 }
 
@@ -288,6 +290,7 @@ problem request_read(request *r, const service *s, const char *body, size_t leng
     case WH_UNSUPPORTED: return PROBLEM_UNSUPPORTED;
     case WH_FULL: return PROBLEM_CONTEXT;
     case WH_NOT_FOUND: return PROBLEM_MODEL;
+    case WH_NO_MEMORY: return PROBLEM_MEMORY;
     default: return PROBLEM_INTERNAL;
     }
 }

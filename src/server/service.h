@@ -12,7 +12,12 @@ typedef struct service {
     const wh_tokenizer *tokenizer;
     const wh_chat_template *chat_template; /* NULL if there is none that can be used */
     wh_engine *engine;
-    wh_sampling sampling; /* for the fields that a request leaves out, but for the seed */
+
+    /* For the fields that a request leaves out. Its logit_bias adds to these biases. */
+    wh_sampling sampling;            /* but for the seed */
+    const char *const *stop_strings; /* [stop_string_count] */
+    int stop_string_count;
+    int max_tokens; /* lowers the usual default; 0: it does not */
 } service;
 
 #endif
