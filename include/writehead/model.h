@@ -31,6 +31,8 @@ typedef struct wh_model_info {
     int vocabulary;         /* logits in a row; the tokenizer may have fewer tokens */
     int context;            /* the most tokens in a sequence */
 
+    /* From every file of the checkpoint that names one. Those that only the tokenizer's files name
+     * are here once the tokenizer has been opened or the model loaded. */
     int32_t start_id;        /* the token that begins a text; negative if there is none */
     const int32_t *stop_ids; /* [stop_count]: the tokens that end one */
     int stop_count;
@@ -52,8 +54,17 @@ WH_API void wh_model_destroy(wh_model *model);
 /* Valid until the model is destroyed. */
 WH_API const wh_model_info *wh_model_get_info(const wh_model *model);
 
-/* The checkpoint's tokenizer, which the caller destroys. */
+/* The checkpoint's tokenizer: its tokenizer.json, with the tokens and settings that
+ * tokenizer_config.json and the older files add. The caller destroys it. */
 WH_API wh_status wh_model_open_tokenizer(wh_model *model, wh_tokenizer **tokenizer);
+
+struct wh_request_desc; /* in writehead/engine.h */
+
+/* A request as the checkpoint's generation_config.json asks for it: its sampling (temperature 1 if
+ * it sets none), banned tokens, stop strings and max_tokens. The rest is zero, and desc borrows the
+ * model's arrays. A setting that is not implemented, such as num_beams, is refused by name here and
+ * nowhere else, so a request of the caller's own still runs. */
+WH_API wh_status wh_model_describe_request(wh_model *model, struct wh_request_desc *desc);
 
 /* Fetches the weights and packs them as weight_type (0: the checkpoint's type), which is f32, f16,
  * bf16 or int8. WH_NO_MEMORY, before anything is fetched, if they would not fit in the memory that

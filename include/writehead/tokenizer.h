@@ -8,7 +8,8 @@
 
 typedef struct wh_tokenizer wh_tokenizer;
 
-/* A part of the file that would change the ids and is not implemented is refused by name. */
+/* Reads this one file; wh_model_open_tokenizer also applies a checkpoint's others. A part of the
+ * file that would change the ids and is not implemented is refused by name. */
 WH_API wh_status wh_tokenizer_open(const char *path, wh_tokenizer **tokenizer);
 WH_API void wh_tokenizer_destroy(wh_tokenizer *tokenizer);
 
@@ -19,6 +20,10 @@ WH_API wh_status wh_tokenizer_encode(const wh_tokenizer *tokenizer, const char *
 
 /* A token's bytes, which may be part of a character; NULL if no token has this id. */
 WH_API const char *wh_tokenizer_bytes(const wh_tokenizer *tokenizer, int32_t id, size_t *length);
+
+/* Whether the token is special, as BOS and the pad token are: one that transformers leaves out of a
+ * text under skip_special_tokens. */
+WH_API bool wh_tokenizer_is_special(const wh_tokenizer *tokenizer, int32_t id);
 
 /* Turns ids into text as they arrive. Every piece is whole UTF-8: the start of a character is held
  * back until its end comes, and bytes that form no character become U+FFFD. */

@@ -15,6 +15,11 @@ wh_status wh_config_read(wh_checkpoint *checkpoint, const char *file, wh_config 
     return wh_json_read_file(config->path, &config->object);
 }
 
+wh_status wh_config_read_optional(wh_checkpoint *checkpoint, const char *file, wh_config *config) {
+    wh_status status = wh_config_read(checkpoint, file, config);
+    return status == WH_NOT_FOUND ? WH_OK : status;
+}
+
 void wh_config_close(wh_config *config) { json_decref(config->object); }
 
 const json_t *wh_config_get(const wh_config *config, const char *key) {
@@ -75,6 +80,18 @@ wh_status wh_config_int(const wh_config *config, const char *key, int low, int h
     }
     char rule[80];
     snprintf(rule, sizeof rule, "it must be a whole number from %d to %d", low, high);
+    return wh_config_refuse(config, WH_CORRUPT, key, rule);
+}
+
+wh_status wh_config_real(const wh_config *config, const char *key, int low, int high,
+                         double *value) {
+    double number = number_or(config, key, *value);
+    if (number >= low && number <= high) {
+        *value = number;
+        return WH_OK;
+    }
+    char rule[80];
+    snprintf(rule, sizeof rule, "it must be a number from %d to %d", low, high);
     return wh_config_refuse(config, WH_CORRUPT, key, rule);
 }
 

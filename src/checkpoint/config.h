@@ -16,6 +16,9 @@ typedef struct wh_config {
 wh_status wh_config_read(wh_checkpoint *checkpoint, const char *file, wh_config *config);
 void wh_config_close(wh_config *config);
 
+/* The same, but a file that does not exist gives a config with no object. */
+wh_status wh_config_read_optional(wh_checkpoint *checkpoint, const char *file, wh_config *config);
+
 /* NULL if the key is absent, its value is null, or key itself is NULL. */
 const json_t *wh_config_get(const wh_config *config, const char *key);
 
@@ -33,6 +36,8 @@ bool wh_is_among(const char *name, const char *const *names);
 /* For an absent key, these leave *value at the default that the caller put there. A default that
  * is not itself a valid value makes the key required. */
 wh_status wh_config_int(const wh_config *config, const char *key, int low, int high, int *value);
+wh_status wh_config_real(const wh_config *config, const char *key, int low, int high,
+                         double *value);
 wh_status wh_config_positive(const wh_config *config, const char *key, double *value);
 wh_status wh_config_bool(const wh_config *config, const char *key, bool *value);
 wh_status wh_config_string(const wh_config *config, const char *key, const char **value);

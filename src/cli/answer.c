@@ -10,32 +10,18 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "engine/answer_text.h"
-#include "model/model.h"
 
 /* ---- Options ---- */
 
 enum { UNSET = -1 };
 
 answer_options answer_defaults(int max_tokens) {
-    return (answer_options){{.temperature = UNSET, .top_p = 1}, UNSET, max_tokens};
+    return (answer_options){sampling_unset(), .seed = UNSET, UNSET, max_tokens};
 }
 
 void answer_add_options(cli_syntax *syntax, answer_options *options) {
-    wh_sampling *s = &options->sampling;
+    sampling_add_options(syntax, &options->given, SAMPLING_GREEDY);
     const cli_option added[] = {
-        {"temperature", "T",
-         "0 takes the likeliest token (default: 0, or 1 with --top-k, --top-p or --min-p)",
-         .real = &s->temperature, .high = 1000},
-        {"top-k", "K", "sample among the K likeliest tokens (default: 0, all)",
-         .integer = &s->top_k, .high = INT32_MAX},
-        {"top-p", "P", "sample among the likeliest tokens whose probabilities reach P (default: 1)",
-         .real = &s->top_p, .high = 1},
-        {"min-p", "P",
-         "sample among tokens at least P times as likely as the likeliest (default: 0)",
-         .real = &s->min_p, .high = 1},
-        {"repetition-penalty", "R",
-         "lower the logits of tokens that have occurred (default: 1, no)",
-         .real = &s->repetition_penalty, .low = 1, .high = 1000},
         {"seed", "N", "makes sampling repeatable (default: random)", .long_integer = &options->seed,
          .high = INT64_MAX},
         {"stop", "TEXT", "end an answer where TEXT would begin; may be repeated",
@@ -43,10 +29,7 @@ void answer_add_options(cli_syntax *syntax, answer_options *options) {
         {"ignore-eos", NULL, "go on past an end-of-text token", .flag = &options->ignore_eos},
         cli_json_option(&options->json),
     };
-    size_t count = 0;
-    while (syntax->options[count].name) count++;
-    for (size_t i = 0; i < WH_COUNT(added) && count < CLI_MAX_OPTIONS; i++)
-        syntax->options[count++] = added[i];
+    cli_add_options(syntax, added, WH_COUNT(added));
 }
 
 int answer_resolve_options(answer_options *options, const char *command) {
@@ -54,40 +37,23 @@ int answer_resolve_options(answer_options *options, const char *command) {
                              .stop_string_count = options->stop_count};
     if (wh_check_stop_strings(&stops) != WH_OK)
         return cli_usage_error(command, "--stop must be UTF-8 of 1 to %d bytes", WH_MAX_STOP_BYTES);
-    wh_sampling *s = &options->sampling;
-    bool cuts = s->top_k > 0 || s->top_p < 1 || s->min_p > 0;
-    options->greedy_unasked = s->temperature == UNSET && !cuts;
-    if (s->temperature == UNSET) s->temperature = cuts;
-    if (s->top_p == 0) s->top_k = 1; /* the engine reads a top_p of 0 as "no limit" */
+    if (options->max_tokens == UNSET) options->max_tokens = options->default_max_tokens;
+    else options->default_max_tokens = 0;
+    sampling_override(&options->given, &options->sampling);
     if (options->seed != UNSET) return CLI_OK;
     uint32_t seed = 0;
-    if (s->temperature > 0 && getrandom(&seed, sizeof seed, 0) < 0)
+    if (options->sampling.temperature > 0 && getrandom(&seed, sizeof seed, 0) < 0)
         return cli_finish(WH_FAIL(WH_IO, "cannot draw a seed: %s", strerror(errno)));
     options->seed = seed;
     return CLI_OK;
 }
 
+wh_status answer_check_checkpoint(const runner *r, const answer_options *options) {
+    return sampling_describe(&options->given, r->model, SAMPLING_GREEDY, &(wh_request_desc){0});
+}
+
 void answer_mention_suggestions(const runner *r, const answer_options *options) {
-    static const char *const settings[][2] = {{"top_k", "top-k"},
-                                              {"top_p", "top-p"},
-                                              {"min_p", "min-p"},
-                                              {"repetition_penalty", "repetition-penalty"}};
-    wh_config config;
-    if (!options->greedy_unasked ||
-        wh_config_read(r->model->checkpoint, "generation_config.json", &config) != WH_OK)
-        return;
-    if (json_is_true(wh_config_get(&config, "do_sample"))) {
-        const json_t *value = wh_config_get(&config, "temperature");
-        fprintf(stderr, "taking the likeliest tokens; the checkpoint suggests --temperature %g",
-                json_is_number(value) ? json_number_value(value) : 1);
-        for (size_t i = 0; i < WH_COUNT(settings); i++) {
-            value = wh_config_get(&config, settings[i][0]);
-            if (json_is_number(value))
-                fprintf(stderr, " --%s %.10g", settings[i][1], json_number_value(value));
-        }
-        fputc('\n', stderr);
-    }
-    wh_config_close(&config);
+    sampling_mention_checkpoint(&options->given, r->model);
 }
 
 /* ---- Running ---- */
@@ -134,19 +100,22 @@ static wh_status step_to_end(answer *a, wh_engine *engine, streams to) {
     return WH_OK;
 }
 
-static wh_status run(answer *a, wh_engine *engine, const answer_options *options, streams to) {
-    wh_request_desc desc = a->request;
-    int room = wh_engine_get_info(engine)->context - desc.prompt.count;
-    desc.max_tokens = (int)wh_min(options->max_tokens, room);
+static wh_status run(answer *a, const runner *r, const answer_options *options, streams to) {
+    wh_engine *engine = r->engine;
+    wh_request_desc desc = a->request, rules;
+    WH_TRY(sampling_describe(&options->given, r->model, SAMPLING_GREEDY, &rules));
+    int most = options->max_tokens, room = wh_engine_get_info(engine)->context - desc.prompt.count;
+    if (options->default_max_tokens && rules.max_tokens) most = (int)wh_min(most, rules.max_tokens);
+    desc.max_tokens = (int)wh_min(most, room);
     desc.prompt_only = desc.max_tokens == 0;
-    desc.sampling = options->sampling;
+    desc.sampling = rules.sampling;
     desc.sampling.seed = (uint64_t)options->seed;
     desc.ignore_eos = options->ignore_eos;
     if (options->ignore_eos) desc.stop_id_count = 0;
-    desc.stop_strings = options->stops;
-    desc.stop_string_count = options->stop_count;
+    desc.stop_strings = options->stop_count ? options->stops : rules.stop_strings;
+    desc.stop_string_count = options->stop_count ? options->stop_count : rules.stop_string_count;
     desc.logprobs = options->json;
-    a->finish_reason = room < options->max_tokens ? "context" : "length";
+    a->finish_reason = room < most ? "context" : "length";
 
     wh_request *request;
     WH_TRY(wh_engine_submit(engine, &desc, &request));
@@ -183,7 +152,7 @@ wh_status answer_print(answer *a, const runner *r, const answer_options *options
     a->logprobs = json_array();
     streams to = {open_memstream(&a->text, &a->text_bytes), options->json ? NULL : stdout};
     wh_status status = a->tokens && a->logprobs && to.kept
-                           ? run(a, r->engine, options, to)
+                           ? run(a, r, options, to)
                            : WH_FAIL(WH_NO_MEMORY, "out of memory for the result");
     if (to.kept) fclose(to.kept);
     WH_TRY(status);

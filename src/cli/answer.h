@@ -5,15 +5,16 @@
 #include <signal.h>
 
 #include "cli/runner.h"
+#include "cli/sampling.h"
 
 typedef struct answer_options {
-    wh_sampling sampling; /* but for the seed */
+    sampling_options given;
+    wh_sampling sampling; /* what comes of those, but for the seed */
     int64_t seed;
-    int max_tokens;
+    int max_tokens, default_max_tokens; /* the default is 0 once --max-tokens has replaced it */
     const char *stops[WH_MAX_STOPS];
     int stop_count;
     bool ignore_eos, json;
-    bool greedy_unasked; /* no option said how to choose tokens */
 } answer_options;
 
 /* What they are before the command line is read. */
@@ -25,6 +26,9 @@ void answer_add_options(cli_syntax *syntax, answer_options *options);
 /* Checks them, fills in the defaults that depend on others, and draws a seed if one is needed.
  * Gives an exit code. */
 int answer_resolve_options(answer_options *options, const char *command);
+
+/* Refuses a checkpoint whose generation settings cannot be obeyed. It needs no weights. */
+wh_status answer_check_checkpoint(const runner *r, const answer_options *options);
 
 /* If the checkpoint was meant to be sampled and the user made no choice, says so on stderr. */
 void answer_mention_suggestions(const runner *r, const answer_options *options);

@@ -7,6 +7,7 @@
 #include "cli/bench_model_measure.h"
 #include "cli/commands.h"
 #include "cli/quantity.h"
+#include "model/model.h"
 
 enum { MAX_LISTED = 16, MAX_BATCH = 4096 };
 
@@ -144,6 +145,7 @@ static wh_status run(runner *r, options *o, json_t *cases) {
     const char *isa;
     WH_TRY(wh_isa(&isa));
     WH_TRY(runner_open_model(r, &o->runner));
+    r->model->knows_tokenizer = true; /* nothing here ends at a token */
     WH_TRY(fit_context(o, r->info->context));
     WH_TRY(runner_load(r));
     if (!o->json) print_heading(r, isa);

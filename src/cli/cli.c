@@ -22,6 +22,11 @@ cli_option cli_json_option(bool *json) {
     return (cli_option){"json", NULL, "print the result as one JSON object", .flag = json};
 }
 
+void cli_add_options(cli_syntax *syntax, const cli_option *options, size_t count) {
+    for (size_t i = 0, added = 0; i < CLI_MAX_OPTIONS && added < count; i++)
+        if (!syntax->options[i].name) syntax->options[i] = options[added++];
+}
+
 /* ---- Values ---- */
 
 /* Also as PyTorch, vLLM and llama.cpp spell it, in either case. */

@@ -32,7 +32,7 @@ typedef struct cli_option {
     int64_t low, high; /* the range of a number, ends included */
 } cli_option;
 
-enum { CLI_MAX_OPERANDS = 2, CLI_MAX_OPTIONS = 24 };
+enum { CLI_MAX_OPERANDS = 2, CLI_MAX_OPTIONS = 32 };
 
 /* A command's syntax. Both arrays end at the first entry without a name. */
 typedef struct cli_syntax {
@@ -48,6 +48,9 @@ typedef struct cli_syntax {
 /* The options that mean the same in every command. */
 cli_option cli_threads_option(int *threads);
 cli_option cli_json_option(bool *json);
+
+/* Appends options[count] to those that the syntax has. */
+void cli_add_options(cli_syntax *syntax, const cli_option *options, size_t count);
 
 /* Fills the syntax's variables from argv, in which argv[0] is the command's name. False if the
  * command must not run, after --help or a usage error; *code is then its exit code. */

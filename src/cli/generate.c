@@ -103,6 +103,7 @@ static void print_summary(const runner *r, const answer *a, const options *o) {
 static wh_status generate(generation *g, const options *o) {
     runner *r = &g->runner;
     WH_TRY(read_prompt(g, o));
+    WH_TRY(answer_check_checkpoint(r, &o->answer));
     if (o->snapshot) WH_TRY(open_snapshot(&g->answer.request, o->snapshot));
     int64_t longest = (int64_t)g->answer.request.prompt.count + o->answer.max_tokens;
     r->options.context = (int)wh_min(longest, r->info->context);

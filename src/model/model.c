@@ -6,27 +6,9 @@
 #include "base/memory.h"
 #include "model/identity.h"
 
-/* generation_config.json has the last word on each id, but need not exist. */
-static wh_status read_special_ids(wh_model *model, const wh_config *config) {
-    static const char start[] = "bos_token_id", stop[] = "eos_token_id";
-    wh_config generation;
-    wh_status status = wh_config_read(model->checkpoint, "generation_config.json", &generation);
-    if (status != WH_OK && status != WH_NOT_FOUND) return status;
-
-    model->info.start_id = -1;
-    status = wh_config_int(wh_config_get(&generation, start) ? &generation : config, start,
-                           INT32_MIN, INT32_MAX, &model->info.start_id);
-    if (status == WH_OK)
-        status = wh_config_ids(wh_config_get(&generation, stop) ? &generation : config, stop,
-                               &model->stop_ids, &model->info.stop_count);
-    model->info.stop_ids = model->stop_ids;
-    wh_config_close(&generation);
-    return status;
-}
-
-static wh_status read_settings(wh_model *model, const wh_config *config) {
+static wh_status read_settings(wh_model *model) {
     const wh_architecture *a = &model->architecture;
-    WH_TRY(wh_architecture_read(config, &model->architecture));
+    WH_TRY(wh_architecture_read(&model->config, &model->architecture));
     model->info = (wh_model_info){
         .family = a->model_type,
         .layers = a->layers,
@@ -37,21 +19,18 @@ static wh_status read_settings(wh_model *model, const wh_config *config) {
         .vocabulary = a->vocabulary,
         .context = a->context,
     };
-    return read_special_ids(model, config);
+    return wh_generation_open(model);
 }
 
 static wh_status open_checkpoint(wh_model *model, const wh_model_desc *desc) {
     WH_TRY(
         wh_checkpoint_open(desc->name, desc->progress, desc->progress_context, &model->checkpoint));
-    wh_config config;
-    WH_TRY(wh_config_read(model->checkpoint, "config.json", &config));
-    wh_status status = read_settings(model, &config);
+    WH_TRY(wh_config_read(model->checkpoint, "config.json", &model->config));
+    WH_TRY(read_settings(model));
     model->identify = desc->identify;
     model->load_progress = desc->load_progress;
     model->progress_context = desc->progress_context;
-    if (status == WH_OK && model->identify) status = wh_hash_config(&config, &model->config_hash);
-    wh_config_close(&config);
-    return status;
+    return model->identify ? wh_hash_config(&model->config, &model->config_hash) : WH_OK;
 }
 
 wh_status wh_model_open(const wh_model_desc *desc, wh_model **model) {
@@ -70,8 +49,11 @@ void wh_model_destroy(wh_model *model) {
     if (!model) return;
     wh_weights_destroy(model->weights);
     wh_architecture_free(&model->architecture);
+    wh_tokenizer_destroy(model->spare_tokenizer);
+    wh_tokenizer_config_close(&model->tokenizer_config);
+    wh_generation_close(&model->generation);
+    wh_config_close(&model->config);
     wh_checkpoint_destroy(model->checkpoint);
-    free(model->stop_ids);
     free(model);
 }
 

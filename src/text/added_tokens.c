@@ -13,7 +13,8 @@ typedef struct token {
     int32_t id;
     bool single_word;    /* not found next to a word character */
     bool lstrip, rstrip; /* swallows the white space on that side */
-    bool reserved;
+    bool reserved : 1;
+    bool split : 1; /* found, so that it hides the tokens inside it, but left as text */
 } token;
 
 typedef struct node {
@@ -74,21 +75,26 @@ static bool is_spelled_as_control(wh_span content) {
     return lies_between(content, "<|", "|>") || lies_between(content, "<｜", "｜>");
 }
 
-/* Like `tokenizers`, this numbers new tokens in order and does not read the entry's own id. */
+/* Like `tokenizers`, this numbers new tokens in order and does not read the entry's own id. The
+ * flag `control` is ours, for a token that only the checkpoint's other files reserve. */
 static wh_status add(loader *l, wh_span content, json_t *entry) {
-    int single_word, lstrip, rstrip, normalized, special = false;
-    WH_TRY(wh_fields_read(entry, "an added token", "{s:b, s:b, s:b, s:b, s?b}", "single_word",
+    int single_word, lstrip, rstrip, normalized, special = false, control = false;
+    WH_TRY(wh_fields_read(entry, "an added token", "{s:b, s:b, s:b, s:b, s?b, s?b}", "single_word",
                           &single_word, "lstrip", &lstrip, "rstrip", &rstrip, "normalized",
-                          &normalized, "special", &special));
+                          &normalized, "special", &special, "control", &control));
     int32_t id = wh_vocabulary_find(l->vocabulary, content);
     if (id == WH_NO_ID) id = l->next_id++;
-    bool reserved = special || is_spelled_as_control(content);
-    if (reserved) WH_TRY(wh_vocabulary_reserve(l->vocabulary, id));
+    if (json_object_setn_new(l->added->ids, content.data, content.length, json_integer(id)))
+        return WH_FAIL(WH_NO_MEMORY, "out of memory for the added tokens");
+    bool reserved = special || control || is_spelled_as_control(content);
+    wh_token_role role = special ? WH_SPECIAL_TOKEN : WH_CONTROL_TOKEN;
+    if (reserved) WH_TRY(wh_vocabulary_set_role(l->vocabulary, id, role));
+    bool split = special && l->added->split_special;
     wh_passage sought = {content};
     if (normalized) WH_TRY(wh_normalize(l->normalizer, &l->scratch, &sought));
     WH_TRY(wh_token_table_set(&l->vocabulary->texts, id, sought.text));
     return insert(normalized ? &l->added->normalized : &l->added->raw, sought.text,
-                  (token){id, single_word, lstrip, rstrip, reserved});
+                  (token){id, single_word, lstrip, rstrip, reserved, split});
 }
 
 static wh_status load(loader *l, json_t *list) {
@@ -106,6 +112,7 @@ wh_status wh_added_tokens_load(wh_added_tokens *added, json_t *file,
                                const wh_normalizer *normalizer, wh_vocabulary *vocabulary) {
     json_t *list = json_object_get(file, "added_tokens");
     if (!wh_field_is_set(list)) return WH_OK;
+    added->ids = json_object();
     loader l = {added, normalizer, vocabulary, json_object(), .next_id = vocabulary->count};
     wh_status status = load(&l, list);
     json_decref(l.by_content);
@@ -114,6 +121,7 @@ wh_status wh_added_tokens_load(wh_added_tokens *added, json_t *file,
 }
 
 void wh_added_tokens_free(wh_added_tokens *added) {
+    json_decref(added->ids);
     free(added->raw.nodes.data);
     free(added->normalized.nodes.data);
 }
@@ -167,7 +175,7 @@ wh_status wh_token_set_split(const wh_token_set *set, wh_passage passage, wh_lis
     for (const token *found;
          set->nodes.bytes && (found = find_next(set, passage, &start, &searched));) {
         size_t end = searched;
-        if (found->single_word && touches_word(text, start, end)) continue;
+        if (found->split || (found->single_word && touches_word(text, start, end))) continue;
         if (found->lstrip) start = skip_spaces_back(text, start, done);
         if (found->rstrip)
             end = spaces_end = skip_spaces(text, end > spaces_end ? end : spaces_end);

@@ -12,6 +12,8 @@ typedef struct wh_token_set {
 
 typedef struct wh_added_tokens {
     wh_token_set raw, normalized; /* sought before and after the normaliser */
+    json_t *ids;                  /* by content */
+    bool split_special;           /* set before loading: special tokens are left as text */
 } wh_added_tokens;
 
 /* Fills a zeroed struct, which is to be freed after a failure too, and defines the tokens' ids. */

@@ -97,7 +97,7 @@ static bool is_usable(const wh_bpe_run *run, int32_t id) {
            !(run->avoid_reserved && wh_vocabulary_is_reserved(&run->bpe->vocabulary, id));
 }
 
-static const wh_merge *merge_at(const word *w, uint32_t place) {
+static const wh_bpe_merge *merge_at(const word *w, uint32_t place) {
     const symbol *left = &w->symbols[place];
     return wh_merges_find(w->merges, left->id, w->symbols[left->next].id);
 }

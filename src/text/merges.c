@@ -27,7 +27,7 @@ static wh_status add_merge(wh_merges *merges, const wh_source *source, wh_listed
         return WH_FAIL(WH_CORRUPT, "it must be two tokens, as \"a b\" or [\"a\", \"b\"]");
     wh_span left = wh_source_text(source, listed.start, listed.middle);
     wh_span right = wh_source_text(source, listed.middle, listed.end);
-    wh_merge merge = {.rank = rank};
+    wh_bpe_merge merge = {.rank = rank};
     WH_TRY(find_token(vocabulary, left, &merge.left));
     WH_TRY(find_token(vocabulary, right, &merge.right));
     WH_TRY(find_token(vocabulary, wh_source_text(source, listed.start, listed.end), &merge.joined));
@@ -43,7 +43,7 @@ wh_status wh_merges_load(wh_merges *merges, const wh_source *source,
     const wh_listed_merge *listed = source->merges.data;
     size_t count = source->merges.bytes / sizeof *listed;
     for (merges->bits = 3; (size_t)1 << merges->bits < 2 * count;) merges->bits++;
-    merges->slots = wh_calloc((size_t)1 << merges->bits, sizeof(wh_merge), "the merges");
+    merges->slots = wh_calloc((size_t)1 << merges->bits, sizeof(wh_bpe_merge), "the merges");
     merges->seams = wh_calloc((size_t)1 << (merges->bits - 3), 1, "the merges");
     if (!merges->slots || !merges->seams) return WH_NO_MEMORY;
     for (size_t i = 0; i < count; i++) {

@@ -4,14 +4,14 @@
 
 #include "text/vocabulary.h"
 
-typedef struct wh_merge {
+typedef struct wh_bpe_merge {
     int32_t left, right, joined;
     uint32_t rank; /* from 1, the first to apply; 0 if the pair does not merge */
-} wh_merge;
+} wh_bpe_merge;
 
 /* Open addressing: encoding spends most of its time here, and a probe reads one cache line. */
 typedef struct wh_merges {
-    wh_merge *slots;
+    wh_bpe_merge *slots;
     int bits; /* there are 2^bits slots, at most half of them in use */
     /* 2^bits flags, set at the hash of the two characters that each merge joins. */
     uint8_t *seams;
@@ -33,10 +33,10 @@ static inline bool wh_merges_may_join(const wh_merges *merges, int32_t left, int
 }
 
 /* The pair's slot, or the empty one where it would go. */
-static inline wh_merge *wh_merges_find(const wh_merges *merges, int32_t left, int32_t right) {
+static inline wh_bpe_merge *wh_merges_find(const wh_merges *merges, int32_t left, int32_t right) {
     size_t last = ((size_t)1 << merges->bits) - 1;
     for (size_t i = wh_merges_hash(merges, left, right);; i = (i + 1) & last) {
-        wh_merge *slot = &merges->slots[i];
+        wh_bpe_merge *slot = &merges->slots[i];
         if (!slot->rank || (slot->left == left && slot->right == right)) return slot;
     }
 }

@@ -63,6 +63,19 @@ wh_status wh_post_processor_load(wh_post_processor *processor, json_t *file) {
     return wh_part_load(&part, file, processor);
 }
 
+wh_status wh_post_processor_open_with(wh_post_processor *processor, int32_t bos) {
+    wh_list *before = &processor->before;
+    WH_TRY(wh_list_reserve(before, sizeof bos));
+    int32_t *ids = before->data;
+    if (!before->bytes || ids[0] != bos) {
+        memmove(ids + 1, ids, before->bytes);
+        ids[0] = bos;
+        before->bytes += sizeof bos;
+    }
+    processor->single_bos = before->bytes == sizeof bos;
+    return WH_OK;
+}
+
 void wh_post_processor_free(wh_post_processor *processor) {
     free(processor->before.data);
     free(processor->after.data);

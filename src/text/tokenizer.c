@@ -8,15 +8,28 @@
 
 enum { MAX_TEXT_BYTES = 1 << 30 };
 
-static wh_status load(wh_tokenizer *tokenizer, const wh_source *source) {
+static wh_status load(wh_tokenizer *tokenizer, const wh_source *source, bool split_special) {
     json_t *file = source->settings;
     WH_TRY(wh_bpe_load(&tokenizer->model, source));
     WH_TRY(wh_normalizer_load(&tokenizer->normalizer, file));
     WH_TRY(wh_pre_tokenizer_load(&tokenizer->pre_tokenizer, file));
     WH_TRY(wh_post_processor_load(&tokenizer->post_processor, file));
     wh_vocabulary *vocabulary = &tokenizer->model.vocabulary;
+    tokenizer->added.split_special = split_special;
     WH_TRY(wh_added_tokens_load(&tokenizer->added, file, &tokenizer->normalizer, vocabulary));
     return wh_readings_load(&tokenizer->readings, file, &vocabulary->texts);
+}
+
+wh_status wh_tokenizer_build(const char *path, const wh_source *source, bool split_special,
+                             wh_tokenizer **tokenizer) {
+    wh_tokenizer *built = wh_calloc(1, sizeof *built, "a tokenizer");
+    wh_status status = built ? load(built, source, split_special) : WH_NO_MEMORY;
+    if (status != WH_OK) {
+        wh_tokenizer_destroy(built);
+        return WH_FAIL(status, "%s: %s", path, wh_last_error());
+    }
+    *tokenizer = built;
+    return WH_OK;
 }
 
 wh_status wh_tokenizer_open(const char *path, wh_tokenizer **tokenizer) {
@@ -24,15 +37,9 @@ wh_status wh_tokenizer_open(const char *path, wh_tokenizer **tokenizer) {
     WH_REQUIRE(tokenizer);
     wh_source source;
     WH_TRY(wh_source_read(path, &source));
-    wh_tokenizer *opened = wh_calloc(1, sizeof *opened, "a tokenizer");
-    wh_status status = opened ? load(opened, &source) : WH_NO_MEMORY;
+    wh_status status = wh_tokenizer_build(path, &source, false, tokenizer);
     wh_source_free(&source);
-    if (status != WH_OK) {
-        wh_tokenizer_destroy(opened);
-        return WH_FAIL(status, "%s: %s", path, wh_last_error());
-    }
-    *tokenizer = opened;
-    return WH_OK;
+    return status;
 }
 
 void wh_tokenizer_destroy(wh_tokenizer *tokenizer) {
@@ -65,6 +72,13 @@ static wh_status encode_between_raw_tokens(void *state, wh_span text) {
     return wh_token_set_split(&e->tokenizer->added.normalized, piece, &e->ids, e->pre_tokenizer);
 }
 
+static void drop_second_bos(wh_list *list) {
+    int32_t *ids = list->data;
+    if (list->bytes == sizeof *ids || ids[1] != ids[0]) return;
+    list->bytes -= sizeof *ids;
+    memmove(ids, ids + 1, list->bytes);
+}
+
 static wh_status encode(encoding *e, bool add_special) {
     const wh_tokenizer *tokenizer = e->tokenizer;
     const wh_post_processor *around =
@@ -76,6 +90,7 @@ static wh_status encode(encoding *e, bool add_special) {
     WH_TRY(wh_list_append(&e->ids, around->before.data, around->before.bytes));
     WH_TRY(wh_token_set_split(&tokenizer->added.raw, e->whole, &e->ids,
                               (wh_sink){encode_between_raw_tokens, e}));
+    if (around->single_bos) drop_second_bos(&e->ids);
     return wh_list_append(&e->ids, around->after.data, around->after.bytes);
 }
 
@@ -122,4 +137,13 @@ const char *wh_tokenizer_bytes(const wh_tokenizer *tokenizer, int32_t id, size_t
     wh_span bytes = tokenizer ? wh_token_table_get(&tokenizer->readings.bytes, id) : (wh_span){0};
     if (length) *length = bytes.length;
     return bytes.data;
+}
+
+bool wh_tokenizer_is_special(const wh_tokenizer *tokenizer, int32_t id) {
+    return tokenizer && wh_vocabulary_role(&tokenizer->model.vocabulary, id) == WH_SPECIAL_TOKEN;
+}
+
+int32_t wh_tokenizer_find(const wh_tokenizer *tokenizer, wh_span content) {
+    const json_t *id = json_object_getn(tokenizer->added.ids, content.data, content.length);
+    return id ? wh_id_from_json(id) : wh_vocabulary_find(&tokenizer->model.vocabulary, content);
 }

@@ -18,6 +18,14 @@ struct wh_tokenizer {
     wh_readings readings;
 };
 
+/* wh_tokenizer_open for a file that has been read from `path`. With split_special, the spelling of
+ * a special token is encoded as text. */
+wh_status wh_tokenizer_build(const char *path, const wh_source *source, bool split_special,
+                             wh_tokenizer **tokenizer);
+
+/* The id of the token that the file spells so, or WH_NO_ID. */
+int32_t wh_tokenizer_find(const wh_tokenizer *tokenizer, wh_span content);
+
 /* wh_tokenizer_encode for text that may be quoted in part. */
 wh_status wh_tokenizer_encode_passage(const wh_tokenizer *tokenizer, wh_passage passage,
                                       bool add_special, int32_t **ids, size_t *count);

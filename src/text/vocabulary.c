@@ -30,11 +30,10 @@ int32_t wh_vocabulary_find(const wh_vocabulary *vocabulary, wh_span text) {
     return found->hash ? found->token.id : WH_NO_ID;
 }
 
-wh_status wh_vocabulary_reserve(wh_vocabulary *vocabulary, int32_t id) {
-    wh_list *reserved = &vocabulary->reserved;
-    while (reserved->bytes <= (size_t)id)
-        WH_TRY(wh_list_append(reserved, &(bool){false}, sizeof(bool)));
-    ((bool *)reserved->data)[id] = true;
+wh_status wh_vocabulary_set_role(wh_vocabulary *vocabulary, int32_t id, wh_token_role role) {
+    wh_list *roles = &vocabulary->roles;
+    while (roles->bytes <= (size_t)id) WH_TRY(wh_list_append(roles, &(uint8_t){WH_TEXT_TOKEN}, 1));
+    ((uint8_t *)roles->data)[id] = role;
     return WH_OK;
 }
 
@@ -90,5 +89,5 @@ void wh_vocabulary_free(wh_vocabulary *vocabulary) {
     free(vocabulary->slots);
     free(vocabulary->keys);
     wh_token_table_free(&vocabulary->texts);
-    free(vocabulary->reserved.data);
+    free(vocabulary->roles.data);
 }

@@ -10,7 +10,7 @@ typedef struct wh_vocabulary {
     size_t slot_count, count;    /* count is of those tokens */
     char *keys;                  /* their texts */
     wh_token_table texts;        /* of added tokens too */
-    wh_list reserved;            /* a bool for each of the first ids */
+    wh_list roles;               /* a wh_token_role in a byte for each of the first ids */
 } wh_vocabulary;
 
 /* Fills a zeroed struct, which is to be freed after a failure too. */
@@ -20,11 +20,19 @@ void wh_vocabulary_free(wh_vocabulary *vocabulary);
 /* The id of one of the model's own tokens, or WH_NO_ID. */
 int32_t wh_vocabulary_find(const wh_vocabulary *vocabulary, wh_span text);
 
-/* In a conversation, a reserved token comes only from the template. */
-wh_status wh_vocabulary_reserve(wh_vocabulary *vocabulary, int32_t id);
+/* In a conversation, control tokens and special ones are reserved: only the template writes them.
+ * They differ in whether the file calls them special. */
+typedef enum wh_token_role { WH_TEXT_TOKEN, WH_CONTROL_TOKEN, WH_SPECIAL_TOKEN } wh_token_role;
+
+wh_status wh_vocabulary_set_role(wh_vocabulary *vocabulary, int32_t id, wh_token_role role);
+
+static inline wh_token_role wh_vocabulary_role(const wh_vocabulary *vocabulary, int32_t id) {
+    const uint8_t *roles = vocabulary->roles.data;
+    return (size_t)id < vocabulary->roles.bytes ? roles[id] : WH_TEXT_TOKEN;
+}
 
 static inline bool wh_vocabulary_is_reserved(const wh_vocabulary *vocabulary, int32_t id) {
-    return (size_t)id < vocabulary->reserved.bytes && ((const bool *)vocabulary->reserved.data)[id];
+    return wh_vocabulary_role(vocabulary, id) != WH_TEXT_TOKEN;
 }
 
 #endif
