@@ -96,9 +96,26 @@ WH_API wh_status wh_convert(void *to, wh_type to_type, const void *from, wh_type
  * by the environment variable WRITEHEAD_ISA, and is chosen once a process. */
 WH_API wh_status wh_isa(const char **name);
 
-/* What threads = 0 stands for: the least of the CPUs that this process may run on, its cgroup's
- * CPU quota and OMP_NUM_THREADS. */
+/* What threads = 0 stands for: the executor's threads, or else the least of the CPUs that this
+ * process may run on, its cgroup's CPU quota and OMP_NUM_THREADS. */
 WH_API int wh_default_threads(void);
+
+typedef void wh_executor_task(void *argument, int index);
+
+/* A thread pool of the caller's, to use in place of OpenMP's. */
+typedef struct wh_executor {
+    /* Calls task(argument, i) once for each i below count, and returns when all have returned. The
+     * calls may be on any threads, in any order, at once or one after another. count is at most the
+     * `threads` of the call that is being served. */
+    void (*run)(void *context, int count, wh_executor_task *task, void *argument);
+    void *context;
+    int threads; /* that the pool has, the calling one included if it takes tasks */
+    uint64_t reserved[4];
+} wh_executor;
+
+/* This thread's later calls run on a copy of the executor, and start no threads of their own. NULL
+ * goes back to OpenMP. No result changes by a bit. */
+WH_API wh_status wh_set_executor(const wh_executor *executor);
 
 WH_API const char *wh_version(void);
 

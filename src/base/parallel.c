@@ -1,4 +1,4 @@
-/* The only file that uses OpenMP. */
+/* Runs loops on OpenMP's threads, or on the caller's. It is the only file that uses either. */
 #include "base/parallel.h"
 
 #include <omp.h>
@@ -16,6 +16,17 @@ __attribute__((constructor)) static void watch_forks(void) {
     pthread_atfork(end_workers, NULL, NULL);
 }
 
+static _Thread_local wh_executor executor; /* without `run`, this thread uses OpenMP */
+
+wh_status wh_set_executor(const wh_executor *given) {
+    if (given) {
+        WH_REQUIRE(given->run);
+        WH_TRY(wh_check_range("the executor's threads", given->threads, 1, WH_MAX_THREADS));
+    }
+    executor = given ? *given : (wh_executor){0};
+    return WH_OK;
+}
+
 static int cpu_allowance;
 
 static void find_cpu_allowance(void) {
@@ -24,6 +35,7 @@ static void find_cpu_allowance(void) {
 
 int wh_default_threads(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (executor.run) return executor.threads;
     pthread_once(&once, find_cpu_allowance);
     return (int)wh_min(cpu_allowance, omp_get_max_threads());
 }
@@ -85,6 +97,29 @@ static int64_t run_on_new_team(int threads, loop l) {
     return own_work;
 }
 
+typedef struct hosted_loop {
+    loop loop;
+    _Alignas(WH_LINE) atomic_llong taken;
+} hosted_loop;
+
+static void run_in_order(void *context, int count, wh_executor_task *task, void *argument) {
+    (void)context;
+    for (int index = 0; index < count; index++) task(argument, index);
+}
+
+/* An executor's task is a worker, and not an index of the loop. Workers take the indices in order,
+ * so one that waits for a lower index waits for a task that is running, however the pool orders
+ * them. A loop inside the body stays on this thread, since the pool is busy. */
+static void work_for_executor(void *argument, int worker) {
+    hosted_loop *h = argument;
+    wh_executor own = executor;
+    executor = (wh_executor){run_in_order, .threads = 1};
+    for (int64_t index;
+         (index = atomic_fetch_add_explicit(&h->taken, 1, memory_order_relaxed)) < h->loop.count;)
+        h->loop.body(h->loop.context, index, worker);
+    executor = own;
+}
+
 /* Threads that stay in one OpenMP region, and are handed loops by its first. */
 typedef struct team {
     _Alignas(WH_LINE) wh_progress posted; /* loops */
@@ -131,6 +166,11 @@ static int64_t run_on_team(team *t, loop l) {
 
 void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *context) {
     bool alone = threads <= 1 || count <= 1;
+    if (!alone && executor.run) {
+        hosted_loop h = {{body, context, count}};
+        executor.run(executor.context, (int)wh_min(threads, count), work_for_executor, &h);
+        return;
+    }
     int64_t start = alone ? 0 : wh_nanoseconds();
     if (alone || start < stalled.alone_until) {
         for (int64_t index = 0; index < count; index++) body(context, index, 0);
@@ -157,7 +197,7 @@ static int64_t lead(team *t, void (*work)(void *context), void *context) {
 
 void wh_with_team(int threads, void (*work)(void *context), void *context) {
     int64_t start = wh_nanoseconds(), working = 0;
-    if (threads <= 1 || led || start < stalled.alone_until) {
+    if (threads <= 1 || executor.run || led || start < stalled.alone_until) {
         work(context);
         return;
     }
