@@ -1,147 +1,53 @@
-/* Requests ENDPOINT/REPO/resolve/REVISION/FILE through libcurl.
- *
- * No text from a server is put in a message, since it could repeat the token. */
+/* Asks the hub what a file is, and which files a folder has. */
 #include "checkpoint/hub_client.h"
 
-#include <curl/curl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-#include "base/memory.h"
 #include "base/sizes.h"
-#include "checkpoint/hub_settings.h"
+#include "checkpoint/hub_request.h"
+#include "checkpoint/json_file.h"
 
-/* Since 7.83, libcurl keeps credentials from a redirect to another host, port or scheme. */
-#if !CURL_AT_LEAST_VERSION(7, 85, 0)
-#error "libcurl 7.85 or later is needed"
-#endif
-
-enum { CONNECT_SECONDS = 10, MAX_REDIRECTS = 10, MAX_ATTEMPTS = 50 };
-
-struct wh_hub_client {
-    CURL *curl;
-    char endpoint[PATH_MAX]; /* without a closing slash */
-    const char *host;        /* the endpoint for messages: its end, after any password */
-    char token[WH_TOKEN_BYTES];
-    long timeout;
-};
+enum { HURRIED_SECONDS = 10, MAX_PAGES = 100, MAX_PAGE_BYTES = 16 << 20 };
 
 bool wh_is_hex(const char *text, size_t digits) {
     return strspn(text, "0123456789abcdef") == digits && !text[digits];
 }
 
-static wh_status configure(wh_hub_client *client) {
-    char *endpoint = client->endpoint;
-    WH_TRY(wh_path_format(endpoint, "%s", wh_hub_endpoint()));
-    if (strncmp(endpoint, "https://", 8) != 0 && strncmp(endpoint, "http://", 7) != 0)
-        return WH_FAIL(WH_INVALID, "HF_ENDPOINT must start with https:// or http://");
-    for (char *last = strchr(endpoint, '\0') - 1; *last == '/'; last--) *last = '\0';
-    const char *at = strrchr(endpoint, '@');
-    client->host = at ? at + 1 : endpoint;
-    WH_TRY(wh_hub_token(client->token));
-    WH_TRY(wh_hub_timeout(&client->timeout));
-    client->curl = curl_easy_init();
-    return client->curl ? WH_OK : WH_FAIL(WH_NO_MEMORY, "libcurl could not start");
+bool wh_is_plain_name(const char *name) {
+    return name[0] && name[0] != '.' && !strpbrk(name, "/\\");
 }
 
-wh_status wh_hub_client_create(wh_hub_client **client) {
-    wh_hub_client *created = wh_calloc(1, sizeof *created, "a hub client");
-    if (!created) return WH_NO_MEMORY;
-    wh_status status = configure(created);
-    if (status == WH_OK) *client = created;
-    else wh_hub_client_destroy(created);
-    return status;
+static wh_status cannot_reach(const wh_hub_client *client, wh_hub_address address,
+                              CURLcode result) {
+    return WH_FAIL(WH_NETWORK, "cannot reach %s for %s of %s: %s; check the network", client->host,
+                   address.file, address.repo, curl_easy_strerror(result));
 }
 
-void wh_hub_client_destroy(wh_hub_client *client) {
-    if (!client) return;
-    curl_easy_cleanup(client->curl);
-    free(client);
+static bool error_is(CURL *curl, const char *code) {
+    return strcmp(wh_hub_header(curl, "X-Error-Code"), code) == 0;
 }
 
-/* Clears the last request's options, but keeps its connection. */
-static wh_status start_request(wh_hub_client *client, wh_hub_address address) {
+/* A bare 404 is about the file if the server has just given another of the same commit. */
+static wh_absence absence_of(const wh_hub_client *client) {
     CURL *curl = client->curl;
-    char url[PATH_MAX];
-    char *revision = curl_easy_escape(curl, address.revision, 0);
-    char *file = curl_easy_escape(curl, address.file, 0);
-    bool fits = revision && file &&
-                wh_path_format(url, "%s/%s/resolve/%s/%s", client->endpoint, address.repo, revision,
-                               file) == WH_OK;
-    curl_free(revision);
-    curl_free(file);
-    if (!fits) return WH_FAIL(WH_INVALID, "the URL of %s is too long", address.file);
-
-    curl_easy_reset(curl);
-    curl_easy_setopt(curl, CURLOPT_URL, url);
-    curl_easy_setopt(curl, CURLOPT_USERAGENT, "writehead");
-    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
-    curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)MAX_REDIRECTS);
-    curl_easy_setopt(curl, CURLOPT_REDIR_PROTOCOLS_STR,
-                     strncmp(url, "https", 5) == 0 ? "https" : "http,https");
-    curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)wh_min(CONNECT_SECONDS, client->timeout));
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, client->timeout);
-    if (wh_hub_certificates()) curl_easy_setopt(curl, CURLOPT_CAINFO, wh_hub_certificates());
-    if (client->token[0]) {
-        curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, client->token);
-    }
-    return WH_OK;
+    if (wh_hub_status(curl) != 404 || error_is(curl, "RepoNotFound") ||
+        error_is(curl, "RevisionNotFound"))
+        return WH_ABSENCE_NONE;
+    return error_is(curl, "EntryNotFound") || client->served ? WH_ABSENCE_STATED
+                                                             : WH_ABSENCE_UNEXPLAINED;
 }
 
-/* A header of the latest response, or "". Valid until the next call. */
-static const char *header(CURL *curl, const char *name) {
-    struct curl_header *found;
-    return curl_easy_header(curl, name, 0, CURLH_HEADER, -1, &found) == CURLHE_OK ? found->value
-                                                                                  : "";
-}
-
-static long response_code(CURL *curl) {
-    long code = 0;
-    curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &code);
-    return code;
-}
-
-static bool error_code_is(CURL *curl, const char *code) {
-    return strcmp(header(curl, "X-Error-Code"), code) == 0;
-}
-
-/* The hub answers 401 for a model that does not exist, so as not to reveal private ones. */
-static wh_status explain_refusal(const wh_hub_client *client, wh_hub_address address,
-                                 wh_absence *absence) {
-    CURL *curl = client->curl;
-    const char *host = client->host, *repo = address.repo;
-    const char *remedy = client->token[0] ? "check that your token is valid and may read it"
-                                          : "set HF_TOKEN to a token that may read it";
-    long code = response_code(curl);
-    if (error_code_is(curl, "GatedRepo"))
-        return WH_FAIL(WH_INVALID, "%s is gated: accept its terms at %s/%s, and %s", repo, host,
-                       repo, remedy);
-    if (error_code_is(curl, "RevisionNotFound"))
-        return WH_FAIL(WH_NOT_FOUND, "%s has no revision %s", repo, address.revision);
-    if (code == 401 || code == 403 || error_code_is(curl, "RepoNotFound"))
-        return WH_FAIL(WH_NOT_FOUND,
-                       "%s is neither a folder nor a model that %s serves (HTTP %ld); check the "
-                       "name or, if it is private, %s",
-                       repo, host, code, remedy);
-    if (code != 404)
-        return WH_FAIL(WH_NETWORK, "%s answered HTTP %ld for %s of %s; try again later", host, code,
-                       address.file, repo);
-    *absence = error_code_is(curl, "EntryNotFound") ? WH_ABSENCE_STATED : WH_ABSENCE_UNEXPLAINED;
-    return WH_FAIL(WH_NOT_FOUND, "%s has no %s of %s (HTTP 404)", host, address.file, repo);
-}
+/* ---- A file ---- */
 
 /* The hub redirects a large file to a CDN, and describes it in that redirect's X-Linked headers.
  * The CDN's own ETag is another hash. */
 typedef struct description {
     CURL *curl;
     wh_remote_file *remote;
-    bool has_linked_etag, complete;
+    bool linked; /* a redirect has described the file */
+    bool ended;  /* the last response's headers have all arrived */
 } description;
 
 /* Leaves etag empty unless the header, less its quotes and weak mark, is safe as a file name. */
@@ -153,140 +59,142 @@ static void read_etag(const char *text, char etag[WH_MAX_ETAG + 1]) {
     snprintf(etag, WH_MAX_ETAG + 1, "%.*s", safe ? (int)length : 0, text);
 }
 
-/* -1 unless text is a size. */
-static int64_t read_size(const char *text) {
-    size_t digits = strspn(text, "0123456789");
-    return digits > 0 && digits <= 18 && !text[digits] ? strtoll(text, NULL, 10) : -1;
-}
-
 static size_t on_header_line(char *line, size_t size, size_t count, void *context) {
     description *seen = context;
-    if (line[0] != '\r' && line[0] != '\n') return size * count;
+    seen->ended = line[0] == '\r' || line[0] == '\n';
+    if (!seen->ended) return size * count;
     CURL *curl = seen->curl;
     wh_remote_file *remote = seen->remote;
-    const char *commit = header(curl, "X-Repo-Commit");
+    const char *commit = wh_hub_header(curl, "X-Repo-Commit");
     if (wh_is_commit(commit)) memcpy(remote->commit, commit, sizeof remote->commit);
-    long code = response_code(curl);
+    long code = wh_hub_status(curl);
     if (code >= 400) return size * count;
-    if (header(curl, "X-Linked-Etag")[0]) {
-        seen->has_linked_etag = true;
-        read_etag(header(curl, "X-Linked-Etag"), remote->etag);
-        remote->bytes = read_size(header(curl, "X-Linked-Size"));
+    if (wh_hub_header(curl, "X-Linked-Etag")[0]) {
+        seen->linked = true;
+        read_etag(wh_hub_header(curl, "X-Linked-Etag"), remote->etag);
+        remote->bytes = wh_hub_read_count(wh_hub_header(curl, "X-Linked-Size"));
     }
-    if (code == 200 && !seen->has_linked_etag) read_etag(header(curl, "ETag"), remote->etag);
-    if (code == 200 && remote->bytes < 0) remote->bytes = read_size(header(curl, "Content-Length"));
-    seen->complete = remote->bytes >= 0;
-    return seen->complete && code != 200 ? 0 : size * count; /* 0 stops short of the CDN */
+    if (code != 200) return remote->bytes >= 0 ? 0 : size * count; /* 0 stops short of the CDN */
+    if (!seen->linked) read_etag(wh_hub_header(curl, "ETag"), remote->etag);
+    /* Some proxies give every HEAD a length of 0. */
+    int64_t length = wh_hub_read_count(wh_hub_header(curl, "Content-Length"));
+    if (remote->bytes < 0 && length > 0) remote->bytes = length;
+    return size * count;
 }
 
-wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address,
+wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address, bool hurried,
                                  wh_remote_file *remote) {
-    *remote = (wh_remote_file){.bytes = -1};
-    description seen = {.curl = client->curl, .remote = remote};
-    WH_TRY(start_request(client, address));
-    curl_easy_setopt(client->curl, CURLOPT_NOBODY, 1L);
-    curl_easy_setopt(client->curl, CURLOPT_HEADERFUNCTION, on_header_line);
-    curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, &seen);
-    CURLcode result = curl_easy_perform(client->curl);
-    if (result != CURLE_OK && !seen.complete)
-        return WH_FAIL(WH_NETWORK, "cannot reach %s for %s of %s: %s; check the network",
-                       client->host, address.file, address.repo, curl_easy_strerror(result));
-    if (response_code(client->curl) >= 400)
-        return explain_refusal(client, address, &remote->absence);
-    const char *lacking = !remote->commit[0]  ? "X-Repo-Commit"
-                          : !remote->etag[0]  ? "ETag"
-                          : remote->bytes < 0 ? "Content-Length"
-                                              : NULL;
-    if (!lacking) return WH_OK;
+    CURL *curl = client->curl;
+    wh_retries retries = {hurried};
+    description seen;
+    CURLcode result;
+    do {
+        *remote = (wh_remote_file){.bytes = -1};
+        seen = (description){curl, remote};
+        WH_TRY(wh_hub_request_file(client, address));
+        curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
+        curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header_line);
+        curl_easy_setopt(curl, CURLOPT_HEADERDATA, &seen);
+        if (hurried) curl_easy_setopt(curl, CURLOPT_TIMEOUT, (long)HURRIED_SECONDS);
+        result = curl_easy_perform(curl);
+        if (result == CURLE_OK && !seen.ended) result = CURLE_PARTIAL_FILE;
+        if (seen.linked) client->reached = true;
+    } while (!seen.linked && wh_hub_should_retry(client, &retries, result));
+
+    /* After such a redirect only the length can be lacking, and the download does without it. */
+    if (!seen.linked && result != CURLE_OK) return cannot_reach(client, address, result);
+    if (!seen.linked && wh_hub_status(curl) >= 400) {
+        remote->absence = absence_of(client);
+        return wh_hub_explain_refusal(client, address);
+    }
+    client->served = remote->commit[0] && remote->etag[0];
+    if (client->served) return WH_OK;
     return WH_FAIL(WH_NETWORK, "%s gave no valid %s for %s of %s; check HF_ENDPOINT and any proxy",
-                   client->host, lacking, address.file, address.repo);
+                   client->host, remote->commit[0] ? "ETag" : "X-Repo-Commit", address.file,
+                   address.repo);
 }
 
-typedef struct transfer {
-    CURL *curl;
-    wh_partial_file *partial;
-    bool started;
-    wh_status status; /* of a failure on this side, which ends the attempts */
-} transfer;
+/* ---- A folder ---- */
 
-static wh_status restart(wh_partial_file *partial) {
-    if (ftruncate(partial->descriptor, 0) != 0) return wh_path_fail("write", partial->path);
-    partial->bytes = 0;
-    return WH_OK;
+typedef struct page {
+    char *text;
+    size_t bytes;
+} page;
+
+static size_t on_page(char *data, size_t size, size_t count, void *context) {
+    page *p = context;
+    size_t bytes = size * count;
+    char *text = bytes <= MAX_PAGE_BYTES - p->bytes ? realloc(p->text, p->bytes + bytes + 1) : NULL;
+    if (!text) return 0;
+    memcpy(text + p->bytes, data, bytes);
+    *p = (page){text, p->bytes + bytes};
+    return bytes;
 }
 
-/* A server may ignore Range, and send the whole file. */
-static wh_status start_body(CURL *curl, wh_partial_file *partial) {
-    if (response_code(curl) == 200) return restart(partial);
-    char due[32];
-    int length = snprintf(due, sizeof due, "bytes %lld-", (long long)partial->bytes);
-    if (strncmp(header(curl, "Content-Range"), due, length) == 0) return WH_OK;
-    WH_TRY(restart(partial));
-    return WH_FAIL(WH_NETWORK, "the server sent another part than the one asked for");
+/* *entries is NULL unless the page is JSON. */
+static CURLcode request_page(wh_hub_client *client, const char *url, json_t **entries) {
+    wh_retries retries = {0};
+    page p = {0};
+    CURLcode result;
+    do {
+        p.bytes = 0;
+        wh_hub_request_url(client, url);
+        curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, on_page);
+        curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, &p);
+        result = curl_easy_perform(client->curl);
+    } while (wh_hub_should_retry(client, &retries, result));
+    *entries = p.bytes ? wh_json_parse(p.text, p.bytes, 0, &(json_error_t){0}) : NULL;
+    free(p.text);
+    return result;
 }
 
-static wh_status append(wh_partial_file *partial, const char *data, int64_t bytes) {
-    if (bytes > partial->total - partial->bytes) {
-        WH_TRY(restart(partial));
-        return WH_FAIL(WH_NETWORK, "the server sent more than the %lld bytes that it announced",
-                       (long long)partial->total);
-    }
-    for (int64_t done = 0, step; done < bytes; done += step) {
-        step = write(partial->descriptor, data + done, bytes - done);
-        if (step < 0) return wh_path_fail("write", partial->path);
-        partial->bytes += step;
-    }
-    partial->grew(partial->context, partial->bytes);
-    return WH_OK;
-}
-
-static size_t on_body(char *data, size_t size, size_t count, void *context) {
-    transfer *current = context;
-    long code = response_code(current->curl);
-    if (code != 200 && code != 206) return 0;
-    if (!current->started) current->status = start_body(current->curl, current->partial);
-    current->started = true;
-    if (current->status == WH_OK)
-        current->status = append(current->partial, data, (int64_t)(size * count));
-    return current->status == WH_OK ? size * count : 0;
-}
-
-/* A connection that breaks is no failure yet: it leaves the file short, and its cause in *ended. */
-static wh_status request_rest(wh_hub_client *client, wh_hub_address address,
-                              wh_partial_file *partial, CURLcode *ended) {
-    transfer current = {.curl = client->curl, .partial = partial};
-    char range[32];
-    snprintf(range, sizeof range, "%lld-", (long long)partial->bytes);
-    WH_TRY(start_request(client, address));
-    curl_easy_setopt(client->curl, CURLOPT_RANGE, partial->bytes > 0 ? range : NULL);
-    curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, on_body);
-    curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, &current);
-    *ended = curl_easy_perform(client->curl);
-    if (current.status != WH_OK)
-        return WH_FAIL(current.status, "downloading %s of %s: %s", address.file, address.repo,
-                       wh_last_error());
-    long code = response_code(client->curl);
-    if (code == 416 && partial->bytes > 0) return restart(partial);
-    if (code < 400) return WH_OK;
-    return WH_FAIL(WH_NETWORK, "the download of %s of %s was refused (HTTP %ld); try again later",
-                   address.file, address.repo, code);
-}
-
-wh_status wh_hub_client_complete(wh_hub_client *client, wh_hub_address address,
-                                 wh_partial_file *partial) {
-    if (partial->bytes > partial->total) WH_TRY(restart(partial));
-    CURLcode ended = CURLE_OK;
-    int64_t before = -1;
-    for (int attempt = 0; partial->bytes < partial->total; attempt++) {
-        if (partial->bytes == before || attempt == MAX_ATTEMPTS)
-            return WH_FAIL(WH_NETWORK,
-                           "the download of %s of %s stopped at %lld of %lld bytes: %s; run again "
-                           "to resume it",
-                           address.file, address.repo, (long long)partial->bytes,
-                           (long long)partial->total,
-                           curl_easy_strerror(ended == CURLE_OK ? CURLE_PARTIAL_FILE : ended));
-        before = partial->bytes;
-        WH_TRY(request_rest(client, address, partial, &ended));
+/* Each entry is like {"type": "file", "path": "folder/name"}. */
+static wh_status add_entries(const json_t *entries, const char *folder, json_t *names) {
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const char *type, *path;
+        if (json_unpack(json_array_get(entries, i), "{ss ss}", "type", &type, "path", &path) != 0 ||
+            strcmp(type, "file") != 0 || strncmp(path, folder, strlen(folder)) != 0)
+            continue;
+        if (wh_is_plain_name(path + strlen(folder)) && json_object_set(names, path, json_true()))
+            return WH_FAIL(WH_NO_MEMORY, "out of memory for the list of files");
     }
     return WH_OK;
+}
+
+static wh_status list_page(wh_hub_client *client, wh_hub_address address, const char *url,
+                           json_t *names) {
+    const char *folder = address.file;
+    address.file = "the list of files";
+    json_t *entries;
+    CURLcode result = request_page(client, url, &entries);
+    long code = wh_hub_status(client->curl);
+    wh_status status;
+    if (result != CURLE_OK) status = cannot_reach(client, address, result);
+    else if (code == 404 && error_is(client->curl, "EntryNotFound")) status = WH_OK;
+    else if (code == 200 && json_is_array(entries)) status = add_entries(entries, folder, names);
+    else if (wh_hub_is_temporary(code)) status = wh_hub_explain_refusal(client, address);
+    else
+        status =
+            WH_FAIL(WH_NOT_FOUND, "%s does not list the files of %s", client->host, address.repo);
+    json_decref(entries);
+    return status;
+}
+
+wh_status wh_hub_client_list(wh_hub_client *client, wh_hub_address address, json_t *names) {
+    const char *query = "";
+    for (int i = 0; i < MAX_PAGES; i++) {
+        char url[PATH_MAX];
+        WH_TRY(wh_path_format(url, "%s/api/models/%s/tree/%s%s%.*s%.*s", client->endpoint,
+                              address.repo, address.revision, address.file[0] ? "/" : "",
+                              (int)strcspn(address.file, "/"), address.file,
+                              (int)strcspn(query, ">"), query));
+        WH_TRY(list_page(client, address, url, names));
+        /* Of `Link: <URL?cursor=...>; rel="next"` only the query is used, so that the token
+         * cannot be sent elsewhere. */
+        const char *link = wh_hub_header(client->curl, "Link");
+        query = strstr(link, "rel=\"next\"") ? strchr(link, '?') : NULL;
+        if (!query) return WH_OK;
+    }
+    return WH_FAIL(WH_NETWORK, "the list of the files of %s has over %d pages", address.repo,
+                   MAX_PAGES);
 }

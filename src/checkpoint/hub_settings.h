@@ -16,7 +16,11 @@ const char *wh_hub_certificates(void);
 /* How long a connection may be silent. */
 wh_status wh_hub_timeout(long *seconds);
 
-/* Visible ASCII, or "" without a token. */
-wh_status wh_hub_token(char token[WH_TOKEN_BYTES]);
+typedef struct wh_token {
+    char text[WH_TOKEN_BYTES]; /* visible ASCII, or "" without a token */
+    char source[PATH_MAX];     /* its variable or its file, for messages */
+} wh_token;
+
+wh_status wh_hub_token(wh_token *token);
 
 #endif

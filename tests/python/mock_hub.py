@@ -2,12 +2,13 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import random
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
-from urllib.parse import quote, unquote
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 REPO, TOKEN = "owner/name", "hf_notARealToken"
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -45,15 +46,37 @@ class Handler(BaseHTTPRequestHandler):
         )
         if hub.intercept and hub.intercept(self):
             return
-        match [unquote(part) for part in self.path.split("/")[1:]]:
-            case ["bytes", commit, file]:
+        match [unquote(part) for part in urlsplit(self.path).path.split("/")[1:]]:
+            case ["bytes", commit, *parts]:
+                file = "/".join(parts)
                 self.send_content(hub.commits[commit][file], hub.file_headers(commit, file))
-            case [*repo, "resolve", revision, file]:
-                self.resolve("/".join(repo), revision, file)
+            case ["api", "models", _, _, "tree", revision, *folder] if not hub.mirror:
+                self.send_tree(hub.commits[hub.refs.get(revision, revision)], folder)
+            case [owner, name, "resolve", revision, *file]:
+                self.resolve(f"{owner}/{name}", revision, "/".join(file))
+            case [name, "resolve", revision, *file]:
+                self.resolve(name, revision, "/".join(file))
             case _:
                 self.reply(404)
 
     do_HEAD = do_GET
+
+    def send_tree(self, files, folder):
+        """In pages of five entries."""
+        depth, entries = len(folder), {}
+        for parts in (file.split("/") for file in files):
+            if parts[:depth] == folder:
+                entries["/".join(parts[: depth + 1])] = (
+                    "directory" if parts[depth + 1 :] else "file"
+                )
+        if not entries:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        url = urlsplit(self.path)
+        start = int(parse_qs(url.query).get("cursor", [0])[0])
+        page = [{"type": kind, "path": path} for path, kind in entries.items()][start : start + 5]
+        link = f'<{self.server.hub.url}{url.path}?cursor={start + 5}>; rel="next"'
+        headers = {"Link": link if start + 5 < len(entries) else None}
+        return self.reply(200, headers, json.dumps(page).encode())
 
     def resolve(self, repo, revision, file):
         hub = self.server.hub
@@ -100,7 +123,7 @@ class Hub:
         self.folder = cache / "models--owner--name"
         self.commits, self.refs = {FIRST: dict(CONTENT)}, {"main": FIRST}
         self.gated = False
-        self.mirror = False  # no redirects, and a bare 404 for every refusal
+        self.mirror = False  # no redirects or lists, and a bare 404 for every refusal
         self.ranges = True
         self.cuts = []  # bytes after which each of the next bodies breaks off
         self.overrides = {}  # of a file's headers
@@ -135,6 +158,21 @@ class Hub:
                 return True
 
         self.intercept = intercept
+
+    def fail(self, method, start, *answers):
+        """The next requests whose path has this start get these answers, each a function."""
+        answers = list(answers)
+
+        def intercept(request):
+            if answers and request.command == method and request.path.startswith(start):
+                answers.pop(0)(request)
+                return True
+
+        self.intercept = intercept
+
+    def publish(self, folder):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.commits[FIRST] = {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
     def leave_partial(self, content):
         (self.folder / "blobs").mkdir(parents=True)

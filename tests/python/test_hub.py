@@ -4,15 +4,21 @@ import contextlib
 import ctypes
 import json
 import os
+import pwd
+import runpy
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from pathlib import Path
 
 import filelock
+import huggingface_hub.constants
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -98,7 +104,18 @@ class Client:
 
 
 @pytest.fixture
-def client(engine, hub):
+def pauses(engine):
+    """The seconds of each pause before a retry, which is noted and not taken."""
+    noted = []
+    hooks = (ctypes.c_void_p * 2).in_dll(engine, "wh_hub_hooks")
+    note = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint)(lambda n: noted.append(n / 1e6) or 0)
+    sleep, hooks[1] = hooks[1], ctypes.cast(note, ctypes.c_void_p)
+    yield noted
+    hooks[1] = sleep
+
+
+@pytest.fixture
+def client(engine, hub, pauses):
     return Client(engine)
 
 
@@ -199,6 +216,37 @@ def test_the_environment_places_the_cache(hub, client, tmp_path, monkeypatch, se
     assert client.path(CONFIG).absolute() == expected
 
 
+PATHS = [
+    {"HF_HOME": "$HOME/h"},
+    {"HF_HOME": "${HOME}x/$WORD/$WORD.${WORD}s/$WORDs/$EMPTY"},
+    {"HF_HOME": "$TILDE/h"},
+    {"XDG_CACHE_HOME": "$HOME/$WORD"},
+    {"HF_HUB_CACHE": "~/$WORD", "HF_TOKEN_PATH": "${HOME}/$WORD.txt"},
+    {"HUGGINGFACE_HUB_CACHE": "$HOME/old", "HF_TOKEN_PATH": "~/token"},
+    {"HF_HOME": "~nobody-at-all/$UNSET/${UNSET}/${WORD:-x}/$/$$WORD/*/${WORD"},
+    {"HF_HOME": "$(touch ran)/`touch ran`"},
+    {"HF_HOME": "~{user}/{way_back}/h"},
+]
+
+
+@pytest.mark.parametrize("settings", PATHS, ids=str)
+def test_paths_are_expanded_as_by_huggingface_hub(hub, client, tmp_path, monkeypatch, settings):
+    user = pwd.getpwuid(os.getuid())
+    known = {"{user}": user.pw_name, "{way_back}": os.path.relpath(tmp_path, user.pw_dir)}
+    for name, value in (settings | {"WORD": "a b", "EMPTY": "", "TILDE": "~"}).items():
+        for placeholder, text in known.items():
+            value = value.replace(placeholder, text)
+        monkeypatch.setenv(name, value)
+    theirs = runpy.run_path(huggingface_hub.constants.__file__)
+    token = Path(theirs["HF_TOKEN_PATH"]).resolve()
+    assert token.is_relative_to(tmp_path)
+    token.parent.mkdir(parents=True, exist_ok=True)
+    token.write_text(TOKEN)
+    hub.gated = True
+    assert client.path(CONFIG).parents[3] == Path(theirs["HF_HUB_CACHE"])
+    assert not Path("ran").exists()
+
+
 def test_a_cache_that_cannot_be_written_is_named(client, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("HF_HUB_CACHE", "file")
@@ -260,7 +308,7 @@ def test_a_cut_download_continues_where_it_broke(hub, client):
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_failed_download_is_not_published_and_the_next_run_ends_it(hub, client, ranges):
-    hub.cuts, hub.ranges = [1000, 0], ranges
+    hub.cuts, hub.ranges = [1000, *[0] * 7], ranges
     assert "stopped at 1000 of 200000 bytes" in client.refusal(WEIGHTS, NETWORK)
     assert not hub.published()
     assert client.read(WEIGHTS) == CONTENT[WEIGHTS]
@@ -345,18 +393,18 @@ def test_the_lock_of_huggingface_hub_is_respected(hub, client):
 
 
 @pytest.mark.parametrize("method", ["HEAD", "GET"])
-def test_a_silent_server_times_out(hub, client, monkeypatch, method):
+def test_a_silent_server_times_out_and_is_asked_again(hub, client, pauses, monkeypatch, method):
     monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
     # The read returns when the client hangs up.
-    hub.intercept = lambda request: request.command == method and not request.rfile.read()
-    assert "Timeout" in client.refusal(WEIGHTS, NETWORK)
+    hub.fail(method, "/", lambda request: request.rfile.read())
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS] and pauses == [0.5]
 
 
-def test_an_unreachable_hub_is_named_without_its_password(hub, client, no_network):
+def test_an_unreachable_hub_is_named_at_once_without_its_password(hub, client, no_network, pauses):
     no_network("me:secret@")
     message = client.refusal(CONFIG, NETWORK)
     assert "cannot reach 127.0.0.1" in message and "secret" not in message
-    assert not hub.cache.exists()
+    assert not hub.cache.exists() and not pauses
 
 
 def test_offline_mode_uses_only_the_cache(hub, client, monkeypatch):
@@ -461,3 +509,198 @@ def test_a_bad_setting_is_named(hub, client, monkeypatch, name, value):
     message = client.refusal(CONFIG, INVALID)
     assert name in message and TOKEN not in message
     assert not hub.requests
+
+
+# ---- Retries ----
+
+BACKOFF = [0.5, 1, 2, 4, 8, 8]
+RESOLVE, BYTES = f"/{REPO}", "/bytes"
+
+
+def status(code, headers=None):
+    return lambda request: request.reply(code, headers, b"Sorry")
+
+
+def hang_up(request, after=b""):
+    request.wfile.write(after)
+    request.close_connection = True
+
+
+def reset(request):
+    request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    os.close(request.connection.detach())
+    request.close_connection = True
+
+
+FAULTS = {code: status(code) for code in (408, 429, 500, 502, 503, 504, 522)} | {
+    "hang up": hang_up,
+    "reset": reset,
+    "cut headers": lambda request: hang_up(request, b"HTTP/1.1 200 OK\r\nServer: x\r\n"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("where", [("HEAD", RESOLVE), ("GET", RESOLVE), ("GET", BYTES)], ids=str)
+@pytest.mark.parametrize("file", CONTENT)
+def test_a_passing_fault_is_outlasted(hub, client, pauses, file, where, fault):
+    hub.fail(*where, *[FAULTS[fault]] * 3)
+    assert client.read(file) == CONTENT[file]
+    assert pauses and pauses == BACKOFF[: len(pauses)]  # libcurl itself renews an old connection
+
+
+@pytest.mark.parametrize("where", [("HEAD", RESOLVE), ("GET", BYTES)], ids=str)
+@pytest.mark.parametrize(("code", "expected"), [(503, BACKOFF), (400, []), (501, [])])
+def test_retries_are_bounded(hub, client, pauses, where, code, expected):
+    hub.fail(*where, *[status(code)] * 100)
+    assert f"HTTP {code}" in client.refusal(WEIGHTS, NETWORK)
+    assert pauses == expected
+
+
+def test_a_download_that_gains_ground_gets_new_retries_but_not_for_ever(hub, client, pauses):
+    hub.cuts = [1000, 0, 0, 0, 0] * 3
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS] and pauses == BACKOFF[:4] * 3
+    hub.commits[FIRST]["slow"], hub.cuts = bytes(1000), [1] * 1000
+    assert "stopped at 50 of 1000" in client.refusal("slow", NETWORK)
+
+
+@pytest.mark.parametrize("where", [("HEAD", RESOLVE), ("GET", BYTES)], ids=str)
+@pytest.mark.parametrize(
+    ("code", "headers", "pause"),
+    [
+        (503, {"Retry-After": 17}, 17),
+        (429, {"Retry-After": "soon"}, 0.5),
+        (429, {"Retry-After": -5}, 0.5),
+        (429, {"Retry-After": formatdate(1e9, usegmt=True)}, 0.5),
+        (429, {"RateLimit": '"resolvers";r=0;t=299', "Retry-After": 3}, 300),
+        (429, {"ratelimit": '"api" ; r = 0 ; t = 5'}, 6),
+        (429, {"RateLimit": '"api";r=9;t=55', "Retry-After": 3}, 3),
+        (503, {"RateLimit": '"api";r=0;t=55'}, 0.5),
+    ],
+)
+def test_the_pause_that_is_asked_for_is_taken(hub, client, pauses, where, code, headers, pause):
+    hub.fail(*where, status(code, headers), status(503))
+    assert client.read(WEIGHTS) == CONTENT[WEIGHTS] and pauses == [pause, 1]
+
+
+def test_retry_after_may_be_a_date(hub, client, pauses):
+    due = int(time.time()) + 200
+    hub.fail("HEAD", "/", status(503, {"Retry-After": formatdate(due, usegmt=True)}))
+    client.path(CONFIG)
+    assert due - time.time() <= pauses[0] <= 201
+
+
+@pytest.mark.parametrize(("asked", "expected"), [(86400, []), (10**18, []), (150, [150, 150])])
+def test_too_long_a_wait_is_named_and_not_taken(hub, client, pauses, asked, expected):
+    hub.fail("HEAD", "/", *[status(429, {"Retry-After": asked})] * 100)
+    assert f"try again in {asked} s" in client.refusal(CONFIG, NETWORK) and pauses == expected
+
+
+def test_a_proxy_that_cannot_reach_the_hub_is_not_waited_for(hub, client, pauses, monkeypatch):
+    monkeypatch.setenv("https_proxy", hub.cdn)  # which refuses every CONNECT
+    monkeypatch.setenv("HF_ENDPOINT", hub.url.replace("http", "https"))
+    assert "cannot reach" in client.refusal(CONFIG, NETWORK) and not pauses
+
+
+# ---- Files of unknown length ----
+
+
+@pytest.mark.parametrize("length", [None, 0])
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_head_needs_no_length(hub, client, length, mirror):
+    def intercept(request):
+        file = request.path.rpartition("/")[2]
+        if request.command == "HEAD" and (mirror or request.path.startswith(BYTES)):
+            request.reply(200, hub.file_headers(FIRST, file) | {"Content-Length": length})
+            return True
+
+    hub.mirror, hub.intercept, hub.cuts, calls = mirror, intercept, [3, 1000], []
+    for file, content in CONTENT.items():
+        assert client.read(file, progress=lambda *call: calls.append(call)) == content
+        ends = [call for call in calls if call[0] == file and call[1] == call[2]]
+        assert ends == [calls[-1]] == [(file, len(content), len(content))]
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("cut", [False, True])
+@pytest.mark.parametrize("file", [*CONTENT, "empty"])
+def test_a_body_needs_no_length_and_a_cut_one_is_noticed(hub, client, file, cut, chunked):
+    hub.commits[FIRST]["empty"] = b""
+    content = hub.commits[FIRST][file]
+
+    def send(request):
+        body = content[:5] if cut else content
+        if chunked and body:
+            body = b"%x\r\n%s\r\n" % (len(body), body)
+        if chunked and not cut:
+            body += b"0\r\n\r\n"
+        headers = {"Content-Length": None, "Transfer-Encoding": "chunked" if chunked else None}
+        request.reply(200, hub.file_headers(FIRST, file) | headers, body)
+        request.close_connection = True
+
+    hub.mirror = True
+    hub.intercept = lambda request: len(hub.requests) <= 2 and not send(request)
+    assert client.read(file) == content
+
+
+# ---- A lapsed token ----
+
+
+@pytest.fixture(params=[401, 403])
+def lapsed_token(request, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_lapsed")
+    hub.intercept = lambda r: r.headers["Authorization"] and not r.reply(request.param)
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_public_model_is_fetched_without_a_lapsed_token(hub, client, lapsed_token, mirror):
+    hub.mirror = mirror
+    with client.open() as checkpoint:
+        assert {f: client.path_in(checkpoint, f).read_bytes() for f in CONTENT} == CONTENT
+    assert sum("Authorization" in request.headers for request in hub.requests) == 1
+    fetch_everything(client)
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_private_models_error_names_the_token(hub, client, lapsed_token, pauses, mirror):
+    hub.mirror = mirror
+    message = client.refusal(CONFIG, NOT_FOUND, model="owner/private")
+    assert "token in HF_TOKEN was refused" in message and "hf_lapsed" not in message
+    assert len(hub.requests) == 2 and not pauses
+
+
+# ---- A cached model, and optional files that nobody has asked for yet ----
+
+
+@pytest.mark.parametrize("trouble", ["no network", 401, 429, 503])
+def test_a_cached_model_does_without_the_hub(hub, client, no_network, pauses, trouble):
+    fetch_everything(client)
+    if trouble == "no network":
+        no_network()
+    hub.fail("HEAD", "/", *[status(trouble)] * 100)
+    with client.open() as checkpoint:
+        for file in "adapter_config.json", "tokenizer_config.json", "added_tokens.json":
+            with pytest.raises(Refused, match=rf"^\({NOT_FOUND},"):
+                client.path_in(checkpoint, file)
+    assert sum(pauses) <= 0.5
+    assert [path.name for path in hub.folder.glob(".no_exist/*/*")] == ["absent.json"]
+
+
+def test_a_cached_model_still_retries_for_what_it_needs(hub, client):
+    fetch_everything(client)
+    hub.commits[FIRST] |= {"tokenizer.json": b"needed", "added_tokens.json": b"optional"}
+    hub.fail("HEAD", "/", *[status(503)] * 6)
+    assert client.read("tokenizer.json") == b"needed"
+    hub.fail("HEAD", "/", status(503))
+    assert client.read("added_tokens.json") == b"optional"
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_an_absent_file_costs_one_request_once(hub, client, mirror):
+    hub.mirror = mirror
+    with client.open() as checkpoint:
+        client.path_in(checkpoint, CONFIG)
+        hub.requests.clear()
+        for file in "abab":
+            with pytest.raises(Refused, match="has no"):
+                client.path_in(checkpoint, file)
+    assert len(hub.requests) == 2
