@@ -1,8 +1,14 @@
 /* The writehead program: finds the command and runs it. */
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
+#include "checkpoint/hub.h"
 #include "cli/cli.h"
 #include "cli/commands.h"
+#include "cli/progress.h"
 
 typedef struct command {
     const char *name; /* one word, or two with a space between */
@@ -46,7 +52,7 @@ static bool is_help(const char *word) {
     return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
 }
 
-int main(int argc, const char **argv) {
+static int run_command(int argc, const char **argv) {
     if (argc < 2) {
         print_help(stderr, "");
         return CLI_USAGE;
@@ -74,4 +80,32 @@ int main(int argc, const char **argv) {
     bool help = argc > 2 && is_help(argv[2]);
     print_help(help ? stdout : stderr, argv[1]);
     return help ? cli_finish(WH_OK) : CLI_USAGE;
+}
+
+/* The next file to be opened would get the number of a closed stdin, stdout or stderr, and with it
+ * what is printed. A descriptor made with O_PATH holds the number, and still fails every read and
+ * write. */
+static void hold_standard_descriptors(void) {
+    for (int number = STDIN_FILENO; number <= STDERR_FILENO; number++)
+        if (fcntl(number, F_GETFD) < 0 && open("/", O_PATH) != number) _exit(CLI_FAILED);
+}
+
+static bool returned; /* from the command */
+
+/* The program never calls exit, but OpenMP and popt do, with messages that do not name the cause.
+ */
+static void explain_exit(void) {
+    if (!returned)
+        fputs("writehead: out of memory, or of threads; raise that limit, or use fewer --threads\n",
+              stderr);
+}
+
+int main(int argc, const char **argv) {
+    hold_standard_descriptors();
+    signal(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails, and its file is removed */
+    atexit(explain_exit);
+    wh_hub_hooks.warn = progress_warn;
+    int code = run_command(argc, argv);
+    returned = true;
+    return code;
 }

@@ -29,6 +29,10 @@ void progress_end(progress_bar *bar) {
     bar->active = false;
 }
 
+void progress_warn(const char *message) {
+    fprintf(stderr, "%swritehead: %s\n", isatty(STDERR_FILENO) ? "\r\033[K" : "", message);
+}
+
 void progress_download(void *bar, const char *file, int64_t done, int64_t total) {
     char detail[48];
     snprintf(detail, sizeof detail, "%s of %s", cli_format_size((double)done).text,

@@ -18,6 +18,9 @@ void progress_show(progress_bar *bar, const char *label, int64_t done, int64_t t
 /* Ends an unfinished bar, so that the next message starts on a line of its own. */
 void progress_end(progress_bar *bar);
 
+/* Prints a line in the place of any bar, which is drawn again below it. */
+void progress_warn(const char *message);
+
 /* A wh_download_progress whose context is a progress_bar. */
 void progress_download(void *bar, const char *file, int64_t done, int64_t total);
 

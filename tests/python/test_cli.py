@@ -4,6 +4,8 @@ import contextlib
 import os
 import pty
 import re
+import resource
+import shutil
 
 import pytest
 from mock_hub import FIRST, REPO
@@ -86,8 +88,58 @@ def test_progress_is_redrawn_in_place_on_a_terminal(program, llama):
 
 
 def test_a_download_shows_a_line_a_file_and_a_cached_model_shows_none(program, llama, hub):
-    hub.commits[FIRST] = {path.name: path.read_bytes() for path in llama.iterdir()}
+    hub.publish(llama)
     first, second = (program.run("generate", REPO, "--prompt=a") for _ in range(2))
     finished = re.findall(r"^(\S+) +\[#+\] 100% (.+) of \2$", first.stderr.decode(), re.M)
     assert sorted(file for file, _ in finished) == sorted(hub.commits[FIRST])
     assert first.stdout == second.stdout and second.stderr.count(b"\n") == 1
+
+
+def test_a_pause_before_a_retry_is_announced(program, llama, hub):
+    hub.publish(llama)
+    hub.fail("HEAD", "/", lambda request: request.reply(503))
+    assert b"HTTP 503; trying again in 1 s" in program.run("plan", REPO).stderr
+
+
+def test_a_cached_model_runs_while_the_hub_is_away_and_says_so_once(program, llama, hub):
+    hub.publish(llama)
+    first = program.run("generate", REPO, "--prompt=a", "--seed=1")
+    shutil.rmtree(hub.folder / ".no_exist", ignore_errors=True)
+    del hub.commits[FIRST]
+    (hub.folder / "snapshots" / FIRST / "generation_config.json").unlink()
+    second = program.run("generate", REPO, "--prompt=a", "--seed=1")
+    assert second.stdout == first.stdout and second.stderr.count(b"Going on without") == 1
+
+
+def closing(*descriptors):
+    return {"preexec_fn": lambda: [os.close(descriptor) for descriptor in descriptors]}
+
+
+@pytest.mark.parametrize("closed", [(0,), (1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)], ids=str)
+def test_nothing_is_printed_into_a_file_if_descriptors_are_closed(
+    program, llama, hub, tmp_path, closed
+):
+    hub.publish(llama)
+    options, code = ("--kv-heads=1", "--method=mean", "--threads=1"), int(1 in closed)
+    program.run("convert", llama, "expected", *options)
+    result = program.run("convert", REPO, "actual", *options, code=code, **closing(*closed))
+    for path in (tmp_path / "expected").iterdir():
+        assert (tmp_path / "actual" / path.name).read_bytes() == path.read_bytes()
+    assert all(path.stat().st_size == 0 for path in hub.cache.rglob("*.lock"))
+    if code and 2 not in closed:
+        assert b"cannot write to standard output" in result.stderr and b"is kept" in result.stderr
+    program.run("generate", llama, "--prompt=a", "--max-tokens=2", code=code, **closing(*closed))
+
+
+def test_a_closed_stdin_is_not_an_empty_text(program, llama):
+    assert "Bad file descriptor" in program.failure("perplexity", llama, "-", **closing(0))
+
+
+def test_a_snapshot_past_the_limit_on_a_files_size_is_an_error(program, llama, tmp_path):
+    (tmp_path / "saved").mkdir()
+    result = program.run(
+        *("generate", llama, "--prompt", "text " * 20, "--snapshot", tmp_path / "saved/snapshot"),
+        code=1,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+    )
+    assert b"File too large" in result.stderr and not list((tmp_path / "saved").iterdir())
