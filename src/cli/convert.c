@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/sizes.h"
 #include "cli/cli.h"
@@ -23,20 +24,31 @@ typedef struct job {
 } job;
 
 static wh_staging staging; /* where a signal's handler finds it */
+static bool reported;
+
+/* Runs however the program ends, even in a signal's handler or when a library calls exit. */
+static void close_output(void) {
+    const char *const words[] = {"writehead: the converted model is complete and is kept in ",
+                                 staging.target, "; only the report of its scores is missing\n"};
+    wh_staging_close(&staging);
+    for (size_t i = 0; staging.published && !reported && i < WH_COUNT(words); i++)
+        if (write(STDERR_FILENO, words[i], strlen(words[i])) < 0) break;
+}
 
 static void abandon(int signal_number) {
-    wh_staging_close(&staging);
+    if (isatty(STDERR_FILENO)) (void)!write(STDERR_FILENO, "\n", 1); /* ends a progress bar */
+    close_output();
     raise(signal_number);
 }
 
-static void handle_signals(void) {
+static void handle_endings(void) {
     static const int endings[] = {SIGINT, SIGTERM, SIGHUP, SIGPIPE};
     for (size_t i = 0; i < WH_COUNT(endings); i++) {
         struct sigaction old, action = {.sa_handler = abandon, .sa_flags = SA_RESETHAND};
         if (sigaction(endings[i], NULL, &old) == 0 && old.sa_handler != SIG_IGN)
             sigaction(endings[i], &action, NULL);
     }
-    signal(SIGXFSZ, SIG_IGN); /* a write past the limit on a file's size then fails */
+    atexit(close_output);
 }
 
 static void show_progress(void *bar, const char *stage, int64_t done, int64_t total) {
@@ -60,12 +72,15 @@ static wh_status run(job *j) {
     WH_TRY(wh_conversion_open(d, &j->conversion));
 
     wh_conversion_report report;
-    handle_signals();
+    handle_endings();
     WH_TRY(wh_staging_open(&staging, j->folder, d->model.name));
-    WH_TRY(wh_conversion_run(j->conversion, staging.path, &report));
+    WH_TRY(wh_conversion_write(j->conversion, staging.path, &report));
     WH_TRY(wh_staging_publish(&staging));
-    if (j->json) return convert_print_json(d, &report);
-    convert_print_text(d, j->folder, &report);
+    WH_TRY(wh_conversion_score(j->conversion, staging.target, &report));
+    if (j->json) WH_TRY(convert_print_json(d, &report));
+    else convert_print_text(d, j->folder, &report);
+    WH_TRY(cli_flush());
+    reported = true;
     return WH_OK;
 }
 
@@ -112,7 +127,6 @@ int cli_convert(int argc, const char **argv) {
 
     wh_status status = run(&j);
     progress_end(&j.progress);
-    wh_staging_close(&staging);
     wh_conversion_destroy(j.conversion);
     free(j.calibration);
     free(j.evaluation);

@@ -162,22 +162,26 @@ static wh_status score(wh_conversion *c, const char *name, wh_quality *qualities
     return WH_OK;
 }
 
-/* The result is scored as users will load it, from its files. */
-wh_status wh_conversion_run(wh_conversion *c, const char *folder, wh_conversion_report *report) {
+wh_status wh_conversion_write(wh_conversion *c, const char *folder, wh_conversion_report *report) {
     wh_conversion_desc *d = &c->desc;
     *report = (wh_conversion_report){c->model->info.heads, c->model->info.kv_heads, d->kv_heads};
     WH_TRY(wh_write_side_files(c->model, d->kv_heads, folder));
     WH_TRY(wh_model_load(c->model, 0, d->threads));
+    if (calibrates(c)) WH_TRY(wh_matrix_reserve_buffer());
     if (calibrates(c)) WH_TRY(wh_calibration_check_fit(c->model, c->texts.wanted));
     WH_TRY(wh_rewrite_create(c->model, d->kv_heads, folder, &c->rewrite));
     WH_TRY(wh_texts_complete(&c->texts));
     WH_TRY(score(c, "original", report->original, WH_ORIGINAL_CACHES));
     if (d->kv_heads != report->kv_heads_before) WH_TRY(convert_layers(c));
-    WH_TRY(wh_rewrite_finish(c->rewrite));
+    return wh_rewrite_finish(c->rewrite);
+}
 
+wh_status wh_conversion_score(wh_conversion *c, const char *folder, wh_conversion_report *report) {
+    wh_conversion_desc *d = &c->desc;
     close_model(c);
     d->model.name = folder;
     WH_TRY(wh_model_open(&d->model, &c->model));
+    c->model->knows_tokenizer = true; /* scoring needs none, so loading need not open it */
     WH_TRY(wh_model_load(c->model, 0, d->threads));
     report->family = c->model->info.family;
     report->given_tokens = c->texts.given_tokens;

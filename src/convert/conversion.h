@@ -36,6 +36,10 @@ wh_status wh_conversion_open(const wh_conversion_desc *desc, wh_conversion **con
 void wh_conversion_destroy(wh_conversion *conversion);
 
 /* Writes the new checkpoint into an empty folder, all the way to the disk. Call it once. */
-wh_status wh_conversion_run(wh_conversion *c, const char *folder, wh_conversion_report *report);
+wh_status wh_conversion_write(wh_conversion *c, const char *folder, wh_conversion_report *report);
+
+/* Then completes the report, by scoring the result as users will load it: from its folder, which
+ * may have been renamed. */
+wh_status wh_conversion_score(wh_conversion *c, const char *folder, wh_conversion_report *report);
 
 #endif

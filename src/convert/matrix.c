@@ -7,6 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/sizes.h"
 
@@ -18,6 +19,26 @@ static struct {
     __typeof__(LAPACKE_dpotrf_work) *cholesky;
     __typeof__(LAPACKE_dsyev_work) *eigenvectors;
 } library;
+
+/* OpenBLAS maps a buffer of up to 128 MiB and a page for each thread that is inside it at once, and
+ * keeps them. If that fails it tries again for ever, so it is only called where there is room. */
+enum { BUFFER_MIB = 129 };
+
+/* Whether the process's limits, such as `ulimit -v` and `-d`, allow that many more buffers. */
+static bool has_room(int64_t buffers) {
+    size_t bytes = (size_t)buffers * BUFFER_MIB << 20;
+    void *trial = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return trial != MAP_FAILED && munmap(trial, bytes) == 0;
+}
+
+static wh_status check_room(void) {
+    if (has_room(1)) return WH_OK;
+    return WH_FAIL(WH_NO_MEMORY,
+                   "out of memory: calibration needs %d MiB of address space for OpenBLAS; raise "
+                   "the limit on memory, or use --method mean",
+                   BUFFER_MIB);
+}
 
 /* function points to a function pointer. The library stays loaded. */
 static wh_status load(const char *file, const char *name, void *function) {
@@ -35,6 +56,7 @@ wh_status wh_matrix_load_libraries(void) {
      * newer than its table of models. */
     const char *isa;
     WH_TRY(wh_isa(&isa));
+    WH_TRY(check_room()); /* or a failure to map the libraries would look like their absence */
     setenv("OPENBLAS_NUM_THREADS", "1", true);
     if (strstr(isa, "avx"))
         setenv("OPENBLAS_CORETYPE", strstr(isa, "avx512") ? "SkylakeX" : "Haswell", false);
@@ -42,6 +64,12 @@ wh_status wh_matrix_load_libraries(void) {
     WH_TRY(load("libopenblas.so.0", "cblas_dtrsm", &library.solve_triangle));
     WH_TRY(load("liblapacke.so.3", "LAPACKE_dsyev_work", &library.eigenvectors));
     return load("liblapacke.so.3", "LAPACKE_dpotrf_work", &library.cholesky);
+}
+
+wh_status wh_matrix_reserve_buffer(void) {
+    WH_TRY(check_room());
+    /* Unlike a small product, a factorisation of any size uses the buffer. */
+    return wh_matrix_factor((wh_matrix){&(double){1}, 1, 1, 1});
 }
 
 wh_status wh_matrix_create(wh_workspace *w, int rows, int columns, wh_matrix *m) {
@@ -114,7 +142,10 @@ static void multiply_tile(void *context, int64_t tile, int worker) {
 
 void wh_matrix_loop(const wh_workspace *w, int64_t count, wh_loop_body *body, void *context) {
     enum { MOST_CALLERS = 64 }; /* that OpenBLAS has buffers for */
-    wh_parallel_for((int)wh_min(w->threads, MOST_CALLERS), count, body, context);
+    int threads = (int)wh_min(w->threads, MOST_CALLERS);
+    /* Each thread may also need a stack and a heap, and later steps need room too. */
+    if (threads > 1 && count > 1 && !has_room(2 * wh_min(threads, count))) threads = 1;
+    wh_parallel_for(threads, count, body, context);
 }
 
 static void multiply(const wh_workspace *w, product p) {

@@ -10,6 +10,9 @@
  * other thread may be reading those. */
 wh_status wh_matrix_load_libraries(void);
 
+/* Has OpenBLAS take the memory that it needs to run on one thread. Call it before any algebra. */
+wh_status wh_matrix_reserve_buffer(void);
+
 /* A row-major view. */
 typedef struct wh_matrix {
     double *data;

@@ -1,17 +1,21 @@
 /* Writes a converted checkpoint's config, and copies its other small files. */
 #include "convert/side_files.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "checkpoint/json_file.h"
+#include "convert/file_list.h"
 #include "model/model.h"
 
 /* from may be a file or a text in memory. It is closed. */
 static wh_status save(FILE *from, const char *folder, const char *name) {
     char path[PATH_MAX], block[1 << 16];
     wh_status status = wh_path_format(path, "%s/%s", folder, name);
+    if (status == WH_OK) status = wh_path_make_parents(path);
     FILE *to = status == WH_OK ? fopen(path, "wxe") : NULL;
     bool good = to != NULL;
     for (size_t bytes; good && (bytes = fread(block, 1, sizeof block, from)) > 0;)
@@ -24,10 +28,7 @@ static wh_status save(FILE *from, const char *folder, const char *name) {
     return status;
 }
 
-static wh_status copy_if_present(wh_checkpoint *checkpoint, const char *name, const char *folder) {
-    const char *path;
-    wh_status status = wh_checkpoint_file(checkpoint, name, &path);
-    if (status != WH_OK) return status == WH_NOT_FOUND ? WH_OK : status;
+static wh_status copy(const char *path, const char *folder, const char *name) {
     FILE *from = fopen(path, "re");
     return from ? save(from, folder, name) : wh_path_fail("open", path);
 }
@@ -62,63 +63,89 @@ static bool leaves_gpt2(const wh_model *model, int kv_heads) {
     return kv_heads != model->info.kv_heads && strcmp(model->info.family, "gpt2") == 0;
 }
 
-static wh_status write_config(const wh_model *model, int kv_heads, const char *folder) {
-    static const char name[] = "config.json", count[] = "num_key_value_heads";
-    if (kv_heads == model->info.kv_heads) return copy_if_present(model->checkpoint, name, folder);
-    wh_config config;
-    WH_TRY(wh_config_read(model->checkpoint, name, &config));
-    json_t *object = config.object;
+static int set_kv_heads(const wh_model *model, int kv_heads, json_t *config) {
+    static const char count[] = "num_key_value_heads";
     bool fused = model->architecture.family->attention->qkv != NULL;
     int failed = 0;
-    if (leaves_gpt2(model, kv_heads))
+    if (leaves_gpt2(model, kv_heads)) {
         failed |=
-            json_object_update_new(object, json_pack("{ss s[s]}", "model_type", "gpt_bigcode",
+            json_object_update_new(config, json_pack("{ss s[s]}", "model_type", "gpt_bigcode",
                                                      "architectures", "GPTBigCodeForCausalLM"));
-    if (fused) failed |= json_object_set_new(object, "multi_query", json_true());
-    if (!fused || wh_config_has(&config, count))
-        failed |= json_object_set_new(object, count, json_integer(kv_heads));
-    json_object_del(object, "auto_map"); /* it names code that is not copied */
-    wh_status status = save_json(failed ? NULL : object, folder, name);
-    wh_config_close(&config);
+        json_object_del(config, "auto_map"); /* it names code for gpt2's tensors */
+    }
+    if (fused) failed |= json_object_set_new(config, "multi_query", json_true());
+    if (!fused || json_object_get(config, count))
+        failed |= json_object_set_new(config, count, json_integer(kv_heads));
+    return failed;
+}
+
+static wh_status write_config(const wh_model *model, int kv_heads, const char *path,
+                              const char *folder) {
+    static const char name[] = "config.json";
+    json_t *config;
+    WH_TRY(wh_json_read_file(path, &config));
+    /* These would send transformers to another file of weights, and to another config. */
+    size_t keys = json_object_size(config);
+    json_object_del(config, "transformers_weights");
+    json_object_del(config, "configuration_files");
+    bool converted = kv_heads != model->info.kv_heads;
+    bool changed = converted || json_object_size(config) != keys;
+    bool failed = converted && set_kv_heads(model, kv_heads, config);
+    wh_status status =
+        changed ? save_json(failed ? NULL : config, folder, name) : copy(path, folder, name);
+    json_decref(config);
     return status;
 }
 
-/* transformers knows gpt2's special tokens from its model_type, so they must be spelled out. */
-static wh_status write_tokenizer_config(const wh_model *model, int kv_heads, const char *folder) {
+/* transformers knows gpt2's special tokens from its model_type, so they must be spelled out. The
+ * tokenizer config is then taken off the list of files to copy. */
+static wh_status write_gpt2_tokenizer_config(json_t *files, const char *folder) {
     static const char name[] = "tokenizer_config.json", end[] = "<|endoftext|>";
-    wh_checkpoint *checkpoint = model->checkpoint;
-    if (!leaves_gpt2(model, kv_heads) || !wh_checkpoint_has_locally(checkpoint, "vocab.json") ||
-        wh_checkpoint_has_locally(checkpoint, "special_tokens_map.json"))
-        return copy_if_present(checkpoint, name, folder);
-    wh_config config;
-    wh_status status = wh_config_read(checkpoint, name, &config);
-    if (status != WH_OK && status != WH_NOT_FOUND) return status;
+    if (!json_object_get(files, "vocab.json") || json_object_get(files, "special_tokens_map.json"))
+        return WH_OK;
+    const char *path = json_string_value(json_object_get(files, name));
+    json_t *old = NULL;
+    if (path) WH_TRY(wh_json_read_file(path, &old));
     json_t *object = json_pack("{ss ss ss}", "bos_token", end, "eos_token", end, "unk_token", end);
-    bool failed = config.object && json_object_update(object, config.object) != 0;
-    status = save_json(failed ? NULL : object, folder, name);
+    bool failed = old && json_object_update(object, old) != 0;
+    wh_status status = save_json(failed ? NULL : object, folder, name);
     json_decref(object);
-    wh_config_close(&config);
+    json_decref(old);
+    json_object_del(files, name);
     return status;
+}
+
+/* Puts the names in an inner folder on the disk, if the result has that folder. */
+static wh_status sync_folder(const char *folder, const char *inner) {
+    char path[PATH_MAX];
+    WH_TRY(wh_path_format(path, "%s/%s", folder, inner));
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    if (descriptor < 0) return errno == ENOENT ? WH_OK : wh_path_fail("open", path);
+    wh_status status =
+        fsync(descriptor) == 0 || errno == EINVAL ? WH_OK : wh_path_fail("write", path);
+    close(descriptor);
+    return status;
+}
+
+static wh_status write_files(const wh_model *model, int kv_heads, json_t *files,
+                             const char *folder) {
+    WH_TRY(wh_list_side_files(model->checkpoint, files));
+    if (leaves_gpt2(model, kv_heads)) WH_TRY(write_gpt2_tokenizer_config(files, folder));
+    const char *name;
+    json_t *value;
+    json_object_foreach(files, name, value) {
+        const char *path = json_string_value(value);
+        WH_TRY(strcmp(name, "config.json") == 0 ? write_config(model, kv_heads, path, folder)
+                                                : copy(path, folder, name));
+    }
+    for (const char *const *inner = wh_inner_folders; *inner; inner++)
+        WH_TRY(sync_folder(folder, *inner));
+    return WH_OK;
 }
 
 wh_status wh_write_side_files(const wh_model *model, int kv_heads, const char *folder) {
-    static const char *const copied[] = {
-        "generation_config.json",
-        "tokenizer.json",
-        "tokenizer.model",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.json",
-        "merges.txt",
-        "chat_template.jinja",
-        "chat_template.json",
-        "LICENSE",
-        "LICENSE.txt",
-        "LICENSE.md",
-        "NOTICE",
-    };
-    for (size_t i = 0; i < WH_COUNT(copied); i++)
-        WH_TRY(copy_if_present(model->checkpoint, copied[i], folder));
-    WH_TRY(write_tokenizer_config(model, kv_heads, folder));
-    return write_config(model, kv_heads, folder);
+    json_t *files = json_object();
+    wh_status status = write_files(model, kv_heads, files, folder);
+    json_decref(files);
+    return status;
 }

@@ -4,8 +4,7 @@
 
 #include "writehead/model.h"
 
-/* Writes config.json for kv_heads into the folder, and copies the tokenizer's files, the
- * generation config, the chat template and the licence, as far as the model has them. */
+/* Writes config.json for kv_heads into the folder, and copies what wh_list_side_files finds. */
 wh_status wh_write_side_files(const wh_model *model, int kv_heads, const char *folder);
 
 #endif

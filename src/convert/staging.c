@@ -37,17 +37,32 @@ static bool lies_in(const char *path, const char *folder) {
     return strncmp(inner, outer, length) == 0 && (inner[length] == '/' || !inner[length]);
 }
 
-/* With system calls alone, as readdir allocates. */
-static void empty_folder(int folder) {
+/* Calls remove for each entry, with system calls alone, as readdir allocates. */
+static void remove_each(int folder, void (*remove)(int folder, const char *name)) {
     alignas(struct dirent64) char entries[4096];
     for (ssize_t bytes; (bytes = getdents64(folder, entries, sizeof entries)) > 0;) {
         for (ssize_t at = 0; at < bytes;) {
             const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
-            unlinkat(folder, entry->d_name, 0);
+            if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+                remove(folder, entry->d_name);
             at += entry->d_reclen;
         }
     }
 }
+
+static void remove_file(int folder, const char *name) { unlinkat(folder, name, 0); }
+
+static void remove_file_or_folder(int folder, const char *name) {
+    int inner = openat(folder, name, AS_FOLDER | O_NOFOLLOW);
+    if (inner >= 0) {
+        remove_each(inner, remove_file);
+        close(inner);
+    }
+    unlinkat(folder, name, inner >= 0 ? AT_REMOVEDIR : 0);
+}
+
+/* A checkpoint has one level of folders. */
+static void empty_folder(int folder) { remove_each(folder, remove_file_or_folder); }
 
 static void remove_if_abandoned(const char *path) {
     int folder = open(path, AS_FOLDER | O_NOFOLLOW);
@@ -156,6 +171,7 @@ static wh_status rename_without_replacing(const wh_staging *s) {
 wh_status wh_staging_publish(wh_staging *s) {
     if (fsync(s->descriptor) != 0 && errno != EINVAL) return wh_path_fail("write", s->path);
     WH_TRY(rename_without_replacing(s));
+    s->published = true;
     s->open = false;
     memset(s->made, false, sizeof s->made);
     close(s->descriptor);

@@ -6,7 +6,7 @@
 
 /* A zeroed struct may be closed. */
 typedef struct wh_staging {
-    bool open;
+    bool open, published;
     int descriptor;        /* of the hidden folder, which is locked while it is in use */
     char path[PATH_MAX];   /* of the hidden folder */
     char target[PATH_MAX]; /* its name to be */

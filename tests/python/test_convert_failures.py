@@ -1,5 +1,6 @@
 """writehead convert: users' texts, refusals, and an output that is whole or absent."""
 
+import os
 import resource
 import shutil
 import signal
@@ -210,6 +211,77 @@ def test_of_two_runs_the_first_to_end_wins(program, saved_llama, stopped_run, pa
     assert b"exists already" in stopped_run.communicate()[1]
     assert list(parent.iterdir()) == [parent / "out"]
     assert (parent / "out/model.safetensors").read_bytes() == written
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
+def test_a_result_outlives_an_interruption_of_its_scoring(program, saved_llama, parent, ending):
+    """stdout is a full pipe, so the run cannot end before the signal comes."""
+    unread, full = os.pipe2(os.O_NONBLOCK)
+    os.write(full, bytes(1 << 20))
+    os.set_blocking(full, True)
+    command = [
+        program.path,
+        "convert",
+        saved_llama,
+        parent / "out",
+        "--kv-heads=1",
+        "--method=mean",
+    ]
+    with (
+        open(unread),
+        open(full, "w"),
+        subprocess.Popen(command, stdout=full, stderr=subprocess.PIPE) as run,
+    ):
+        assert any(line.startswith(b"scoring result") for line in run.stderr)
+        published = (parent / "out").exists()
+        run.send_signal(ending)
+        assert f"is kept in {parent / 'out'}" in run.stderr.read().decode()
+    assert published and run.returncode == -ending
+    assert (parent / "out/model.safetensors").exists()
+
+
+# ---- Limits on memory ----
+
+
+def run_limited(program, kind, mebibytes, *arguments):
+    def restrict():
+        resource.setrlimit(kind, (mebibytes << 20,) * 2)
+
+    if b"__asan_init" in program.path.read_bytes():
+        pytest.skip("AddressSanitizer's own memory hides the program's")
+    command = [program.path, *arguments]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=60, preexec_fn=restrict
+    )
+    assert result.returncode == 0 or (result.returncode == 1 and "memory" in result.stderr)
+    return result
+
+
+@pytest.mark.parametrize("threads", [1, 3, 40])
+@pytest.mark.parametrize("kind", [resource.RLIMIT_AS, resource.RLIMIT_DATA], ids=["-v", "-d"])
+def test_any_limit_on_memory_gives_the_result_or_an_error(
+    program, saved_llama, tmp_path, parent, kind, threads
+):
+    (tmp_path / "text").write_text(prose(400))
+    options = "--kv-heads=1", "--tokens=256", "--calibration", tmp_path / "text"
+    program.run("convert", saved_llama, tmp_path / "expected", *options)
+    expected, codes = (tmp_path / "expected/model.safetensors").read_bytes(), set()
+    for limit in 100, 160, 230, 300, 360, 450, 700, 4000:
+        arguments = "convert", saved_llama, parent / "out", *options, f"--threads={threads}"
+        result = run_limited(program, kind, limit, *arguments)
+        codes.add(result.returncode)
+        if result.returncode == 0 or "is kept" in result.stderr:
+            assert (parent / "out/model.safetensors").read_bytes() == expected
+            shutil.rmtree(parent / "out")
+        else:
+            assert "scoring result" not in result.stderr
+        assert not list(parent.iterdir())
+    assert codes == {0, 1}
+
+
+def test_threads_that_cannot_start_are_named(program, saved_llama):
+    arguments = "generate", saved_llama, "--prompt=a", "--threads=1000"
+    assert "fewer --threads" in run_limited(program, resource.RLIMIT_AS, 400, *arguments).stderr
 
 
 def test_other_commands_do_not_load_the_linear_algebra(program, build):
