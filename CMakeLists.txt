@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.20)
 if(SKBUILD AND NOT DEFINED ENV{CC})
   find_program(CMAKE_C_COMPILER NAMES gcc cc)
 endif()
-project(writehead VERSION 0.2.0 LANGUAGES C
+project(writehead VERSION 0.3.0 LANGUAGES C
         DESCRIPTION "Attention with shared keys and values for LLM inference")
 
 option(WRITEHEAD_ENGINE "Build libwritehead-engine and the writehead program" ON)
@@ -47,20 +47,7 @@ function(add_objects name)
   add_library(${name} OBJECT ${sources})
 endfunction()
 
-function(add_public_library name)
-  add_library(${name} SHARED)
-  target_link_libraries(${name} PRIVATE ${ARGN})
-  target_include_directories(${name} INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-  set_target_properties(${name} PROPERTIES VERSION ${PROJECT_VERSION} INSTALL_RPATH "$ORIGIN"
-                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
-  configure_file(cmake/${name}.pc.in ${name}.pc @ONLY)
-  install(TARGETS ${name} EXPORT writehead)
-  install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
-endfunction()
-
-# The .pc files find the prefix from their own place, so an installed tree can be moved.
-file(RELATIVE_PATH pc_to_include ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
-     ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+include(cmake/libraries.cmake)
 
 add_objects(core base kernels cache attention layer)
 target_compile_definitions(core PRIVATE WH_VERSION="${PROJECT_VERSION}")
@@ -74,6 +61,7 @@ if(SKBUILD)
   install(TARGETS writehead LIBRARY DESTINATION writehead)
 else()
   add_public_library(writehead core)
+  add_static_library(writehead core)
 endif()
 
 if(WRITEHEAD_CUDA)

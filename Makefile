@@ -12,7 +12,7 @@ export CMAKE_GENERATOR ?= Ninja
 export WRITEHEAD_BUILD := $(BUILD)
 export WRITEHEAD_LIBRARY := $(BUILD)/libwritehead.so
 configure = scripts/configure "$(BUILD)" $(if $(CUDA),-DWRITEHEAD_CUDA=$(CUDA)) $(CMAKE_FLAGS)
-products = program writehead-engine $(if $(filter 1,$(CUDA)),writehead-cuda)
+products = program writehead-engine writehead-static $(if $(filter 1,$(CUDA)),writehead-cuda)
 python = "$(VENV)/bin/python"
 # An environment that the user names is theirs, and is used as it is.
 environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)

@@ -3,9 +3,12 @@
 cmake_minimum_required(VERSION 3.20)
 project(examples LANGUAGES C)
 
-find_package(writehead 0.2 REQUIRED)
+find_package(writehead 0.3 REQUIRED)
 add_executable(decode decode.c)
 target_link_libraries(decode PRIVATE writehead::writehead)
+
+add_executable(thread_pool thread_pool.c)
+target_link_libraries(thread_pool PRIVATE writehead::writehead-static)
 
 if(TARGET writehead::writehead-engine)
   add_executable(batch batch.c)

@@ -107,6 +107,15 @@ def test_the_example_builds_with_find_package(prefix, tmp_path):
     run("cmake", "-S", source, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     run("cmake", "--build", tmp_path / "build")
     check_example(run(tmp_path / "build/decode"))
+    assert "the same bits" in run(tmp_path / "build/thread_pool")
+    assert "libwritehead" not in run("readelf", "--dynamic", tmp_path / "build/thread_pool")
+
+
+def test_the_static_library_links_with_pkg_config(libdir, tmp_path):
+    flags = run("pkg-config", "--static", "--cflags", "--libs", libdir / "pkgconfig/writehead.pc")
+    flags = flags.replace("-lwritehead", "-l:libwritehead.a")
+    run("cc", EXAMPLES / "decode.c", *shlex.split(flags), cwd=tmp_path)
+    check_example(run(tmp_path / "a.out"))
 
 
 @pytest.mark.parametrize("language", COMPILERS)
@@ -131,10 +140,12 @@ def test_the_libraries_export_all_their_headers_declare_and_only_wh_names(prefix
     headers = "".join(path.read_text() for path in (prefix / "include/writehead").glob("*.h"))
     declared = re.findall(r"^WH_API [^(]*\b(wh_\w+)\(", headers, re.MULTILINE)
     tables = [run("nm", "-D", "--defined-only", path) for path in libdir.glob("lib*.so")]
-    exported = [line.split()[-1] for table in tables for line in table.splitlines()]
+    symbols = [line.split()[-1] for table in tables for line in table.splitlines()]
+    versions = dict(symbol.split("@@") for symbol in symbols if not symbol.startswith("WRITEHEAD"))
     assert "wh_attention" in declared
-    assert set(declared) <= set(exported)
-    assert [name for name in exported if not name.startswith("wh_")] == []
+    assert {name for name in versions if versions[name] == "WRITEHEAD_0"} == set(declared)
+    assert versions["wh_set_error"].startswith("WRITEHEAD_PRIVATE_")
+    assert [name for name in versions if not name.startswith("wh_")] == []
 
 
 def test_libwritehead_needs_only_libc_libm_and_openmp(libdir):
