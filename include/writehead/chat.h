@@ -10,7 +10,7 @@ typedef struct wh_chat_template wh_chat_template;
 
 /* The checkpoint's template, or with a path the one in that file, given the checkpoint's bos_token
  * and its like. The model need not be loaded, nor outlive the template. WH_NOT_FOUND if there is no
- * such template, as for most base models. */
+ * such template, as for most base models, and WH_UNSUPPORTED if it leaves a user's message out. */
 WH_API wh_status wh_model_open_chat_template(wh_model *model, const char *path,
                                              wh_chat_template **chat_template);
 
@@ -49,13 +49,21 @@ typedef struct wh_chat {
  * special token: its spelling in a content, a name or a variable stays text.
  *
  * WH_INVALID if the conversation is at fault, as when the template raises an exception over the
- * order of roles. WH_UNSUPPORTED if the template reaches a construct that is not implemented. */
+ * order of roles. WH_UNSUPPORTED if the template reaches a construct that is not implemented, or
+ * leaves the user's last message out. */
 WH_API wh_status wh_chat_encode(const wh_chat_template *chat_template,
                                 const wh_tokenizer *tokenizer, const wh_chat *chat, int32_t **ids,
                                 size_t *count);
 
-/* The same prompt as text, for showing: wh_tokenizer_encode would turn any special token's spelling
- * in it into that token. A NUL follows *text, which the caller frees with free(). */
+/* The same, but the prompt ends inside the last message, so that the model goes on with it, as with
+ * transformers' continue_final_message. no_reply is implied. */
+WH_API wh_status wh_chat_encode_continuation(const wh_chat_template *chat_template,
+                                             const wh_tokenizer *tokenizer, const wh_chat *chat,
+                                             int32_t **ids, size_t *count);
+
+/* wh_chat_encode's prompt as text, even if it lacks a message, for showing: wh_tokenizer_encode
+ * would turn any special token's spelling in it into that token. A NUL follows *text, which the
+ * caller frees with free(). */
 WH_API wh_status wh_chat_render(const wh_chat_template *chat_template, const wh_chat *chat,
                                 char **text, size_t *length);
 

@@ -1,6 +1,8 @@
 /* Finds a checkpoint's chat template and its special tokens, where transformers looks for them. */
 #include "text/chat_template.h"
 
+#include <strings.h>
+
 #include "checkpoint/config.h"
 #include "checkpoint/files.h"
 #include "checkpoint/json_file.h"
@@ -39,7 +41,15 @@ static wh_status read_tokens(wh_checkpoint *checkpoint, const wh_config *config,
 
 static wh_status compile(const char *path, wh_span source, json_t *tokens,
                          wh_chat_template **made) {
-    wh_status status = wh_chat_template_compile(source, tokens, made);
+    wh_chat_template *compiled = NULL;
+    wh_status status = wh_chat_template_compile(source, tokens, &compiled);
+    if (status == WH_OK && !memmem(source.data, source.length, "{{", 2))
+        status =
+            WH_FAIL(WH_UNSUPPORTED, "the chat template is %s, so it leaves the user's message out",
+                    source.length ? "plain text with no {{ }} of Jinja's" : "empty");
+    if (status == WH_OK) status = wh_chat_template_try(compiled);
+    if (status == WH_OK) *made = compiled;
+    else wh_chat_template_destroy(compiled);
     return status == WH_OK ? WH_OK : WH_FAIL(status, "%s: %s", path, wh_last_error());
 }
 
@@ -59,9 +69,9 @@ static wh_status open_in_json(const wh_config *config, json_t *tokens, wh_chat_t
                    config->path);
 }
 
-static wh_status open_file(const char *path, bool is_json, json_t *tokens,
-                           wh_chat_template **made) {
-    if (is_json) {
+static wh_status open_file(const char *path, json_t *tokens, wh_chat_template **made) {
+    const char *extension = strrchr(path, '.');
+    if (extension && strcasecmp(extension, ".json") == 0) {
         wh_config config = {path};
         WH_TRY(wh_json_read_file(path, &config.object));
         wh_status status = open_in_json(&config, tokens, made);
@@ -77,13 +87,15 @@ static wh_status open_file(const char *path, bool is_json, json_t *tokens,
 
 static wh_status open_own(wh_checkpoint *checkpoint, const wh_config *config, json_t *tokens,
                           wh_chat_template **made) {
-    const char *path;
-    wh_status status = wh_checkpoint_file(checkpoint, "chat_template.jinja", &path);
-    if (status == WH_OK) return open_file(path, false, tokens, made);
+    /* transformers never saves this one, so the hub is not asked for it. */
+    const char *file = "additional_chat_templates/default.jinja", *path;
+    if (!wh_checkpoint_has_locally(checkpoint, file)) file = "chat_template.jinja";
+    wh_status status = wh_checkpoint_file(checkpoint, file, &path);
+    if (status == WH_OK) return open_file(path, tokens, made);
     if (status != WH_NOT_FOUND) return status;
     if (wh_config_get(config, "chat_template")) return open_in_json(config, tokens, made);
     status = wh_checkpoint_file(checkpoint, "chat_template.json", &path);
-    if (status == WH_OK) return open_file(path, true, tokens, made);
+    if (status == WH_OK) return open_file(path, tokens, made);
     if (status != WH_NOT_FOUND) return status;
     return WH_FAIL(WH_NOT_FOUND,
                    "%s has no chat template, so it is probably a base model; use its instruct or "
@@ -100,7 +112,7 @@ wh_status wh_model_open_chat_template(wh_model *model, const char *path,
     wh_status status = read_optional(model->checkpoint, "tokenizer_config.json", &config);
     if (status == WH_OK) status = read_tokens(model->checkpoint, &config, tokens);
     if (status == WH_OK)
-        status = path ? open_file(path, wh_text_ends_with(path, ".json"), tokens, chat_template)
+        status = path ? open_file(path, tokens, chat_template)
                       : open_own(model->checkpoint, &config, tokens, chat_template);
     json_decref(tokens);
     wh_config_close(&config);

@@ -79,17 +79,36 @@ const char *fields_string(fields *f, const char *name) {
     return NULL;
 }
 
+static bool is_same(const json_t *a, const json_t *b) {
+    if (json_is_number(a) && json_is_number(b)) return json_number_value(a) == json_number_value(b);
+    return json_equal(a, b);
+}
+
 void fields_neutral(fields *f, const char *name, const char *neutral) {
     json_t *value = fields_get(f, name);
     if (!value) return;
     json_t *allowed = json_loads(neutral, 0, NULL);
     bool found = false;
     for (size_t i = 0; i < json_array_size(allowed); i++)
-        found |= json_equal(json_array_get(allowed, i), value);
+        found |= is_same(json_array_get(allowed, i), value);
     json_decref(allowed);
     if (!found)
         fields_fail(f, WH_UNSUPPORTED, name, "is not supported; it may only be one of: null, %.*s",
                     (int)strlen(neutral) - 2, neutral + 1);
+}
+
+wh_status fields_take_rest(fields *f, json_t **rest) {
+    *rest = NULL;
+    WH_TRY(f->status);
+    const char *name;
+    json_t *value;
+    json_object_foreach(f->object, name, value) {
+        if (json_is_null(value) || was_read(f, name)) continue;
+        if (!*rest) *rest = json_object();
+        if (json_object_set_nocheck(*rest, name, value) != 0)
+            return WH_FAIL(WH_NO_MEMORY, "out of memory for the request's fields");
+    }
+    return WH_OK;
 }
 
 wh_status fields_finish(fields *f) {

@@ -8,7 +8,7 @@
 
 #include "writehead/base.h"
 
-enum { FIELDS_MAX_READ = 64 };
+enum { FIELDS_MAX_READ = 128 };
 
 typedef struct fields {
     json_t *object;
@@ -38,6 +38,9 @@ const char *fields_string(fields *f, const char *name);
 
 /* For what is not implemented: `neutral` is a JSON array of the values that ask for nothing. */
 void fields_neutral(fields *f, const char *name, const char *neutral);
+
+/* The fields that were not read, as a new object in *rest, or NULL if there are none. */
+wh_status fields_take_rest(fields *f, json_t **rest);
 
 /* Also refuses any field that was not read. */
 wh_status fields_finish(fields *f);

@@ -1,16 +1,30 @@
 /* Tokenizes the `prompt` and `messages` fields. */
 #include "server/prompt.h"
 
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "server/fields.h"
+#include "text/chat_template.h"
 
 void prompt_free(prompt *p) {
     free(p->ids);
     free(p->text.data);
+}
+
+wh_status prompt_fail_context(const service *s, const char *format, ...) {
+    char cause[256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cause, sizeof cause, format, arguments);
+    va_end(arguments);
+    return WH_FAIL(WH_FULL,
+                   "%s, but this model's maximum context length is %d tokens; shorten the prompt "
+                   "or lower max_tokens",
+                   cause, wh_engine_get_info(s->engine)->context);
 }
 
 /* ---- Completions ---- */
@@ -97,34 +111,68 @@ static const char *read_role(fields *f) {
     return role;
 }
 
-static wh_status append_part(json_t *part, size_t message, size_t index, wh_list *content) {
+/* The key that holds the text of a part of this type, or NULL. */
+static const char *text_key(const char *type) {
+    static const char *const types[][2] = {
+        {"text", "text"}, {"input_text", "text"}, {"output_text", "text"}, {"refusal", "refusal"}};
+    for (size_t i = 0; type && i < WH_COUNT(types); i++)
+        if (strcmp(type, types[i][0]) == 0) return types[i][1];
+    return NULL;
+}
+
+/* A part's other keys, such as cache_control, only describe its text. */
+static wh_status read_part(json_t *part, size_t message, size_t index, const json_t **text) {
     fields f;
     fields_open(&f, part, "messages[%zu].content[%zu]", message, index);
-    const char *type = fields_string(&f, "type");
-    if (!type || strcmp(type, "text") != 0)
-        fields_fail(&f, WH_UNSUPPORTED, "type", "must be \"text\"; the model reads nothing else");
-    const json_t *text = fields_get(&f, "text");
-    if (!json_is_string(text)) fields_fail(&f, WH_INVALID, "text", "must be a string");
-    fields_get(&f, "cache_control"); /* hints for other servers' caches */
-    fields_get(&f, "prompt_cache_breakpoint");
-    WH_TRY(fields_finish(&f));
+    const char *key = text_key(fields_string(&f, "type"));
+    if (!key)
+        return fields_fail(&f, WH_UNSUPPORTED, "type",
+                           "must be \"text\"; the model reads nothing else");
+    *text = fields_get(&f, key);
+    return json_is_string(*text) ? WH_OK : fields_fail(&f, WH_INVALID, key, "must be a string");
+}
+
+static wh_status append_part(json_t *part, size_t message, size_t index, wh_list *content) {
+    const json_t *text = part;
+    if (!json_is_string(part)) WH_TRY(read_part(part, message, index, &text));
     if (index > 0) WH_TRY(wh_list_append(content, "\n", 1));
     return wh_list_append(content, json_string_value(text), json_string_length(text));
 }
 
-/* Text parts are joined in `joined`, at which the message then points. */
-static wh_status read_message(json_t *value, size_t index, wh_message *m, wh_list *joined) {
+/* As transformers does, gives a message's reasoning under the names that templates read. */
+static wh_status alias_reasoning(json_t *keys) {
+    json_t *reasoning = json_object_get(keys, "reasoning_content");
+    json_t *thinking = json_object_get(keys, "thinking");
+    if (!reasoning) reasoning = thinking ? thinking : json_object_get(keys, "reasoning");
+    if (!reasoning) return WH_OK;
+    if (json_object_set(keys, "reasoning_content", reasoning) != 0 ||
+        (!thinking && json_object_set(keys, "thinking", reasoning) != 0))
+        return WH_FAIL(WH_NO_MEMORY, "out of memory for the messages");
+    return WH_OK;
+}
+
+/* Text parts are joined in `joined`, at which the message then points. Keys that ask for what is
+ * not implemented are refused. Any other can act only through the template, which gets it in *keys.
+ */
+static wh_status read_message(json_t *value, size_t index, wh_message *m, wh_list *joined,
+                              json_t **keys) {
+    static const char *const unimplemented[][2] = {
+        {"tool_calls", "[[]]"}, {"function_call", "[{}]"}, {"audio", "[{}]"},
+        {"images", "[[]]"},     {"videos", "[[]]"},        {"files", "[[]]"},
+        {"prefix", "[false]"},  {"partial", "[false]"}, /* others' continue_final_message */
+    };
     fields f;
     fields_open(&f, value, "messages[%zu]", index);
     m->role = read_role(&f);
     m->name = fields_string(&f, "name");
-    fields_neutral(&f, "tool_calls", "[[]]");
-    fields_get(&f, "annotations"); /* of an earlier answer that the client sends back whole */
+    for (size_t i = 0; i < WH_COUNT(unimplemented); i++)
+        fields_neutral(&f, unimplemented[i][0], unimplemented[i][1]);
     const json_t *content = fields_get(&f, "content");
     bool may_be_empty = strcmp(m->role, "assistant") == 0;
     if (content ? !json_is_string(content) && !json_is_array(content) : !may_be_empty)
         fields_fail(&f, WH_INVALID, "content", "must be a string or a list of text parts");
-    WH_TRY(fields_finish(&f));
+    WH_TRY(fields_take_rest(&f, keys));
+    WH_TRY(alias_reasoning(*keys));
 
     for (size_t i = 0; i < json_array_size(content); i++)
         WH_TRY(append_part(json_array_get(content, i), index, i, joined));
@@ -134,32 +182,53 @@ static wh_status read_message(json_t *value, size_t index, wh_message *m, wh_lis
     return WH_OK;
 }
 
-static wh_status apply_template(const service *s, wh_chat chat, const json_t *variables,
+static wh_status apply_template(const service *s, const prompt_chat *chat, wh_full_chat full,
                                 prompt *p) {
-    char *text = variables ? json_dumps(variables, JSON_COMPACT) : NULL;
-    if (variables && !text) return WH_FAIL(WH_NO_MEMORY, "out of memory for the messages");
-    chat.variables = text;
-    wh_status status = wh_chat_encode(s->chat_template, s->tokenizer, &chat, &p->ids, &p->count);
+    size_t bytes = 0;
+    for (size_t i = 0; i < full.chat.count; i++) bytes += full.chat.messages[i].content_length;
+    if (bytes > WH_MAX_CONVERSATION_BYTES)
+        return prompt_fail_context(s, "'messages' are over the limit of %d MiB",
+                                   WH_MAX_CONVERSATION_BYTES >> 20);
+    char *text = chat->variables ? json_dumps(chat->variables, JSON_COMPACT) : NULL;
+    if (chat->variables && !text) return WH_FAIL(WH_NO_MEMORY, "out of memory for the messages");
+    json_object_clear(chat->variables); /* the template parses the text into a second tree */
+    full.chat.variables = text;
+    wh_status status =
+        wh_chat_encode_full(s->chat_template, s->tokenizer, &full, &p->ids, &p->count);
     free(text);
     if (status == WH_OK) return WH_OK;
     return WH_FAIL(status, "'messages' cannot be made into a prompt: %s", wh_last_error());
 }
 
-wh_status prompt_read_chat(const service *s, const json_t *messages, const json_t *variables,
-                           prompt *p) {
-    size_t count = json_array_size(messages);
+static wh_status check_chat(const service *s, const prompt_chat *chat) {
+    size_t count = json_array_size(chat->messages);
     if (count == 0) return WH_FAIL(WH_INVALID, "'messages' must be a list of at least one message");
+    if (count > WH_MAX_MESSAGES)
+        return prompt_fail_context(s, "'messages' are %zu, over the limit of %d", count,
+                                   WH_MAX_MESSAGES);
     if (!s->chat_template)
         return WH_FAIL(WH_UNSUPPORTED, "'messages' need a chat template, and this model has none "
                                        "that the server can use; use /v1/completions, or start the "
                                        "server with --chat-template FILE");
+    return WH_OK;
+}
+
+wh_status prompt_read_chat(const service *s, const prompt_chat *chat, prompt *p) {
+    WH_TRY(check_chat(s, chat));
+    size_t count = json_array_size(chat->messages);
     wh_message *list = wh_calloc(count, sizeof *list, "the messages");
     wh_list *joined = wh_calloc(count, sizeof *joined, "the messages");
-    wh_status status = list && joined ? WH_OK : WH_NO_MEMORY;
+    json_t **keys = wh_calloc(count, sizeof(json_t *), "the messages");
+    wh_status status = list && joined && keys ? WH_OK : WH_NO_MEMORY;
     for (size_t i = 0; i < count && status == WH_OK; i++)
-        status = read_message(json_array_get(messages, i), i, &list[i], &joined[i]);
-    if (status == WH_OK) status = apply_template(s, (wh_chat){list, count}, variables, p);
-    for (size_t i = 0; joined && i < count; i++) free(joined[i].data);
+        status = read_message(json_array_get(chat->messages, i), i, &list[i], &joined[i], &keys[i]);
+    wh_full_chat full = {{list, count, .no_reply = chat->no_reply}, keys, chat->continues};
+    if (status == WH_OK) status = apply_template(s, chat, full, p);
+    for (size_t i = 0; joined && keys && i < count; i++) {
+        free(joined[i].data);
+        json_decref(keys[i]);
+    }
+    free(keys);
     free(joined);
     free(list);
     return status;

@@ -18,9 +18,18 @@ typedef struct prompt {
 size_t prompt_count_in(const json_t *field);
 wh_status prompt_read(const service *s, const json_t *field, size_t index, prompt *p);
 
-/* variables is NULL, or an object for the template. */
-wh_status prompt_read_chat(const service *s, const json_t *messages, const json_t *variables,
-                           prompt *p);
+/* A chat's fields, as the request has them. */
+typedef struct prompt_chat {
+    json_t *messages;
+    json_t *variables; /* NULL, or an object for the template */
+    bool no_reply, continues;
+} prompt_chat;
+
+wh_status prompt_read_chat(const service *s, const prompt_chat *chat, prompt *p);
+
+/* Fails with WH_FULL: the format, and then the context in the words that clients look for. */
+wh_status prompt_fail_context(const service *s, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 void prompt_free(prompt *p);
 

@@ -22,10 +22,18 @@ enum {
 /* ---- What changes nothing here ---- */
 
 static void skip_idle_fields(fields *f) {
+    /* clang-format off */
     static const char *const harmless[] = {
-        "user",         "safety_identifier",   "metadata",         "store",
-        "service_tier", "parallel_tool_calls", "prompt_cache_key", "prompt_cache_retention",
-        "prediction",   "prompt_cache_options"};
+        /* Labels and accounting. */
+        "user", "safety_identifier", "metadata", "store", "service_tier", "id", "request_id",
+        "chat_id", "session_id", "usage",
+        /* Hints about speed, caches and a server's own resources. */
+        "prediction", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options",
+        "cache_control", "cache_prompt", "id_slot", "n_keep", "num_keep", "keep_alive", "ttl",
+        "priority", "num_thread", "num_gpu", "num_batch", "use_mmap", "use_mlock",
+        /* For tools, and for statistics that a client can do without. */
+        "parallel_tool_calls", "timings_per_token", "return_progress"};
+    /* clang-format on */
     static const struct {
         const char *name, *neutral;
     } unimplemented[] = {
@@ -38,6 +46,23 @@ static void skip_idle_fields(fields *f) {
         {"reasoning_effort", "[\"none\"]"},
         {"verbosity", "[\"medium\"]"},
         {"suffix", "[\"\"]"},
+        /* Of llama.cpp, Ollama and vLLM. */
+        {"typical_p", "[1]"},
+        {"tfs_z", "[1]"},
+        {"top_a", "[0]"},
+        {"mirostat", "[0]"},
+        {"dry_multiplier", "[0]"},
+        {"xtc_probability", "[0]"},
+        {"dynatemp_range", "[0]"},
+        {"length_penalty", "[1]"},
+        {"use_beam_search", "[false]"},
+        {"min_tokens", "[0]"},
+        {"n_probs", "[0]"},
+        {"include_stop_str_in_output", "[false]"},
+        {"reasoning_format", "[\"none\"]"},
+        {"grammar", "[\"\"]"},
+        {"format", "[\"\"]"},
+        {"options", "[{}]"},
     };
     for (size_t i = 0; i < WH_COUNT(harmless); i++) fields_get(f, harmless[i]);
     for (size_t i = 0; i < WH_COUNT(unimplemented); i++)
@@ -167,7 +192,8 @@ static wh_status read_stream_options(request *r, json_t *options) {
     fields f;
     fields_open(&f, options, "stream_options");
     r->include_usage = fields_flag(&f, "include_usage");
-    fields_flag(&f, "include_obfuscation"); /* asks for padding that clients throw away */
+    fields_flag(&f, "include_obfuscation");    /* asks for padding that clients throw away */
+    fields_flag(&f, "continuous_usage_stats"); /* the last chunk has the same totals */
     return fields_finish(&f);
 }
 
@@ -182,7 +208,20 @@ static void read_salt(request *r, fields *f) {
                     MAX_SALT_BYTES);
 }
 
-static wh_status read_prompts(request *r, const service *s, json_t *field, json_t *variables) {
+static void read_chat_fields(request *r, fields *f, prompt_chat *chat) {
+    chat->variables = fields_get(f, "chat_template_kwargs");
+    if (chat->variables && !json_is_object(chat->variables))
+        fields_fail(f, WH_INVALID, "chat_template_kwargs", "must be an object");
+    chat->continues = fields_flag(f, "continue_final_message");
+    if (fields_flag(f, "add_generation_prompt") && chat->continues)
+        fields_fail(f, WH_INVALID, "add_generation_prompt",
+                    "starts a new message, so it cannot go with continue_final_message");
+    chat->no_reply = json_is_false(fields_get(f, "add_generation_prompt"));
+    r->common.chat_reply = !chat->continues;
+}
+
+static wh_status read_prompts(request *r, const service *s, json_t *field,
+                              const prompt_chat *chat) {
     size_t count = r->chat ? 1 : prompt_count_in(field);
     if (count * r->common.choices > WH_MAX_CHOICES)
         return WH_FAIL(WH_INVALID,
@@ -192,7 +231,7 @@ static wh_status read_prompts(request *r, const service *s, json_t *field, json_
     r->prompts = wh_calloc(count, sizeof *r->prompts, "the prompts");
     if (!r->prompts) return WH_NO_MEMORY;
     r->prompt_count = (int)count;
-    if (r->chat) return prompt_read_chat(s, field, variables, r->prompts);
+    if (r->chat) return prompt_read_chat(s, chat, r->prompts);
     for (size_t i = 0; i < count; i++) WH_TRY(prompt_read(s, field, i, &r->prompts[i]));
     return WH_OK;
 }
@@ -216,15 +255,14 @@ static wh_status read_fields(request *r, const service *s, json_t *body) {
     json_t *stream_options = fields_get(&f, "stream_options");
     json_t *prompts = fields_get(&f, prompt_field(r));
     if (!prompts) fields_fail(&f, WH_INVALID, prompt_field(r), "is missing");
-    json_t *variables = r->chat ? fields_get(&f, "chat_template_kwargs") : NULL;
-    if (variables && !json_is_object(variables))
-        fields_fail(&f, WH_INVALID, "chat_template_kwargs", "must be an object");
+    prompt_chat chat = {prompts};
+    if (r->chat) read_chat_fields(r, &f, &chat);
     WH_TRY(fields_finish(&f));
 
     WH_TRY(read_biases(r, s, biases));
     WH_TRY(read_stop_ids(r, s, stop_ids));
     WH_TRY(read_stream_options(r, stream_options));
-    return read_prompts(r, s, prompts, variables);
+    return read_prompts(r, s, prompts, &chat);
 }
 
 static wh_status parse(request *r, const service *s, const char *text, size_t length) {
@@ -244,7 +282,6 @@ wh_request_desc request_describe(const request *r, const service *s, int index) 
     wh_request_desc desc = r->common;
     desc.prompt.tokens = r->prompts[index].ids;
     desc.prompt.count = (int)r->prompts[index].count;
-    desc.chat_reply = r->chat;
     if (!r->has_seed) desc.sampling.seed += index;
     int room = wh_engine_get_info(s->engine)->context - desc.prompt.count;
     if (!r->chat) room = (int)wh_min(room, DEFAULT_COMPLETION_TOKENS);
@@ -259,11 +296,8 @@ static wh_status check_fit(const request *r, const service *s) {
     for (int i = 0; i < r->prompt_count; i++) {
         wh_request_desc desc = request_describe(r, s, i);
         if ((int64_t)desc.prompt.count + desc.max_tokens > context)
-            return WH_FAIL(WH_FULL,
-                           "'%s' has %d tokens and the answer may have %d, but this server's "
-                           "maximum context length is %d tokens; shorten the prompt or lower "
-                           "max_tokens",
-                           prompt_field(r), desc.prompt.count, desc.max_tokens, context);
+            return prompt_fail_context(s, "'%s' has %d tokens and the answer may have %d",
+                                       prompt_field(r), desc.prompt.count, desc.max_tokens);
         WH_TRY(wh_engine_check(s->engine, &desc));
         int64_t tokens = desc.max_tokens + (r->echo ? desc.prompt.count : 0);
         if (desc.logprobs) logprobs += tokens * desc.choices * (1 + desc.top_logprobs);

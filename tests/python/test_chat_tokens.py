@@ -138,7 +138,7 @@ HANDLINGS = [
     "{{ (a + b)|tojson }}{{ [a + b] }}{{ {a + b: 1}|first }}",
     "{% set both %}{{ a }}{{ b }}{% endset %}{% macro m(x) %}{{ x }}{% endmacro %}{{ m(both) }}",
     "{{ strftime_now(a + b) }}",
-    "{{ messages[0].name }}{{ extra }}{{ extra|tojson }}{{ extra|first }}",
+    "{{ a }}{{ messages[0].name }}{{ extra }}{{ extra|tojson }}{{ extra|first }}",
     "<{{ (a + b)[1:] }} {{ (a + b)[:-1] }}>",
 ]
 
@@ -176,7 +176,7 @@ def test_threads_share_a_template(engine):
     assert texts == [f"ab{i}" * 500 for i in range(200)]
 
 
-SHOWS = "{{ bos_token }}{{ image_token }}\n"
+SHOWS = "{{ bos_token }}{{ image_token }}{{ messages[0].content }}\n"
 TOKENS = {
     "bos_token": {"content": "<b>"},
     "add_bos_token": True,

@@ -172,7 +172,7 @@ static wh_value strftime_now(const wh_call *c) {
     size_t length = localtime_r(&seconds, &local) ? strftime(date, sizeof date, text, &local) : 0;
     if (!length && *text) wh_job_fail(c->job, WH_INVALID, "strftime_now cannot write this date");
     wh_letter mark = 0;
-    for (size_t i = 0; i < format.length; i++) mark |= format.letters[i] & QUOTED;
+    for (size_t i = 0; i < format.length; i++) mark |= format.letters[i] & MARKS;
     wh_span written = {date, length};
     return wh_string(c->job, wh_span_slice(written, 0, wh_utf8_valid_length(written)), mark);
 }

@@ -57,7 +57,7 @@ static void put_escaped(printer *p, wh_letter letter, char quote) {
     else if (above < 0) snprintf(text, sizeof text, "\\u%04x", code);
     else if (!p->json) snprintf(text, sizeof text, "\\U%08x", code);
     else snprintf(text, sizeof text, "\\u%x\\u%x", 0xD800 + above / 1024, 0xDC00 + above % 1024);
-    if (*text) put(p, text, letter & QUOTED);
+    if (*text) put(p, text, letter & MARKS);
     else put_letter(p, letter);
 }
 

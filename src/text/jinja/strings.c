@@ -139,7 +139,7 @@ static wh_value change_case(const wh_call *c) {
         if (!raised) code = utf8proc_tolower(code);
         else if (style == UPPER || style == TITLE_FILTER) code = utf8proc_toupper(code);
         else code = utf8proc_totitle(code);
-        letters[i] = code | (string.letters[i] & QUOTED);
+        letters[i] = code | (string.letters[i] & MARKS);
     }
     return made;
 }

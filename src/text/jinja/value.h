@@ -8,12 +8,14 @@
 #include "text/jinja/job.h"
 #include "text/stream.h"
 
-/* A character, with QUOTED set if it came from the conversation. The mark travels with it through
- * every slice and join, and comparisons ignore it. */
+/* A character and its marks, which travel with it through every slice and join. Comparisons ignore
+ * them. */
 typedef uint32_t wh_letter;
-#define QUOTED ((wh_letter)1 << 31)
+#define QUOTED ((wh_letter)1 << 31)   /* it came from the conversation */
+#define QUESTION ((wh_letter)1 << 30) /* it came from the user's last message */
+#define MARKS (QUOTED | QUESTION)
 
-static inline int32_t wh_code(wh_letter letter) { return (int32_t)(letter & ~QUOTED); }
+static inline int32_t wh_code(wh_letter letter) { return (int32_t)(letter & ~MARKS); }
 
 /* One bit each, so that a set of kinds is a mask. */
 typedef enum wh_kind {
@@ -95,7 +97,7 @@ wh_value wh_dict_get(wh_job *job, wh_value dict, wh_value key);
 /* Only for a dict that has no copies yet. */
 void wh_dict_set(wh_job *job, wh_value *dict, wh_value key, wh_value value);
 
-/* From valid UTF-8. mark is QUOTED or 0. */
+/* From valid UTF-8. Each letter gets `mark`. */
 wh_value wh_string(wh_job *job, wh_span text, wh_letter mark);
 wh_value wh_word(wh_job *job, const char *text);
 /* As UTF-8, with a NUL after it. */
