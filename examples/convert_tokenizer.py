@@ -7,6 +7,7 @@ import argparse
 import json
 from pathlib import Path
 
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
@@ -72,6 +73,11 @@ def main() -> None:
             file.write(tokenizer.to_str())
     except OSError as error:
         raise SystemExit(error) from None
+    except DecodeError:
+        raise SystemExit(
+            f"{folder / 'tokenizer.model'} is not a SentencePiece model. If it is tiktoken's, as "
+            "GLM-4's is, use the model's -hf checkpoint, which has a tokenizer.json"
+        ) from None
 
 
 if __name__ == "__main__":

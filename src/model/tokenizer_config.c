@@ -119,7 +119,7 @@ static wh_status read_extras(wh_tokenizer_config *c, const wh_config *map) {
     return settled ? WH_OK : read_extra(c, map, older);
 }
 
-/* `map` is special_tokens_map.json if it counts, and then it has the last word. */
+/* `map` is special_tokens_map.json if it counts. It has the last word on the standard names. */
 static wh_status read_special_tokens(wh_tokenizer_config *c, const wh_config *map) {
     for (const char *const *name = standard_names; *name; name++)
         WH_TRY(name_token(c, *name, NULL));
@@ -128,8 +128,11 @@ static wh_status read_special_tokens(wh_tokenizer_config *c, const wh_config *ma
     wh_status status = read_named(c, &defaults);
     wh_config_close(&defaults);
     WH_TRY(status);
-    WH_TRY(read_named(c, &c->file));
     WH_TRY(read_named(c, map));
+    WH_TRY(read_named(c, &c->file));
+    for (const char *const *name = standard_names; *name; name++)
+        if (wh_config_has(map, *name))
+            WH_TRY(name_token(c, *name, json_object_get(map->object, *name)));
     const char *name;
     json_t *token;
     json_object_foreach(c->named, name, token) {

@@ -49,8 +49,7 @@ static wh_status append(merger *m, const json_t *token) {
         json_pack("{sO sb sb sb sb sb}", "content", wh_token_content(token), "single_word",
                   flag(token, "single_word"), "lstrip", flag(token, "lstrip"), "rstrip",
                   flag(token, "rstrip"), "normalized", normalized, "special", special);
-    WH_TRY(check_memory(json_array_append_new(m->list, entry)));
-    return include(m->listed, token);
+    return check_memory(json_array_append_new(m->list, entry));
 }
 
 /* ---- Numbered tokens ---- */
@@ -141,10 +140,10 @@ static wh_status merge(merger *m) {
     const char *name;
     size_t i;
     json_t *token;
-    json_array_foreach(m->list, i, token) WH_TRY(include(m->listed, token));
     json_object_foreach(c->named, name, token) WH_TRY(include(m->named, token));
     json_array_foreach(c->extra, i, token) WH_TRY(include(m->extra, token));
     WH_TRY(append_numbered(m));
+    json_array_foreach(m->list, i, token) WH_TRY(include(m->listed, token));
     json_object_foreach(c->named, name, token) {
         if (!holds(m->listed, token)) WH_TRY(append(m, token));
     }

@@ -59,7 +59,12 @@ static wh_status collect(loader *l, json_t *entry) {
     if (content.length > MAX_TOKEN_BYTES)
         return WH_FAIL(WH_UNSUPPORTED, "an added token has %zu bytes; the limit is %d",
                        content.length, MAX_TOKEN_BYTES);
-    if (content.length && json_object_setn(l->by_content, content.data, content.length, entry))
+    if (!content.length) return WH_OK;
+    /* A token that is listed again takes the new flags, but stays special. */
+    const json_t *earlier = json_object_getn(l->by_content, content.data, content.length);
+    bool special = json_is_true(json_object_get(earlier, "special"));
+    if ((special && json_object_set(entry, "special", json_true())) ||
+        json_object_setn(l->by_content, content.data, content.length, entry))
         return WH_FAIL(WH_NO_MEMORY, "out of memory for the added tokens");
     return WH_OK;
 }

@@ -1,7 +1,7 @@
 """Logits through the public C interface of writehead/model.h."""
 
 from contextlib import ExitStack
-from ctypes import Structure, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, Structure, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 
 import torch
 from tiny_models import VOCABULARY, load_reference, reference_logits
@@ -17,6 +17,24 @@ class ModelDesc(Structure):
         ("identify", c_bool),
         ("load_progress", c_void_p),
     ]
+
+
+class ModelInfo(Structure):
+    """The fields up to the stop ids."""
+
+    _fields_ = [
+        ("family", c_char_p),
+        ("sizes", c_int * 7),
+        ("start_id", c_int),
+        ("stop_ids", POINTER(c_int)),
+        ("stop_count", c_int),
+    ]
+
+
+def stop_ids(engine, model):
+    engine.wh_model_get_info.restype = POINTER(ModelInfo)
+    info = engine.wh_model_get_info(model).contents
+    return info.stop_ids[: info.stop_count]
 
 
 class Batch(Structure):

@@ -18,10 +18,14 @@ class TokenizerError(Exception):
 
 
 class Tokenizer:
-    def __init__(self, engine, path):
+    def __init__(self, engine, path=None, model=None):
+        """From the path of a tokenizer.json, or else the handle of a model."""
         self.engine = engine
         self.handle = c_void_p()
-        self.check(engine.wh_tokenizer_open(bytes(path), byref(self.handle)))
+        if path:
+            self.check(engine.wh_tokenizer_open(bytes(path), byref(self.handle)))
+        else:
+            self.check(engine.wh_model_open_tokenizer(model, byref(self.handle)))
         weakref.finalize(self, engine.wh_tokenizer_destroy, self.handle)
 
     def check(self, status):
