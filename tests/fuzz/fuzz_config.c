@@ -1,6 +1,8 @@
 /* The input is a config.json. It is planned, opened and, if it suits the rig's weights, run. */
 #include <math.h>
 
+#include "engine/answer_text.h"
+#include "engine/sampler.h"
 #include "fuzz.h"
 #include "planner/speed.h"
 
@@ -58,15 +60,24 @@ static void forward(const wh_model *model) {
     wh_cache_destroy(cache);
 }
 
+/* With no generation_config.json, the generation settings are config.json's. */
+static void describe_request(wh_model *model) {
+    wh_request_desc request;
+    if (!ACCEPTS(wh_model_describe_request(model, &request))) return;
+    CHECK(wh_sampling_check(&request.sampling, RIG_VOCABULARY) == WH_OK);
+    CHECK(wh_check_stop_strings(&request) == WH_OK);
+}
+
 static bool run(wh_span bytes, json_t *document) {
     (void)document;
     scratch_write("config.json", bytes.data, bytes.length);
     if (!plan()) return false;
     wh_model *model;
     if (!ACCEPTS(wh_model_open(&(wh_model_desc){"."}, &model))) return true;
-    if (wh_model_get_info(model)->vocabulary == RIG_VOCABULARY &&
-        ACCEPTS(wh_model_load(model, 0, 1)))
-        forward(model);
+    if (wh_model_get_info(model)->vocabulary == RIG_VOCABULARY) {
+        describe_request(model);
+        if (ACCEPTS(wh_model_load(model, 0, 1))) forward(model);
+    }
     wh_model_destroy(model);
     return true;
 }

@@ -1,6 +1,8 @@
-/* The input is a tokenizer.json. The strings of its list "texts" are encoded and decoded. */
+/* The input is a tokenizer.json. The strings of its list "texts" are encoded and decoded.
+ * If it has an object "files", it is opened as a checkpoint's, beside those files. */
 #include <stdlib.h>
 
+#include "base/sizes.h"
 #include "checkpoint/json_file.h"
 #include "fuzz.h"
 #include "text/tokenizer.h"
@@ -74,11 +76,36 @@ static void compare_readers(wh_span bytes) {
     json_decref(whole);
 }
 
+static bool open_in_checkpoint(const json_t *files, wh_tokenizer **tokenizer) {
+    const char *names[] = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"};
+    for (size_t i = 0; i < WH_COUNT(names); i++) {
+        const json_t *content = json_object_get(files, names[i]);
+        if (content) CHECK(json_dump_file(content, names[i], JSON_ENCODE_ANY) == 0);
+        else remove(names[i]);
+    }
+    /* A family whose checkpoints choose their tokenizer's class. */
+    scratch_write_text("config.json",
+                       "{\"model_type\": \"llama\", \"vocab_size\": 270, \"hidden_size\": 32, "
+                       "\"intermediate_size\": 16, \"num_hidden_layers\": 2, "
+                       "\"num_attention_heads\": 4}");
+    wh_model *model;
+    CHECK(wh_model_open(&(wh_model_desc){"."}, &model) == WH_OK);
+    bool opened = ACCEPTS(wh_model_open_tokenizer(model, tokenizer));
+    const wh_model_info *info = wh_model_get_info(model);
+    for (int i = 0; i < info->stop_count; i++)
+        CHECK(info->stop_ids[i] >= 0 && info->stop_ids[i] < info->vocabulary);
+    wh_model_destroy(model);
+    return opened;
+}
+
 static bool run(wh_span bytes, json_t *document) {
     scratch_write("tokenizer.json", bytes.data, bytes.length);
     if (!document || bytes.length % 4 == 0) compare_readers(bytes);
     wh_tokenizer *tokenizer;
-    if (!ACCEPTS(wh_tokenizer_open("tokenizer.json", &tokenizer))) return false;
+    const json_t *files = json_object_get(document, "files");
+    if (files ? !open_in_checkpoint(files, &tokenizer)
+              : !ACCEPTS(wh_tokenizer_open("tokenizer.json", &tokenizer)))
+        return false;
     size_t index;
     json_t *text;
     json_array_foreach(json_object_get(document, "texts"), index, text) {

@@ -41,7 +41,10 @@ def answers(server, **fields):
     """The text of each endpoint."""
     fields = {"max_tokens": 24, "seed": 1} | fields
     chat = {"messages": [{"role": "user", "content": PROMPT}]}
-    replies = server.fetch(COMPLETIONS, fields | {"prompt": PROMPT}), server.fetch(CHAT, fields | chat)
+    replies = (
+        server.fetch(COMPLETIONS, fields | {"prompt": PROMPT}),
+        server.fetch(CHAT, fields | chat),
+    )
     completion, reply = (json.loads(body)["choices"][0] for _, _, body in replies)
     return [completion["text"], reply["message"]["content"]]
 
@@ -81,7 +84,12 @@ def name_end_token(folder, place, text, token):
         write(folder, place, eos_token=text)
 
 
-TOKENIZER_PLACES = "tokenizer_config", "special_tokens_map", "map_beside_decoder", "config_beside_map"
+TOKENIZER_PLACES = (
+    "tokenizer_config",
+    "special_tokens_map",
+    "map_beside_decoder",
+    "config_beside_map",
+)
 
 
 @pytest.mark.parametrize("place", ["config", "text_config", *TOKENIZER_PLACES])
@@ -138,7 +146,9 @@ def test_an_old_config_json_counts_only_without_generation_config_json(program, 
     edit_json(model / "config.json", do_sample=True, top_k=2)
     for top_k in 0, 2:
         with Server(program.path, model) as server:
-            assert answers(server) == answers(server, top_k=top_k) != answers(server, top_k=2 - top_k)
+            assert (
+                answers(server) == answers(server, top_k=top_k) != answers(server, top_k=2 - top_k)
+            )
         (model / "generation_config.json").unlink(missing_ok=True)
 
 

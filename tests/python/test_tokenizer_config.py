@@ -177,7 +177,9 @@ def test_add_prefix_space_where_the_class_reads_it(engine, tmp_path, family, nam
     texts = [text for text in texts if "<s>" not in text and "</s>" not in text]
     if name == "LlamaTokenizerFast":
         config |= {"bos_token": None, "eos_token": None, "unk_token": None}
-    assert_as_transformers(engine, save(tmp_path, tokenizer, family, tokenizer_config=config), texts)
+    assert_as_transformers(
+        engine, save(tmp_path, tokenizer, family, tokenizer_config=config), texts
+    )
 
 
 def test_add_prefix_space_in_qwen2(engine, tmp_path):
@@ -231,7 +233,10 @@ def test_fix_mistral_regex(engine, tmp_path):
 
 
 def opening_with(token):
-    single = [{"SpecialToken": {"id": "<a>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    single = [
+        {"SpecialToken": {"id": "<a>", "type_id": 0}},
+        {"Sequence": {"id": "A", "type_id": 0}},
+    ]
     special = {"<a>": {"id": "<a>", "ids": [token], "tokens": ["<a>"]}}
     return {"type": "TemplateProcessing", "single": single, "pair": [], "special_tokens": special}
 
