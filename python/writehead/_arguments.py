@@ -35,6 +35,10 @@ def factor(name: str, value: Any) -> float:
     if not isinstance(value, float):
         if getattr(value, "requires_grad", False):
             raise NotImplementedError(f"{name} requires grad, but attention has none for it")
+        if hasattr(value, "requires_grad"):
+            from writehead._tensors import refuse_tangents
+
+            refuse_tangents(name, [value])
         if not hasattr(value, "__float__"):
             raise TypeError(f"{name} is {value!r}; it must be a number")
     # One that is too small for a C float must not become 0, which C takes for the default.

@@ -74,6 +74,10 @@ class Arrays(ABC):
         """Makes a C call that works on the arrays' device."""
         return function(*arguments)
 
+    def vector(self, values: Any) -> Any:
+        """An option with a number for each head, in a form that keeps its entries' gradients."""
+        return values
+
     def operator(self, inputs: Sequence[Any]) -> Callable[..., Any] | None:
         """The form of attention to call instead of C, if the library must see this call."""
         return None

@@ -103,6 +103,8 @@ def attention(
     arrays = arrays_of("q", q)
     if scale is not None or softcap is not None:
         q, scale, softcap = check_factors(q, scale, softcap)
+    if alibi_slopes is not None or sinks is not None:
+        alibi_slopes, sinks = arrays.vector(alibi_slopes), arrays.vector(sinks)
     options = Options(
         mask,
         alibi_slopes,

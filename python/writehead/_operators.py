@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from writehead._arrays import arrays_of
 from writehead._call import Call, Options, lse_strides, row_strides
-from writehead._tensors import AUTOGRAD, DIRECT, TORCH, check_tensor, route
+from writehead._tensors import AUTOGRAD, DIRECT, TORCH, check_tensor, refuse_tangents, route, scalar, stacked
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? alibi_slopes, Tensor? sinks, "
@@ -126,6 +126,31 @@ _dispatch_backward = _with_gradient(
 )
 
 
+def _zero_or_refusal(bias: Tensor, is_backward: bool) -> Tensor:
+    if is_backward:
+        raise NotImplementedError(
+            "writehead has no gradient for a position bias or a mask, and this backward pass needs "
+            "one: freeze what it is computed from, or train with another attn_implementation"
+        )
+    return bias.new_zeros(())
+
+
+_untrained = torch.library.custom_op("writehead::untrained", _zero_or_refusal, mutates_args=())
+_untrained.register_fake(lambda bias, is_backward: bias.new_empty(()))
+_dispatch_untrained = _with_gradient(
+    _untrained,
+    lambda ctx, inputs, output: None,
+    lambda ctx, d_zero: (_untrained(d_zero, True), None),
+)
+
+
+def untrained(bias: Tensor) -> Tensor:
+    """A 0 to add to a result that was computed from bias.detach(). A backward pass then raises if
+    it needs the gradient of the bias. It is an operator so that a compiled graph does so too."""
+    zero: Tensor = _dispatch_untrained(bias[..., :0].sum(), False)
+    return zero
+
+
 class _Eager(torch.autograd.Function):
     """The operator without the dispatcher. Autograd spends time on each input and output, so it is
     shown only those that may have a gradient."""
@@ -141,14 +166,10 @@ class _Eager(torch.autograd.Function):
         return *_gradients(ctx, d_out, d_lse), None, None
 
 
-def _refuse_tangents(inputs: Sequence[Any]) -> None:
-    """PyTorch would drop them silently."""
-    unpack: Any = forward_ad.unpack_dual
-    if any(x is not None and unpack(x).tangent is not None for x in inputs):
-        raise NotImplementedError("writehead.attention has no forward-mode derivative")
-
-
 def _as_tensor(x: Any, dtype: torch.dtype | None = None) -> Tensor:
+    if isinstance(x, torch.SymInt):
+        return scalar(x)
+    x = x if isinstance(x, Tensor) else stacked(x)
     return x if isinstance(x, Tensor) else torch.tensor(x, dtype=dtype, device="cpu")
 
 
@@ -184,8 +205,10 @@ def attention(way: int, q: Tensor, k: Tensor, v: Tensor, options: Options, with_
     options = _with_tensors(options)
     if way == AUTOGRAD:
         return _Eager.apply(q, k, v, options.sinks, options, with_lse)
+    if isinstance(options.window, Tensor) and torch.jit.is_tracing():
+        raise NotImplementedError("torch.jit.trace would fix a window that comes from a length")
     inputs = check_tensor("q", q), check_tensor("k", k), check_tensor("v", v), *options
     if forward_ad._current_level >= 0:
-        _refuse_tangents(inputs[:_TENSOR_INPUTS])
+        refuse_tangents("writehead.attention", inputs[:_TENSOR_INPUTS])
     out, lse = _dispatch_forward(*inputs)
     return (out, lse) if with_lse else out

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor as Tensor
 from torch._C import (
     _are_functorch_transforms_active,
+    _get_dispatch_mode,
     _is_any_autocast_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
+    _TorchDispatchModeKey,
 )
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
-from torch.nn import Parameter
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn import Parameter, ParameterList
 
 from writehead import _abi
 from writehead._arrays import Allocated, Arrays, Borrowed, Result, Shape, refuse_type
@@ -25,6 +27,8 @@ TYPES = {
     torch.bfloat16: _abi.BF16,
     torch.bool: _abi.BOOL,
 }
+_NUMBERS = frozenset((float, int))
+_PROXY = _TorchDispatchModeKey.PROXY  # make_fx's mode
 
 
 def check_tensor(name: str, x: Any) -> Tensor:
@@ -43,6 +47,11 @@ def _check_subclass(name: str, x: Any) -> None:
 def _check_storage(name: str, x: Tensor) -> None:
     if x.numel() and not x.untyped_storage().nbytes():
         raise ValueError(f"{name} has no memory: its storage was freed, as by resize_(0)")
+
+
+def is_recording() -> bool:
+    """Whether this call may become a graph, to be run at other lengths."""
+    return is_compiling() or _is_tracing() or _len_torch_dispatch_stack() > 0
 
 
 DIRECT, AUTOGRAD, DISPATCHER = range(3)
@@ -69,6 +78,30 @@ def route(inputs: Sequence[Any]) -> int:
         elif isinstance(x, Tensor):
             return DISPATCHER
     return AUTOGRAD if is_trained and torch.is_grad_enabled() else DIRECT
+
+
+def scalar(x: Any) -> Tensor:
+    """torch.tensor would fix a symbolic length at its present value."""
+    return x.cpu().squeeze() if isinstance(x, Tensor) else torch.full((), x, device="cpu")
+
+
+def stacked(values: Any) -> Any:
+    """A sequence that holds tensors or symbolic lengths as one tensor, so that autograd and tracers
+    see its entries. Anything else is left as it is."""
+    if not isinstance(values, (list, tuple, Sequence, ParameterList)):
+        return values
+    if _NUMBERS.issuperset(map(type, values)):
+        return values
+    if not any(isinstance(x, (Tensor, torch.SymInt)) for x in values):
+        return values
+    return torch.stack([scalar(x) for x in values])
+
+
+def refuse_tangents(name: str, inputs: Sequence[Any]) -> None:
+    """PyTorch would drop them silently."""
+    unpack: Any = forward_ad.unpack_dual
+    if any(isinstance(x, Tensor) and unpack(x).tangent is not None for x in inputs):
+        raise NotImplementedError(f"{name} has no forward-mode derivative")
 
 
 class _NoGradient(torch.autograd.Function):
@@ -132,6 +165,13 @@ class TorchArrays(Arrays):
             raise refuse_type(name, made.dtype)
         return made, made.data_ptr(), kind
 
+    def vector(self, values: Any) -> Any:
+        if values is None or type(values) is Tensor:
+            return values
+        if not hasattr(values, "__getitem__") and hasattr(values, "__iter__"):
+            values = list(values)  # such as module.parameters()
+        return stacked(values)
+
     def operator(self, inputs: Sequence[Any]) -> Callable[..., Any] | None:
         way = route(inputs)
         if way == DIRECT and not _is_any_autocast_enabled():
@@ -145,11 +185,16 @@ class TorchArrays(Arrays):
         return threads if threads < _abi.MAX_THREADS else _abi.MAX_THREADS
 
     def run(self, name: str, function: Callable[[], Result], inputs: Sequence[Any]) -> Result:
-        if is_compiling():
+        if is_dynamo_compiling():
             # Traced code could free a tensor between the taking of its address and its use.
             return cast(Result, cast(Any, torch.compiler.disable)(self.run)(name, function, inputs))
+        if _is_tracing() or (_len_torch_dispatch_stack() and _get_dispatch_mode(_PROXY)):
+            raise NotImplementedError(f"{name} cannot be traced: the graph would leave it out")
+        if forward_ad._current_level >= 0:
+            refuse_tangents(name, [stacked(x) for x in inputs])
         if inputs and torch.is_grad_enabled():
-            trained = [x for x in inputs if x is not None and getattr(x, "requires_grad", False)]
+            given = [x if type(x) is Tensor else stacked(x) for x in inputs if x is not None]
+            trained = [x for x in given if getattr(x, "requires_grad", False)]
             if trained:
                 return cast(Result, cast(Any, _NoGradient).apply(name, function, *trained))
         return function()

@@ -10,7 +10,7 @@ import writehead._operators  # noqa: F401 - A saved torch.export program needs t
 from writehead._abi import MAX_HEADS
 from writehead._attention import Integers, attention
 from writehead._cache import KVCache
-from writehead._tensors import TORCH
+from writehead._tensors import TORCH, is_recording
 
 __all__ = ["MultiQueryAttention", "scaled_dot_product_attention"]
 
@@ -32,7 +32,9 @@ def scaled_dot_product_attention(
     """
     if dropout_p != 0:
         raise NotImplementedError(f"dropout_p is {dropout_p}, but writehead has no dropout")
-    offset = 0 if is_causal and query.shape[-2:-1] != key.shape[-2:-1] else None
+    offset = None  # With equal lengths that is the same as 0, and quicker.
+    if is_causal and (is_recording() or query.shape[-2:-1] != key.shape[-2:-1]):
+        offset = 0
     if type(attn_mask).__name__ == "CausalBias":  # It stands for a mask, and does not hold one.
         if is_causal:
             raise ValueError("is_causal cannot be combined with a CausalBias")
@@ -147,32 +149,43 @@ class MultiQueryAttention(nn.Module):
         cache: KVCache | None = None,
         layer: int = 0,
         counts: Integers | None = None,
+        return_lse: bool = False,
+        out_dtype: torch.dtype | None = None,
         **options: Any,
-    ) -> Tensor:
+    ) -> Any:
         """Maps [batch, tokens, d_model] to the same.
 
         Args:
             causal: by default, only with a cache.
             cache: gains x's keys and values in `layer`. There are no gradients through it.
             counts: [batch] lengths, if x is padded on the right.
+            return_lse: also return the attention's log-sum-exp, [batch, num_q_heads, tokens].
+            out_dtype: of the result.
             options: others of writehead.attention, such as mask and window.
         """
         if x.ndim != 3:
             raise ValueError(f"x has shape {tuple(x.shape)}; it must be [batch, tokens, d_model]")
+        if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
+            raise TypeError(f"out_dtype is {out_dtype!r}; it must be a torch.dtype")
         q = self.W_q(x).unflatten(2, (self.num_q_heads, self.d_k)).transpose(1, 2)
         k = self.W_k(x).unflatten(2, (self.kv_heads, self.d_k)).transpose(1, 2)
         v = self.W_v(x).unflatten(2, (self.kv_heads, self.d_k)).transpose(1, 2)
-        options |= {"causal": cache is not None if causal is None else causal}
+        options["causal"] = cache is not None if causal is None else causal
+        options["return_lse"] = return_lse
+        options.setdefault("query_counts", counts)
         if cache is None:
-            out = attention(q, k, v, query_counts=counts, key_counts=counts, **options)
+            options.setdefault("key_counts", counts)
+            result = attention(q, k, v, **options)
         else:
-            out = TORCH.run(
+            counts = options.pop("key_counts", counts)
+            result = TORCH.run(
                 "attention through a KVCache",
                 lambda: _step(cache, layer, q, k, v, counts, options),
                 (q, k, v),
             )
-        projected: Tensor = self.W_o(out.transpose(1, 2).flatten(2))
-        return projected
+        out = self.W_o((result[0] if return_lse else result).transpose(1, 2).flatten(2))
+        out = out if out_dtype is None else out.to(dtype=out_dtype)
+        return (out, result[1]) if return_lse else out
 
     def extra_repr(self) -> str:
         return f"num_q_heads={self.num_q_heads}, d_model={self.d_model}, kv_heads={self.kv_heads}"
@@ -184,8 +197,8 @@ def _step(
     """Appends and attends. If either fails, every layer goes back to before the step."""
     before = cache.lengths
     try:
-        cache.append(k, v, layer=layer, counts=counts)
-        return cache.attend(q, layer=layer, query_counts=counts, **options)
+        cache.append(k, v, layer=layer, counts=counts, threads=options.get("threads"))
+        return cache.attend(q, layer=layer, **options)
     except BaseException:
         cache.truncate(before or 0)
         raise

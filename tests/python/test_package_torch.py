@@ -218,3 +218,129 @@ def test_a_step_that_a_later_layer_refuses_is_taken_back_from_the_earlier_ones()
 def test_the_layer_refuses_heads_that_do_not_divide(sizes):
     with pytest.raises(ValueError, match="must divide"):
         MultiQueryAttention(*sizes)
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, q, k):
+        return self.function(q, k)
+
+
+def export(function, inputs, strict):
+    lengths = [{x.ndim - 2: torch.export.Dim(name)} for name, x in zip("qk", inputs, strict=True)]
+    program = torch.export.export(Function(function), inputs, dynamic_shapes=lengths, strict=strict)
+    return program.module()
+
+
+RECORDERS = {
+    "trace": torch.jit.trace,
+    "make_fx": lambda function, inputs: make_fx(function, tracing_mode="symbolic")(*inputs),
+    "export": lambda function, inputs: export(function, inputs, False),
+    "strict export": lambda function, inputs: export(function, inputs, True),
+}
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("leading", [(2, 3), (3,), (2, 2, 3)])
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_a_graph_of_the_drop_in_is_right_at_other_lengths(recorder, leading):
+    def inputs(*lengths):
+        return tuple(torch.randn(*leading, length, 8) for length in lengths)
+
+    torch.manual_seed(0)
+    record = RECORDERS[recorder]
+    graph = record(lambda q, k: scaled_dot_product_attention(q, k, k, is_causal=True), inputs(6, 6))
+    for q, k in inputs(6, 9), inputs(9, 4), inputs(1, 70):
+        assert error(graph(q, k), pytorch_attention(q, k, k, is_causal=True)) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("recorder", RECORDERS)
+def test_a_graph_keeps_options_that_come_from_lengths(recorder):
+    def attention(q, k):
+        keys = k.shape[2]
+        options = {"key_counts": [keys - 1, 2], "query_offsets": keys - 3}
+        return writehead.attention(q, k, k, causal=True, **options)
+
+    graph = RECORDERS[recorder](attention, tuple(random_qkv(queries=6, keys=7)[:2]))
+    q, k, _ = random_qkv(queries=4, keys=20)
+    assert torch.equal(graph(q, k), attention(q, k))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("record", [torch.jit.trace, lambda f, inputs: make_fx(f)(*inputs)])
+def test_what_a_graph_would_leave_out_cannot_be_traced(record):
+    q, k, v = random_qkv()
+    cache = writehead.KVCache(k.shape[1], k.shape[3])
+    cache.append(k, v)
+    for function in lambda q: cache.attend(q), lambda q: writehead.merge([(q, q[..., 0])])[0]:
+        with pytest.raises(NotImplementedError, match="cannot be traced"):
+            record(function, (q,))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_refuses_a_window_that_comes_from_a_length():
+    with pytest.raises(NotImplementedError, match="window"):
+        torch.jit.trace(lambda q: writehead.attention(q, q, q, window=q.shape[2]), random_qkv()[0])
+
+
+def parameters(shape=()):
+    return [torch.nn.Parameter(torch.full(shape, head / 4)) for head in range(6)]
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize("kind", [list, tuple, iter, torch.nn.ParameterList, lambda x: [0, *x[1:]]])
+def test_a_sequence_of_parameters_is_trained_or_refused_as_a_tensor_is(kind, shape):
+    q, k, v = random_qkv(kv_heads=6)
+    sinks = parameters(shape)
+    got = writehead.attention(q, k, v, sinks=kind(sinks))
+    column = torch.stack(sinks).view(6, 1, 1).expand(*q.shape[:3], 1)
+    want = torch.cat([q @ k.mT / 4, column], 3).softmax(3)[..., :-1] @ v
+    gradients = (torch.stack(torch.autograd.grad(x.sum(), sinks[1:])) for x in (got, want))
+    assert error(*gradients) < 1e-5
+    with pytest.raises(NotImplementedError, match="alibi_slopes requires grad"):
+        writehead.attention(q, k, v, alibi_slopes=kind(sinks))
+
+
+@pytest.mark.parametrize("name", ["sinks", "alibi_slopes"])
+def test_inference_does_not_detach_a_list_of_parameters(name):
+    q, k, v = random_qkv()
+    cache = writehead.KVCache(k.shape[1], k.shape[3])
+    cache.append(k, v)
+    options = {name: parameters()}
+    pages = {"page_table": [[0], [1]], "key_counts": [70, 70]}
+    for out in cache.attend(q, **options), writehead.attention(q, k, v, **pages, **options):
+        with pytest.raises(NotImplementedError, match="has no gradient"):
+            out.sum().backward()
+
+
+def test_no_tangent_is_dropped():
+    q, k, v = random_qkv()
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.tensor(0.5), torch.tensor(1.0))
+        for options in {"scale": dual}, {"softcap": dual}, {"sinks": [dual] * 6}:
+            with pytest.raises(NotImplementedError, match="forward-mode"):
+                writehead.attention(q, k, v, **options)
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            writehead.merge([(q * dual, q[..., 0])])
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_the_layer_takes_each_option_of_attention(is_cached):
+    torch.manual_seed(0)
+    layer, x = MultiQueryAttention(4, 32), torch.randn(2, 5, 32)
+
+    def run(**options):
+        return layer(x, causal=False, cache=layer.new_cache() if is_cached else None, **options)
+
+    out, lse = run(return_lse=True)
+    scores = torch.einsum("bqhd,bkd->bhqk", layer.W_q(x).view(2, 5, 4, 8), layer.W_k(x)) / 8**0.5
+    assert error(out, published_layer(layer.state_dict(), x, 4, 1)) < 1e-5
+    assert error(lse, scores.logsumexp(3)) < 1e-5
+    assert torch.equal(run(out_dtype=torch.bfloat16, threads=1), out.bfloat16())
+    assert torch.equal(run(query_counts=[5, 2], key_counts=[5, 2]), run(counts=[5, 2]))
+    shown = torch.arange(5) < torch.tensor([5, 2]).view(2, 1, 1, 1)
+    assert error(run(key_counts=[5, 2]), run(mask=shown)) < 1e-5
