@@ -74,6 +74,8 @@ class Call(Arguments):
     Every line here is paid by every call, and a small one takes C only a few microseconds.
     """
 
+    c_function = library.wh_attention  # what `forward` calls
+
     def __init__(self, arrays: Arrays, q: Any, options: Options) -> None:
         self.arrays, self.kept, self.options, self.q = arrays, [], options, q
         counts = options.query_counts
@@ -223,7 +225,7 @@ class Call(Arguments):
                 packed, lse_address = self.lse_for_c("lse", lse)
         extras = self.extras(lse_address)
         if self.batch:  # C takes 0 for 1.
-            function = library.wh_attention
+            function = self.c_function
             check(arrays.execute(function, self.desc, self.q_tensor, self.kv, out_tensor, extras))
         if real is not None:
             lse.swapaxes(1, 2)[real] = packed

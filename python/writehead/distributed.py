@@ -73,9 +73,9 @@ def attend(
 ) -> Any:
     """The same with this rank's keys in a cache, and with the options of KVCache.attend. Give an
     empty cache its `batch`."""
-    if options.get("window") is None:
-        options["window"] = cache.window(options.get("layer", 0))
-    return _across_ranks(partial(cache.attend, q), q, query_offsets, key_offsets, group, options)
+    has_window = cache.window(options.get("layer", 0)) is not None
+    local = partial(cache.attend, q)
+    return _across_ranks(local, q, query_offsets, key_offsets, group, options, has_window)
 
 
 def _rank_in(group: dist.ProcessGroup | None) -> int:
@@ -92,11 +92,14 @@ def _across_ranks(
     key_offsets: Any,
     group: dist.ProcessGroup | None,
     options: dict[str, Any],
+    has_window: bool = False,
 ) -> Any:
     if query_offsets is not None and key_offsets is not None:
         options["query_offsets"] = _differences(as_list(query_offsets), as_list(key_offsets))
-    elif options.get("causal") or any(
-        options.get(name) is not None for name in ("window", "alibi_slopes")
+    elif (
+        has_window
+        or options.get("causal")
+        or any(options.get(name) is not None for name in ("window", "alibi_slopes"))
     ):
         raise ValueError("causal, window and alibi_slopes need query_offsets and key_offsets")
     if _rank_in(group) != 0:
