@@ -128,6 +128,18 @@ def test_an_unusable_text_is_refused(uptrain, tmp_path, content, cause):
     assert list(tmp_path.iterdir()) == [tmp_path / "text"]
 
 
+def test_named_templates_are_kept_and_an_adapter_is_refused(folders, uptrain, tmp_path):
+    models = shutil.copytree(folders, tmp_path / "models")
+    template = "additional_chat_templates/tool_use.jinja"
+    (models / "converted" / template).parent.mkdir()
+    (models / "converted" / template).write_text("{{ messages }}")
+    uptrain("out", "--steps", 1, models=models)
+    assert (tmp_path / "out" / template).read_text() == "{{ messages }}"
+    (models / "converted/adapter_config.json").write_text("{}")
+    with pytest.raises(SystemExit, match="holds an adapter"):
+        uptrain("other", models=models)
+
+
 def test_nothing_is_overwritten(uptrain, tmp_path):
     (tmp_path / "out").mkdir()
     with pytest.raises(SystemExit, match="exists already"):

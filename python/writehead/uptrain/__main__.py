@@ -113,6 +113,8 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         if not (options.converted / "config.json").is_file():
             raise UptrainError(f"{options.converted} is not a folder from `writehead convert`")
+        if (options.converted / "adapter_config.json").exists():
+            raise UptrainError(f"{options.converted} holds an adapter; merge it into the weights")
         with Run(options.out, [Path(options.original), options.converted]) as run:
             result = uptrain(options, run)
     # transformers refuses a config or a tokenizer with a ValueError.

@@ -96,6 +96,11 @@ class Run:
             else:
                 shutil.copyfile(path, staged / path.name)
             sync(staged / path.name)
+        for name in "additional_chat_templates", "custom_generate":  # transformers reads these
+            if (source / name).is_dir():
+                shutil.copytree(source / name, staged / name, copy_function=shutil.copyfile)
+                for path in (*(staged / name).rglob("*"), staged / name):
+                    sync(path)
         sync(staged)
         self.refuse_existing()
         staged.rename(self.out)
