@@ -20,8 +20,8 @@ WH_API wh_status wh_chat_template_create(const char *source, size_t length, cons
                                          wh_chat_template **chat_template);
 WH_API void wh_chat_template_destroy(wh_chat_template *chat_template);
 
-/* The id of the template's eos_token, or a negative number. It ends a reply, also where the model's
- * stop_ids lack it. */
+/* The id of the template's eos_token, or a negative number. A checkpoint's is among its stop_ids.
+ */
 WH_API int32_t wh_chat_template_stop_id(const wh_chat_template *chat_template,
                                         const wh_tokenizer *tokenizer);
 

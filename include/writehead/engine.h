@@ -129,6 +129,10 @@ WH_API wh_status wh_engine_submit(wh_engine *engine, const wh_request_desc *desc
 WH_API wh_status wh_engine_submit_together(wh_engine *engine, const wh_request_desc *descs,
                                            int count, wh_request **requests);
 
+/* An answer's text leaves out the tokenizer's special tokens, but for think and tool tags. From
+ * this call on, the request's texts spell them all. */
+WH_API void wh_request_spell_control_tokens(wh_request *request);
+
 /* Cancels the request if it has not ended, gives its pages back, drops its unread events and frees
  * it. */
 WH_API void wh_request_release(wh_request *request);

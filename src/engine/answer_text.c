@@ -8,11 +8,18 @@
 #include "base/sizes.h"
 #include "text/utf8.h"
 
+/* What a byte of the spelled text is. */
+enum { SHOWN, HIDDEN_FIRST, HIDDEN_REST };
+
 struct wh_answer_text {
     const wh_request_desc *request;
+    const wh_tokenizer *tokenizer;
     wh_decoder *decoder;
     wh_list bytes; /* what the latest event has, and then what is held back */
     size_t given;
+    /* Stop strings are sought a second time, in the text with its hidden tokens spelled out. This
+     * is as much of its end as may start one, and the kind of each byte. */
+    wh_list spelled, kinds;
 };
 
 wh_status wh_check_stop_strings(const wh_request_desc *request) {
@@ -38,6 +45,7 @@ wh_status wh_answer_text_create(const wh_tokenizer *tokenizer, const wh_request_
     }
     if (!request->chat_reply) wh_decoder_continue(made->decoder);
     made->request = request;
+    made->tokenizer = tokenizer;
     *text = made;
     return WH_OK;
 }
@@ -46,23 +54,31 @@ void wh_answer_text_destroy(wh_answer_text *text) {
     if (!text) return;
     wh_decoder_destroy(text->decoder);
     free(text->bytes.data);
+    free(text->spelled.data);
+    free(text->kinds.data);
     free(text);
 }
 
-/* Both of these give the text's length if they find nothing. */
+/* ---- Finding stop strings ----
+ *
+ * Both searches give the text's length if they find nothing. With `kinds`, a match cannot start
+ * inside a hidden token, so "a" does not stop at <pad>. */
 
-static size_t find_stop(const wh_request_desc *request, wh_span text) {
-    size_t first = text.length;
+static size_t find_stop(const wh_request_desc *request, wh_span text, const char *kinds) {
+    const char *end = text.data + text.length, *first = end;
     for (int i = 0; i < request->stop_string_count; i++) {
-        const char *stop = request->stop_strings[i];
-        const char *found = memmem(text.data, text.length, stop, strlen(stop));
-        if (found) first = wh_min((int64_t)first, found - text.data);
+        const char *stop = request->stop_strings[i], *found = text.data;
+        while ((found = memmem(found, end - found, stop, strlen(stop))) && kinds &&
+               kinds[found - text.data] == HIDDEN_REST)
+            found++;
+        if (found && found < first) first = found;
     }
-    return first;
+    return first - text.data;
 }
 
-static size_t find_cut_stop(const wh_request_desc *request, wh_span text) {
+static size_t find_cut_stop(const wh_request_desc *request, wh_span text, const char *kinds) {
     for (size_t start = 0; start < text.length; start++) {
+        if (kinds && kinds[start] == HIDDEN_REST) continue;
         size_t length = text.length - start;
         for (int i = 0; i < request->stop_string_count; i++) {
             const char *stop = request->stop_strings[i];
@@ -74,28 +90,70 @@ static size_t find_cut_stop(const wh_request_desc *request, wh_span text) {
     return text.length;
 }
 
-static wh_status decode(wh_answer_text *text, const wh_event *event) {
-    const char *piece = "";
-    size_t length = 0;
-    if (event->finish != WH_FINISH_STOP_ID)
-        WH_TRY(wh_decoder_push(text->decoder, event->token.id, &piece, &length));
-    WH_TRY(wh_list_append(&text->bytes, piece, length));
-    if (!event->finish) return WH_OK;
-    wh_decoder_finish(text->decoder, &piece, &length);
-    return wh_list_append(&text->bytes, piece, length);
+static void drop_start(wh_list *list, size_t bytes) {
+    list->bytes -= bytes;
+    if (bytes) memmove(list->data, (char *)list->data + bytes, list->bytes);
 }
 
-wh_status wh_answer_text_push(wh_answer_text *text, wh_event *event) {
-    if (text->given) {
-        text->bytes.bytes -= text->given;
-        memmove(text->bytes.data, (char *)text->bytes.data + text->given, text->bytes.bytes);
+/* Cuts the spelled text down to what starts at `offset`, and gives no more than came before it. */
+static void hold_spelled(wh_answer_text *text, size_t offset) {
+    drop_start(&text->spelled, offset);
+    drop_start(&text->kinds, offset);
+    size_t before = text->bytes.bytes;
+    for (size_t i = 0; i < text->kinds.bytes; i++) before -= ((char *)text->kinds.data)[i] == SHOWN;
+    if (before < text->given) text->given = before;
+}
+
+static void apply_stops(wh_answer_text *text, wh_event *event) {
+    const wh_request_desc *request = text->request;
+    wh_span shown = wh_list_span(&text->bytes), spelled = wh_list_span(&text->spelled);
+    text->given = find_stop(request, shown, NULL);
+    size_t offset = find_stop(request, spelled, text->kinds.data);
+    if (text->given < shown.length || offset < spelled.length)
+        event->finish = WH_FINISH_STOP_STRING;
+    if (!event->finish) {
+        text->given = find_cut_stop(request, shown, NULL);
+        offset = find_cut_stop(request, spelled, text->kinds.data);
     }
-    WH_TRY(decode(text, event));
-    wh_span pending = wh_list_span(&text->bytes);
-    text->given = find_stop(text->request, pending);
-    if (text->given < pending.length) event->finish = WH_FINISH_STOP_STRING;
-    if (!event->finish) text->given = find_cut_stop(text->request, pending);
-    event->text = pending.data;
+    hold_spelled(text, offset);
+}
+
+/* ---- Decoding ---- */
+
+static wh_status append(wh_answer_text *text, wh_span piece, bool hidden) {
+    WH_TRY(wh_list_append(&text->bytes, piece.data, hidden ? 0 : piece.length));
+    if (!text->request->stop_string_count) return WH_OK;
+    WH_TRY(wh_list_reserve(&text->kinds, piece.length));
+    WH_TRY(wh_list_append(&text->spelled, piece.data, piece.length));
+    for (size_t i = 0; i < piece.length; i++)
+        ((char *)text->kinds.data)[text->kinds.bytes++] = !hidden ? SHOWN
+                                                          : i     ? HIDDEN_REST
+                                                                  : HIDDEN_FIRST;
+    return WH_OK;
+}
+
+/* As in `tokenizers`, the decoder never sees a hidden token, so a character may span one. */
+static wh_status decode(wh_answer_text *text, bool hide_control, const wh_event *event) {
+    int32_t id = event->token.id;
+    wh_span piece = {"", 0};
+    bool hidden = false;
+    if (event->finish != WH_FINISH_STOP_ID) {
+        hidden = hide_control && wh_is_control_token(text->tokenizer, id);
+        if (hidden) piece.data = wh_tokenizer_bytes(text->tokenizer, id, &piece.length);
+        else WH_TRY(wh_decoder_push(text->decoder, id, &piece.data, &piece.length));
+    }
+    WH_TRY(append(text, piece, hidden));
+    if (!event->finish) return WH_OK;
+    wh_decoder_finish(text->decoder, &piece.data, &piece.length);
+    return append(text, piece, false);
+}
+
+wh_status wh_answer_text_push(wh_answer_text *text, bool hide_control, wh_event *event) {
+    drop_start(&text->bytes, text->given);
+    WH_TRY(decode(text, hide_control, event));
+    text->given = text->bytes.bytes;
+    if (text->request->stop_string_count) apply_stops(text, event);
+    event->text = text->bytes.data;
     event->text_bytes = text->given;
     return WH_OK;
 }

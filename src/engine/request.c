@@ -198,6 +198,8 @@ wh_status wh_engine_submit(wh_engine *engine, const wh_request_desc *desc, wh_re
     return wh_engine_submit_together(engine, desc, 1, request);
 }
 
+void wh_request_spell_control_tokens(wh_request *request) { request->spells_control_tokens = true; }
+
 /* ---- Pausing and ending ---- */
 
 void wh_request_pause(wh_request *request, bool paused) {

@@ -52,7 +52,7 @@ struct wh_request {
     int scored;    /* the prompt's first token whose logprob is still owed, or its count */
     int reused;    /* the fewest of the prompt's tokens that any of its starts has found */
     int answering; /* the choices that have not finished */
-    bool prompt_done, paused, ended;
+    bool spells_control_tokens, prompt_done, paused, ended;
     wh_status status;
     char *error; /* NULL unless it failed and there was memory to say why */
     wh_choice choices[];

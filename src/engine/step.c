@@ -198,7 +198,8 @@ static wh_status add_token(wh_engine *engine, wh_choice *choice, wh_event event)
     if (choice->token_count == 0) WH_TRY(wh_choice_begin(choice));
     WH_TRY(wh_choice_append(choice, &event.token.id, 1));
     event.finish = finish_of(choice, event.token.id);
-    if (choice->text) WH_TRY(wh_answer_text_push(choice->text, &event));
+    if (choice->text)
+        WH_TRY(wh_answer_text_push(choice->text, !choice->request->spells_control_tokens, &event));
     engine->events[engine->event_count++] = event;
     engine->stats.generated_tokens++;
     choice->request->usage.generated_tokens++;

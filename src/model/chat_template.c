@@ -1,43 +1,13 @@
-/* Finds a checkpoint's chat template and its special tokens, where transformers looks for them. */
+/* Finds a checkpoint's chat template, where transformers looks for it. */
 #include "text/chat_template.h"
 
 #include <strings.h>
 
-#include "checkpoint/config.h"
 #include "checkpoint/files.h"
 #include "checkpoint/json_file.h"
 #include "model/model.h"
+#include "model/tokenizer_config.h"
 #include "text/fields.h"
-
-/* A file that does not exist reads as one with no keys. */
-static wh_status read_optional(wh_checkpoint *checkpoint, const char *file, wh_config *config) {
-    wh_status status = wh_config_read(checkpoint, file, config);
-    return status == WH_NOT_FOUND ? WH_OK : status;
-}
-
-/* Each is a string, or an object whose content is. */
-static wh_status copy_tokens(json_t *object, json_t *tokens) {
-    const char *key;
-    json_t *value;
-    json_object_foreach(object, key, value) {
-        json_t *text = json_is_object(value) ? json_object_get(value, "content") : value;
-        if (wh_text_ends_with(key, "_token") && json_is_string(text) &&
-            json_object_set(tokens, key, text))
-            return WH_FAIL(WH_NO_MEMORY, "out of memory for the special tokens");
-    }
-    return WH_OK;
-}
-
-static wh_status read_tokens(wh_checkpoint *checkpoint, const wh_config *config, json_t *tokens) {
-    WH_TRY(copy_tokens(config->object, tokens));
-    WH_TRY(copy_tokens(json_object_get(config->object, "extra_special_tokens"), tokens));
-    if (wh_config_get(config, "added_tokens_decoder")) return WH_OK;
-    wh_config older = {0};
-    wh_status status = read_optional(checkpoint, "special_tokens_map.json", &older);
-    if (status == WH_OK) status = copy_tokens(older.object, tokens);
-    wh_config_close(&older);
-    return status;
-}
 
 static wh_status compile(const char *path, wh_span source, json_t *tokens,
                          wh_chat_template **made) {
@@ -107,14 +77,8 @@ wh_status wh_model_open_chat_template(wh_model *model, const char *path,
                                       wh_chat_template **chat_template) {
     WH_REQUIRE(model);
     WH_REQUIRE(chat_template);
-    wh_config config = {0};
-    json_t *tokens = json_object();
-    wh_status status = read_optional(model->checkpoint, "tokenizer_config.json", &config);
-    if (status == WH_OK) status = read_tokens(model->checkpoint, &config, tokens);
-    if (status == WH_OK)
-        status = path ? open_file(path, tokens, chat_template)
-                      : open_own(model->checkpoint, &config, tokens, chat_template);
-    json_decref(tokens);
-    wh_config_close(&config);
-    return status;
+    const wh_tokenizer_config *config;
+    WH_TRY(wh_model_get_tokenizer_config(model, &config));
+    return path ? open_file(path, config->constants, chat_template)
+                : open_own(model->checkpoint, &config->file, config->constants, chat_template);
 }

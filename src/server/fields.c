@@ -44,11 +44,13 @@ json_t *fields_get(fields *f, const char *name) {
     return value;
 }
 
-bool fields_flag(fields *f, const char *name) {
+bool fields_flag_or(fields *f, const char *name, bool fallback) {
     json_t *value = fields_get(f, name);
     if (value && !json_is_boolean(value)) fields_fail(f, WH_INVALID, name, "must be true or false");
-    return json_is_true(value);
+    return value ? json_is_true(value) : fallback;
 }
+
+bool fields_flag(fields *f, const char *name) { return fields_flag_or(f, name, false); }
 
 int64_t fields_integer(fields *f, const char *name, int64_t fallback, int64_t low, int64_t high) {
     json_t *value = fields_get(f, name);

@@ -30,6 +30,7 @@ wh_status fields_fail(fields *f, wh_status status, const char *name, const char 
 json_t *fields_get(fields *f, const char *name);
 
 bool fields_flag(fields *f, const char *name);
+bool fields_flag_or(fields *f, const char *name, bool fallback);
 int64_t fields_integer(fields *f, const char *name, int64_t fallback, int64_t low, int64_t high);
 double fields_real(fields *f, const char *name, double fallback, double low, double high);
 

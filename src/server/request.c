@@ -10,6 +10,7 @@
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "checkpoint/files.h"
+#include "engine/answer_text.h"
 #include "server/fields.h"
 
 enum {
@@ -146,13 +147,9 @@ static void read_stop_strings(request *r, fields *f, const service *s) {
 
 static wh_status read_stop_ids(request *r, const service *s, const json_t *ids) {
     size_t count = json_array_size(ids);
-    if (count >= WH_MAX_STOPS) /* the last place is the template's */
-        return WH_FAIL(WH_INVALID, "'stop_token_ids' may hold at most %d ids", WH_MAX_STOPS - 1);
+    if (count > WH_MAX_STOPS)
+        return WH_FAIL(WH_INVALID, "'stop_token_ids' may hold at most %d ids", WH_MAX_STOPS);
     if (ids) WH_TRY(prompt_read_ids(s, ids, "stop_token_ids", r->stop_ids));
-    if (r->chat && s->chat_template && !r->common.ignore_eos) {
-        r->stop_ids[count] = wh_chat_template_stop_id(s->chat_template, s->tokenizer);
-        count += r->stop_ids[count] >= 0 && r->stop_ids[count] < s->model->vocabulary;
-    }
     r->common.stop_ids = r->stop_ids;
     r->common.stop_id_count = (int)count;
     return WH_OK;
@@ -179,6 +176,7 @@ static void read_completion_logprobs(request *r, fields *f) {
 
 static void read_form(request *r, fields *f) {
     r->stream = fields_flag(f, "stream");
+    r->spells_control_tokens = !fields_flag_or(f, "skip_special_tokens", true);
     int choices = r->common.choices = (int)fields_integer(f, "n", 1, 1, WH_MAX_CHOICES);
     int64_t best_of = fields_integer(f, "best_of", choices, 1, INT32_MAX);
     if (best_of != choices && best_of != 1)
@@ -213,10 +211,10 @@ static void read_chat_fields(request *r, fields *f, prompt_chat *chat) {
     if (chat->variables && !json_is_object(chat->variables))
         fields_fail(f, WH_INVALID, "chat_template_kwargs", "must be an object");
     chat->continues = fields_flag(f, "continue_final_message");
-    if (fields_flag(f, "add_generation_prompt") && chat->continues)
+    chat->no_reply = !fields_flag_or(f, "add_generation_prompt", !chat->continues);
+    if (chat->continues && !chat->no_reply)
         fields_fail(f, WH_INVALID, "add_generation_prompt",
                     "starts a new message, so it cannot go with continue_final_message");
-    chat->no_reply = json_is_false(fields_get(f, "add_generation_prompt"));
     r->common.chat_reply = !chat->continues;
 }
 
@@ -336,7 +334,14 @@ wh_status request_submit(const request *r, const service *s, void *const *users,
         descs[i] = request_describe(r, s, i);
         descs[i].user = users[i];
     }
-    return wh_engine_submit_together(s->engine, descs, r->prompt_count, requests);
+    WH_TRY(wh_engine_submit_together(s->engine, descs, r->prompt_count, requests));
+    for (int i = 0; r->spells_control_tokens && i < r->prompt_count; i++)
+        wh_request_spell_control_tokens(requests[i]);
+    return WH_OK;
+}
+
+bool request_hides_token(const request *r, const service *s, int32_t id) {
+    return !r->spells_control_tokens && wh_is_control_token(s->tokenizer, id);
 }
 
 void request_free(request *r) {

@@ -14,7 +14,7 @@ typedef struct request {
 
     /* The rest is for request_describe. */
     wh_request_desc common;
-    bool has_seed, has_max_tokens;
+    bool has_seed, has_max_tokens, spells_control_tokens;
     json_t *stop, *salt; /* own the strings that `common` points at */
     const char *stop_strings[WH_MAX_STOPS];
     int32_t stop_ids[WH_MAX_STOPS];
@@ -31,6 +31,9 @@ wh_request_desc request_describe(const request *r, const service *s, int index);
 /* Submits every prompt to the engine, or none. The events of requests[i] carry users[i]. */
 wh_status request_submit(const request *r, const service *s, void *const *users,
                          wh_request **requests);
+
+/* Whether a token of the answer is left out of its text. */
+bool request_hides_token(const request *r, const service *s, int32_t id);
 
 void request_free(request *r);
 

@@ -15,7 +15,12 @@ static const char usual_variables[] =
 static void check_ids(const wh_chat_template *template, const wh_chat *chat, wh_span text) {
     int32_t *ids;
     size_t count;
-    CHECK(wh_chat_encode(template, fuzz_tokenizer(), chat, &ids, &count) == WH_OK);
+    if (ACCEPTS(wh_chat_encode_continuation(template, fuzz_tokenizer(), chat, &ids, &count)))
+        free(ids);
+    if (!ACCEPTS(wh_chat_encode(template, fuzz_tokenizer(), chat, &ids, &count))) {
+        CHECK(strstr(wh_last_error(), "leaves the user's message out"));
+        return;
+    }
     for (size_t i = 0; i < count; i++) {
         wh_span token;
         token.data = wh_tokenizer_bytes(fuzz_tokenizer(), ids[i], &token.length);
