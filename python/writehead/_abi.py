@@ -6,6 +6,8 @@ import struct
 import sys
 from collections.abc import Callable
 from ctypes import Structure, c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,8 @@ BROADCAST = -(2**63)
 MAX_HEADS = 4096
 MAX_BATCH = 2**20
 MAX_THREADS = 1024
+NEW_ROW = -(2**31)
+EVERY_LAYER, MIN_LENGTHS = -1, -2
 ZEROS = b""  # for a packer, a nested struct that is left out
 
 STRUCTS: list[type[Structure]] = []  # A test compares each with the headers.
@@ -56,6 +60,7 @@ NewTokens = mirror(
     (Tensor, "k v"),
     (c_int, "threads"),
 )
+BatchLayer = mirror("wh_kvcache_layer", (c_void_p, "batch"), (c_int, "layer"))
 CacheDesc = mirror(
     "wh_cache_desc",
     (c_int, "layers"),
@@ -137,8 +142,22 @@ LIBRARY_PATH = _find()
 library = ctypes.CDLL(str(LIBRARY_PATH))
 library.wh_last_error.restype = c_char_p
 library.wh_version.restype = c_char_p
-library.wh_cache_get_usage.restype = CacheUsage
 library.wh_snapshot_get_info.restype = ctypes.POINTER(SnapshotInfo)
+
+
+class Owner:
+    """Owns whatever C stores in `handle`, from the moment that it is stored.
+
+    A KeyboardInterrupt can cut any Python function short, a finalizer included. So this one runs
+    no Python code: looking up __del__ gives the C function, already bound to its argument.
+    """
+
+    _destroy: Callable[[], object] = object  # does nothing, if __init__ is cut short
+    __del__ = property(attrgetter("_destroy"))
+
+    def __init__(self, destroy: Callable[..., object], by_reference: bool = True) -> None:
+        self.handle = handle = c_void_p()
+        self._destroy = partial(destroy, ctypes.byref(handle) if by_reference else handle)
 
 
 class CacheFullError(MemoryError):

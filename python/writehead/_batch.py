@@ -1,96 +1,94 @@
-"""The sequences of one KVCache, and each layer's count of their tokens."""
+"""The sequences of one KVCache. C holds them, their lengths and their lock, and each change is one
+C call, so an exception from a signal handler finds it done or not begun."""
 
-import weakref
 from array import array
-from collections.abc import Sequence
-from ctypes import c_void_p
-from typing import Any
+from collections.abc import Iterable
+from ctypes import byref, c_int32
+from typing import Any, Self
 
 from writehead import _abi
-from writehead._abi import check, library
-from writehead._arguments import for_each_sequence, integer
-from writehead._arrays import Arrays
+from writehead._abi import NEW_ROW, Owner, check, library, packer
+from writehead._arguments import INT_MAX, integer, vector
+from writehead._call import Call
+from writehead._layers import Layer
 from writehead._pool import Pool
 
+_pack_batch_layer = packer(_abi.BatchLayer)
 
-class Batch:
-    """Owns its sequences. The caller holds the pool's lock."""
+
+def row_of(index: Any, size: int) -> int:
+    if isinstance(index, bool):
+        raise TypeError("a sequence is named by its index, not by a bool")
+    row = integer("a sequence's index", index, -_abi.MAX_BATCH)
+    if not -size <= row < size:
+        raise IndexError(f"there is no sequence {row} in a batch of {size}")
+    return row
+
+
+class Batch(Owner):
+    """A wh_kvcache."""
+
+    _lengths_type = c_int32 * 2  # with room for the count, and for as many as there were last
 
     def __init__(self, pool: Pool) -> None:
+        super().__init__(library.wh_kvcache_destroy)
         self.pool = pool
-        self.sequences = array("Q")  # wh_sequence pointers, changed only in place
-        self.lengths = [array("i") for _ in pool.layers]  # [layer][sequence]
-        weakref.finalize(self, pool.abandon, self.sequences).atexit = False
 
-    def row(self, index: Any) -> int:
-        if isinstance(index, bool):
-            raise TypeError("a sequence is named by its index, not by a bool")
-        row, size = integer("a sequence's index", index, -_abi.MAX_BATCH), len(self.sequences)
-        if not -size <= row < size:
-            raise IndexError(f"there is no sequence {row} in a batch of {size}")
-        return row
+    @classmethod
+    def of_empty_sequences(cls, pool: Pool, count: int) -> Self:
+        made = cls(pool)
+        check(library.wh_kvcache_create(pool.handle, count, byref(made.handle)))
+        return made
 
-    def append(self, arrays: Arrays, layer: int, new_tokens: bytes, counts: Sequence[int]) -> None:
-        """new_tokens is a wh_new_tokens."""
-        self.pool.collect()
-        is_first = not self.sequences
-        if is_first:
-            self.select([None] * len(counts))
-        if len(counts) != (size := len(self.sequences)):
-            raise ValueError(f"k has a batch of {len(counts)}, but the cache has {size} sequences")
-        sequences = self.sequences.tobytes()
-        status = arrays.execute(library.wh_cache_append, sequences, layer, new_tokens)
-        if status and is_first:
-            self.select([])
-        check(status)
-        lengths = self.lengths[layer]
-        for index, count in enumerate(counts):
-            lengths[index] += count
+    def size(self) -> int:
+        size: int = library.wh_kvcache_size(self.handle)
+        return size if size > 0 else 0
 
-    def select(self, indices: Sequence[Any]) -> None:
-        unused = set(self.sequences)
-        self.sequences[:], self.lengths = self.gather(indices, unused)
-        self.pool.release(unused)
+    def lengths(self, layer: int) -> list[int]:
+        """layer may be EVERY_LAYER or MIN_LENGTHS."""
+        out = self._lengths_type()
+        check(library.wh_kvcache_lengths(self.handle, layer, len(out) - 1, out))
+        if (end := 1 + out[0]) <= len(out):
+            return out[1:end]
+        self._lengths_type = c_int32 * (2 * end)
+        return self.lengths(layer)
 
-    def gather(
-        self, indices: Sequence[Any], movable: set[int]
-    ) -> "tuple[array[int], list[array[int]]]":
-        """Sequences and their lengths. Each is taken out of `movable`, or else forked."""
-        rows = [None if index is None else self.row(index) for index in indices]
-        sequences, made = array("Q"), []
-        try:
-            for row in rows:
-                sequence = None if row is None else self.sequences[row]
-                if sequence is not None and sequence in movable:
-                    movable.remove(sequence)
-                else:
-                    made.append(sequence := self.pool.new_sequence(sequence))
-                sequences.append(sequence)
-        except BaseException:
-            self.pool.release(made)
-            raise
-        lengths = [[0 if row is None else old[row] for row in rows] for old in self.lengths]
-        return sequences, [array("i", layer) for layer in lengths]
+    def _rows(self, indices: Iterable[Any]) -> tuple[bytes, int]:
+        size = self.size()
+        rows = array("i", [NEW_ROW if index is None else row_of(index, size) for index in indices])
+        return rows.tobytes(), len(rows)
 
-    def replace(self, row: int | None, sequence: int, length: int) -> None:
-        """Takes over a sequence. With no row, it is the batch's first."""
-        if row is None:
-            self.sequences.append(sequence)
-            self.lengths = [array("i", [length]) for _ in self.lengths]
-            return
-        replaced, self.sequences[row] = self.sequences[row], sequence
-        for lengths in self.lengths:
-            lengths[row] = length
-        self.pool.release([replaced])
+    def select(self, indices: Iterable[Any]) -> None:
+        check(library.wh_kvcache_select(self.handle, *self._rows(indices)))
+
+    def fork(self, indices: Iterable[Any] | None) -> "Batch":
+        rows, count = (None, 0) if indices is None else self._rows(indices)
+        made = Batch(self.pool)
+        check(library.wh_kvcache_fork(self.handle, rows, count, byref(made.handle)))
+        return made
 
     def truncate(self, lengths: Any) -> None:
-        kept = for_each_sequence("lengths", lengths, len(self.sequences))
-        sequences = [c_void_p(sequence) for sequence in self.sequences]
-        for sequence, length in zip(sequences, kept, strict=True):
-            least = library.wh_sequence_min_length(sequence)
-            if length and not least <= length <= library.wh_sequence_length(sequence):
-                # C names the cause before any sequence has been cut.
-                check(library.wh_sequence_truncate(sequence, length))
-        for sequence, length in zip(sequences, kept, strict=True):
-            check(library.wh_sequence_truncate(sequence, length))
-        self.lengths = [kept[:] for _ in self.lengths]
+        if isinstance(lengths, int):
+            length = integer("lengths", lengths, -INT_MAX)
+            check(library.wh_kvcache_truncate(self.handle, None, 0, length))
+        else:
+            each = vector("lengths", lengths, "i")
+            check(library.wh_kvcache_truncate(self.handle, each.tobytes(), len(each), 0))
+
+
+class BatchCall(Call):
+    """A call whose keys are in a layer of a batch."""
+
+    c_function = library.wh_kvcache_attend
+
+    def read_layer(self, batch: Batch, layer: int, shape: Layer) -> None:
+        """C compares q's shape and the mask's width with the cache's, under its lock."""
+        if not self.batch and (size := len(batch.lengths(layer))):  # C is not called then.
+            raise ValueError(f"q has a batch of 0, but the cache has {size} sequences")
+        keys, mask = 0, self.options.mask
+        if mask is not None and not self.options.tail_mask:
+            keys = (getattr(mask, "shape", None) or [1])[-1]
+            if keys <= 1:
+                keys = max(batch.lengths(layer), default=0)
+        self.kv = _pack_batch_layer(batch.handle.value or 0, layer)
+        self.describe(shape.kv_heads, shape.value_dim, keys, None)

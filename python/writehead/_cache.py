@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from ctypes import c_void_p
+from ctypes import byref
 from typing import Any, Literal, NamedTuple, NoReturn, Self, Unpack, overload
 
 from writehead import _abi, _snapshots
-from writehead._abi import ZEROS, library, packer
+from writehead._abi import ZEROS, check, library, packer
 from writehead._arguments import Arguments, address_of, as_list, check_shape, integer, vector
 from writehead._arrays import Arrays, arrays_of
 from writehead._attention import AnyArray, Array, Integers, QueryKeywords
-from writehead._batch import Batch
-from writehead._call import Call, Options, check_factors
+from writehead._batch import Batch, BatchCall
+from writehead._call import Options, check_factors
 from writehead._layers import layers_of
 from writehead._pool import Pool
+from writehead._window import check_mask_within_window
 
 _pack_new_tokens = packer(_abi.NewTokens)
 _QUERY_KEYWORDS = QueryKeywords.__optional_keys__
@@ -42,7 +43,8 @@ def _device(name: Any) -> int:
 class KVCache:
     """The keys and values of a batch of sequences, for one layer or many, in pages of 64 tokens.
 
-    Any thread may use it. Calls on a cache and on its forks take turns.
+    Any thread may use it. Calls on a cache and on its forks take turns. A call that is
+    interrupted, as by Ctrl-C, has been done or has not.
 
     Args:
         kv_heads, head_dim, value_dim: as in attention's k and v. value_dim defaults to head_dim.
@@ -85,12 +87,12 @@ class KVCache:
             window=window,
         )
         room = None if max_tokens is None else integer("max_tokens", max_tokens, 1, 2**62)
-        self._join(Pool(shapes, room, integer("max_rewind", max_rewind), _device(device)))
-        self.select([None] * integer("batch", batch, 0, _abi.MAX_BATCH))
+        pool = Pool(shapes, room, integer("max_rewind", max_rewind), _device(device))
+        self._join(Batch.of_empty_sequences(pool, integer("batch", batch, 0, _abi.MAX_BATCH)))
 
-    def _join(self, pool: Pool) -> None:
-        self._batch: Batch | None = Batch(pool)
-        self._layers = len(pool.layers)
+    def _join(self, batch: Batch) -> None:
+        self._layers = len(batch.pool.layers)
+        self._batch: Batch | None = batch
 
     def _open(self) -> Batch:
         if (batch := self._batch) is None:
@@ -102,7 +104,7 @@ class KVCache:
 
     @property
     def batch(self) -> int:
-        return 0 if (batch := self._batch) is None else len(batch.sequences)
+        return 0 if (batch := self._batch) is None else batch.size()
 
     @property
     def layers(self) -> int:
@@ -111,28 +113,24 @@ class KVCache:
     @property
     def lengths(self) -> list[int]:
         """The tokens of each sequence that every layer has been given."""
-        with (batch := self._open()).pool.lock:
-            return [library.wh_sequence_length(c_void_p(s)) for s in batch.sequences]
+        return self._open().lengths(_abi.EVERY_LAYER)
 
     @property
     def min_lengths(self) -> list[int]:
         """The least that each sequence can be truncated to, other than 0. 0 without windows."""
-        with (batch := self._open()).pool.lock:
-            return [library.wh_sequence_min_length(c_void_p(s)) for s in batch.sequences]
+        return self._open().lengths(_abi.MIN_LENGTHS)
 
     def layer_lengths(self, layer: int) -> list[int]:
         """In the middle of a step, the early layers have more than `lengths`."""
-        return self._open().lengths[self._layer(layer)].tolist()
+        return self._open().lengths(self._layer(layer))
 
     def window(self, layer: int) -> int | None:
         return self._open().pool.layers[self._layer(layer)].window or None
 
     @property
     def usage(self) -> CacheUsage:
-        pool = self._open().pool
-        with pool.lock:
-            pool.collect()
-            usage = library.wh_cache_get_usage(pool.handle)
+        batch, usage = self._open(), _abi.CacheUsage()
+        check(library.wh_kvcache_usage(batch.handle, byref(usage)))
         return CacheUsage(*(getattr(usage, name) for name in CacheUsage._fields))
 
     def append(
@@ -172,8 +170,7 @@ class KVCache:
         size = integer("k's batch", rows if counts is None else len(counts), 1, _abi.MAX_BATCH)
         threads = arrays.threads() if threads is None else integer("threads", threads, 1)
         new = _pack_new_tokens(size, tokens, address_of(counts), k_tensor, v_tensor, threads)
-        with pool.lock:
-            batch.append(arrays, layer, new, counts or [tokens] * size)
+        check(arrays.execute(library.wh_kvcache_append, batch.handle, layer, new))
 
     @overload
     def attend(
@@ -195,7 +192,7 @@ class KVCache:
     ) -> tuple[Array, Array]: ...
     def attend(self, q: Any, *, layer: int = 0, return_lse: bool = False, **options: Any) -> Any:
         """writehead.attention, with its options, over all that a layer holds, so append a step's
-        tokens first. window defaults to the layer's."""
+        tokens first. window defaults to the layer's, and a mask must then hide all outside it."""
         if not _QUERY_KEYWORDS.issuperset(options):
             unknown = min(options.keys() - _QUERY_KEYWORDS)
             raise TypeError(f"KVCache.attend() got an unexpected keyword argument {unknown!r}")
@@ -204,15 +201,18 @@ class KVCache:
         scale, softcap = options.get("scale"), options.get("softcap")
         if scale is not None or softcap is not None:
             q, options["scale"], options["softcap"] = check_factors(q, scale, softcap)
-        if shape.window and options.get("window") is None:
+        is_layers_window = shape.window and options.get("window") is None
+        if is_layers_window:
             options["window"] = shape.window
         given = Options(**options)
 
         def attend() -> Any:
-            call = Call(arrays, q, given)
-            with batch.pool.lock:
-                call.read_sequences(batch.sequences, layer, batch.lengths[layer], shape)
-                return call.forward(return_lse)
+            call = BatchCall(arrays, q, given)
+            call.read_layer(batch, layer, shape)
+            result = call.forward(return_lse)
+            if is_layers_window and given.mask is not None:
+                check_mask_within_window(call, batch, layer)
+            return result
 
         return arrays.run(
             "KVCache.attend", attend, (q, given.mask, given.alibi_slopes, given.sinks)
@@ -221,26 +221,18 @@ class KVCache:
     def select(self, indices: Iterable[int | None] | AnyArray) -> None:
         """Makes the batch these sequences, in this order, and frees the others. One that is named
         twice is forked, and None is a new, empty one. No page is copied."""
-        batch, chosen = self._open(), list(as_list(indices))
-        with batch.pool.lock:
-            batch.select(chosen)
+        self._open().select(as_list(indices))
 
     def fork(self, indices: Iterable[int | None] | AnyArray | None = None) -> Self:
         """An independent cache with these sequences, by default all. The two share their pages
         and their room, and a page is copied only when one of them appends to it."""
-        batch, chosen = self._open(), None if indices is None else list(as_list(indices))
         child = object.__new__(type(self))
-        child._join(batch.pool)
-        forks = child._open()
-        with batch.pool.lock:
-            rows = range(len(batch.sequences)) if chosen is None else chosen
-            forks.sequences[:], forks.lengths = batch.gather(rows, set())
+        child._join(self._open().fork(None if indices is None else as_list(indices)))
         return child
 
     def truncate(self, lengths: int | Integers) -> None:
         """Keeps the first tokens of each sequence. This also undoes a step left half-way."""
-        with (batch := self._open()).pool.lock:
-            batch.truncate(lengths)
+        self._open().truncate(as_list(lengths))
 
     def save(
         self,
@@ -252,8 +244,7 @@ class KVCache:
     ) -> None:
         """Writes one sequence to a snapshot file, with its token ids if they are given. `model` is
         any text that changes with the model, and must be the same at a load."""
-        with (batch := self._open()).pool.lock:
-            _snapshots.save(batch, path, index, model, tokens)
+        _snapshots.save(self._open(), path, index, model, tokens)
 
     def load(
         self,
@@ -265,15 +256,13 @@ class KVCache:
     ) -> list[int] | None:
         """Replaces one sequence with a snapshot, or with its first `length` tokens. A cache that
         has no sequence gains one. Returns the token ids, if they were saved."""
-        with (batch := self._open()).pool.lock:
-            return _snapshots.load(batch, path, index, model, length)
+        return _snapshots.load(self._open(), path, index, model, length)
 
     def close(self) -> None:
         """Frees the sequences now, and the pages too unless a fork still has them."""
         if (batch := self._batch) is not None:
-            with batch.pool.lock:
-                batch.select([])
-                self._batch = None
+            library.wh_kvcache_close(batch.handle)
+            self._batch = None
 
     def __enter__(self) -> Self:
         return self
@@ -291,5 +280,6 @@ class KVCache:
         raise TypeError("a KVCache cannot be pickled; use its save and load")
 
     def __repr__(self) -> str:
-        state = "closed" if self._batch is None else f"lengths={self.lengths}"
+        is_closed = self._batch is None or library.wh_kvcache_size(self._batch.handle) < 0
+        state = "closed" if is_closed else f"lengths={self.lengths}"
         return f"<KVCache layers={self.layers} {state}>"

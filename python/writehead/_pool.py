@@ -1,29 +1,26 @@
-"""A C cache: its layers, its room, and the lock that keeps to its rules on threads."""
+"""A C cache, which a KVCache and its forks share: its layers and its room."""
 
 import os
 import resource
-import threading
 import weakref
-from array import array
-from collections import deque
-from collections.abc import Iterable, Sequence
-from ctypes import addressof, byref, c_int32, c_void_p
+from collections.abc import Sequence
+from ctypes import addressof, byref, c_int32
 from typing import Any
 
 from writehead import _abi
-from writehead._abi import check, library
+from writehead._abi import Owner, check, library
 from writehead._layers import Layer
 
 MOST_DEFAULT_TOKENS = 2**24  # Even unused room costs a list entry for each page.
 ADDRESS_BUDGET = 2**42
-_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+_pools: "set[weakref.ref[Pool]]" = set()  # A WeakSet's callback would swallow a Ctrl-C.
 
 
 def _default_bytes() -> int:
     """Room is address space until it is used, so take enough to fill the machine's memory. The nth
     live pool takes at most 1/n of a budget, so that thousands still leave most addresses free."""
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    budget = ADDRESS_BUDGET if limit == resource.RLIM_INFINITY else min(limit // 8, ADDRESS_BUDGET)
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    budget = min([ADDRESS_BUDGET, *(n // 8 for n in limits if n != resource.RLIM_INFINITY)])
     return min(
         os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), budget // (len(_pools) + 1)
     )
@@ -38,27 +35,16 @@ def _set_default_room(desc: Any) -> None:
     )
 
 
-class _Torn:
-    """Stands for the lock of a pool that os.fork copied in the middle of another thread's call."""
-
-    def __enter__(self) -> None:
-        raise RuntimeError("this process was forked while another thread was using the cache")
-
-    def __exit__(self, *exception: object) -> None: ...
-
-
-class Pool:
-    """Every call on the cache or on one of its sequences is made under `lock`."""
+class Pool(Owner):
+    """A wh_shared_cache."""
 
     def __init__(
         self, layers: Sequence[Layer], max_tokens: int | None, max_rewind: int, device: int
     ) -> None:
         if device and max_tokens is None:
             raise ValueError("a cache on a GPU takes all its memory at once, so give max_tokens")
+        super().__init__(library.wh_shared_cache_release)
         self.layers, self.device = layers, device
-        self.lock: threading.Lock | _Torn = threading.Lock()
-        self.handle = c_void_p()
-        self._abandoned: deque[int] = deque()
         shapes = (_abi.KvShape * len(layers))(*(_abi.KvShape(*layer[:-1]) for layer in layers))
         windows = (c_int32 * len(layers))(*(layer.window for layer in layers))
         desc = _abi.CacheDesc(
@@ -72,48 +58,16 @@ class Pool:
         if max_tokens is None:
             _set_default_room(desc)
         try:
-            check(library.wh_cache_create(byref(desc), byref(self.handle)))
+            check(library.wh_shared_cache_create(byref(desc), byref(self.handle)))
         except MemoryError as error:
             raise MemoryError(f"{error}; give a smaller max_tokens") from None
-        # At exit, a daemon thread may still be in a call.
-        self.finalizer = weakref.finalize(self, library.wh_cache_destroy, self.handle)
-        self.finalizer.atexit = False
-        _pools.add(self)
-
-    def new_sequence(self, parent: int | None) -> int:
-        """An empty one, or a fork."""
-        made = c_void_p()
-        if parent is None:
-            check(library.wh_sequence_create(self.handle, byref(made)))
-        else:
-            check(library.wh_sequence_fork(c_void_p(parent), byref(made)))
-        return made.value or 0
-
-    def release(self, sequences: Iterable[int]) -> None:
-        for sequence in sequences:
-            library.wh_sequence_release(c_void_p(sequence))
-
-    def abandon(self, sequences: "array[int]") -> None:
-        """Releases sequences for the garbage collector, which may run in a thread that holds the
-        lock, and so must not wait for it. What is left waits for the next `collect`."""
-        while sequences:
-            self._abandoned.append(sequences.pop())
-        if not isinstance(self.lock, _Torn) and self.lock.acquire(blocking=False):
-            try:
-                self.collect()
-            finally:
-                self.lock.release()
-
-    def collect(self) -> None:
-        while self._abandoned:
-            self.release([self._abandoned.pop()])
+        _pools.add(weakref.ref(self, _pools.discard))
 
 
-def _give_up_torn_pools() -> None:
-    for pool in _pools:
-        if not isinstance(pool.lock, _Torn) and pool.lock.locked():
-            pool.lock = _Torn()
-            pool.finalizer.detach()
+def _after_fork() -> None:
+    for reference in list(_pools):
+        if (pool := reference()) is not None:
+            library.wh_shared_cache_after_fork(pool.handle)
 
 
-os.register_at_fork(after_in_child=_give_up_torn_pools)
+os.register_at_fork(after_in_child=_after_fork)

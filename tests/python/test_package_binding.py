@@ -12,6 +12,7 @@ from writehead import _abi
 
 def test_the_mirrors_have_the_layout_and_the_constants_of_the_headers():
     constants = "F32 F16 BF16 INT8 INT4 BOOL MAX_HEADS MAX_BATCH MAX_THREADS"
+    constants += " NEW_ROW EVERY_LAYER MIN_LENGTHS"
     claims = [f"WH_{name} == {getattr(_abi, name)}" for name in constants.split()]
     claims.append(f"WH_BROADCAST + 1 == {_abi.BROADCAST + 1}")
     for struct in _abi.STRUCTS:
@@ -20,9 +21,10 @@ def test_the_mirrors_have_the_layout_and_the_constants_of_the_headers():
         for field, kind in struct._fields_:
             claims.append(f"offsetof({name}, {field}) == {getattr(struct, field).offset}")
             claims.append(f"sizeof((({name} *)0)->{field}) == {ctypes.sizeof(kind)}")
-    lines = [f"#include <writehead/{header}.h>" for header in ("layer", "snapshot")]
+    lines = ["#include <writehead/layer.h>", "#include <cache/kvcache.h>"]
     lines += [f'_Static_assert({claim}, "{claim}");' for claim in claims]
-    command = ["cc", "-fsyntax-only", "-I", Path(__file__).parents[2] / "include", "-xc", "-"]
+    root = Path(__file__).parents[2]
+    command = ["cc", "-fsyntax-only", "-I", root / "include", "-I", root / "src", "-xc", "-"]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
 
 

@@ -8,6 +8,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from attention_oracle import assert_attention, random_qkv
 
 import writehead
 from writehead import KVCache
+
+PACKAGE = Path(writehead.__file__).parents[1]
 
 
 def filled(**settings):
@@ -96,6 +99,90 @@ def test_layers_differ_in_shape_and_window_and_sequences_in_length():
     assert cache.window(2) == 40 and cache.min_lengths[0] > 100
 
 
+def windowed(steps, window=64, batch=1, queries=1):
+    q, k, v = random_qkv(batch=batch, queries=queries, keys=sum(steps))
+    cache = KVCache(2, 16, window=window)
+    for new_k, new_v in zip(k.split(steps, 2), v.split(steps, 2), strict=True):
+        cache.append(new_k, new_v)
+    return cache, q, k, v
+
+
+def hiding_with(value, dtype=torch.float32):
+    return lambda shown: torch.zeros(shown.shape, dtype=dtype).masked_fill(~shown, value)
+
+
+@pytest.mark.parametrize("steps", [[300], [299, 1]], ids=["held", "given back"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda shown: shown,
+        lambda shown: shown.expand(1, 6, 1, 300),
+        lambda shown: shown.numpy(),
+        hiding_with(-torch.inf),
+        hiding_with(-1e9),
+        hiding_with(-1e4, torch.bfloat16),
+        hiding_with(torch.finfo(torch.float16).min, torch.float16),
+        lambda shown: hiding_with(torch.finfo(torch.float32).min)(shown).numpy(),
+    ],
+)
+def test_a_mask_must_hide_the_keys_outside_the_caches_window(steps, form):
+    cache, q, k, v = windowed(steps)
+    recent, first = torch.arange(300) >= 236, torch.arange(300) < 4
+    given = q.numpy() if isinstance(form(recent), np.ndarray) else q
+    with pytest.raises(ValueError, match="key 0 to query 0.*window of 64"):
+        cache.attend(given, mask=form(recent | first))
+    for mask, window in (recent, None), (recent | first, 64):
+        out = cache.attend(given, mask=form(mask), window=window)
+        assert_attention(torch.as_tensor(out), q, k, v, mask=recent)
+
+
+def test_a_mask_is_refused_exactly_when_the_window_would_change_its_result():
+    choices, outcomes = random.Random(0), []
+    torch.manual_seed(0)
+    queries, k, v = random_qkv(batch=3, queries=4, keys=12)
+    for _ in range(600):
+        count = choices.choice([1, 4])
+        q = queries[:, :, :count]
+        lengths, window = [*choices.choices([5, 8, 12], k=2), 12], choices.randint(3, 11)
+        options = {"query_counts": choices.choices([0, 1, count, count], k=3), "causal": True}
+        options["query_offsets"] = choices.choice([None, 2, [1, 8, 14]])
+        options["tail_mask"] = is_tail = choices.random() < 0.5
+        shape = 3, 6, count, choices.randint(1, 14) if is_tail else max(lengths)
+        mask = torch.rand([choices.choice([1, size]) for size in shape][choices.randrange(4) :])
+        mask = mask < choices.choice([0.02, 0.3])
+        if choices.random() < 0.3:
+            mask = mask.expand(shape)
+        cache = KVCache(2, 16, window=window)
+        cache.append(k, v, counts=lengths)
+        want = writehead.attention(q, k, v, key_counts=lengths, mask=mask, window=window, **options)
+
+        whole = torch.zeros(3, 6, count, 12, dtype=torch.bool)  # A tail mask shows no earlier key.
+        for row, length in enumerate(lengths):
+            width = mask.shape[-1] if is_tail else max(lengths)
+            wide, covered = mask.expand(3, 6, count, width)[row], min(width, length)
+            columns = wide[..., -covered:] if is_tail else wide[..., :covered]
+            whole[row, ..., length - covered : length] = columns
+        plain = options | {"key_counts": lengths, "mask": whole, "tail_mask": False}
+        with_and_without = (writehead.attention(q, k, v, window=w, **plain) for w in (window, None))
+        outcomes.append(torch.allclose(*with_and_without, atol=1e-6))
+        if outcomes[-1]:
+            assert torch.equal(cache.attend(q, mask=mask, **options), want)
+        else:
+            with pytest.raises(ValueError, match=f"window of {window},"):
+                cache.attend(q, mask=mask, **options)
+    assert 100 < sum(outcomes) < 500
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("queries", "options"), [(1, {"window": 300}), (1, {"query_offsets": 100}), (200, {})]
+)
+def test_options_that_reach_keys_which_were_given_back_are_refused(queries, options, causal):
+    cache, q, _, _ = windowed([299, 1], queries=queries)
+    with pytest.raises(ValueError, match="window"):
+        cache.attend(q, causal=causal, **options)
+
+
 def test_selecting_and_forking_share_pages_and_then_diverge():
     cache, q, k, v = filled()
     fork = cache.fork([1, None])
@@ -165,6 +252,9 @@ REFUSALS = [
     (lambda c: c.truncate([1, 1]), ValueError, "2 entries"),
     (lambda c: c.save("unwritten.kv"), ValueError, "give its index"),
     (lambda c: c.save("unwritten.kv", 0, tokens=[1]), ValueError, "must have 150"),
+    (lambda c: c.save("unwritten.kv", 0, tokens=[]), ValueError, "has 0 entries"),
+    (lambda c: c.attend(Q[:0]), ValueError, "batch of 0"),
+    (lambda c: c.truncate([]), ValueError, "lengths has 0 entries"),
     (lambda c: c.save("unwritten\0.kv", 0), ValueError, "NUL"),
     (pickle.dumps, TypeError, "save and load"),
     (lambda c: KVCache(2, 16, dtype="float64"), ValueError, "dtype is float64"),
@@ -208,8 +298,7 @@ assert resident() - before < 2000, resident() - before
 """
     # glibc raises these by itself once a program has freed a large block.
     heap = dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**25))
-    package = Path(writehead.__file__).parents[1]
-    subprocess.run([sys.executable, "-c", script], cwd=package, env=os.environ | heap, check=True)
+    subprocess.run([sys.executable, "-c", script], cwd=PACKAGE, env=os.environ | heap, check=True)
 
 
 def test_a_thousand_caches_leave_most_of_the_address_space(monkeypatch):
@@ -223,6 +312,22 @@ def test_a_models_caches_keep_within_a_limit_on_address_space(monkeypatch):
     monkeypatch.setattr("resource.getrlimit", lambda kind: (2**33, 2**33))
     caches = [KVCache(8, 128) for _ in range(80)]
     assert sum(cache.usage.total_bytes for cache in caches) < 0.7 * 2**33
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_default_caches_work_under_a_limit_on_memory(limit):
+    script = f"""
+import resource, numpy as np, writehead
+field = dict(RLIMIT_AS=0, RLIMIT_DATA=5)["{limit}"]
+limit = int(open("/proc/self/statm").read().split()[field]) * resource.getpagesize() + 2**30
+resource.setrlimit(resource.{limit}, (limit, limit))
+x = np.ones((1, 2, 100, 16), np.float32)
+caches = [writehead.KVCache(2, 16, window=[None, 64][i % 2]) for i in range(80)]
+for cache in caches:
+    cache.append(x, x, threads=1)
+    assert np.allclose(cache.attend(x, threads=1), 1)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=PACKAGE, check=True)
 
 
 def test_pages_are_freed_by_closing_or_dropping_and_a_fork_outlives_its_parent():
@@ -239,6 +344,19 @@ def test_pages_are_freed_by_closing_or_dropping_and_a_fork_outlives_its_parent()
     assert_attention(duplicate.attend(q), q, k, v)
     duplicate.close()
     assert observer.usage.live_pages == 0
+
+
+def test_a_finalizer_in_a_cycle_may_close_a_cache_that_has_been_finalized():
+    class Holder:
+        def __del__(self):
+            self.cache.close()
+            seen.append(self.cache.batch)
+
+    seen, cache, holder = [], filled()[0], Holder()
+    holder.cache, holder.cycle = cache, holder
+    del cache, holder
+    gc.collect()
+    assert seen == [0]
 
 
 def test_a_fork_collected_in_the_middle_of_a_call_is_freed_after_it():
@@ -281,18 +399,32 @@ def test_threads_may_use_and_drop_forks_at_once():
 
 def test_a_forked_process_uses_an_idle_cache_and_is_refused_a_busy_one():
     (idle, q, _, _), busy = filled(), filled()[0]
-    want = idle.attend(q.numpy())
+    want, many = idle.attend(q.numpy()), np.ones((3, 6, 4000, 16), np.float32)
+    done, refused = threading.Event(), 3
+
+    def keep_busy():
+        while not done.is_set():
+            busy.attend(many, threads=1)
 
     def child():
         assert np.array_equal(idle.attend(q.numpy(), threads=2), want)
-        with pytest.raises(RuntimeError, match="was forked"):
-            busy.attend(q.numpy())
+        try:
+            assert np.array_equal(busy.attend(q.numpy()), want)  # It was between two calls.
+        except RuntimeError as error:
+            assert "was forked" in str(error)
+            sys.exit(refused)
 
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    with busy._batch.pool.lock:  # as another thread's call would
+    def exit_code():
+        process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
         process.start()
-    process.join(30)
-    assert process.exitcode == 0
+        process.join(30)
+        return process.exitcode
+
+    threading.Thread(target=keep_busy).start()
+    try:
+        assert next(filter(lambda code: code != 0, (exit_code() for _ in range(50)))) == refused
+    finally:
+        done.set()
 
 
 def test_inference_runs_outside_no_grad_and_only_backward_is_refused():
