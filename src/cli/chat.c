@@ -10,15 +10,23 @@
 #include "cli/answer.h"
 #include "cli/commands.h"
 #include "cli/conversation.h"
+#include "cli/editor.h"
 
-enum { MAX_MESSAGE_MIB = 16 };
+enum { MAX_MESSAGE_MIB = 16, MAX_MESSAGE_BYTES = MAX_MESSAGE_MIB << 20 };
+
+static const char help[] = "Enter          sends the message; after a \\, it starts a new line\n"
+                           "Up, Down       recall earlier messages, and Ctrl-R searches them\n"
+                           "Ctrl-C         stops an answer, or discards the message\n"
+                           "/clear         forgets all but the system prompt\n"
+                           "/exit, Ctrl-D  ends the chat\n"
+                           "/help          shows this\n";
 
 typedef struct session {
     runner runner;
     conversation conversation;
     answer_options options;
-    bool interactive; /* a person types the input, and can recover from a refused message */
-    bool has_read;    /* the input is past its first message */
+    editor *editor; /* if a person types the input, and so can recover from a refused message */
+    bool has_read;  /* the input is past its first message */
     bool done;
 } session;
 
@@ -46,43 +54,48 @@ static int next_byte(void) {
 }
 
 /* Copies a line, without its ending. A backslash at its end joins the next line to it. */
-static wh_status copy_message(const session *s, FILE *to) {
+static wh_status copy_piped_message(FILE *to) {
     int held = EOF; /* a byte whose meaning depends on the next */
-    for (size_t bytes = 0; bytes <= (size_t)MAX_MESSAGE_MIB << 20; bytes++) {
+    for (size_t bytes = 0; bytes <= MAX_MESSAGE_BYTES; bytes++) {
         int byte = next_byte();
         if (byte == '\0')
             return WH_FAIL(WH_CORRUPT, "the input holds a NUL byte; it must be UTF-8");
         bool joined = byte == '\n' && held == '\\';
         if (held != EOF && !joined) putc(held, to);
         if (byte == EOF || (byte == '\n' && !joined)) return WH_OK;
-        if (joined && s->interactive) fputs(". ", stderr);
         held = byte;
     }
     return WH_FAIL(WH_INVALID, "a message is over the limit of %d MiB", MAX_MESSAGE_MIB);
 }
 
-/* The caller frees *text, even after a failure. Ctrl-C on a terminal leaves it empty. */
+static wh_status read_piped(session *s, FILE *to) {
+    on_interrupt(SIG_DFL, 0);
+    WH_TRY(copy_piped_message(to));
+    s->done = feof(stdin);
+    if (ferror(stdin)) return WH_FAIL(WH_IO, "cannot read standard input: %s", strerror(errno));
+    return WH_OK;
+}
+
+/* Ctrl-C leaves the message empty. */
+static wh_status read_typed(session *s, FILE *to) {
+    on_interrupt(note_interrupt, 0);
+    wh_status status = editor_read(s->editor, to, &s->done);
+    if (interrupted) fputs("(Ctrl-D ends the chat)\n", stderr);
+    return status;
+}
+
+/* The caller frees *text, even after a failure. */
 static wh_status read_message(session *s, char **text) {
-    on_interrupt(s->interactive ? note_interrupt : SIG_DFL, 0);
-    if (s->interactive) fputs("> ", stderr);
     size_t length;
     FILE *memory = open_memstream(text, &length);
     if (!memory) return WH_FAIL(WH_NO_MEMORY, "out of memory for a message");
-    wh_status status = copy_message(s, memory);
-    if (status == WH_OK && ferror(stdin) && !interrupted)
-        status = WH_FAIL(WH_IO, "cannot read standard input: %s", strerror(errno));
+    wh_status status = s->editor ? read_typed(s, memory) : read_piped(s, memory);
     if (fclose(memory) != 0) status = WH_FAIL(WH_NO_MEMORY, "out of memory for a message");
     WH_TRY(status);
 
     if (!s->has_read && strncmp(*text, "\xEF\xBB\xBF", 3) == 0)
         memmove(*text, *text + 3, length - 2);
     s->has_read = true;
-    if (s->interactive && feof(stdin)) fputc('\n', stderr);
-    if (ferror(stdin)) {
-        clearerr(stdin);
-        **text = '\0';
-        fputs("\n(Ctrl-D ends the chat)\n", stderr);
-    }
     return WH_OK;
 }
 
@@ -139,9 +152,8 @@ static wh_status take_turn(session *s, const char *text) {
     WH_TRY(conversation_add(c, text, strlen(text)));
     wh_status status = reply(s);
     if (c->count % 2) conversation_remove(c, c->count - 1, c->count); /* it got no answer */
-    if (status != WH_INVALID || !s->interactive) return status;
-    fprintf(stderr, "writehead: %s\n", wh_last_error());
-    return WH_OK;
+    if (interrupted && s->editor) editor_flush(s->editor);
+    return status;
 }
 
 /* Whether the text has nothing but blanks around the word. */
@@ -157,30 +169,34 @@ static wh_status obey(session *s, const char *text) {
     if (is_only(text, "/exit")) s->done = true;
     else if (is_only(text, "/clear"))
         conversation_remove(&s->conversation, 0, s->conversation.count);
+    else if (s->editor && is_only(text, "/help")) fputs(help, stderr);
     else if (!is_only(text, "")) return take_turn(s, text);
     return WH_OK;
 }
 
 static wh_status converse(session *s) {
-    wh_status status = WH_OK;
-    while (status == WH_OK && !s->done && !feof(stdin)) {
+    while (!s->done) {
         char *text = NULL;
-        status = read_message(s, &text);
+        wh_status status = read_message(s, &text);
         if (status == WH_OK) status = obey(s, text);
         free(text);
+        if (status == WH_INVALID && s->editor) fprintf(stderr, "writehead: %s\n", wh_last_error());
+        else WH_TRY(status);
     }
-    return status;
+    return WH_OK;
 }
 
 static wh_status chat(session *s, const runner_options *model, const conversation_options *talk) {
+    /* First, so that a paste is whole even if it comes while the model loads. */
+    if (isatty(STDIN_FILENO)) WH_TRY(editor_open(&interrupted, MAX_MESSAGE_BYTES, &s->editor));
     WH_TRY(runner_open(&s->runner, model));
     WH_TRY(conversation_open(&s->conversation, &s->runner, talk));
+    WH_TRY(answer_check_checkpoint(&s->runner, &s->options));
     WH_TRY(runner_start_engine(&s->runner));
     answer_mention_suggestions(&s->runner, &s->options);
     if (s->options.sampling.temperature > 0) fprintf(stderr, "seed %" PRId64 "\n", s->options.seed);
-    s->interactive = isatty(STDIN_FILENO);
-    if (s->interactive)
-        fputs("Ctrl-C stops an answer, /clear starts afresh, and Ctrl-D ends.\n", stderr);
+    if (s->editor)
+        fputs("Ctrl-C stops an answer, Ctrl-D ends the chat, and /help tells more.\n", stderr);
     return converse(s);
 }
 
@@ -215,6 +231,7 @@ int cli_chat(int argc, const char **argv) {
     if (code != CLI_OK) return code;
 
     wh_status status = chat(&s, &model, &talk);
+    editor_close(s.editor);
     conversation_close(&s.conversation);
     runner_close(&s.runner);
     return cli_finish(status);

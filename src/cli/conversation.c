@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/chat_template.h"
 #include "text/utf8.h"
 
 cli_option conversation_system_option(conversation_options *options) {
@@ -26,10 +27,7 @@ wh_status conversation_open(conversation *c, const runner *r, const conversation
         wh_model_open_chat_template(r->model, options->template_path, &c->chat_template);
     if (status == WH_NOT_FOUND && !options->template_path)
         return WH_FAIL(status, "%s with --chat-template", wh_last_error());
-    WH_TRY(status);
-    c->stop_id = wh_chat_template_stop_id(c->chat_template, c->tokenizer);
-    if (c->stop_id >= r->info->vocabulary) c->stop_id = -1;
-    return WH_OK;
+    return status;
 }
 
 void conversation_close(conversation *c) {
@@ -54,24 +52,83 @@ void conversation_remove(conversation *c, size_t begin, size_t end) {
     for (size_t i = begin; i < end; i++) free((void *)c->messages[i].content);
     for (size_t i = end; i < c->count; i++) c->messages[i - (end - begin)] = c->messages[i];
     c->count -= end - begin;
+    if (begin < end && begin < c->encoded) c->encoded = 0;
 }
 
-wh_status conversation_encode(conversation *c, size_t first) {
-    wh_message *messages = wh_calloc(c->count + 1, sizeof *messages, "the conversation");
+/* ---- Encoding ---- */
+
+typedef struct prompt {
+    int32_t *ids;
+    size_t count;
+} prompt;
+
+/* Of the system's message, the first `head` others, and those from begin to end - 1. */
+static wh_status encode(const conversation *c, size_t head, size_t begin, size_t end, prompt *p) {
+    wh_message *messages = wh_calloc(1 + head + end - begin, sizeof *messages, "the conversation");
     if (!messages) return WH_NO_MEMORY;
     wh_chat chat = {messages};
     if (c->system) messages[chat.count++] = (wh_message){"system", c->system};
-    for (size_t i = first; i < c->count; i++) messages[chat.count++] = c->messages[i];
-    free(c->ids);
-    c->ids = NULL;
-    wh_status status = wh_chat_encode(c->chat_template, c->tokenizer, &chat, &c->ids, &c->id_count);
+    for (size_t i = 0; i < head; i++) messages[chat.count++] = c->messages[i];
+    for (size_t i = begin; i < end; i++) messages[chat.count++] = c->messages[i];
+    wh_status status = wh_chat_encode(c->chat_template, c->tokenizer, &chat, &p->ids, &p->count);
     free(messages);
     return status;
 }
 
+static size_t common_start(prompt a, prompt b) {
+    size_t count = 0;
+    while (count < a.count && count < b.count && a.ids[count] == b.ids[count]) count++;
+    return count;
+}
+
+/* `before` and `after` are the prompts of an excerpt, without and with the new messages. If
+ * `before` is the latest prompt but for one gap, and `after` differs from it only past that gap,
+ * this makes the same change to the latest prompt. */
+static bool splice(conversation *c, prompt before, prompt after) {
+    if (before.count > c->id_count) return false;
+    size_t gap = common_start(before, (prompt){c->ids, c->id_count});
+    size_t gap_length = c->id_count - before.count, unchanged = common_start(before, after);
+    if (unchanged < gap || !after.count) return false;
+    for (size_t i = gap; i < before.count; i++)
+        if (before.ids[i] != c->ids[gap_length + i]) return false;
+    int32_t *ids = reallocarray(c->ids, gap_length + after.count, sizeof *ids);
+    if (!ids) return false;
+    memcpy(ids + gap_length + gap, after.ids + gap, (after.count - gap) * sizeof *ids);
+    c->ids = ids;
+    c->id_count = gap_length + after.count;
+    return true;
+}
+
+/* Brings `ids` up to date from the first and the last messages alone, if that can be done.
+ *
+ * A template sees the whole conversation, and may treat the messages near either end in its own
+ * way: it may move the system prompt, or drop old reasoning. So each end of the excerpt is longer
+ * than any number that the template could count them by. */
+static bool encode_new_messages(conversation *c) {
+    enum { SPARE_TURNS = 3 };
+    double turns = SPARE_TURNS + wh_chat_template_largest_number(c->chat_template);
+    if (16 * turns > (double)c->encoded) return false; /* it would save too little */
+    size_t kept = 2 * (size_t)turns, begin = c->encoded / 2 * 2 - kept;
+    prompt before = {0}, after = {0};
+    bool done = encode(c, kept, begin, c->encoded, &before) == WH_OK &&
+                encode(c, kept, begin, c->count, &after) == WH_OK && splice(c, before, after);
+    free(before.ids);
+    free(after.ids);
+    return done;
+}
+
+wh_status conversation_encode(conversation *c, size_t first) {
+    if (first || !encode_new_messages(c)) {
+        prompt whole;
+        WH_TRY(encode(c, 0, first, c->count, &whole));
+        free(c->ids);
+        c->ids = whole.ids;
+        c->id_count = whole.count;
+    }
+    c->encoded = first ? 0 : c->count;
+    return WH_OK;
+}
+
 wh_request_desc conversation_request(const conversation *c) {
-    return (wh_request_desc){.prompt = {c->ids, (int)c->id_count},
-                             .chat_reply = true,
-                             .stop_ids = &c->stop_id,
-                             .stop_id_count = c->stop_id >= 0};
+    return (wh_request_desc){.prompt = {c->ids, (int)c->id_count}, .chat_reply = true};
 }

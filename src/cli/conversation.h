@@ -17,13 +17,13 @@ typedef struct conversation {
     const wh_tokenizer *tokenizer;
     wh_chat_template *chat_template;
     const char *system;
-    int32_t stop_id; /* the template's; negative if it has none */
 
     /* The user's and the assistant's, in turn, without the system's. It owns their contents. */
     wh_message *messages;
     size_t count;
     int32_t *ids; /* [id_count]: the latest prompt */
     size_t id_count;
+    size_t encoded; /* `ids` is the prompt for this many of the first messages; 0 if for others */
 } conversation;
 
 wh_status conversation_open(conversation *c, const runner *r, const conversation_options *options);
@@ -35,7 +35,8 @@ wh_status conversation_add(conversation *c, const char *text, size_t length);
 /* Removes messages begin to end - 1. */
 void conversation_remove(conversation *c, size_t begin, size_t end);
 
-/* Sets `ids` from the system's message and the others from `first` on. */
+/* Sets `ids` from the system's message and the others from `first` on. In a long conversation that
+ * has only grown since the last call, the template's work does not grow with it. */
 wh_status conversation_encode(conversation *c, size_t first);
 
 /* A request for the reply to `ids`, which must not outnumber an int. It points into c. */
