@@ -86,8 +86,9 @@ if(WRITEHEAD_ENGINE)
   target_include_directories(convert SYSTEM PRIVATE ${ALGEBRA_INCLUDE_DIRS})
   target_link_libraries(convert PUBLIC PkgConfig::ENGINE ${CMAKE_DL_LIBS})
 
+  include(cmake/llhttp.cmake)
   add_objects(server server)
-  target_link_libraries(server PUBLIC PkgConfig::ENGINE PkgConfig::PROGRAM)
+  target_link_libraries(server PUBLIC PkgConfig::ENGINE PkgConfig::PROGRAM llhttp::llhttp)
 
   file(GLOB program_sources CONFIGURE_DEPENDS src/cli/*.c)
   add_executable(program ${program_sources})

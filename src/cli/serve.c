@@ -1,11 +1,15 @@
 /* writehead serve: an OpenAI-compatible HTTP server. */
 #include <limits.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "base/memory.h"
+#include "base/sizes.h"
 #include "cli/commands.h"
 #include "cli/runner.h"
+#include "cli/sampling.h"
 #include "cli/text_file.h"
 #include "server/listener.h"
 #include "server/server.h"
@@ -15,9 +19,10 @@
 
 typedef struct serve_options {
     runner_options runner;
+    sampling_options sampling;
     const char *host, *name, *key_file, *template_file;
     int port;
-    int64_t body_bytes;
+    int64_t body_bytes, memory_bytes;
     server_desc server;
 } serve_options;
 
@@ -60,14 +65,30 @@ static wh_status announce(const service *served, const listener_address *address
     return cli_flush();
 }
 
+/* The pool takes up to half of what is free, and reading a body takes some on top of this. */
+static size_t default_request_memory(int64_t body_bytes) {
+    return wh_min(wh_max(128 << 20, 32 * body_bytes), (int64_t)wh_available_memory() / 6);
+}
+
 static wh_status serve(serving *s, serve_options *o, listener_address *address) {
     WH_TRY(listener_bind(address, &s->socket));
     runner *r = &s->runner;
     WH_TRY(runner_open(r, &o->runner));
     WH_TRY(open_template(s, o->template_file));
+    wh_request_desc defaults;
+    WH_TRY(sampling_describe(&o->sampling, r->model, SAMPLING_CHECKPOINT, &defaults));
+    o->server.memory_bytes =
+        o->memory_bytes ? (size_t)o->memory_bytes : default_request_memory(o->body_bytes);
     WH_TRY(runner_start_engine(r));
-    o->server.service = (service){o->name, r->info, r->tokenizer, s->chat_template, r->engine};
-    o->server.service.sampling = (wh_sampling){.temperature = 1};
+    o->server.service = (service){o->name,
+                                  r->info,
+                                  r->tokenizer,
+                                  s->chat_template,
+                                  r->engine,
+                                  defaults.sampling,
+                                  defaults.stop_strings,
+                                  defaults.stop_string_count,
+                                  defaults.max_tokens};
     o->server.socket = s->socket;
     WH_TRY(server_create(&o->server, &s->server));
     WH_TRY(announce(&o->server.service, address));
@@ -116,17 +137,22 @@ static bool parse(serve_options *o, int argc, const char **argv, int *code) {
                  .integer = &o->server.limits.connections, .low = 1, .high = MOST},
                 {"max-body", "SIZE", "the longest request (default: 4MiB)", .bytes = &o->body_bytes,
                  .high = 1 << 30},
+                {"request-memory", "SIZE",
+                 "for all requests and replies; past it comes a 503 (default: 128MiB)",
+                 .bytes = &o->memory_bytes, .high = 1L << 40},
                 {"idle-timeout", "SECONDS", "to send a request, or to read on (default: 60)",
                  .integer = &o->server.limits.idle_seconds, .low = 1, .high = DAY},
                 {"drain-timeout", "SECONDS", "for answers to end after SIGTERM (default: 30)",
                  .integer = &o->server.drain_seconds, .high = DAY},
             },
     };
+    sampling_add_options(&syntax, &o->sampling, SAMPLING_CHECKPOINT);
     return cli_parse(&syntax, argc, argv, code);
 }
 
 int cli_serve(int argc, const char **argv) {
     serve_options o = {
+        .sampling = sampling_unset(),
         .host = "127.0.0.1",
         .port = 8000,
         .body_bytes = 4 << 20,
@@ -151,6 +177,8 @@ int cli_serve(int argc, const char **argv) {
                                "other machines can reach %s, so it needs an API key; give "
                                "--api-key-file FILE or set " KEY_VARIABLE,
                                o.host);
+    /* Or each thread would reserve 64 MiB of address space, and keep what it frees to itself. */
+    mallopt(M_ARENA_MAX, 1);
     serving s = {.socket = -1};
     status = serve(&s, &o, &address);
     close_serving(&s);

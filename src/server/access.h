@@ -2,11 +2,10 @@
 #ifndef WH_SERVER_ACCESS_H
 #define WH_SERVER_ACCESS_H
 
-#include <event2/http.h>
 #include <openssl/sha.h>
 
+#include "server/framing.h"
 #include "server/problem.h"
-#include "text/stream.h"
 
 /* A zeroed struct has no key. */
 typedef struct access_rule {
@@ -19,13 +18,6 @@ wh_status access_set_key(access_rule *rule, const char *text, const char *source
 
 /* With a key, a request must bear it. Without one, it must not come from a web page. The cause of a
  * refusal is in wh_last_error(). */
-problem access_check(const access_rule *rule, struct evhttp_request *request);
-
-/* Whether a whole line of the text is a header that bears the key. This tells before its body has
- * come that a request may be worth holding; access_check still decides. */
-bool access_sees_key(const access_rule *rule, wh_span text);
-
-/* Sets wh_last_error() for a request that lacks the key. */
-problem access_refuse_key(void);
+problem access_check(const access_rule *rule, const http_request *request);
 
 #endif

@@ -6,14 +6,24 @@
 
 typedef struct answer answer;
 
-/* All three must outlive the answer, which appends to `output`. */
-wh_status answer_create(const service *s, const request *r, struct evbuffer *output, answer **a);
+/* The service and the request must outlive the answer. */
+wh_status answer_create(const service *s, const request *r, answer **a);
 void answer_destroy(answer *a);
 
-/* Takes an event of the request's prompt number `index`. The last prompt's end completes the
- * output. After a failure, the output may end inside an event. */
-wh_status answer_take(answer *a, int index, const wh_event *event);
+/* Takes an event of the request's prompt number `index`, with that prompt's usage so far. Whatever
+ * was due before must have been written. */
+wh_status answer_take(answer *a, int index, const wh_event *event, wh_request_usage usage);
 
-bool answer_is_complete(const answer *a);
+/* Appends what is due: a stream's next events, or a body once the last prompt has ended. It stops
+ * early only if the output has `limit` bytes, and the next call goes on from there. */
+wh_status answer_write(answer *a, struct evbuffer *output, size_t limit);
+
+/* Whether the writing stopped inside a choice, and whether it has come to the very end. */
+bool answer_is_midway(const answer *a);
+bool answer_is_written(const answer *a);
+
+/* The memory that it holds, and the tokens that it has taken. */
+size_t answer_bytes(const answer *a);
+size_t answer_generated(const answer *a);
 
 #endif

@@ -2,11 +2,8 @@
 #ifndef WH_SERVER_HTTP_H
 #define WH_SERVER_HTTP_H
 
-#include <event2/event.h>
-#include <event2/http.h>
-
 #include "server/access.h"
-#include "server/metrics.h"
+#include "server/budget.h"
 
 typedef struct http_server http_server;
 typedef struct http_connection http_connection;
@@ -17,16 +14,16 @@ typedef struct http_limits {
     int idle_seconds; /* to send a whole request, or to take any more of a reply */
 } http_limits;
 
-/* Must lead to a reply on the connection, now or later. The request is valid during the call. */
-typedef void http_handler(void *context, http_connection *connection,
-                          struct evhttp_request *request);
+/* Must lead to a reply on the connection, now or later. The request is valid during the call, which
+ * may take its body and leave an empty one. */
+typedef void http_handler(void *context, http_connection *connection, http_request *request);
 
 typedef struct http_desc {
     struct event_base *base;
     http_limits limits;
-    const access_rule
-        *access; /* a client that has not shown its key may send only short requests */
+    const access_rule *access; /* a request that it refuses may have only a short body */
     metrics *metrics;
+    budget *budget;
     http_handler *handle;
     void *context;
 } http_desc;
@@ -44,28 +41,35 @@ void http_drain(http_server *http);
 
 /* ---- Replies. Once one is complete, the caller must forget the connection. ---- */
 
-/* A complete reply, which empties `body`. */
-void http_reply(http_connection *connection, problem kind, const char *content_type,
-                struct evbuffer *body);
+/* `headers` are whole lines. The first of these will do for most replies. */
+#define HTTP_JSON "Content-Type: application/json\r\n"
+
+/* A complete reply with status 200, which empties `body`. */
+void http_reply(http_connection *connection, const char *headers, struct evbuffer *body);
 
 /* A complete reply with an error, whose message is wh_last_error(). */
-void http_refuse(http_connection *connection, problem kind);
+void http_refuse(http_connection *connection, problem kind, const char *headers);
 
-/* Empties `events` into a stream of server-sent events, which the first call starts. */
-void http_stream(http_connection *connection, struct evbuffer *events);
+/* A reply with status 200, in pieces. Sending one empties it. `kind` is for the metrics. */
+void http_start(http_connection *connection, const char *headers);
+void http_send(http_connection *connection, struct evbuffer *piece);
+void http_end(http_connection *connection, problem kind);
 
-/* Completes a stream. kind is for the metrics. */
-void http_end_stream(http_connection *connection, problem kind);
+/* Completes a reply that has started by closing the connection. */
+void http_abort(http_connection *connection, problem kind);
+
+/* Whether so much is unsent that the next piece should wait. */
+bool http_is_behind(const http_connection *connection);
 
 typedef enum http_client_state {
-    HTTP_CLIENT_BEHIND,    /* much of the stream is unsent */
-    HTTP_CLIENT_CAUGHT_UP, /* and now all of it is sent */
+    HTTP_CLIENT_CAUGHT_UP, /* every piece so far has been sent */
     HTTP_CLIENT_GONE,      /* the connection must be forgotten */
 } http_client_state;
 
 typedef void http_watcher(void *context, http_client_state state);
 
-/* Tells what becomes of the client until the reply is complete. */
+/* Tells what becomes of the client until the reply is complete, though never during a call to one
+ * of these functions. */
 void http_watch(http_connection *connection, http_watcher *watcher, void *context);
 
 #endif

@@ -2,37 +2,35 @@
 #include "server/job.h"
 
 #include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 
-wh_status job_open(job *j, bool chat, struct evbuffer *body) {
+wh_status job_open(job *j, bool chat, wh_list *body) {
     j->arrived = wh_seconds();
     j->request.chat = chat;
-    j->body = evbuffer_new();
-    j->output = evbuffer_new();
-    j->posted_output = evbuffer_new();
-    if (j->body && j->output && j->posted_output && evbuffer_add_buffer(j->body, body) == 0)
-        return WH_OK;
+    j->body = *body;
+    *body = (wh_list){0};
+    j->events = evbuffer_new();
+    j->posted_events = evbuffer_new();
+    if (j->events && j->posted_events) return WH_OK;
     return WH_FAIL(WH_NO_MEMORY, "out of memory for the request");
 }
 
 void job_close(job *j) {
     request_free(&j->request);
-    if (j->body) evbuffer_free(j->body);
-    if (j->output) evbuffer_free(j->output);
-    if (j->posted_output) evbuffer_free(j->posted_output);
+    free(j->body.data);
+    if (j->events) evbuffer_free(j->events);
+    if (j->posted_events) evbuffer_free(j->posted_events);
 }
 
 void job_fail(job *j, problem kind) {
-    evbuffer_drain(j->output, evbuffer_get_length(j->output));
-    if (j->progress.streaming) evbuffer_add_printf(j->output, "data: ");
-    problem_write(j->output, kind, wh_last_error());
-    if (j->progress.streaming) evbuffer_add_printf(j->output, "\n\n");
-    j->progress.ended = true;
-    j->progress.problem = kind;
+    snprintf(j->error, sizeof j->error, "%s", wh_last_error());
+    j->progress = (job_progress){JOB_ENDED, kind};
 }
 
 /* ---- Queues ---- */
@@ -66,6 +64,15 @@ job *job_queue_take(job_queue *q, bool wait) {
     return j;
 }
 
+bool job_queue_remove(job_queue *q, job *j) {
+    pthread_mutex_lock(&q->lock);
+    job *found = STAILQ_FIRST(&q->jobs);
+    while (found && found != j) found = STAILQ_NEXT(found, queue_link);
+    if (found) STAILQ_REMOVE(&q->jobs, j, job, queue_link);
+    pthread_mutex_unlock(&q->lock);
+    return found != NULL;
+}
+
 void job_queue_wake(job_queue *q) {
     pthread_mutex_lock(&q->lock);
     q->woken = true;
@@ -94,7 +101,7 @@ void mailbox_free(mailbox *m) {
 
 void mailbox_post(mailbox *m, job *j) {
     pthread_mutex_lock(&m->lock);
-    evbuffer_add_buffer(j->posted_output, j->output);
+    evbuffer_add_buffer(j->posted_events, j->events);
     j->posted_progress = j->progress;
     if (!j->in_mailbox) STAILQ_INSERT_TAIL(&m->jobs, j, mailbox_link);
     j->in_mailbox = true;
@@ -103,13 +110,13 @@ void mailbox_post(mailbox *m, job *j) {
 
 void mailbox_ring(mailbox *m) { eventfd_write(m->bell, 1); }
 
-job *mailbox_take(mailbox *m, struct evbuffer *output, job_progress *progress) {
+job *mailbox_take(mailbox *m, struct evbuffer *events, job_progress *progress) {
     pthread_mutex_lock(&m->lock);
     job *j = STAILQ_FIRST(&m->jobs);
     if (j) {
         STAILQ_REMOVE_HEAD(&m->jobs, mailbox_link);
         j->in_mailbox = false;
-        evbuffer_add_buffer(output, j->posted_output);
+        evbuffer_add_buffer(events, j->posted_events);
         *progress = j->posted_progress;
     }
     pthread_mutex_unlock(&m->lock);

@@ -13,8 +13,7 @@ static bool put_escape(struct evbuffer *buffer, uint8_t byte) {
     return json_text_put(buffer, WH_UTF8_REPLACEMENT);
 }
 
-bool json_text_string(struct evbuffer *buffer, wh_span text) {
-    if (!json_text_put(buffer, "\"")) return false;
+bool json_text_letters(struct evbuffer *buffer, wh_span text) {
     size_t done = 0;
     for (size_t at = 0, step; at < text.length; at += step) {
         uint8_t byte = text.data[at];
@@ -24,8 +23,11 @@ bool json_text_string(struct evbuffer *buffer, wh_span text) {
             return false;
         done = at + step;
     }
-    return (done == text.length ||
-            evbuffer_add(buffer, text.data + done, text.length - done) == 0) &&
+    return done == text.length || evbuffer_add(buffer, text.data + done, text.length - done) == 0;
+}
+
+bool json_text_string(struct evbuffer *buffer, wh_span text) {
+    return json_text_put(buffer, "\"") && json_text_letters(buffer, text) &&
            json_text_put(buffer, "\"");
 }
 

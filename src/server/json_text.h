@@ -1,5 +1,5 @@
-/* Writing JSON into libevent's buffers. Answers are written on the engine's thread between two
- * steps, so they do without trees of values.
+/* Writing JSON into libevent's buffers. Answers are written a piece at a time, so they do without
+ * trees of values.
  *
  * Each of these returns false if memory ran out. */
 #ifndef WH_SERVER_JSON_TEXT_H
@@ -16,6 +16,9 @@ static inline bool json_text_put(struct evbuffer *buffer, const char *json) {
 
 /* Bytes that form no character become U+FFFD. */
 bool json_text_string(struct evbuffer *buffer, wh_span text);
+
+/* The same without the quotes, for a string that is in parts. */
+bool json_text_letters(struct evbuffer *buffer, wh_span text);
 
 /* A finite number, with enough digits to round-trip. */
 bool json_text_real(struct evbuffer *buffer, double number);

@@ -22,6 +22,7 @@ typedef struct histogram {
 typedef struct tally {
     wh_engine_stats engine;
     int connections, requests;
+    size_t memory_used, memory_limit;
     int64_t replies[PROBLEM_COUNT], departures;
     histogram times[METRICS_TIMES];
     struct {
@@ -75,6 +76,13 @@ void metrics_set_requests(metrics *m, int requests) {
     unlock(m);
 }
 
+void metrics_set_memory(metrics *m, size_t used, size_t limit) {
+    tally *t = lock(m);
+    t->memory_used = used;
+    t->memory_limit = limit;
+    unlock(m);
+}
+
 void metrics_count_reply(metrics *m, problem kind) {
     lock(m)->replies[kind]++;
     unlock(m);
@@ -121,6 +129,8 @@ static void write_numbers(struct evbuffer *text, const tally *t) {
         {"requests_waiting", "gauge", "Prompts in the queue, new or preempted",
          e->waiting_requests},
         {"requests_paused", "gauge", "Prompts whose clients are not reading", e->paused_requests},
+        {"request_memory_bytes", "gauge", "Held by requests and their replies", t->memory_used},
+        {"request_memory_limit_bytes", "gauge", "The most that they may hold", t->memory_limit},
         {"pages_live", "gauge", "Pages that requests hold", e->cache.live_pages},
         {"pages_cached", "gauge", "Pages kept only for prefix hits", e->cache.cached_pages},
         {"pages_free", "gauge", "Empty pages", e->cache.free_pages},

@@ -13,6 +13,7 @@ void metrics_destroy(metrics *m);
 void metrics_set_engine(metrics *m, const wh_engine_stats *stats);
 void metrics_set_connections(metrics *m, int connections);
 void metrics_set_requests(metrics *m, int requests);
+void metrics_set_memory(metrics *m, size_t used, size_t limit);
 
 void metrics_count_reply(metrics *m, problem kind);
 void metrics_count_departure(metrics *m);

@@ -1,41 +1,56 @@
 /* Reads queued requests, one at a time. */
 #include "server/reader.h"
 
-#include <string.h>
+#include <stdlib.h>
 
-static problem read_body(const service *s, job *j) {
-    if (j->abandoned) return PROBLEM_STOPPING;
-    size_t length = evbuffer_get_length(j->body);
-    const char *body = (char *)evbuffer_pullup(j->body, -1);
-    if (length && !body) {
-        wh_set_error("out of memory for the request");
-        return PROBLEM_INTERNAL;
+#include "server/footprint.h"
+
+static _Thread_local bool is_reader, json_failed;
+
+/* After one failure the request's other allocations fail too, or jansson would go on with a string
+ * that it has lost part of. */
+static void *allocate_json(size_t bytes) {
+    void *data = json_failed ? NULL : malloc(bytes);
+    json_failed = is_reader && !data;
+    return data;
+}
+
+void reader_watch_json(void) { json_set_alloc_funcs(allocate_json, free); }
+
+static problem read_body(const reader *r, job *j) {
+    size_t tree_bytes = footprint_of_json(wh_list_span(&j->body));
+    if (tree_bytes > r->json_bytes) {
+        wh_set_error("the body has so many JSON values that they need %zu bytes of memory, but "
+                     "this server's limit is %zu (--request-memory)",
+                     tree_bytes, r->json_bytes);
+        return PROBLEM_MEMORY;
     }
-    problem found = request_read(&j->request, s, body, length);
-    evbuffer_drain(j->body, length);
-    return found;
+    json_failed = false;
+    problem found = request_read(&j->request, r->service, j->body.data, j->body.bytes);
+    if (!json_failed) return found;
+    wh_set_error("out of memory for the body's JSON");
+    return PROBLEM_MEMORY;
 }
 
 static void *read_jobs(void *context) {
     reader *r = context;
+    is_reader = true;
     while (!r->queue.closed) {
         job *j = job_queue_take(&r->queue, true);
         if (!j) continue;
-        problem found = read_body(r->stepper->service, j);
-        if (found) {
-            job_fail(j, found);
-            mailbox_post(r->stepper->mailbox, j);
-            mailbox_ring(r->stepper->mailbox);
-        } else {
-            job_queue_put(&r->stepper->queue, j);
-        }
+        problem found = read_body(r, j);
+        free(j->body.data);
+        j->body = (wh_list){0};
+        if (found) job_fail(j, found);
+        else j->progress.stage = JOB_READ;
+        mailbox_post(r->mailbox, j);
+        mailbox_ring(r->mailbox);
     }
     return NULL;
 }
 
-wh_status reader_start(reader *r, stepper *next) {
+wh_status reader_start(reader *r) {
     job_queue_open(&r->queue);
-    r->stepper = next;
     int error = pthread_create(&r->thread, NULL, read_jobs, r);
     r->started = !error;
     if (r->started) return WH_OK;

@@ -1,6 +1,7 @@
 /* Checks a request's path, method and right of access, and answers all but completions. */
 #include "server/routes.h"
 
+#include <event2/http.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,21 +13,27 @@
 typedef struct call {
     const routes *routes;
     http_connection *connection;
-    struct evbuffer *input, *output;
+    wh_list *body;
     const char *operand; /* what follows the route's own part of the path */
 } call;
 
+/* Frees the body, which is NULL or not `written` if memory ran out. */
+static void reply(const call *c, const char *headers, struct evbuffer *body, bool written) {
+    if (written) {
+        http_reply(c->connection, headers, body);
+    } else {
+        wh_set_error("out of memory for the reply");
+        http_refuse(c->connection, PROBLEM_MEMORY, "");
+    }
+    if (body) evbuffer_free(body);
+}
+
 static void reply_json(const call *c, json_t *value) {
     char *text = json_dumps(value, JSON_COMPACT);
-    bool written = text && json_text_put(c->output, text);
+    struct evbuffer *body = evbuffer_new();
+    reply(c, HTTP_JSON, body, text && body && json_text_put(body, text));
     free(text);
     json_decref(value);
-    if (written) {
-        http_reply(c->connection, PROBLEM_NONE, "application/json", c->output);
-        return;
-    }
-    wh_set_error("out of memory for the reply");
-    http_refuse(c->connection, PROBLEM_INTERNAL);
 }
 
 /* ---- The routes ---- */
@@ -34,8 +41,9 @@ static void reply_json(const call *c, json_t *value) {
 static void get_health(const call *c) { reply_json(c, json_pack("{ss}", "status", "ok")); }
 
 static void get_metrics(const call *c) {
-    metrics_write(c->routes->metrics, c->output);
-    http_reply(c->connection, PROBLEM_NONE, "text/plain; version=0.0.4; charset=utf-8", c->output);
+    struct evbuffer *body = evbuffer_new();
+    if (body) metrics_write(c->routes->metrics, body);
+    reply(c, "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n", body, body != NULL);
 }
 
 static json_t *describe_model(const routes *r) {
@@ -59,15 +67,15 @@ static void get_model(const call *c) {
         return;
     }
     wh_set_error("'model' is \"%.100s\", but this server has only \"%s\"", c->operand, served);
-    http_refuse(c->connection, PROBLEM_MODEL);
+    http_refuse(c->connection, PROBLEM_MODEL, "");
 }
 
 static void post_completion(const call *c) {
-    dispatcher_accept(c->routes->dispatcher, c->connection, false, c->input);
+    dispatcher_accept(c->routes->dispatcher, c->connection, false, c->body);
 }
 
 static void post_chat(const call *c) {
-    dispatcher_accept(c->routes->dispatcher, c->connection, true, c->input);
+    dispatcher_accept(c->routes->dispatcher, c->connection, true, c->body);
 }
 
 /* ---- Finding one ---- */
@@ -96,21 +104,18 @@ static const route *find_route(const char *path) {
     return NULL;
 }
 
-static problem check(const routes *r, const route *found, const char *path,
-                     struct evhttp_request *request) {
+static problem check(const routes *r, const route *found, const http_request *request) {
     problem denial = found && found->open_to_all ? PROBLEM_NONE : access_check(&r->access, request);
     if (denial) return denial;
     if (!found) {
         wh_set_error("there is nothing at %.100s; this server has /v1/chat/completions, "
                      "/v1/completions, /v1/models, /health and /metrics",
-                     path);
+                     request->path);
         return PROBLEM_PATH;
     }
-    int allowed = found->post ? EVHTTP_REQ_POST : EVHTTP_REQ_GET | EVHTTP_REQ_HEAD;
-    if (!(evhttp_request_get_command(request) & allowed)) {
-        const char *names = found->post ? "POST" : "GET, HEAD";
-        evhttp_add_header(evhttp_request_get_output_headers(request), "Allow", names);
-        wh_set_error("%s takes only %s", found->path, names);
+    bool reads = request->method == HTTP_GET || request->method == HTTP_HEAD;
+    if (found->post ? request->method != HTTP_POST : !reads) {
+        wh_set_error("%s takes only %s", found->path, found->post ? "POST" : "GET, HEAD");
         return PROBLEM_METHOD;
     }
     if (!r->stopping) return PROBLEM_NONE;
@@ -118,15 +123,15 @@ static problem check(const routes *r, const route *found, const char *path,
     return PROBLEM_STOPPING;
 }
 
-void routes_handle(void *context, http_connection *connection, struct evhttp_request *request) {
-    const char *path = evhttp_uri_get_path(evhttp_request_get_evhttp_uri(request));
-    if (!path) path = "";
-    const route *found = find_route(path);
-    problem refusal = check(context, found, path, request);
-    if (refusal) {
-        http_refuse(connection, refusal);
-        return;
+void routes_handle(void *context, http_connection *connection, http_request *request) {
+    const route *found = find_route(request->path);
+    problem refusal = check(context, found, request);
+    if (refusal == PROBLEM_METHOD) {
+        http_refuse(connection, refusal, found->post ? "Allow: POST\r\n" : "Allow: GET, HEAD\r\n");
+    } else if (refusal) {
+        http_refuse(connection, refusal, "");
+    } else {
+        const char *operand = request->path + strlen(found->path);
+        found->handle(&(call){context, connection, &request->body, operand});
     }
-    found->handle(&(call){context, connection, evhttp_request_get_input_buffer(request),
-                          evhttp_request_get_output_buffer(request), path + strlen(found->path)});
 }

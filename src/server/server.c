@@ -22,6 +22,7 @@ struct server {
     server_desc desc;
     routes routes; /* its metrics and dispatcher are the server's to destroy */
     struct event_base *base;
+    budget *budget;
     http_server *http;
     struct event *signals[WH_COUNT(stop_signals)], *timer;
     enum { SERVING, DRAINING, CUTTING_SHORT } phase;
@@ -79,8 +80,10 @@ static wh_status assemble(server *s) {
     s->base = event_base_new();
     if (!s->base) return WH_FAIL(WH_NO_MEMORY, "cannot start the event loop");
     WH_TRY(watch_signals(s));
-    WH_TRY(dispatcher_create(r->service, s->base, r->metrics, desc->max_queue, &r->dispatcher));
-    http_desc http = {s->base, desc->limits, &r->access, r->metrics, routes_handle, r};
+    WH_TRY(budget_create(desc->memory_bytes, s->base, r->metrics, &s->budget));
+    WH_TRY(dispatcher_create(r->service, s->base, r->metrics, s->budget, desc->max_queue,
+                             &r->dispatcher));
+    http_desc http = {s->base, desc->limits, &r->access, r->metrics, s->budget, routes_handle, r};
     WH_TRY(http_create(&http, &s->http));
     return http_listen(s->http, desc->socket);
 }
@@ -99,6 +102,7 @@ void server_destroy(server *s) {
     if (!s) return;
     http_destroy(s->http);
     dispatcher_destroy(s->routes.dispatcher);
+    budget_destroy(s->budget);
     for (size_t i = 0; i < WH_COUNT(stop_signals); i++)
         if (s->signals[i]) event_free(s->signals[i]);
     if (s->timer) event_free(s->timer);

@@ -1,8 +1,8 @@
 /* An OpenAI-compatible HTTP server over one engine.
  *
  * Three kinds of thread share the work, and none waits for another. The event loop moves bytes
- * (http, routes, dispatcher). Readers parse and tokenize (reader, request, prompt). The stepper
- * runs the engine and writes the JSON (stepper, answer). job.h is what passes between them. */
+ * and writes the JSON (http, routes, dispatcher, delivery, answer). Readers parse and tokenize
+ * (reader, request, prompt). The stepper runs the engine. job.h is what passes between them. */
 #ifndef WH_SERVER_SERVER_H
 #define WH_SERVER_SERVER_H
 
@@ -17,8 +17,9 @@ typedef struct server_desc {
     int socket; /* from listener_bind; it stays the caller's */
     access_rule access;
     http_limits limits;
-    int max_queue;     /* requests held beyond those that the engine can run at once */
-    int drain_seconds; /* for the answers in progress, after SIGTERM or SIGINT */
+    size_t memory_bytes; /* the budget's limit */
+    int max_queue;       /* requests held beyond those that the engine can run at once */
+    int drain_seconds;   /* for the answers in progress, after SIGTERM or SIGINT */
 } server_desc;
 
 /* Starts listening. It takes over SIGTERM, SIGINT and SIGPIPE, and raises the limit on open files.

@@ -5,7 +5,10 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "server/answer.h"
+#include "server/events.h"
+
+/* The events of an answer that is not streamed are posted once they come to this much. */
+enum { BATCH_BYTES = 32 << 10 };
 
 typedef struct run run;
 
@@ -18,7 +21,7 @@ typedef struct part {
 /* A job that has been submitted. */
 struct run {
     job *job;
-    answer *answer;
+    int open_prompts;
     bool paused, announced, has_token;
     run *next;
     part parts[]; /* [job->request.prompt_count] */
@@ -31,8 +34,6 @@ static void withdraw(run *r) {
         wh_request_release(r->parts[i].request);
         r->parts[i].request = NULL;
     }
-    answer_destroy(r->answer);
-    r->answer = NULL;
 }
 
 static void fail(run *r, problem kind) {
@@ -40,22 +41,26 @@ static void fail(run *r, problem kind) {
     withdraw(r);
 }
 
+static problem problem_of(wh_status status) {
+    return status == WH_NO_MEMORY ? PROBLEM_MEMORY : PROBLEM_INTERNAL;
+}
+
 static wh_status submit(const service *s, run *r) {
     job *j = r->job;
-    WH_TRY(answer_create(s, &j->request, j->output, &r->answer));
     void *users[WH_MAX_CHOICES];
     wh_request *requests[WH_MAX_CHOICES];
     for (int i = 0; i < j->request.prompt_count; i++) users[i] = &r->parts[i];
     WH_TRY(request_submit(&j->request, s, users, requests));
     for (int i = 0; i < j->request.prompt_count; i++) r->parts[i] = (part){r, requests[i]};
-    j->progress.streaming = j->request.stream;
+    r->open_prompts = j->request.prompt_count;
+    j->progress.stage = JOB_RUNNING;
     return WH_OK;
 }
 
 static void admit(stepper *s, job *j, run **runs) {
     run *r = wh_calloc(1, sizeof *r + j->request.prompt_count * sizeof *r->parts, "the request");
     if (!r) {
-        job_fail(j, PROBLEM_INTERNAL);
+        job_fail(j, PROBLEM_MEMORY);
         mailbox_post(s->mailbox, j);
         mailbox_ring(s->mailbox);
         return;
@@ -63,13 +68,14 @@ static void admit(stepper *s, job *j, run **runs) {
     r->job = j;
     r->next = *runs;
     *runs = r;
-    if (submit(s->service, r) != WH_OK) fail(r, PROBLEM_INTERNAL);
+    wh_status status = submit(s->service, r);
+    if (status != WH_OK) fail(r, problem_of(status));
 }
 
 /* Acts on what the event loop has said since the last step. */
 static void obey(const stepper *s, run *r) {
     job *j = r->job;
-    if (j->progress.ended) return;
+    if (j->progress.stage == JOB_ENDED) return;
     if (j->abandoned || s->cut_short) {
         wh_set_error("the server shut down before the answer was complete");
         fail(r, PROBLEM_STOPPING);
@@ -89,11 +95,14 @@ static void take_event(stepper *s, const wh_event *event) {
         r->has_token = true;
         metrics_time_since(s->metrics, METRICS_FIRST_TOKEN, r->job->arrived);
     }
-    if (answer_take(r->answer, (int)(p - r->parts), event) != WH_OK) {
-        fail(r, PROBLEM_INTERNAL);
-    } else if (answer_is_complete(r->answer)) {
+    wh_status status = event->status == WH_OK
+                           ? events_put(r->job->events, (int)(p - r->parts), event)
+                           : WH_FAIL(event->status, "%s", event->error);
+    if (status != WH_OK) {
+        fail(r, problem_of(status));
+    } else if (event->kind == WH_EVENT_END && --r->open_prompts == 0) {
         metrics_time_since(s->metrics, METRICS_REQUEST, r->job->arrived);
-        r->job->progress.ended = true;
+        r->job->progress.stage = JOB_ENDED;
         withdraw(r);
     }
 }
@@ -111,13 +120,13 @@ static void publish(stepper *s, run **runs) {
     bool posted = false;
     while (*runs) {
         run *r = *runs;
-        job_progress progress = r->job->progress;
-        bool has_news = !r->announced || evbuffer_get_length(r->job->output) > 0;
-        if (progress.ended || (progress.streaming && has_news)) {
+        bool ended = r->job->progress.stage == JOB_ENDED;
+        size_t news = evbuffer_get_length(r->job->events);
+        if (ended || (r->job->request.stream ? news || !r->announced : news >= BATCH_BYTES)) {
             mailbox_post(s->mailbox, r->job);
             posted = r->announced = true;
         }
-        if (progress.ended) *runs = r->next, free(r);
+        if (ended) *runs = r->next, free(r);
         else runs = &r->next;
     }
     if (posted) mailbox_ring(s->mailbox);

@@ -1,4 +1,4 @@
-/* The one user of the engine: it submits jobs, steps, and posts their answers. */
+/* The one user of the engine: it submits jobs, steps, and posts their events. */
 #ifndef WH_SERVER_STEPPER_H
 #define WH_SERVER_STEPPER_H
 

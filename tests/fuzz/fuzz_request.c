@@ -4,7 +4,7 @@
 #include <sys/random.h>
 
 #include "fuzz.h"
-#include "server/answer.h"
+#include "server/events.h"
 
 enum { MAX_STEPS = 4, MAX_PROMPT_TOKENS = 24, MAX_CHOICES = 4 };
 
@@ -54,7 +54,8 @@ static bool is_short(const request *r) {
 }
 
 /* False if the model failed, as it does on the rig's poisoned token. */
-static bool generate(const request *r, answer *a) {
+static bool generate(const request *r, answer *a, struct evbuffer *output) {
+    struct evbuffer *events = evbuffer_new();
     wh_request *submitted[MAX_CHOICES];
     for (int i = 0; i < r->prompt_count; i++) {
         wh_request_desc desc = request_describe(r, &served, i);
@@ -62,11 +63,20 @@ static bool generate(const request *r, answer *a) {
         CHECK(wh_engine_submit(served.engine, &desc, &submitted[i]) == WH_OK);
     }
     bool healthy = true;
-    for (int step = 0; healthy && step < MAX_STEPS && !answer_is_complete(a); step++) {
+    for (int step = 0; healthy && step < MAX_STEPS && wh_engine_has_work(served.engine); step++) {
         CHECK(wh_engine_step(served.engine) == WH_OK);
-        for (wh_event event; healthy && wh_engine_next_event(served.engine, &event);)
-            healthy = ACCEPTS(answer_take(a, (int)((wh_request **)event.user - submitted), &event));
+        for (wh_event event; wh_engine_next_event(served.engine, &event);) {
+            healthy &= event.status == WH_OK;
+            CHECK(events_put(events, (int)((wh_request **)event.user - submitted), &event) ==
+                  WH_OK);
+        }
     }
+    /* The writing is stopped as often as it can be. */
+    for (size_t length = SIZE_MAX; healthy && length != evbuffer_get_length(output);) {
+        length = evbuffer_get_length(output);
+        CHECK(events_answer(events, a, output, length + 1) == WH_OK);
+    }
+    evbuffer_free(events);
     for (int i = 0; i < r->prompt_count; i++) wh_request_release(submitted[i]);
     return healthy;
 }
@@ -82,8 +92,8 @@ static bool run(wh_span bytes, json_t *document) {
         check_output(output, false);
     } else if (is_short(&r)) {
         answer *a;
-        CHECK(answer_create(&served, &r, output, &a) == WH_OK);
-        if (generate(&r, a)) check_output(output, r.stream);
+        CHECK(answer_create(&served, &r, &a) == WH_OK);
+        if (generate(&r, a, output)) check_output(output, r.stream);
         answer_destroy(a);
     }
     evbuffer_free(output);
