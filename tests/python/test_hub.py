@@ -5,6 +5,7 @@ import ctypes
 import json
 import os
 import pwd
+import random
 import runpy
 import socket
 import ssl
@@ -245,6 +246,18 @@ def test_paths_are_expanded_as_by_huggingface_hub(hub, client, tmp_path, monkeyp
     hub.gated = True
     assert client.path(CONFIG).parents[3] == Path(theirs["HF_HUB_CACHE"])
     assert not Path("ran").exists()
+
+
+def test_random_paths_are_expanded_as_by_python(client, monkeypatch):
+    pieces = [*"$$${}}~/AB_ é", "${A}", "$B"]
+    for name, value in {"A": "$B", "B": "", "AB": "~/{x}", "HF_HUB_OFFLINE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    generator = random.Random(0)
+    for _ in range(2000):
+        text = "".join(generator.choices(pieces, k=generator.randint(1, 8)))
+        monkeypatch.setenv("HF_HUB_CACHE", text)
+        expected = os.path.expandvars(os.path.expanduser(text))
+        assert f"is not in {expected}/models--" in client.refusal(CONFIG, NOT_FOUND), text
 
 
 def test_a_cache_that_cannot_be_written_is_named(client, tmp_path, monkeypatch):
