@@ -119,15 +119,22 @@ static wh_status read_extras(wh_tokenizer_config *c, const wh_config *map) {
     return settled ? WH_OK : read_extra(c, map, older);
 }
 
+static wh_status read_defaults(wh_tokenizer_config *c) {
+    json_t *defaults;
+    WH_TRY(wh_json_read_text(c->class->name, c->class->default_tokens, &defaults));
+    int failed = 0;
+    for (const char *const *name = standard_names; *name; name++) {
+        json_t *text = json_object_get(defaults, *name);
+        json_t *token = text ? json_pack("{sO sb}", "content", text, "default", true) : json_null();
+        failed |= json_object_set_new(c->named, *name, token);
+    }
+    json_decref(defaults);
+    return check_memory(failed);
+}
+
 /* `map` is special_tokens_map.json if it counts. It has the last word on the standard names. */
 static wh_status read_special_tokens(wh_tokenizer_config *c, const wh_config *map) {
-    for (const char *const *name = standard_names; *name; name++)
-        WH_TRY(name_token(c, *name, NULL));
-    wh_config defaults = {c->class->name};
-    WH_TRY(wh_json_read_text(defaults.path, c->class->default_tokens, &defaults.object));
-    wh_status status = read_named(c, &defaults);
-    wh_config_close(&defaults);
-    WH_TRY(status);
+    WH_TRY(read_defaults(c));
     WH_TRY(read_named(c, map));
     WH_TRY(read_named(c, &c->file));
     for (const char *const *name = standard_names; *name; name++)

@@ -13,7 +13,8 @@ typedef struct wh_tokenizer_class {
     const char *default_tokens; /* a JSON object such as {"eos_token": "</s>"} */
 } wh_tokenizer_class;
 
-/* A token is an object, as in tokenizer.json's added_tokens, whose flags may be absent. */
+/* A token is an object, as in tokenizer.json's added_tokens, whose flags may be absent. One that
+ * only the class names has the flag `default`. */
 typedef struct wh_tokenizer_config {
     wh_config file, map; /* tokenizer_config.json and special_tokens_map.json, which may be empty */
     wh_config added;     /* added_tokens.json, if the file has no added_tokens_decoder */
@@ -29,6 +30,10 @@ void wh_tokenizer_config_close(wh_tokenizer_config *config);
 
 /* The text of a token, or a string itself. NULL if there is none, or it is empty. */
 json_t *wh_token_content(const json_t *token);
+
+/* Whether AutoTokenizer keeps the class for a tokenizer.json with these settings. It does not keep
+ * LlamaTokenizer for a byte-level file, such as DeepSeek's. */
+bool wh_tokenizer_class_fits(const wh_tokenizer_class *class, json_t *settings);
 
 /* Rewrite the settings of a tokenizer.json: the first its added_tokens, and the second its stages.
  * model_config is config.json, and `tokens` is the size of the tokenizer's vocabulary. */

@@ -25,6 +25,10 @@ static json_t *find_byte_level(json_t *settings) {
     return stage;
 }
 
+bool wh_tokenizer_class_fits(const wh_tokenizer_class *class, json_t *settings) {
+    return class->prefixed_stage != WH_METASPACE || !find_byte_level(settings);
+}
+
 /* ---- add_prefix_space and legacy ---- */
 
 static wh_status prefix_byte_level(const wh_tokenizer_config *config, json_t *settings) {
@@ -38,11 +42,9 @@ static wh_status prefix_byte_level(const wh_tokenizer_config *config, json_t *se
                json_pack("{ss sb}", "type", "ByteLevel", "add_prefix_space", wanted));
 }
 
-/* LlamaTokenizer puts a space before the text, and with `legacy` after each added token too.
- * DeepSeek's byte-level tokenizers name this class, but AutoTokenizer does not use it for them. */
+/* LlamaTokenizer puts a space before the text, and with `legacy` after each added token too. */
 static wh_status prefix_metaspace(const wh_config *file, json_t *settings) {
-    bool stated = wh_config_get(file, "add_prefix_space") || wh_config_get(file, "legacy");
-    if (!stated || find_byte_level(settings)) return WH_OK;
+    if (!wh_config_get(file, "add_prefix_space") && !wh_config_get(file, "legacy")) return WH_OK;
     bool prefix = true, legacy = false;
     WH_TRY(wh_config_bool(file, "add_prefix_space", &prefix));
     WH_TRY(wh_config_bool(file, "legacy", &legacy));
@@ -75,8 +77,7 @@ static const char tekken_pattern[] =
 static bool may_have_wrong_pattern(const wh_config *model_config, size_t tokens) {
     const char *version = json_string_value(wh_config_get(model_config, "transformers_version"));
     return tokens > 100000 && (!version || strtol(version, NULL, 10) < 5) &&
-           wh_is_among(json_string_value(wh_config_get(model_config, "model_type")),
-                       WH_KEYS("mistral", "mistral3"));
+           is_text(wh_config_get(model_config, "model_type"), "mistral");
 }
 
 static wh_status fix_pattern(const wh_config *file, json_t *settings) {
@@ -108,8 +109,9 @@ wh_status wh_amend_stages(const wh_tokenizer_config *config, const wh_config *mo
                           size_t tokens, json_t *settings) {
     const wh_config *file = &config->file;
     WH_TRY(refuse_unimplemented(file));
-    if (config->class->prefixed_stage == WH_METASPACE) WH_TRY(prefix_metaspace(file, settings));
-    else if (config->class->prefixed_stage) WH_TRY(prefix_byte_level(config, settings));
+    if (config->class->prefixed_stage && wh_tokenizer_class_fits(config->class, settings))
+        WH_TRY(config->class->prefixed_stage == WH_METASPACE ? prefix_metaspace(file, settings)
+                                                             : prefix_byte_level(config, settings));
     bool fix = false;
     WH_TRY(wh_config_bool(file, "fix_mistral_regex", &fix));
     return fix && may_have_wrong_pattern(model_config, tokens) ? fix_pattern(file, settings)

@@ -11,6 +11,7 @@
 typedef struct merger {
     const wh_tokenizer_config *config;
     json_t *list; /* added_tokens */
+    bool takes_defaults;
     /* Sets of tokens, as objects whose keys are the contents. */
     json_t *listed, *named, *extra;
     wh_list numbered; /* of numbered_token */
@@ -42,7 +43,7 @@ static bool flag(const json_t *token, const char *name) {
 
 /* Absent flags get the defaults of tokenizers' AddedToken. A token with a name is special. */
 static wh_status append(merger *m, const json_t *token) {
-    if (!wh_token_content(token)) return WH_OK;
+    if (!wh_token_content(token) || (flag(token, "default") && !m->takes_defaults)) return WH_OK;
     bool special = flag(token, "special") || holds(m->named, token);
     bool normalized = json_object_get(token, "normalized") ? flag(token, "normalized") : !special;
     json_t *entry =
@@ -159,7 +160,8 @@ wh_status wh_amend_added_tokens(const wh_tokenizer_config *config, json_t *setti
         WH_TRY(check_memory(json_object_set_new(settings, key, json_array())));
     json_t *list = json_object_get(settings, key);
     if (!json_is_array(list)) return WH_OK; /* the tokenizer refuses it */
-    merger m = {config, list, json_object(), json_object(), json_object()};
+    merger m = {config,        list,          wh_tokenizer_class_fits(config->class, settings),
+                json_object(), json_object(), json_object()};
     wh_status status = merge(&m);
     const numbered_token *items = m.numbered.data;
     for (size_t i = 0; i < m.numbered.bytes / sizeof *items; i++) json_decref(items[i].token);

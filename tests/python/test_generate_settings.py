@@ -6,7 +6,7 @@ import pytest
 import torch
 from model_binding import Model, stop_ids
 from serving import CHAT, COMPLETIONS, Server
-from tiny_models import END, edit_json, edit_tensors, load_reference, load_tokenizer
+from tiny_models import END, edit_json, edit_tensors, load_reference, load_tokenizer, save_model
 from tokenizer_support import Tokenizer
 
 PROMPT = "Keys and values"
@@ -15,9 +15,13 @@ IGNORE = "--ignore-generation-config"
 
 @pytest.fixture
 def model(llama):
+    return make_legible(llama)
+
+
+def make_legible(folder):
     """Its chat prompt is the message alone, and it prefers letters, so that text shows tokens."""
-    (llama / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    vocab = load_tokenizer(llama).get_vocab()
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    vocab = load_tokenizer(folder).get_vocab()
     letters = [token for text, token in vocab.items() if text.isascii() and text.isalpha()]
 
     def prefer_letters(tensors):
@@ -25,8 +29,8 @@ def model(llama):
         head[letters] = 3 * tensors["lm_head.weight"][letters]
         return tensors | {"lm_head.weight": head}
 
-    edit_tensors(llama, prefer_letters)
-    return llama
+    edit_tensors(folder, prefer_letters)
+    return folder
 
 
 def write(folder, name="generation_config", **content):
@@ -73,7 +77,7 @@ def name_end_token(folder, place, text, token):
         edit_json(folder / "config.json", eos_token_id=token)
     elif place == "text_config":
         inner = json.loads((folder / "config.json").read_text()) | {"eos_token_id": [token]}
-        write(folder, "config", model_type="gemma3", text_config=inner, eos_token_id=END)
+        write(folder, "config", model_type="gemma3", text_config=inner, tie_word_embeddings=False)
     elif place == "map_beside_decoder":
         write(folder, "tokenizer_config", added_tokens_decoder={}, eos_token="<|end|>")
         write(folder, "special_tokens_map", eos_token={"content": text})
@@ -94,6 +98,8 @@ TOKENIZER_PLACES = (
 
 @pytest.mark.parametrize("place", ["config", "text_config", *TOKENIZER_PLACES])
 def test_every_path_stops_at_an_end_token_that_one_file_names(program, model, place):
+    if place == "text_config":
+        model = make_legible(save_model(model / "gemma", "gemma3_text", tie_word_embeddings=False))
     before, text, token = late_letter(program, model)
     name_end_token(model, place, text, token)
     assert greedy_answers(program, model) == {before}
@@ -238,4 +244,4 @@ def test_commands_that_do_not_generate_ignore_the_settings(program, llama, tmp_p
     write(llama, num_beams=4, temperature="hot")
     program.run("plan", llama)
     program.run("perplexity", llama, "-", stdin=PROMPT.encode())
-    program.run("convert", llama, tmp_path / "out", "--kv-heads=1", "--mean")
+    program.run("convert", llama, tmp_path / "out", "--kv-heads=1", "--method=mean")

@@ -174,9 +174,6 @@ def test_add_prefix_space_where_the_class_reads_it(engine, tmp_path, family, nam
     tokenizer = with_tokens(A) | {"pre_tokenizer": byte_level(not prefix)}
     config = decoder(A) | {"tokenizer_class": name, "add_prefix_space": prefix, "legacy": True}
     texts = [text for text in TEXTS if text.isascii()]  # GPTNeoX's class also normalises
-    texts = [text for text in texts if "<s>" not in text and "</s>" not in text]
-    if name == "LlamaTokenizerFast":
-        config |= {"bos_token": None, "eos_token": None, "unk_token": None}
     assert_as_transformers(
         engine, save(tmp_path, tokenizer, family, tokenizer_config=config), texts
     )
