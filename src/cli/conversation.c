@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "text/chat_template.h"
-#include "text/utf8.h"
+#include "jinja/chat_template.h"
+#include "tokenizer/text.h"
 
 cli_option conversation_system_option(conversation_options *options) {
     return (cli_option){"system", "TEXT", "the system prompt (default: the template's own, if any)",

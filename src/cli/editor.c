@@ -15,7 +15,7 @@
 #include "base/memory.h"
 #include "cli/keyboard.h"
 #include "cli/terminal.h"
-#include "text/utf8.h"
+#include "tokenizer/text.h"
 
 enum {
     HISTORY_ENTRIES = 1000,

@@ -8,7 +8,7 @@
 #include <unistd.h>
 
 #include "base/sizes.h"
-#include "text/utf8.h"
+#include "tokenizer/text.h"
 
 enum { ESC = 0x1B, DEL = 0x7F, NO_BYTE = -1 };
 

@@ -5,7 +5,7 @@
 #include <signal.h>
 #include <wchar.h>
 
-#include "text/stream.h"
+#include "tokenizer/text.h"
 
 typedef enum key_kind {
     KEY_NONE, /* a key that means nothing here, or a signal */

@@ -13,7 +13,7 @@
 #include "cli/text_file.h"
 #include "server/listener.h"
 #include "server/server.h"
-#include "text/utf8.h"
+#include "tokenizer/text.h"
 
 #define KEY_VARIABLE "WRITEHEAD_API_KEY"
 

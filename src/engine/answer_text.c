@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "text/utf8.h"
+#include "tokenizer/text.h"
 
 /* What a byte of the spelled text is. */
 enum { SHOWN, HIDDEN_FIRST, HIDDEN_REST };

@@ -1,5 +1,5 @@
 /* Finds a checkpoint's chat template, where transformers looks for it. */
-#include "text/chat_template.h"
+#include "jinja/chat_template.h"
 
 #include <strings.h>
 
@@ -7,7 +7,7 @@
 #include "checkpoint/json_file.h"
 #include "model/model.h"
 #include "model/tokenizer_config.h"
-#include "text/fields.h"
+#include "tokenizer/fields.h"
 
 static wh_status compile(const char *path, wh_span source, json_t *tokens,
                          wh_chat_template **made) {

@@ -1,5 +1,5 @@
 /* Opens a checkpoint's tokenizer, and takes the model's start and end tokens from it. */
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 #include <stdio.h>
 

@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "model/tokenizer_config.h"
-#include "text/source.h"
+#include "tokenizer/source.h"
 
 typedef struct merger {
     const wh_tokenizer_config *config;

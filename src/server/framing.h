@@ -5,7 +5,7 @@
 #include <event2/buffer.h>
 #include <llhttp.h>
 
-#include "text/stream.h"
+#include "tokenizer/text.h"
 
 /* The most in a request's line, headers and trailers together, and in the line before a chunk. */
 enum { FRAMING_HEAD_BYTES = 32 << 10 };

@@ -3,7 +3,7 @@
 
 #include <stdio.h>
 
-#include "text/utf8.h"
+#include "tokenizer/text.h"
 
 static bool put_escape(struct evbuffer *buffer, uint8_t byte) {
     static const char escaped[] = "\"\\\b\f\n\r\t", names[] = "\"\\bfnrt";

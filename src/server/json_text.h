@@ -7,7 +7,7 @@
 
 #include <event2/buffer.h>
 
-#include "text/stream.h"
+#include "tokenizer/text.h"
 
 /* Punctuation, keys and whatever else is JSON already. */
 static inline bool json_text_put(struct evbuffer *buffer, const char *json) {

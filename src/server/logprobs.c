@@ -5,7 +5,7 @@
 
 #include "base/sizes.h"
 #include "server/json_text.h"
-#include "text/utf8.h"
+#include "tokenizer/text.h"
 
 enum { TOKENS, TOKEN_LOGPROBS, TOP_LOGPROBS, TEXT_OFFSET };
 

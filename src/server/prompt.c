@@ -7,8 +7,8 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
+#include "jinja/chat_template.h"
 #include "server/fields.h"
-#include "text/chat_template.h"
 
 void prompt_free(prompt *p) {
     free(p->ids);

@@ -5,7 +5,7 @@
 #include <jansson.h>
 
 #include "server/service.h"
-#include "text/stream.h"
+#include "tokenizer/text.h"
 
 /* A zeroed prompt may be freed, as may one whose reading failed. */
 typedef struct prompt {

@@ -1,8 +1,8 @@
 # Each fuzz_NAME.c is a program: libFuzzer's with WRITEHEAD_FUZZ, and otherwise a short blind run.
 set(sources_safetensors checkpoint/safetensors.c)
 set(sources_config model/*.c planner/*.c)
-set(sources_tokenizer text/*.c model/tokenizer*.c)
-set(sources_template text/jinja/*.c)
+set(sources_tokenizer tokenizer/*.c model/tokenizer*.c)
+set(sources_template jinja/*.c)
 set(sources_snapshot cache/snapshot_load.c)
 set(sources_request server/request.c server/prompt.c)
 

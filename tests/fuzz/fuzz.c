@@ -5,7 +5,7 @@
 
 #include "libfuzzer.h"
 #include "mutate.h"
-#include "text/utf8.h"
+#include "tokenizer/text.h"
 
 enum {
     READ_FLAGS = JSON_ALLOW_NUL | JSON_DECODE_ANY,

@@ -8,7 +8,7 @@
 #include <jansson.h>
 
 #include "../engine/engine_rig.h"
-#include "text/stream.h"
+#include "tokenizer/text.h"
 
 typedef struct fuzz_target {
     const char *seeds; /* the path of a JSON list of documents, all of which it accepts */

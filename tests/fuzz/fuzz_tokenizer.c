@@ -5,7 +5,7 @@
 #include "base/sizes.h"
 #include "checkpoint/json_file.h"
 #include "fuzz.h"
-#include "text/tokenizer.h"
+#include "tokenizer/tokenizer.h"
 
 enum { FIRST_IDS = 48 };
 

@@ -6,7 +6,7 @@
 #include "base/sizes.h"
 #include "fuzz.h"
 #include "libfuzzer.h"
-#include "text/fields.h"
+#include "tokenizer/fields.h"
 
 enum { MAX_STRING = 2048, MAX_REPEATS = 300 };
 

@@ -1,0 +1,254 @@
+/* Gives a conversation to a template, and what that prints to the tokenizer. */
+#include <stdlib.h>
+#include <time.h>
+
+#include "base/sizes.h"
+#include "jinja/chat_template.h"
+#include "jinja/render.h"
+#include "tokenizer/text.h"
+#include "tokenizer/tokenizer.h"
+#include "tokenizer/unicode.h"
+
+enum {
+    MAX_ROLE_BYTES = 64,
+    MESSAGE_SIZE = 256, /* what a message adds to the limits of a job, beside its bytes */
+};
+
+#define ROLE_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
+
+/* As in transformers, this is added to a message that is to be continued, and the prompt is cut
+ * where it comes out. Its last space shows whether the template trims messages. */
+#define CUT_TAG "CONTINUE_FINAL_MESSAGE_TAG "
+
+/* ---- The conversation ---- */
+
+static wh_span span_of(const char *text, size_t length) {
+    return (wh_span){text, length || !text ? length : strlen(text)};
+}
+
+static wh_span content_of(const wh_message *message) {
+    return span_of(message->content, message->content_length);
+}
+
+static wh_span trim_end(wh_span text) {
+    for (size_t at = text.length; at && wh_unicode_is_python_space(wh_utf8_previous(text, &at));)
+        text.length = at;
+    return text;
+}
+
+static wh_span trim(wh_span text) {
+    size_t start = 0;
+    for (size_t at = 0; at < text.length && wh_unicode_is_python_space(wh_utf8_next(text, &at));)
+        start = at;
+    return trim_end(wh_span_slice(text, start, text.length));
+}
+
+/* The user's last message, which the prompt must show; NULL if there is none or it is blank. */
+static const wh_message *find_question(const wh_chat *chat) {
+    for (size_t i = chat->count; i--;) {
+        const wh_message *m = &chat->messages[i];
+        if (strcmp(m->role, "user") == 0) return trim_end(content_of(m)).length ? m : NULL;
+    }
+    return NULL;
+}
+
+static wh_status check_text(wh_span text, size_t index, const char *field, size_t *bytes) {
+    *bytes = wh_size_add(*bytes, text.length);
+    if (*bytes > WH_MAX_CONVERSATION_BYTES)
+        return WH_FAIL(WH_INVALID, "the conversation is over the limit of %d MiB",
+                       WH_MAX_CONVERSATION_BYTES >> 20);
+    size_t valid = wh_utf8_valid_length(text);
+    if (valid == text.length) return WH_OK;
+    return WH_FAIL(WH_INVALID, "messages[%zu].%s is not UTF-8 at byte offset %zu", index, field,
+                   valid);
+}
+
+/* *size is what the limits of its job grow with. */
+static wh_status check_chat(const wh_full_chat *full, size_t *size) {
+    const wh_chat *chat = &full->chat;
+    WH_TRY(wh_check_range("the number of messages", chat->count, 1, WH_MAX_MESSAGES));
+    WH_REQUIRE(chat->messages);
+    size_t bytes = span_of(chat->variables, 0).length;
+    for (size_t i = 0; i < chat->count; i++) {
+        const wh_message *message = &chat->messages[i];
+        size_t role_bytes = message->role ? strspn(message->role, ROLE_LETTERS) : 0;
+        if (!role_bytes || role_bytes > MAX_ROLE_BYTES || message->role[role_bytes])
+            return WH_FAIL(WH_INVALID, "messages[%zu].role must be 1 to %d letters, digits, _ or -",
+                           i, MAX_ROLE_BYTES);
+        if (!message->content) return WH_FAIL(WH_INVALID, "messages[%zu].content is NULL", i);
+        if (full->keys && full->keys[i]) bytes += json_dumpb(full->keys[i], NULL, 0, JSON_COMPACT);
+        WH_TRY(check_text(content_of(message), i, "content", &bytes));
+        WH_TRY(check_text(span_of(message->name, 0), i, "name", &bytes));
+    }
+    *size = bytes + chat->count * MESSAGE_SIZE;
+    return WH_OK;
+}
+
+/* ---- Rendering ---- */
+
+typedef struct rendering {
+    const wh_chat_template *template;
+    const wh_full_chat *full;
+    json_t *variables;
+    wh_value prompt;
+} rendering;
+
+static wh_value make_dict(wh_job *job, json_t *object, wh_letter mark) {
+    return object ? wh_value_from_json(job, object, mark) : (wh_value){DICT};
+}
+
+static wh_value make_messages(wh_job *job, const wh_full_chat *full) {
+    wh_value role = wh_word(job, "role"), content = wh_word(job, "content");
+    wh_value name = wh_word(job, "name"), list = {LIST};
+    const wh_message *question = find_question(&full->chat);
+    for (size_t i = 0; i < full->chat.count; i++) {
+        const wh_message *m = &full->chat.messages[i];
+        wh_value text = wh_string(job, content_of(m), m == question ? QUOTED | QUESTION : QUOTED);
+        if (full->continues && i == full->chat.count - 1)
+            wh_value_append(job, &text, wh_word(job, CUT_TAG));
+        wh_value dict = make_dict(job, full->keys ? full->keys[i] : NULL, QUOTED);
+        wh_dict_set(job, &dict, role, wh_word(job, m->role));
+        wh_dict_set(job, &dict, content, text);
+        if (m->name) wh_dict_set(job, &dict, name, wh_string(job, span_of(m->name, 0), QUOTED));
+        wh_list_push(job, &list, dict);
+    }
+    return list;
+}
+
+/* From the outside in: the defaults of transformers, the caller's variables, then ours. */
+static void render(wh_job *job, void *context) {
+    rendering *r = context;
+    wh_scope defaults = {job, {DICT}};
+    wh_dict_set(job, &defaults.variables, wh_word(job, "tools"), (wh_value){NONE});
+    wh_dict_set(job, &defaults.variables, wh_word(job, "documents"), (wh_value){NONE});
+    wh_scope callers = {job, make_dict(job, r->variables, QUOTED), &defaults};
+    wh_scope own = {job, make_dict(job, r->template->constants, 0), &callers};
+    wh_dict_set(job, &own.variables, wh_word(job, "messages"), make_messages(job, r->full));
+    wh_dict_set(job, &own.variables, wh_word(job, "add_generation_prompt"),
+                wh_boolean(!r->full->chat.no_reply && !r->full->continues));
+    for (size_t i = 0; i < own.variables.length; i += 2) {
+        const char *name = wh_string_text(job, own.variables.items[i]).data;
+        if (json_object_get(r->variables, name))
+            wh_job_fail(job, WH_INVALID, "the template's variable %s cannot be set", name);
+    }
+    r->prompt = wh_render(&own, r->template->statements);
+}
+
+/* A space is never marked: some tokenizers read it as part of the special token that follows. */
+static wh_status write_prompt(wh_value prompt, wh_draft *draft) {
+    WH_TRY(wh_list_reserve(&draft->text, prompt.length * WH_UTF8_MAX));
+    WH_TRY(wh_list_reserve(&draft->quoted, prompt.length * WH_UTF8_MAX));
+    uint8_t *text = draft->text.data;
+    bool *quoted = draft->quoted.data;
+    size_t bytes = 0;
+    for (size_t i = 0; i < prompt.length; i++) {
+        int32_t code = wh_code(prompt.letters[i]);
+        text[bytes] = code;
+        size_t end = bytes + (code < 0x80 ? 1 : utf8proc_encode_char(code, text + bytes));
+        while (bytes < end) quoted[bytes++] = prompt.letters[i] & QUOTED && code != ' ';
+    }
+    draft->text.bytes = draft->quoted.bytes = bytes;
+    return WH_OK;
+}
+
+static bool shows_question(wh_value prompt) {
+    for (size_t i = prompt.length; i--;)
+        if (prompt.letters[i] & QUESTION) return true;
+    return false;
+}
+
+/* *lost is whether the template left the user's last message out. */
+static wh_status make_prompt(const wh_chat_template *chat_template, const wh_full_chat *full,
+                             wh_draft *draft, bool *lost) {
+    WH_REQUIRE(chat_template);
+    size_t size;
+    WH_TRY(check_chat(full, &size));
+    rendering r = {chat_template, full};
+    WH_TRY(wh_chat_parse_object(full->chat.variables, "variables", &r.variables));
+    wh_job job = {.time = full->chat.time ? full->chat.time : time(NULL)};
+    wh_status status = wh_job_run(&job, size, render, &r);
+    if (status == WH_OK) status = write_prompt(r.prompt, draft);
+    *lost = status == WH_OK && find_question(&full->chat) && !shows_question(r.prompt);
+    wh_job_free(&job);
+    json_decref(r.variables);
+    return status;
+}
+
+static wh_status refuse_lost_message(void) {
+    return WH_FAIL(WH_UNSUPPORTED,
+                   "the chat template leaves the user's message out; it must print the content of "
+                   "each of `messages`, which is a string and not a list of parts");
+}
+
+static wh_status cut_at_tag(wh_draft *draft, const wh_chat *chat) {
+    wh_span text = wh_list_span(&draft->text), tag = span_of(CUT_TAG, 0), word = trim_end(tag);
+    wh_span message = trim(content_of(&chat->messages[chat->count - 1]));
+    const char *end = text.data + text.length, *last = NULL;
+    for (const char *at = text.data; (at = memmem(at, end - at, word.data, word.length));)
+        last = at++;
+    if (!last || !memmem(text.data, text.length, message.data, message.length))
+        return WH_FAIL(WH_INVALID, "the last message cannot be continued, since the chat template "
+                                   "changes it or leaves it out");
+    wh_span kept = {text.data, last - text.data};
+    if (!wh_span_starts_with((wh_span){last, end - last}, tag)) kept = trim_end(kept);
+    draft->text.bytes = draft->quoted.bytes = kept.length;
+    return WH_OK;
+}
+
+/* ---- The calls ---- */
+
+/* Any other failure may be this conversation's fault, so it waits for a real one. */
+wh_status wh_chat_template_try(const wh_chat_template *chat_template) {
+    wh_draft draft = {0};
+    bool lost = false;
+    wh_full_chat hello = {{&(wh_message){"user", "Hello"}, 1}};
+    (void)make_prompt(chat_template, &hello, &draft, &lost);
+    wh_draft_free(&draft);
+    return lost ? refuse_lost_message() : WH_OK;
+}
+
+wh_status wh_chat_encode_full(const wh_chat_template *chat_template, const wh_tokenizer *tokenizer,
+                              const wh_full_chat *full, int32_t **ids, size_t *count) {
+    wh_draft draft = {0};
+    bool lost = false;
+    wh_status status = make_prompt(chat_template, full, &draft, &lost);
+    if (lost) status = refuse_lost_message();
+    if (status == WH_OK && full->continues) status = cut_at_tag(&draft, &full->chat);
+    if (status == WH_OK)
+        status =
+            wh_tokenizer_encode_passage(tokenizer, wh_draft_passage(&draft), false, ids, count);
+    wh_draft_free(&draft);
+    return status;
+}
+
+wh_status wh_chat_encode(const wh_chat_template *chat_template, const wh_tokenizer *tokenizer,
+                         const wh_chat *chat, int32_t **ids, size_t *count) {
+    WH_REQUIRE(chat);
+    return wh_chat_encode_full(chat_template, tokenizer, &(wh_full_chat){*chat}, ids, count);
+}
+
+wh_status wh_chat_encode_continuation(const wh_chat_template *chat_template,
+                                      const wh_tokenizer *tokenizer, const wh_chat *chat,
+                                      int32_t **ids, size_t *count) {
+    WH_REQUIRE(chat);
+    wh_full_chat full = {*chat, .continues = true};
+    return wh_chat_encode_full(chat_template, tokenizer, &full, ids, count);
+}
+
+wh_status wh_chat_render(const wh_chat_template *chat_template, const wh_chat *chat, char **text,
+                         size_t *length) {
+    WH_REQUIRE(text);
+    WH_REQUIRE(length);
+    WH_REQUIRE(chat);
+    wh_draft draft = {0};
+    bool lost;
+    wh_status status = make_prompt(chat_template, &(wh_full_chat){*chat}, &draft, &lost);
+    if (status == WH_OK) status = wh_list_append(&draft.text, "", 1);
+    if (status == WH_OK) {
+        *text = draft.text.data;
+        *length = draft.text.bytes - 1;
+        draft.text.data = NULL;
+    }
+    wh_draft_free(&draft);
+    return status;
+}

@@ -1,0 +1,149 @@
+/* The pipeline: added tokens, normaliser, added tokens again, pre-tokenizer, model, template. */
+#include "tokenizer/tokenizer.h"
+
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "tokenizer/text.h"
+
+enum { MAX_TEXT_BYTES = 1 << 30 };
+
+static wh_status load(wh_tokenizer *tokenizer, const wh_source *source, bool split_special) {
+    json_t *file = source->settings;
+    WH_TRY(wh_bpe_load(&tokenizer->model, source));
+    WH_TRY(wh_normalizer_load(&tokenizer->normalizer, file));
+    WH_TRY(wh_pre_tokenizer_load(&tokenizer->pre_tokenizer, file));
+    WH_TRY(wh_post_processor_load(&tokenizer->post_processor, file));
+    wh_vocabulary *vocabulary = &tokenizer->model.vocabulary;
+    tokenizer->added.split_special = split_special;
+    WH_TRY(wh_added_tokens_load(&tokenizer->added, file, &tokenizer->normalizer, vocabulary));
+    return wh_readings_load(&tokenizer->readings, file, &vocabulary->texts);
+}
+
+wh_status wh_tokenizer_build(const char *path, const wh_source *source, bool split_special,
+                             wh_tokenizer **tokenizer) {
+    wh_tokenizer *built = wh_calloc(1, sizeof *built, "a tokenizer");
+    wh_status status = built ? load(built, source, split_special) : WH_NO_MEMORY;
+    if (status != WH_OK) {
+        wh_tokenizer_destroy(built);
+        return WH_FAIL(status, "%s: %s", path, wh_last_error());
+    }
+    *tokenizer = built;
+    return WH_OK;
+}
+
+wh_status wh_tokenizer_open(const char *path, wh_tokenizer **tokenizer) {
+    WH_REQUIRE(path);
+    WH_REQUIRE(tokenizer);
+    wh_source source;
+    WH_TRY(wh_source_read(path, &source));
+    wh_status status = wh_tokenizer_build(path, &source, false, tokenizer);
+    wh_source_free(&source);
+    return status;
+}
+
+void wh_tokenizer_destroy(wh_tokenizer *tokenizer) {
+    if (!tokenizer) return;
+    wh_added_tokens_free(&tokenizer->added);
+    wh_pre_tokenizer_free(&tokenizer->pre_tokenizer);
+    wh_bpe_free(&tokenizer->model);
+    wh_post_processor_free(&tokenizer->post_processor);
+    wh_readings_free(&tokenizer->readings);
+    free(tokenizer);
+}
+
+/* Everything that one encode call changes. */
+typedef struct encoding {
+    const wh_tokenizer *tokenizer;
+    wh_passage whole;
+    wh_list ids;
+    wh_normalizer_scratch normalizer;
+    wh_pre_run pre_run;
+    wh_sink pre_tokenizer;
+    wh_bpe_run model;
+} encoding;
+
+static wh_status encode_between_raw_tokens(void *state, wh_span text) {
+    encoding *e = state;
+    size_t offset = text.data - e->whole.text.data;
+    wh_passage piece = {text, e->whole.quoted ? e->whole.quoted + offset : NULL};
+    WH_TRY(wh_normalize(&e->tokenizer->normalizer, &e->normalizer, &piece));
+    e->pre_run.origin = offset ? NULL : piece.text.data;
+    return wh_token_set_split(&e->tokenizer->added.normalized, piece, &e->ids, e->pre_tokenizer);
+}
+
+static void drop_second_bos(wh_list *list) {
+    int32_t *ids = list->data;
+    if (list->bytes == sizeof *ids || ids[1] != ids[0]) return;
+    list->bytes -= sizeof *ids;
+    memmove(ids, ids + 1, list->bytes);
+}
+
+static wh_status encode(encoding *e, bool add_special) {
+    const wh_tokenizer *tokenizer = e->tokenizer;
+    const wh_post_processor *around =
+        add_special ? &tokenizer->post_processor : &(wh_post_processor){0};
+    e->model = (wh_bpe_run){
+        .bpe = &tokenizer->model, .ids = &e->ids, .avoid_reserved = e->whole.quoted != NULL};
+    e->pre_tokenizer =
+        wh_pre_run_start(&e->pre_run, &tokenizer->pre_tokenizer, wh_bpe_sink(&e->model));
+    WH_TRY(wh_list_append(&e->ids, around->before.data, around->before.bytes));
+    WH_TRY(wh_token_set_split(&tokenizer->added.raw, e->whole, &e->ids,
+                              (wh_sink){encode_between_raw_tokens, e}));
+    if (around->single_bos) drop_second_bos(&e->ids);
+    return wh_list_append(&e->ids, around->after.data, around->after.bytes);
+}
+
+static wh_status check_text(wh_span text) {
+    if (text.length > MAX_TEXT_BYTES)
+        return WH_FAIL(WH_INVALID, "the text has %zu bytes; the limit is %d", text.length,
+                       MAX_TEXT_BYTES);
+    size_t valid = wh_utf8_valid_length(text);
+    if (valid == text.length) return WH_OK;
+    return WH_FAIL(WH_INVALID,
+                   "the text is not UTF-8: 0x%02X at byte offset %zu starts no whole character",
+                   (uint8_t)text.data[valid], valid);
+}
+
+wh_status wh_tokenizer_encode_passage(const wh_tokenizer *tokenizer, wh_passage passage,
+                                      bool add_special, int32_t **ids, size_t *count) {
+    WH_REQUIRE(tokenizer);
+    WH_REQUIRE(ids);
+    WH_REQUIRE(count);
+    if (!passage.text.length) passage.text.data = "";
+    WH_TRY(check_text(passage.text));
+    encoding e = {.tokenizer = tokenizer, .whole = passage};
+    wh_status status = encode(&e, add_special);
+    wh_normalizer_scratch_free(&e.normalizer);
+    wh_pre_run_free(&e.pre_run);
+    wh_bpe_run_free(&e.model);
+    if (status != WH_OK) {
+        free(e.ids.data);
+        return status;
+    }
+    *ids = e.ids.data;
+    *count = e.ids.bytes / sizeof **ids;
+    return WH_OK;
+}
+
+wh_status wh_tokenizer_encode(const wh_tokenizer *tokenizer, const char *text, size_t length,
+                              bool add_special, int32_t **ids, size_t *count) {
+    if (length) WH_REQUIRE(text);
+    return wh_tokenizer_encode_passage(tokenizer, (wh_passage){{text, length}}, add_special, ids,
+                                       count);
+}
+
+const char *wh_tokenizer_bytes(const wh_tokenizer *tokenizer, int32_t id, size_t *length) {
+    wh_span bytes = tokenizer ? wh_token_table_get(&tokenizer->readings.bytes, id) : (wh_span){0};
+    if (length) *length = bytes.length;
+    return bytes.data;
+}
+
+bool wh_tokenizer_is_special(const wh_tokenizer *tokenizer, int32_t id) {
+    return tokenizer && wh_vocabulary_role(&tokenizer->model.vocabulary, id) == WH_SPECIAL_TOKEN;
+}
+
+int32_t wh_tokenizer_find(const wh_tokenizer *tokenizer, wh_span content) {
+    const json_t *id = json_object_getn(tokenizer->added.ids, content.data, content.length);
+    return id ? wh_id_from_json(id) : wh_vocabulary_find(&tokenizer->model.vocabulary, content);
+}
