@@ -75,14 +75,14 @@ if(WRITEHEAD_ENGINE)
   pkg_check_modules(ENGINE REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl
                     libcrypto)
   pkg_check_modules(PROGRAM REQUIRED IMPORTED_TARGET popt libedit libevent)
-  add_objects(engine checkpoint tokenizer jinja model engine planner)
+  add_objects(engine checkpoint hub tokenizer jinja model engine planner)
   target_link_libraries(engine PUBLIC PkgConfig::ENGINE m)
   add_public_library(writehead-engine engine)
   target_link_libraries(writehead-engine PUBLIC writehead)
 
   # Only the headers: the converter loads these two itself, so that no other command starts them.
   pkg_check_modules(ALGEBRA REQUIRED openblas lapacke)
-  add_objects(convert convert)
+  add_objects(convert eval convert)
   target_include_directories(convert SYSTEM PRIVATE ${ALGEBRA_INCLUDE_DIRS})
   target_link_libraries(convert PUBLIC PkgConfig::ENGINE ${CMAKE_DL_LIBS})
 

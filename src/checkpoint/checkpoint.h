@@ -2,20 +2,23 @@
 #ifndef WH_CHECKPOINT_CHECKPOINT_H
 #define WH_CHECKPOINT_CHECKPOINT_H
 
+#include <limits.h>
+
 #include "base/error.h"
 
 /* One thread at a time may use a checkpoint. */
 typedef struct wh_checkpoint wh_checkpoint;
 
-/* Called on the caller's thread while a file downloads, with done and total in bytes. A download
- * that succeeds ends with exactly one call where done == total. */
-typedef void wh_download_progress(void *context, const char *file, int64_t done, int64_t total);
+/* How to get the files of a model that is not a local folder. */
+typedef struct wh_remote {
+    struct wh_hub *hub; /* NULL for a folder */
+    wh_status (*fetch)(struct wh_hub *hub, const char *file, char path[PATH_MAX]);
+    bool (*is_cached)(const struct wh_hub *hub, const char *file);
+    void (*destroy)(struct wh_hub *hub);
+} wh_remote;
 
-/* model is a folder, or else a name on the hub: "gpt2", "owner/name" or "owner/name@revision".
- * Nothing is fetched yet, so a name that the hub lacks fails at the first file.
- * progress may be NULL; context must outlive the checkpoint. */
-WH_PRIVATE_API wh_status wh_checkpoint_open(const char *model, wh_download_progress *progress,
-                                            void *context, wh_checkpoint **checkpoint);
+/* For wh_checkpoint_open in hub/hub.h. On success the checkpoint owns remote.hub. */
+wh_status wh_checkpoint_create(const char *name, wh_remote remote, wh_checkpoint **checkpoint);
 WH_PRIVATE_API void wh_checkpoint_destroy(wh_checkpoint *checkpoint);
 
 /* model, as it was given. */

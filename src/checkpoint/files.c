@@ -34,6 +34,10 @@ const char *wh_text_only_word(const char *text, size_t *length) {
     return end[strspn(end, space)] ? NULL : word;
 }
 
+bool wh_is_plain_name(const char *name) {
+    return name[0] && name[0] != '.' && !strpbrk(name, "/\\");
+}
+
 wh_status wh_path_format(char path[PATH_MAX], const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

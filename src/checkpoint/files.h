@@ -18,6 +18,11 @@ size_t wh_byte_order_mark_length(const char *text, size_t length);
  * empty, between any white space. NULL if the text holds anything else. */
 const char *wh_text_only_word(const char *text, size_t *length);
 
+#define WH_WORD_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
+
+/* Whether a name is of a file that is not hidden, and leads to no other folder. */
+bool wh_is_plain_name(const char *name);
+
 /* Refuses a path that does not fit. path must not be among the arguments. */
 wh_status wh_path_format(char path[PATH_MAX], const char *format, ...)
     __attribute__((format(printf, 2, 3)));

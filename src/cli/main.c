@@ -5,10 +5,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "checkpoint/hub.h"
 #include "cli/cli.h"
 #include "cli/commands.h"
 #include "cli/progress.h"
+#include "hub/hub.h"
 
 typedef struct command {
     const char *name; /* one word, or two with a space between */

@@ -7,7 +7,7 @@
 #include "cli/commands.h"
 #include "cli/runner.h"
 #include "cli/text_file.h"
-#include "engine/scores.h"
+#include "eval/score.h"
 
 enum { DEFAULT_CONTEXT = 2048, MAX_LOGIT_BYTES = 64 << 20 };
 

@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "checkpoint/json_file.h"
 #include "cli/text_file.h"
+#include "hub/hub.h"
 #include "model/rope.h"
 #include "planner/footprint.h"
 

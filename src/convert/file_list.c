@@ -9,9 +9,8 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/files.h"
-#include "checkpoint/hub.h"
-#include "checkpoint/hub_client.h"
 #include "checkpoint/json_file.h"
+#include "hub/hub.h"
 
 const char *const wh_inner_folders[] = {"additional_chat_templates/", "custom_generate/", NULL};
 

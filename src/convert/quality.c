@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "base/median.h"
 #include "base/memory.h"
-#include "engine/scores.h"
+#include "eval/score.h"
 #include "model/model.h"
 #include "model/stages.h"
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "hub/hub.h"
 #include "model/identity.h"
 
 static wh_status read_settings(wh_model *model) {

@@ -7,6 +7,7 @@
 
 #include "base/sizes.h"
 #include "checkpoint/checkpoint.h"
+#include "hub/hub.h"
 
 #define COMMIT "0123456789abcdef0123456789abcdef01234567"
 #define CACHED "cache/models--owner--name/"

@@ -8,6 +8,7 @@
 
 #include "base/sizes.h"
 #include "checkpoint/safetensors.h"
+#include "hub/hub.h"
 
 #define WEIGHTS "model.safetensors"
 #define INDEX "model.safetensors.index.json"

@@ -4,6 +4,7 @@
 #include "engine/answer_text.h"
 #include "engine/sampler.h"
 #include "fuzz.h"
+#include "hub/hub.h"
 #include "planner/speed.h"
 
 static void measure(const wh_outline *outline) {

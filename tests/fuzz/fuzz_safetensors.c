@@ -6,6 +6,7 @@
 #include "base/sizes.h"
 #include "checkpoint/safetensors.h"
 #include "fuzz.h"
+#include "hub/hub.h"
 
 enum { MAX_DATA_BYTES = 1 << 16 };
 

@@ -1,15 +1,12 @@
 /* Makes requests through libcurl, and retries them as huggingface_hub does.
  *
  * No text from a server is put in a message, since it could repeat the token. */
-#include "checkpoint/hub_request.h"
-
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
+#include <unistd.h>
 
-#include "base/memory.h"
 #include "base/sizes.h"
-#include "checkpoint/hub.h"
+#include "hub/internal.h"
 
 /* Since 7.83, libcurl keeps credentials from a redirect to another host, port or scheme. */
 #if !CURL_AT_LEAST_VERSION(7, 85, 0)
@@ -20,39 +17,29 @@ enum { CONNECT_SECONDS = 10, MAX_REDIRECTS = 10 };
 
 /* The pauses are 0.5, 1, 2, 4, 8 and 8 seconds, unless the server asks for longer ones. Their sum
  * may outlast the 300 seconds over which the hub counts requests. */
-enum { MAX_RETRIES = 6, MAX_BACKOFF_SECONDS = 8, MAX_WAIT_SECONDS = 330, HURRIED_WAIT_SECONDS = 1 };
+enum {
+    MAX_RETRIES = 6,
+    MAX_BACKOFF_SECONDS = 8,
+    MAX_WAIT_SECONDS = 330,
+    OPTIONAL_WAIT_SECONDS = 1
+};
 
-static wh_status configure(wh_hub_client *client) {
-    char *endpoint = client->endpoint;
-    WH_TRY(wh_path_format(endpoint, "%s", wh_hub_endpoint()));
-    if (strncmp(endpoint, "https://", 8) != 0 && strncmp(endpoint, "http://", 7) != 0)
-        return WH_FAIL(WH_INVALID, "HF_ENDPOINT must start with https:// or http://");
-    for (char *last = strchr(endpoint, '\0') - 1; *last == '/'; last--) *last = '\0';
-    const char *at = strrchr(endpoint, '@');
-    client->host = at ? at + 1 : endpoint;
-    WH_TRY(wh_hub_token(&client->token));
-    WH_TRY(wh_hub_timeout(&client->timeout));
+static void ignore(const char *message) { (void)message; }
+
+struct wh_hub_hooks wh_hub_hooks = {ignore, usleep};
+
+wh_status wh_hub_client_start(wh_hub_client *client) {
+    if (client->curl) return WH_OK;
+    WH_TRY(wh_hub_read_settings(&client->settings));
+    const char *at = strrchr(client->settings.endpoint, '@');
+    client->host = at ? at + 1 : client->settings.endpoint;
     client->curl = curl_easy_init();
     return client->curl ? WH_OK : WH_FAIL(WH_NO_MEMORY, "libcurl could not start");
 }
 
-wh_status wh_hub_client_create(wh_hub_client **client) {
-    wh_hub_client *created = wh_calloc(1, sizeof *created, "a hub client");
-    if (!created) return WH_NO_MEMORY;
-    wh_status status = configure(created);
-    if (status == WH_OK) *client = created;
-    else wh_hub_client_destroy(created);
-    return status;
-}
-
-void wh_hub_client_destroy(wh_hub_client *client) {
-    if (!client) return;
-    curl_easy_cleanup(client->curl);
-    free(client);
-}
-
 void wh_hub_request_url(wh_hub_client *client, const char *url) {
     CURL *curl = client->curl;
+    const wh_hub_settings *settings = &client->settings;
     curl_easy_reset(curl);
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "writehead");
@@ -62,13 +49,14 @@ void wh_hub_request_url(wh_hub_client *client, const char *url) {
     curl_easy_setopt(curl, CURLOPT_REDIR_PROTOCOLS_STR,
                      strncmp(url, "https", 5) == 0 ? "https" : "http,https");
     curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, (long)wh_min(CONNECT_SECONDS, client->timeout));
+    curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT,
+                     (long)wh_min(CONNECT_SECONDS, settings->timeout));
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, client->timeout);
-    if (wh_hub_certificates()) curl_easy_setopt(curl, CURLOPT_CAINFO, wh_hub_certificates());
-    if (client->token.text[0] && !client->token_refused) {
+    curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, settings->timeout);
+    if (settings->certificates) curl_easy_setopt(curl, CURLOPT_CAINFO, settings->certificates);
+    if (settings->token[0] && !client->token_refused) {
         curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, client->token.text);
+        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings->token);
     }
 }
 
@@ -79,8 +67,8 @@ wh_status wh_hub_request_file(wh_hub_client *client, wh_hub_address address) {
     char *escaped = curl_easy_escape(client->curl, name, 0);
     bool fits =
         revision && escaped &&
-        wh_path_format(url, "%s/%s/resolve/%s/%.*s%s", client->endpoint, address.repo, revision,
-                       (int)(name - address.file), address.file, escaped) == WH_OK;
+        wh_path_format(url, "%s/%s/resolve/%s/%.*s%s", client->settings.endpoint, address.repo,
+                       revision, (int)(name - address.file), address.file, escaped) == WH_OK;
     curl_free(revision);
     curl_free(escaped);
     if (!fits) return WH_FAIL(WH_INVALID, "the URL of %s is too long", address.file);
@@ -146,12 +134,12 @@ static bool connected(CURL *curl) {
 }
 
 /* A machine that has never reached the hub and cannot connect is offline, and is told at once. */
-static bool is_temporary_error(const wh_hub_client *client, CURLcode result, bool hurried) {
+static bool is_temporary_error(const wh_hub_client *client, CURLcode result, bool optional) {
     switch (result) {
     case CURLE_COULDNT_RESOLVE_PROXY:
     case CURLE_COULDNT_RESOLVE_HOST:
     case CURLE_COULDNT_CONNECT: return client->reached;
-    case CURLE_OPERATION_TIMEDOUT: return !hurried && (client->reached || connected(client->curl));
+    case CURLE_OPERATION_TIMEDOUT: return !optional && (client->reached || connected(client->curl));
     case CURLE_SEND_ERROR:
     case CURLE_RECV_ERROR:
     case CURLE_SSL_CONNECT_ERROR: return client->reached || connected(client->curl);
@@ -167,19 +155,19 @@ bool wh_hub_should_retry(wh_hub_client *client, wh_retries *retries, CURLcode re
     long code = wh_hub_status(client->curl);
     if (code) client->reached = true;
     /* A lapsed token is refused even for a model that needs none. */
-    if ((code == 401 || code == 403) && client->token.text[0] && !client->token_refused) {
+    if ((code == 401 || code == 403) && client->settings.token[0] && !client->token_refused) {
         client->token_refused = true;
         client->served = false;
         return true;
     }
     if (code >= 400 ? !wh_hub_is_temporary(code)
-                    : !is_temporary_error(client, result, retries->hurried))
+                    : !is_temporary_error(client, result, retries->optional))
         return false;
     double pause = fmin(ldexp(0.5, retries->count), MAX_BACKOFF_SECONDS);
     if (code >= 400) pause = fmax(pause, seconds_asked(client->curl));
     retries->waited += pause;
     if (++retries->count > MAX_RETRIES ||
-        retries->waited > (retries->hurried ? HURRIED_WAIT_SECONDS : MAX_WAIT_SECONDS))
+        retries->waited > (retries->optional ? OPTIONAL_WAIT_SECONDS : MAX_WAIT_SECONDS))
         return false;
     if (code >= 400) wh_set_error("%s answered HTTP %ld", client->host, code);
     else wh_set_error("%s: %s", client->host, curl_easy_strerror(result));
@@ -191,8 +179,9 @@ bool wh_hub_should_retry(wh_hub_client *client, wh_retries *retries, CURLcode re
 
 static wh_status explain_status(const wh_hub_client *client, wh_hub_address address) {
     const char *host = client->host, *repo = address.repo;
-    const char *remedy = client->token.text[0] ? "check that your token is valid and may read it"
-                                               : "set HF_TOKEN to a token that may read it";
+    const char *remedy = client->settings.token[0]
+                             ? "check that your token is valid and may read it"
+                             : "set HF_TOKEN to a token that may read it";
     long code = wh_hub_status(client->curl);
     double asked = seconds_asked(client->curl);
     const char *error = wh_hub_header(client->curl, "X-Error-Code");
@@ -218,5 +207,5 @@ wh_status wh_hub_explain_refusal(const wh_hub_client *client, wh_hub_address add
     wh_status status = explain_status(client, address);
     if (!client->token_refused) return status;
     return WH_FAIL(status, "%s (the token in %s was refused)", wh_last_error(),
-                   client->token.source);
+                   client->settings.token_source);
 }

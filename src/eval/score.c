@@ -1,5 +1,5 @@
 /* Scores rows of logits on all threads. */
-#include "engine/scores.h"
+#include "eval/score.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* How well rows of logits predict a text, and how far they are from a reference's. */
-#ifndef WH_ENGINE_SCORES_H
-#define WH_ENGINE_SCORES_H
+#ifndef WH_EVAL_SCORE_H
+#define WH_EVAL_SCORE_H
 
 #include "base/error.h"
 

@@ -1,10 +1,9 @@
 /* Downloads the rest of a file, and resumes when a connection breaks. */
 #include <openssl/evp.h>
 #include <stdio.h>
-#include <string.h>
 #include <unistd.h>
 
-#include "checkpoint/hub_request.h"
+#include "hub/internal.h"
 
 /* A download may take this many requests, and one more for each MiB that it has. */
 enum { MAX_ATTEMPTS = 50 };

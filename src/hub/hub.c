@@ -6,29 +6,21 @@
  *                      /refs/REVISION            the commit of a branch or tag
  *   .locks/models--OWNER--NAME/ETAG.lock         held with flock while a blob is written or linked
  */
-#include "checkpoint/hub.h"
-
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "checkpoint/hub_blob.h"
-#include "checkpoint/hub_settings.h"
+#include "hub/internal.h"
 
 enum { MAX_NAME_PART = 96 };
-
-static void ignore(const char *message) { (void)message; }
-
-struct wh_hub_hooks wh_hub_hooks = {ignore, usleep};
 
 struct wh_hub {
     char repo[PATH_MAX], revision[PATH_MAX];
     char folder[PATH_MAX], locks[PATH_MAX], ref[PATH_MAX];
     char commit[WH_COMMIT_DIGITS + 1]; /* "" until it is known */
-    wh_hub_client *client;             /* NULL until the network is needed */
+    wh_hub_client client;              /* started once the network is needed */
     wh_download_progress *progress;
     void *context;
     bool was_cached; /* its config and its weights, when it was opened */
@@ -78,8 +70,8 @@ static void recall_commit(wh_hub *hub) {
     FILE *ref = fopen(hub->ref, "re");
     if (ref && fgets(line, sizeof line, ref)) line[strcspn(line, "\r\n")] = '\0';
     if (ref) fclose(ref);
-    const char *commit = wh_is_commit(hub->revision) ? hub->revision : line;
-    if (wh_is_commit(commit)) memcpy(hub->commit, commit, sizeof hub->commit);
+    const char *commit = wh_is_hex(hub->revision, WH_COMMIT_DIGITS) ? hub->revision : line;
+    if (wh_is_hex(commit, WH_COMMIT_DIGITS)) memcpy(hub->commit, commit, sizeof hub->commit);
 }
 
 wh_status wh_hub_open(const char *name, wh_download_progress *progress, void *context,
@@ -104,7 +96,7 @@ wh_status wh_hub_open(const char *name, wh_download_progress *progress, void *co
 
 void wh_hub_destroy(wh_hub *hub) {
     if (!hub) return;
-    wh_hub_client_destroy(hub->client);
+    curl_easy_cleanup(hub->client.curl);
     free(hub);
 }
 
@@ -155,11 +147,11 @@ static wh_status lacks(const wh_hub *hub, const char *file) {
 }
 
 /* A marker is for good, so a bare 404 counts only from a server that does have the commit. */
-static bool is_absent(const wh_hub *hub, wh_absence absence, bool hurried) {
+static bool is_absent(wh_hub *hub, wh_absence absence, bool optional) {
     wh_remote_file config;
     if (absence != WH_ABSENCE_UNEXPLAINED) return absence == WH_ABSENCE_STATED;
-    return hub->commit[0] && wh_hub_client_describe(hub->client, address_of(hub, "config.json"),
-                                                    hurried, &config) == WH_OK;
+    return hub->commit[0] && wh_hub_client_describe(&hub->client, address_of(hub, "config.json"),
+                                                    optional, &config) == WH_OK;
 }
 
 /* A read-only cache does without. */
@@ -174,7 +166,7 @@ static void mark_absent(const wh_hub *hub, const char *file) {
 /* Once part of a model is cached, a refusal leaves open whether this file exists. Were it
  * WH_NOT_FOUND, the model would run without an optional file that it may have. */
 static wh_status leave_open(const wh_hub *hub, const char *file, wh_status status) {
-    if (hub->commit[0] && status == WH_NOT_FOUND && !wh_is_commit(hub->revision))
+    if (hub->commit[0] && status == WH_NOT_FOUND && !wh_is_hex(hub->revision, WH_COMMIT_DIGITS))
         wh_set_error("%s. To leave the cached commit for the newest, delete %s", wh_last_error(),
                      hub->ref);
     if (!wh_hub_is_cached(hub, "config.json")) return status;
@@ -182,10 +174,6 @@ static wh_status leave_open(const wh_hub *hub, const char *file, wh_status statu
                    "%s. Part of the model is cached, but not %s: set HF_HUB_OFFLINE=1 to use only "
                    "that part",
                    wh_last_error(), file);
-}
-
-static wh_status create_client(wh_hub *hub) {
-    return hub->client ? WH_OK : wh_hub_client_create(&hub->client);
 }
 
 /* Turns a failure into WH_NOT_FOUND, with one warning for each model. */
@@ -198,27 +186,27 @@ static wh_status do_without(wh_hub *hub, const char *what) {
     return WH_NOT_FOUND;
 }
 
-static wh_status download(const wh_hub *hub, const char *file, const wh_remote_file *remote) {
+static wh_status download(wh_hub *hub, const char *file, const wh_remote_file *remote) {
     char link[PATH_MAX];
     WH_TRY(commit_path(hub, "snapshots", file, link));
     wh_status status =
-        wh_blob_download(&(wh_blob_desc){hub->client, address_of(hub, file), remote, hub->folder,
+        wh_blob_download(&(wh_blob_desc){&hub->client, address_of(hub, file), remote, hub->folder,
                                          hub->locks, link, hub->progress, hub->context});
     return status != WH_OK && hub->was_cached ? leave_open(hub, file, status) : status;
 }
 
-static wh_status fetch(wh_hub *hub, const char *file, bool dispensable) {
-    if (dispensable && hub->away)
+static wh_status fetch(wh_hub *hub, const char *file, bool optional) {
+    if (optional && hub->away)
         return WH_FAIL(WH_NOT_FOUND, "%s of %s is not cached, and the hub gave no answer", file,
                        hub->repo);
     wh_remote_file remote = {0};
-    wh_status status = create_client(hub);
+    wh_status status = wh_hub_client_start(&hub->client);
     if (status == WH_OK)
-        status = wh_hub_client_describe(hub->client, address_of(hub, file), dispensable, &remote);
-    if (status != WH_OK && !is_absent(hub, remote.absence, dispensable)) {
+        status = wh_hub_client_describe(&hub->client, address_of(hub, file), optional, &remote);
+    if (status != WH_OK && !is_absent(hub, remote.absence, optional)) {
         hub->away = true;
-        return dispensable ? do_without(hub, "the optional files that are not cached")
-                           : leave_open(hub, file, status);
+        return optional ? do_without(hub, "the optional files that are not cached")
+                        : leave_open(hub, file, status);
     }
     if (remote.commit[0] && !hub->commit[0]) WH_TRY(adopt_commit(hub, remote.commit));
     if (remote.commit[0] && strcmp(remote.commit, hub->commit) != 0)
@@ -231,13 +219,13 @@ static wh_status fetch(wh_hub *hub, const char *file, bool dispensable) {
     return lacks(hub, file);
 }
 
-static wh_status find(wh_hub *hub, const char *file, bool dispensable, char path[PATH_MAX]) {
+static wh_status find(wh_hub *hub, const char *file, bool optional, char path[PATH_MAX]) {
     if (!wh_hub_is_cached(hub, file)) {
         if (commit_has(hub, ".no_exist", file)) return lacks(hub, file);
         if (wh_hub_is_offline())
             return WH_FAIL(WH_NOT_FOUND, "%s of %s is not in %s, and HF_HUB_OFFLINE is set", file,
                            hub->repo, hub->folder);
-        WH_TRY(fetch(hub, file, dispensable));
+        WH_TRY(fetch(hub, file, optional));
     }
     return commit_path(hub, "snapshots", file, path);
 }
@@ -254,8 +242,8 @@ wh_status wh_hub_file_strictly(wh_hub *hub, const char *file, char path[PATH_MAX
 wh_status wh_hub_list(wh_hub *hub, const char *folder, json_t *names) {
     if (wh_hub_is_offline() || hub->away)
         return WH_FAIL(WH_NOT_FOUND, "the files of %s cannot be listed offline", hub->repo);
-    wh_status status = create_client(hub);
-    if (status == WH_OK) status = wh_hub_client_list(hub->client, address_of(hub, folder), names);
+    wh_status status = wh_hub_client_start(&hub->client);
+    if (status == WH_OK) status = wh_hub_client_list(&hub->client, address_of(hub, folder), names);
     if (status == WH_OK || (status != WH_NOT_FOUND && !hub->was_cached)) return status;
     hub->away = status != WH_NOT_FOUND;
     /* For a folder, a mirror's bare 404 most likely means that there is none. */

@@ -1,23 +1,12 @@
 /* Asks the hub what a file is, and which files a folder has. */
-#include "checkpoint/hub_client.h"
-
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/sizes.h"
-#include "checkpoint/hub_request.h"
 #include "checkpoint/json_file.h"
+#include "hub/internal.h"
 
-enum { HURRIED_SECONDS = 10, MAX_PAGES = 100, MAX_PAGE_BYTES = 16 << 20 };
-
-bool wh_is_hex(const char *text, size_t digits) {
-    return strspn(text, "0123456789abcdef") == digits && !text[digits];
-}
-
-bool wh_is_plain_name(const char *name) {
-    return name[0] && name[0] != '.' && !strpbrk(name, "/\\");
-}
+enum { OPTIONAL_SECONDS = 10, MAX_PAGES = 100, MAX_PAGE_BYTES = 16 << 20 };
 
 static wh_status cannot_reach(const wh_hub_client *client, wh_hub_address address,
                               CURLcode result) {
@@ -66,7 +55,7 @@ static size_t on_header_line(char *line, size_t size, size_t count, void *contex
     CURL *curl = seen->curl;
     wh_remote_file *remote = seen->remote;
     const char *commit = wh_hub_header(curl, "X-Repo-Commit");
-    if (wh_is_commit(commit)) memcpy(remote->commit, commit, sizeof remote->commit);
+    if (wh_is_hex(commit, WH_COMMIT_DIGITS)) memcpy(remote->commit, commit, sizeof remote->commit);
     long code = wh_hub_status(curl);
     if (code >= 400) return size * count;
     if (wh_hub_header(curl, "X-Linked-Etag")[0]) {
@@ -82,10 +71,10 @@ static size_t on_header_line(char *line, size_t size, size_t count, void *contex
     return size * count;
 }
 
-wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address, bool hurried,
+wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address, bool optional,
                                  wh_remote_file *remote) {
     CURL *curl = client->curl;
-    wh_retries retries = {hurried};
+    wh_retries retries = {optional};
     description seen;
     CURLcode result;
     do {
@@ -95,7 +84,7 @@ wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address, 
         curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
         curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header_line);
         curl_easy_setopt(curl, CURLOPT_HEADERDATA, &seen);
-        if (hurried) curl_easy_setopt(curl, CURLOPT_TIMEOUT, (long)HURRIED_SECONDS);
+        if (optional) curl_easy_setopt(curl, CURLOPT_TIMEOUT, (long)OPTIONAL_SECONDS);
         result = curl_easy_perform(curl);
         if (result == CURLE_OK && !seen.ended) result = CURLE_PARTIAL_FILE;
         if (seen.linked) client->reached = true;
@@ -184,7 +173,7 @@ wh_status wh_hub_client_list(wh_hub_client *client, wh_hub_address address, json
     const char *query = "";
     for (int i = 0; i < MAX_PAGES; i++) {
         char url[PATH_MAX];
-        WH_TRY(wh_path_format(url, "%s/api/models/%s/tree/%s%s%.*s%.*s", client->endpoint,
+        WH_TRY(wh_path_format(url, "%s/api/models/%s/tree/%s%s%.*s%.*s", client->settings.endpoint,
                               address.repo, address.revision, address.file[0] ? "/" : "",
                               (int)strcspn(address.file, "/"), address.file,
                               (int)strcspn(query, ">"), query));

@@ -1,15 +1,12 @@
 /* Reads the hub's environment variables, with the precedence that huggingface_hub gives them. */
-#include "checkpoint/hub_settings.h"
-
 #include <errno.h>
 #include <pwd.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 #include <unistd.h>
 
-#include "checkpoint/hub_client.h"
+#include "hub/internal.h"
 
 enum { DEFAULT_TIMEOUT_SECONDS = 30, MAX_TIMEOUT_SECONDS = 86400 };
 
@@ -93,14 +90,7 @@ bool wh_hub_is_offline(void) {
     return is_true(either_setting("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"));
 }
 
-const char *wh_hub_endpoint(void) {
-    const char *endpoint = setting("HF_ENDPOINT");
-    return endpoint ? endpoint : "https://huggingface.co";
-}
-
-const char *wh_hub_certificates(void) { return either_setting("SSL_CERT_FILE", "CURL_CA_BUNDLE"); }
-
-wh_status wh_hub_timeout(long *seconds) {
+static wh_status read_timeout(long *seconds) {
     const char *text = setting("HF_HUB_DOWNLOAD_TIMEOUT");
     char *end = NULL;
     long value = text ? strtol(text, &end, 10) : 0;
@@ -112,24 +102,23 @@ wh_status wh_hub_timeout(long *seconds) {
 }
 
 /* The message names the source and never the text. */
-static wh_status trim_token(const char *text, wh_token *token) {
+static wh_status trim_token(const char *text, wh_hub_settings *s) {
     size_t length;
     const char *word = wh_text_only_word(text, &length);
     if (!word || length >= WH_TOKEN_BYTES)
         return WH_FAIL(WH_INVALID, "%s must hold just a token: one ASCII word of under %d bytes",
-                       token->source, WH_TOKEN_BYTES);
-    memcpy(token->text, word, length);
-    token->text[length] = '\0';
+                       s->token_source, WH_TOKEN_BYTES);
+    memcpy(s->token, word, length);
+    s->token[length] = '\0';
     return WH_OK;
 }
 
-wh_status wh_hub_token(wh_token *token) {
-    *token = (wh_token){.source = "HF_TOKEN"};
+static wh_status read_token(wh_hub_settings *s) {
     if (is_true(setting("HF_HUB_DISABLE_IMPLICIT_TOKEN"))) return WH_OK;
     const char *given = either_setting("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN");
-    if (given) return trim_token(given, token);
+    if (given) return trim_token(given, s);
 
-    char *path = token->source;
+    char *path = s->token_source;
     const char *chosen = setting("HF_TOKEN_PATH");
     if (chosen) WH_TRY(expand(path, chosen, ""));
     else if (under_hf_home(path, "/token") != WH_OK) return WH_OK; /* no home, so no token file */
@@ -138,5 +127,17 @@ wh_status wh_hub_token(wh_token *token) {
     char text[2 * WH_TOKEN_BYTES];
     text[fread(text, 1, sizeof text - 1, file)] = '\0';
     fclose(file);
-    return trim_token(text, token);
+    return trim_token(text, s);
+}
+
+wh_status wh_hub_read_settings(wh_hub_settings *s) {
+    *s = (wh_hub_settings){.token_source = "HF_TOKEN",
+                           .certificates = either_setting("SSL_CERT_FILE", "CURL_CA_BUNDLE")};
+    const char *endpoint = setting("HF_ENDPOINT");
+    WH_TRY(wh_path_format(s->endpoint, "%s", endpoint ? endpoint : "https://huggingface.co"));
+    if (strncmp(s->endpoint, "https://", 8) != 0 && strncmp(s->endpoint, "http://", 7) != 0)
+        return WH_FAIL(WH_INVALID, "HF_ENDPOINT must start with https:// or http://");
+    for (char *last = strchr(s->endpoint, '\0') - 1; *last == '/'; last--) *last = '\0';
+    WH_TRY(read_token(s));
+    return read_timeout(&s->timeout);
 }

@@ -1,9 +1,8 @@
 /* One commit of a model on the Hugging Face hub, through the cache that huggingface_hub uses. */
-#ifndef WH_CHECKPOINT_HUB_H
-#define WH_CHECKPOINT_HUB_H
+#ifndef WH_HUB_HUB_H
+#define WH_HUB_HUB_H
 
 #include <jansson.h>
-#include <limits.h>
 
 #include "checkpoint/checkpoint.h"
 
@@ -15,11 +14,15 @@ WH_PRIVATE_API extern struct wh_hub_hooks {
     int (*sleep)(unsigned microseconds);
 } wh_hub_hooks;
 
-/* name is REPO or REPO@REVISION. A revision that is cached stays at its cached commit; any other
- * is fixed by the first file. */
-wh_status wh_hub_open(const char *name, wh_download_progress *progress, void *context,
-                      wh_hub **hub);
-void wh_hub_destroy(wh_hub *hub);
+/* Called on the caller's thread while a file downloads, with done and total in bytes. A download
+ * that succeeds ends with exactly one call where done == total. */
+typedef void wh_download_progress(void *context, const char *file, int64_t done, int64_t total);
+
+/* model is a folder, or else a name on the hub: "gpt2", "owner/name" or "owner/name@revision".
+ * Nothing is fetched yet, so a name that the hub lacks fails at the first file.
+ * progress may be NULL; context must outlive the checkpoint. */
+WH_PRIVATE_API wh_status wh_checkpoint_open(const char *model, wh_download_progress *progress,
+                                            void *context, wh_checkpoint **checkpoint);
 
 /* In these, file is NAME or FOLDER/NAME, and neither part starts with a dot.
  *

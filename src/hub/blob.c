@@ -1,16 +1,13 @@
 /* Downloads a file into blobs/, under the lock that huggingface_hub takes too. */
-#include "checkpoint/hub_blob.h"
-
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/sizes.h"
-#include "checkpoint/files.h"
+#include "hub/internal.h"
 
 enum { LOCK_POLL_MICROSECONDS = 100000 };
 

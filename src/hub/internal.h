@@ -1,0 +1,145 @@
+/* What the files of this folder share. Each section calls only those above it. */
+#ifndef WH_HUB_INTERNAL_H
+#define WH_HUB_INTERNAL_H
+
+#include <curl/curl.h>
+#include <string.h>
+
+#include "checkpoint/files.h"
+#include "hub/hub.h"
+
+enum { WH_COMMIT_DIGITS = 40, WH_MAX_ETAG = 128, WH_TOKEN_BYTES = 8192 };
+
+static inline bool wh_is_hex(const char *text, size_t digits) {
+    return strspn(text, "0123456789abcdef") == digits && !text[digits];
+}
+
+/* ---- settings.c: the environment. A variable that is empty counts as unset. ---- */
+
+typedef struct wh_hub_settings {
+    char endpoint[PATH_MAX];     /* without a closing slash */
+    char token[WH_TOKEN_BYTES];  /* visible ASCII, or "" without a token */
+    char token_source[PATH_MAX]; /* its variable or its file, for messages */
+    const char *certificates;    /* NULL for the system's */
+    long timeout;                /* the seconds that a connection may be silent */
+} wh_hub_settings;
+
+wh_status wh_hub_read_settings(wh_hub_settings *settings);
+wh_status wh_hub_cache_folder(char folder[PATH_MAX]);
+bool wh_hub_is_offline(void);
+
+/* ---- request.c: one HTTP request, and whether a failed one is made again ---- */
+
+typedef struct wh_hub_client {
+    CURL *curl; /* NULL until the client is started */
+    wh_hub_settings settings;
+    const char *host;   /* the endpoint for messages: its end, after any password */
+    bool token_refused; /* so it is no longer sent */
+    bool served;        /* a file has been described, with the token as it is now sent */
+    bool reached;       /* some request has had a response */
+} wh_hub_client;
+
+typedef struct wh_hub_address {
+    const char *repo, *revision, *file;
+} wh_hub_address;
+
+/* Starts a zeroed client, and does nothing to a started one. The caller cleans up client->curl. */
+wh_status wh_hub_client_start(wh_hub_client *client);
+
+/* Sets up a GET of a file, or of a URL at the endpoint. The last connection is kept. */
+wh_status wh_hub_request_file(wh_hub_client *client, wh_hub_address address);
+void wh_hub_request_url(wh_hub_client *client, const char *url);
+
+/* A header of the latest response, or "". Valid until the next call. */
+const char *wh_hub_header(CURL *curl, const char *name);
+
+/* A header that is a count in decimal, or else -1. */
+int64_t wh_hub_read_count(const char *text);
+
+/* The status of the latest response, or 0. */
+long wh_hub_status(CURL *curl);
+
+/* Whether a status, such as 503, says that the same request may succeed later. */
+bool wh_hub_is_temporary(long code);
+
+/* The retries of one request. Start from zeros. */
+typedef struct wh_retries {
+    bool optional; /* the caller can do without an answer, so wait a second at most */
+    int count;
+    double waited;
+} wh_retries;
+
+/* Call it after each try. If the request should be made again, waits and returns true. */
+bool wh_hub_should_retry(wh_hub_client *client, wh_retries *retries, CURLcode result);
+
+/* Fails with the cause of the latest response, whose status is 400 or more. */
+wh_status wh_hub_explain_refusal(const wh_hub_client *client, wh_hub_address address);
+
+/* ---- metadata.c: what a file is, and which files there are ---- */
+
+/* What a 404 said about a file. */
+typedef enum wh_absence {
+    WH_ABSENCE_NONE,
+    WH_ABSENCE_STATED,     /* the commit exists, and lacks the file */
+    WH_ABSENCE_UNEXPLAINED /* a mirror's bare 404, which may mean the whole model */
+} wh_absence;
+
+/* commit and etag are safe as file names. */
+typedef struct wh_remote_file {
+    char commit[WH_COMMIT_DIGITS + 1];
+    char etag[WH_MAX_ETAG + 1];
+    int64_t bytes; /* -1 if the hub did not say */
+    wh_absence absence;
+} wh_remote_file;
+
+/* On WH_NOT_FOUND, absence is set, and commit is too if the hub named one. `optional` is as in
+ * wh_retries. */
+wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address, bool optional,
+                                 wh_remote_file *remote);
+
+/* Adds the path of each file in a folder to the keys of `names`. The address has a commit, and ""
+ * or "folder/" as its file. WH_NOT_FOUND from a mirror that does not list files. */
+wh_status wh_hub_client_list(wh_hub_client *client, wh_hub_address address, json_t *names);
+
+/* ---- transfer.c: a file's bytes ---- */
+
+/* The start of a file, open for appending. */
+typedef struct wh_partial_file {
+    int descriptor;
+    const char *path, *etag;
+    int64_t bytes, total; /* total is -1 until it is known */
+    void (*grew)(void *context, int64_t bytes);
+    void *context;
+} wh_partial_file;
+
+/* Appends the rest of the file. What arrived before a failure stays. */
+wh_status wh_hub_client_complete(wh_hub_client *client, wh_hub_address address,
+                                 wh_partial_file *partial);
+
+/* ---- blob.c: a file in the cache ---- */
+
+typedef struct wh_blob_desc {
+    wh_hub_client *client;
+    wh_hub_address address;
+    const wh_remote_file *remote;
+    const char *folder, *locks; /* the model's two folders in the cache */
+    const char *link;           /* the file's path in the snapshot */
+    wh_download_progress *progress;
+    void *context;
+} wh_blob_desc;
+
+/* Downloads the blob unless the cache has it whole, and links it into the snapshot. */
+wh_status wh_blob_download(const wh_blob_desc *desc);
+
+/* Opens a file, which it creates with its folders if need be. It follows no link. */
+wh_status wh_open_in_cache(const char *path, int flags, int *descriptor);
+
+/* ---- hub.c: one commit of a model ---- */
+
+/* name is REPO or REPO@REVISION. A revision that is cached stays at its cached commit; any other
+ * is fixed by the first file. */
+wh_status wh_hub_open(const char *name, wh_download_progress *progress, void *context,
+                      wh_hub **hub);
+void wh_hub_destroy(wh_hub *hub);
+
+#endif
