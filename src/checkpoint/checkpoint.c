@@ -68,8 +68,11 @@ wh_status wh_checkpoint_file(wh_checkpoint *checkpoint, const char *file, const 
                        file);
     char found[PATH_MAX];
     const wh_remote *remote = &checkpoint->remote;
-    WH_TRY(remote->hub ? remote->fetch(remote->hub, file, found)
-                       : find_in_folder(checkpoint->model, file, found));
+    wh_status status = remote->hub ? remote->fetch(remote->hub, file, found)
+                                   : find_in_folder(checkpoint->model, file, found);
+    if (status == WH_NOT_FOUND && strcmp(file, "config.json") == 0)
+        WH_TRY(wh_checkpoint_refuse_lone_adapter(checkpoint));
+    WH_TRY(status);
     size_t bytes = strlen(found) + 1;
     kept_path *kept = wh_calloc(1, sizeof *kept + bytes, "a path");
     if (!kept) return WH_NO_MEMORY;
@@ -85,4 +88,13 @@ bool wh_checkpoint_has_locally(const wh_checkpoint *checkpoint, const char *file
     char path[PATH_MAX];
     return wh_path_format(path, "%s/%s", checkpoint->model, file) == WH_OK &&
            access(path, F_OK) == 0;
+}
+
+wh_status wh_checkpoint_refuse_lone_adapter(const wh_checkpoint *checkpoint) {
+    if (!wh_checkpoint_has_locally(checkpoint, "adapter_config.json")) return WH_OK;
+    return WH_FAIL(WH_NOT_FOUND,
+                   "%s holds an adapter without its base model; put the adapter_* files in one "
+                   "folder with the config.json, weights and tokenizer of the model that "
+                   "adapter_config.json names",
+                   checkpoint->model);
 }

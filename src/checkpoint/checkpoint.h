@@ -38,4 +38,7 @@ WH_PRIVATE_API wh_status wh_checkpoint_file(wh_checkpoint *checkpoint, const cha
 /* Whether a file is in the folder, or in the cache already. Never uses the network. */
 bool wh_checkpoint_has_locally(const wh_checkpoint *checkpoint, const char *file);
 
+/* For a checkpoint without config.json or weights: fails, with advice, if it has an adapter. */
+wh_status wh_checkpoint_refuse_lone_adapter(const wh_checkpoint *checkpoint);
+
 #endif

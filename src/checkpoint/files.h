@@ -3,6 +3,8 @@
 #define WH_CHECKPOINT_FILES_H
 
 #include <limits.h>
+#include <stdatomic.h>
+#include <time.h>
 
 #include "base/error.h"
 
@@ -33,13 +35,33 @@ wh_status wh_path_make_parents(const char *path);
 /* Fails with errno's cause: "cannot ACTION PATH: cause". */
 wh_status wh_path_fail(const char *action, const char *path);
 
-/* A zeroed struct is no file. */
+/* A regular file that is read in pieces, from any thread. Files are never mapped, since reading a
+ * mapping after its file has shrunk raises SIGBUS. A zeroed struct is no file. */
+typedef struct wh_input_file {
+    char *path;
+    int descriptor;
+    size_t bytes;
+    struct timespec modified;
+    atomic_int error; /* of a read that failed: its errno, or EOF */
+} wh_input_file;
+
+/* Refuses what a broken download leaves in a file's place: nothing, or a Git LFS pointer. The
+ * caller closes the file, even after a failure. */
+wh_status wh_file_open(const char *path, wh_input_file *file);
+void wh_file_close(wh_input_file *file);
+
+/* A read that fails gives zeros, and wh_file_check reports it. */
+void wh_file_read(wh_input_file *file, int64_t offset, size_t bytes, void *to);
+
+/* Fails if a read did, or if the file has been changed or replaced since it was opened. */
+wh_status wh_file_check(const wh_input_file *file);
+
+/* A copy of a whole JSON file or template, in a mapping of its own. A zeroed struct is no file. */
 typedef struct wh_mapped_file {
     const char *data;
     size_t bytes;
 } wh_mapped_file;
 
-/* Refuses what a broken download leaves in a file's place: nothing, or a Git LFS pointer. */
 wh_status wh_file_map(const char *path, wh_mapped_file *file);
 void wh_file_unmap(wh_mapped_file *file);
 

@@ -1,39 +1,36 @@
-/* Maps safetensors files and checks their headers.
+/* Opens safetensors files and checks their headers.
  *
  * A file is a little-endian 64-bit length, a JSON header of that length, and the tensors' bytes.
  * The header gives each tensor a dtype, a shape and data_offsets, counted from the header's end. */
 #include "checkpoint/safetensors.h"
 
 #include <endian.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "checkpoint/files.h"
+#include "checkpoint/config.h"
 #include "checkpoint/json_file.h"
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"
 #define REMEDY "; delete it and download it again"
 
-enum { LENGTH_BYTES = 8, MAX_HEADER_MIB = 32, MAX_SHARDS = 4096 };
+enum { LENGTH_BYTES = 8, MAX_HEADER_MIB = 32 };
 
 typedef struct shard {
-    char *path;
-    wh_mapped_file file;
+    wh_input_file file;
     json_t *header; /* without __metadata__ */
-    const char *data;
-    size_t data_bytes;
+    size_t data_start;
 } shard;
 
 struct wh_safetensors {
     char *model;
     json_t *shard_of_tensor; /* name -> index into shards */
     int shard_count;
-    shard shards[MAX_SHARDS];
+    shard shards[WH_MAX_SHARDS];
 };
 
 /* One tensor's part of a header. */
@@ -70,16 +67,16 @@ static wh_status read_entry(const shard *from, const char *name, entry *tensor) 
         tensor->begin < 0 || tensor->end < tensor->begin)
         return WH_FAIL(WH_CORRUPT,
                        "%s: tensor %s needs a dtype, a shape and two rising data_offsets" REMEDY,
-                       from->path, name);
+                       from->file.path, name);
     size_t count = count_elements(tensor->shape);
     if (count == SIZE_MAX)
-        return WH_FAIL(WH_CORRUPT, "%s: tensor %s has an impossible shape" REMEDY, from->path,
+        return WH_FAIL(WH_CORRUPT, "%s: tensor %s has an impossible shape" REMEDY, from->file.path,
                        name);
     wh_type type = type_of(tensor->dtype);
     size_t bytes = tensor->end - tensor->begin;
     if (type != WH_TYPE_DEFAULT && wh_size_mul(count, wh_type_bytes(type)) != bytes)
         return WH_FAIL(WH_CORRUPT, "%s: tensor %s has %zu bytes for %zu elements of %s" REMEDY,
-                       from->path, name, bytes, count, tensor->dtype);
+                       from->file.path, name, bytes, count, tensor->dtype);
     return WH_OK;
 }
 
@@ -103,38 +100,108 @@ static wh_status check_layout(const shard *from, entry *entries) {
         if ((size_t)entries[i].begin != end)
             return WH_FAIL(WH_CORRUPT,
                            "%s: tensor %s starts at offset %lld, where %zu is due" REMEDY,
-                           from->path, entries[i].name, entries[i].begin, end);
+                           from->file.path, entries[i].name, entries[i].begin, end);
         end = entries[i].end;
     }
-    if (end == from->data_bytes) return WH_OK;
+    end += from->data_start;
+    if (end == from->file.bytes) return WH_OK;
     return WH_FAIL(WH_CORRUPT, "%s is %s: it has %zu bytes, and its header describes %zu" REMEDY,
-                   from->path, end > from->data_bytes ? "cut short" : "too long", from->file.bytes,
-                   from->file.bytes - from->data_bytes + end);
+                   from->file.path, end > from->file.bytes ? "cut short" : "too long",
+                   from->file.bytes, end);
+}
+
+static wh_status read_header_length(wh_input_file *file, uint64_t *length) {
+    const char *path = file->path;
+    if (file->bytes <= LENGTH_BYTES)
+        return WH_FAIL(WH_CORRUPT, "%s is cut short at %zu bytes" REMEDY, path, file->bytes);
+    if (file->bytes >> WH_OFFSET_BITS)
+        return WH_FAIL(WH_UNSUPPORTED, "%s has 2^%d bytes or more", path, WH_OFFSET_BITS);
+    char start[LENGTH_BYTES + 1];
+    wh_file_read(file, 0, sizeof start, start);
+    WH_TRY(wh_file_check(file));
+    if (start[LENGTH_BYTES] != '{')
+        return WH_FAIL(WH_CORRUPT, "%s is not a safetensors file" REMEDY, path);
+    memcpy(length, start, sizeof *length);
+    *length = le64toh(*length);
+    if (*length > (uint64_t)MAX_HEADER_MIB << 20)
+        return WH_FAIL(WH_CORRUPT, "%s claims a header of %llu bytes; the limit is %d MiB" REMEDY,
+                       path, (unsigned long long)*length, MAX_HEADER_MIB);
+    if (*length <= file->bytes - LENGTH_BYTES) return WH_OK;
+    return WH_FAIL(WH_CORRUPT, "%s is cut short inside its header" REMEDY, path);
 }
 
 static wh_status read_header(shard *to) {
-    const wh_mapped_file *file = &to->file;
-    if (file->bytes <= LENGTH_BYTES)
-        return WH_FAIL(WH_CORRUPT, "%s is cut short at %zu bytes" REMEDY, to->path, file->bytes);
-    const char *text = file->data + LENGTH_BYTES;
-    if (text[0] != '{') return WH_FAIL(WH_CORRUPT, "%s is not a safetensors file" REMEDY, to->path);
     uint64_t length;
-    memcpy(&length, file->data, sizeof length);
-    length = le64toh(length);
-    if (length > (uint64_t)MAX_HEADER_MIB << 20)
-        return WH_FAIL(WH_CORRUPT, "%s claims a header of %llu bytes; the limit is %d MiB" REMEDY,
-                       to->path, (unsigned long long)length, MAX_HEADER_MIB);
-    if (length > file->bytes - LENGTH_BYTES)
-        return WH_FAIL(WH_CORRUPT, "%s is cut short inside its header" REMEDY, to->path);
+    WH_TRY(read_header_length(&to->file, &length));
+    char *text = wh_calloc(length, 1, "a header");
+    if (!text) return WH_NO_MEMORY;
+    wh_file_read(&to->file, LENGTH_BYTES, length, text);
     json_error_t error;
     to->header = wh_json_parse(text, length, JSON_REJECT_DUPLICATES, &error);
+    free(text);
+    WH_TRY(wh_file_check(&to->file));
     if (!to->header)
-        return WH_FAIL(WH_CORRUPT, "%s has a broken header (%s)" REMEDY, to->path, error.text);
+        return WH_FAIL(WH_CORRUPT, "%s has a broken header (%s)" REMEDY, to->file.path, error.text);
     json_object_del(to->header, "__metadata__");
-    to->data = text + length;
-    to->data_bytes = file->bytes - LENGTH_BYTES - length;
+    to->data_start = LENGTH_BYTES + length;
     return WH_OK;
 }
+
+/* ---- Names ---- */
+
+/* The length of the part that `rest` starts with, if a wrapper added it: torch.compile,
+ * DataParallel, activation checkpointing, FSDP or peft. Otherwise 0. */
+static size_t wrapper_length(const char *rest) {
+    static const char *const wrappers[] = {"_orig_mod.",
+                                           "module.",
+                                           "_checkpoint_wrapped_module.",
+                                           "_fsdp_wrapped_module.",
+                                           "_fpw_module.",
+                                           "_forward_module.",
+                                           "base_model.model."};
+    if (wh_is_among(rest, WH_KEYS("base_layer.weight", "base_layer.bias")))
+        return strlen("base_layer.");
+    for (size_t i = 0; i < WH_COUNT(wrappers); i++)
+        if (strncmp(rest, wrappers[i], strlen(wrappers[i])) == 0) return strlen(wrappers[i]);
+    return 0;
+}
+
+/* plain has room for name. */
+static void unwrap_name(const char *name, char *plain) {
+    for (bool starts_part = true; *name;) {
+        size_t skipped = starts_part ? wrapper_length(name) : 0;
+        name += skipped;
+        if (!skipped) starts_part = (*plain++ = *name++) == '.';
+    }
+    *plain = '\0';
+}
+
+/* A name that is plain already wins over its wrapped forms. */
+static wh_status add_unwrapped(const json_t *from, const char *name, json_t *value, json_t *to) {
+    char *plain;
+    WH_TRY(wh_text_copy(name, &plain));
+    unwrap_name(name, plain);
+    wh_status status = WH_OK;
+    bool shadowed = strcmp(plain, name) != 0 && json_object_get(from, plain);
+    if (!shadowed && json_object_get(to, plain))
+        status = WH_FAIL(WH_CORRUPT, "tensor %s is there twice, once as %s", plain, name);
+    else if (!shadowed && json_object_set_nocheck(to, plain, value) != 0)
+        status = WH_FAIL(WH_NO_MEMORY, "out of memory for the table of tensors");
+    free(plain);
+    return status;
+}
+
+/* A copy of a table of tensors, under their plain names. The caller releases it even after a
+ * failure. */
+static wh_status unwrap_names(json_t *from, json_t **to) {
+    *to = json_object();
+    const char *name;
+    json_t *value;
+    json_object_foreach(from, name, value) { WH_TRY(add_unwrapped(from, name, value, *to)); }
+    return WH_OK;
+}
+
+/* ---- Shards ---- */
 
 static wh_status set_index(json_t *table, const char *key, json_int_t index) {
     if (json_object_set_new(table, key, json_integer(index)) == 0) return WH_OK;
@@ -142,20 +209,22 @@ static wh_status set_index(json_t *table, const char *key, json_int_t index) {
 }
 
 static wh_status add_shard(wh_safetensors *store, const char *path) {
-    if (store->shard_count == MAX_SHARDS)
-        return WH_FAIL(WH_UNSUPPORTED, "%s has more than %d shards", store->model, MAX_SHARDS);
+    if (store->shard_count == WH_MAX_SHARDS)
+        return WH_FAIL(WH_UNSUPPORTED, "%s has more than %d shards", store->model, WH_MAX_SHARDS);
     int index = store->shard_count++;
     shard *added = &store->shards[index];
-    WH_TRY(wh_text_copy(path, &added->path));
-    WH_TRY(wh_file_map(path, &added->file));
+    WH_TRY(wh_file_open(path, &added->file));
     WH_TRY(read_header(added));
     entry *entries = wh_calloc(json_object_size(added->header), sizeof *entries, "a header");
     if (!entries) return WH_NO_MEMORY;
     wh_status status = check_layout(added, entries);
     free(entries);
     WH_TRY(status);
+    json_t *as_stored = added->header, *value;
+    status = unwrap_names(as_stored, &added->header);
+    json_decref(as_stored);
+    if (status != WH_OK) return WH_FAIL(status, "%s: %s", path, wh_last_error());
     const char *name;
-    json_t *value;
     json_object_foreach(added->header, name, value) {
         if (!wh_safetensors_has(store, name))
             WH_TRY(set_index(store->shard_of_tensor, name, index));
@@ -192,16 +261,18 @@ static wh_status add_listed_shards(wh_safetensors *store, wh_checkpoint *checkpo
     return WH_OK;
 }
 
-static wh_status add_index(wh_safetensors *store, wh_checkpoint *checkpoint, const char *path) {
-    json_t *index;
+static wh_status add_index(wh_safetensors *store, wh_checkpoint *checkpoint, const char *file,
+                           const char *path) {
+    json_t *index, *weight_map;
     WH_TRY(wh_json_read_file(path, &index));
     json_t *shard_of_file = json_object();
-    wh_status status =
-        add_listed_shards(store, checkpoint, json_object_get(index, "weight_map"), shard_of_file);
+    wh_status status = unwrap_names(json_object_get(index, "weight_map"), &weight_map);
+    if (status == WH_OK) status = add_listed_shards(store, checkpoint, weight_map, shard_of_file);
+    json_decref(weight_map);
     json_decref(shard_of_file);
     json_decref(index);
     if (status == WH_OK) return WH_OK;
-    return WH_FAIL(status, "%s of %s: %s", INDEX_FILE, store->model, wh_last_error());
+    return WH_FAIL(status, "%s of %s: %s", file, store->model, wh_last_error());
 }
 
 static wh_status refuse_missing_weights(const wh_checkpoint *checkpoint) {
@@ -211,6 +282,7 @@ static wh_status refuse_missing_weights(const wh_checkpoint *checkpoint) {
                        "%s has its weights only as pytorch_model.bin, a Python pickle; load it in "
                        "transformers and call save_pretrained, which writes " SINGLE_FILE,
                        wh_checkpoint_name(checkpoint));
+    WH_TRY(wh_checkpoint_refuse_lone_adapter(checkpoint));
     return WH_FAIL(WH_NOT_FOUND,
                    "%s. Weights are read from " SINGLE_FILE ", or from shards listed in " INDEX_FILE
                    ", and not from pytorch_model.bin or GGUF",
@@ -227,17 +299,30 @@ static wh_status add_weights(wh_safetensors *store, wh_checkpoint *checkpoint) {
     }
     wh_status status = wh_checkpoint_file(checkpoint, INDEX_FILE, &path);
     if (status == WH_NOT_FOUND) return refuse_missing_weights(checkpoint);
-    return status == WH_OK ? add_index(store, checkpoint, path) : status;
+    return status == WH_OK ? add_index(store, checkpoint, INDEX_FILE, path) : status;
+}
+
+static wh_status add_named(wh_safetensors *store, wh_checkpoint *checkpoint, const char *file) {
+    const char *path;
+    WH_TRY(wh_checkpoint_file(checkpoint, file, &path));
+    return wh_text_ends_with(file, ".json") ? add_index(store, checkpoint, file, path)
+                                            : add_shard(store, path);
 }
 
 wh_status wh_safetensors_open(wh_checkpoint *checkpoint, wh_safetensors **store) {
+    return wh_safetensors_open_named(checkpoint, NULL, store);
+}
+
+wh_status wh_safetensors_open_named(wh_checkpoint *checkpoint, const char *file,
+                                    wh_safetensors **store) {
     WH_REQUIRE(checkpoint);
     WH_REQUIRE(store);
     wh_safetensors *opened = wh_calloc(1, sizeof *opened, "a tensor store");
     if (!opened) return WH_NO_MEMORY;
     opened->shard_of_tensor = json_object(); /* if NULL, set_index reports it */
     wh_status status = wh_text_copy(wh_checkpoint_name(checkpoint), &opened->model);
-    if (status == WH_OK) status = add_weights(opened, checkpoint);
+    if (status == WH_OK)
+        status = file ? add_named(opened, checkpoint, file) : add_weights(opened, checkpoint);
     if (status == WH_OK) *store = opened;
     else wh_safetensors_destroy(opened);
     return status;
@@ -247,8 +332,7 @@ void wh_safetensors_destroy(wh_safetensors *store) {
     if (!store) return;
     for (int i = 0; i < store->shard_count; i++) {
         json_decref(store->shards[i].header);
-        wh_file_unmap(&store->shards[i].file);
-        free(store->shards[i].path);
+        wh_file_close(&store->shards[i].file);
     }
     json_decref(store->shard_of_tensor);
     free(store->model);
@@ -272,12 +356,13 @@ wh_status wh_safetensors_find(const wh_safetensors *store, const char *name,
     if (type == WH_TYPE_DEFAULT)
         return WH_FAIL(WH_UNSUPPORTED,
                        "%s: tensor %s is %s; use a checkpoint whose weights are F32, F16 or BF16",
-                       from->path, name, found.dtype);
+                       from->file.path, name, found.dtype);
     size_t rank = json_array_size(found.shape);
     if (rank > WH_MAX_RANK)
-        return WH_FAIL(WH_UNSUPPORTED, "%s: tensor %s has %zu axes; the limit is %d", from->path,
-                       name, rank, WH_MAX_RANK);
-    *tensor = (wh_stored_tensor){.data = from->data + found.begin,
+        return WH_FAIL(WH_UNSUPPORTED, "%s: tensor %s has %zu axes; the limit is %d",
+                       from->file.path, name, rank, WH_MAX_RANK);
+    int64_t offset = (int64_t)from->data_start + found.begin;
+    *tensor = (wh_stored_tensor){.data = wh_stored_address((int)json_integer_value(index), offset),
                                  .bytes = found.end - found.begin,
                                  .type = type,
                                  .rank = (int)rank};
@@ -286,11 +371,38 @@ wh_status wh_safetensors_find(const wh_safetensors *store, const char *name,
     return WH_OK;
 }
 
-const wh_mapped_file *wh_safetensors_file(const wh_safetensors *store, int index) {
-    return index < store->shard_count ? &store->shards[index].file : NULL;
+typedef struct shape_text {
+    char text[WH_MAX_RANK * 24];
+} shape_text;
+
+static shape_text format_shape(const int64_t *shape, int rank) {
+    shape_text list = {""};
+    for (int i = 0; i < rank; i++) {
+        size_t used = strlen(list.text);
+        snprintf(list.text + used, sizeof list.text - used, "%s%" PRId64, i ? ", " : "", shape[i]);
+    }
+    return list;
 }
 
-void wh_safetensors_evict(const void *data, size_t bytes) {
-    size_t lead = (uintptr_t)data % sysconf(_SC_PAGESIZE);
-    if (bytes > 0) madvise((char *)data - lead, lead + bytes, MADV_DONTNEED);
+wh_status wh_check_shape(const char *name, const wh_stored_tensor *tensor, const int64_t *shape,
+                         int rank, const char *source) {
+    if (tensor->rank == rank && memcmp(tensor->shape, shape, rank * sizeof *shape) == 0)
+        return WH_OK;
+    return WH_FAIL(WH_CORRUPT, "tensor %s has shape [%s], but %s implies [%s]", name,
+                   format_shape(tensor->shape, tensor->rank).text, source,
+                   format_shape(shape, rank).text);
+}
+
+void wh_safetensors_read(wh_safetensors *store, const void *address, size_t bytes, void *to) {
+    wh_file_read(&store->shards[wh_stored_file(address)].file, wh_stored_offset(address), bytes,
+                 to);
+}
+
+wh_status wh_safetensors_check(const wh_safetensors *store) {
+    for (int i = 0; i < store->shard_count; i++) WH_TRY(wh_file_check(&store->shards[i].file));
+    return WH_OK;
+}
+
+wh_input_file *wh_safetensors_file(wh_safetensors *store, int index) {
+    return index < store->shard_count ? &store->shards[index].file : NULL;
 }

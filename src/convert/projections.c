@@ -5,46 +5,51 @@
 #include "model/weights.h"
 
 /* to[i * stride] = from[first + i] for i below count. */
-static wh_status widen(double *to, int64_t stride, const void *from, wh_type type, int64_t first,
-                       int count) {
+static wh_status widen(const wh_weight_reader *reader, double *to, int64_t stride, const void *from,
+                       wh_type type, int64_t first, int count) {
     enum { PIECE = 1024 };
     float piece[PIECE];
     for (int done = 0; done < count; done += PIECE) {
         int size = (int)wh_min(PIECE, count - done);
         const char *source = (const char *)from + (first + done) * wh_type_bytes(type);
-        WH_TRY(wh_convert(piece, WH_F32, source, type, size));
+        WH_TRY(wh_read_floats(reader, source, type, size, piece));
         for (int i = 0; i < size; i++) to[(done + i) * stride] = piece[i];
     }
     return WH_OK;
 }
 
 /* Fills `to` from a module's outputs, starting at `first`. */
-static wh_status read_outputs(const wh_module *module, int64_t first, wh_matrix to) {
+static wh_status read_outputs(const wh_weight_reader *reader, const wh_module *module,
+                              int64_t first, wh_matrix to) {
     const wh_weight *w = &module->part.weight;
     bool by_rows = w->input_stride == 1;
     for (int i = 0; by_rows && i < to.rows; i++)
-        WH_TRY(widen(wh_matrix_row(to, i), 1, w->data, w->type, (first + i) * w->output_stride,
-                     module->inputs));
+        WH_TRY(widen(reader, wh_matrix_row(to, i), 1, w->data, w->type,
+                     (first + i) * w->output_stride, module->inputs));
     for (int j = 0; !by_rows && j < module->inputs; j++)
-        WH_TRY(
-            widen(to.data + j, to.stride, w->data, w->type, j * w->input_stride + first, to.rows));
+        WH_TRY(widen(reader, to.data + j, to.stride, w->data, w->type, j * w->input_stride + first,
+                     to.rows));
     if (!w->bias) return WH_OK;
-    return widen(wh_bias_of(to).data, to.stride, w->bias, w->bias_type, first, to.rows);
+    return widen(reader, wh_bias_of(to).data, to.stride, w->bias, w->bias_type, first, to.rows);
 }
 
-wh_status wh_projection_read(wh_workspace *w, const wh_module *module, wh_matrix *m) {
+wh_status wh_projection_read(wh_workspace *w, const wh_weight_reader *reader,
+                             const wh_module *module, wh_matrix *m) {
     WH_TRY(wh_matrix_create(w, module->part.outputs, module->inputs + 1, m));
-    return read_outputs(module, 0, *m);
+    return read_outputs(reader, module, 0, *m);
 }
 
-static wh_status read_gain(wh_workspace *w, const wh_module *norm, wh_matrix *gain) {
+static wh_status read_gain(wh_workspace *w, const wh_weight_reader *reader, const wh_module *norm,
+                           wh_matrix *gain) {
     if (!wh_module_exists(norm)) return WH_OK;
     WH_TRY(wh_matrix_create(w, 1, norm->part.outputs, gain));
-    return widen(gain->data, 1, norm->part.weight.data, norm->part.weight.type, 0, gain->columns);
+    return widen(reader, gain->data, 1, norm->part.weight.data, norm->part.weight.type, 0,
+                 gain->columns);
 }
 
-wh_status wh_projections_read(wh_workspace *w, const wh_architecture *a,
-                              const wh_attention_tensors *from, wh_projections *p) {
+wh_status wh_projections_read(wh_workspace *w, const wh_weight_reader *reader,
+                              const wh_architecture *a, const wh_attention_tensors *from,
+                              wh_projections *p) {
     int dim = a->head_dim, members = a->heads / a->kv_heads, stride = from->group_stride;
     *p = (wh_projections){a->heads, a->heads, dim};
     WH_TRY(wh_matrix_create(w, a->heads * dim, a->hidden + 1, &p->q));
@@ -53,13 +58,13 @@ wh_status wh_projections_read(wh_workspace *w, const wh_architecture *a,
     for (int h = 0; h < a->heads; h++) {
         int64_t group = h / members, kv_first = group * (stride ? stride : dim);
         int64_t q_first = stride ? group * stride + h % members * dim : h * dim;
-        WH_TRY(read_outputs(&from->q, q_first, wh_head_of(p->q, h, dim)));
-        WH_TRY(read_outputs(&from->k, kv_first, wh_head_of(p->k, h, dim)));
-        WH_TRY(read_outputs(&from->v, kv_first, wh_head_of(p->v, h, dim)));
+        WH_TRY(read_outputs(reader, &from->q, q_first, wh_head_of(p->q, h, dim)));
+        WH_TRY(read_outputs(reader, &from->k, kv_first, wh_head_of(p->k, h, dim)));
+        WH_TRY(read_outputs(reader, &from->v, kv_first, wh_head_of(p->v, h, dim)));
     }
-    WH_TRY(read_gain(w, &from->q_norm, &p->q_gain));
-    WH_TRY(read_gain(w, &from->k_norm, &p->k_gain));
-    return wh_projection_read(w, &from->o, &p->o);
+    WH_TRY(read_gain(w, reader, &from->q_norm, &p->q_gain));
+    WH_TRY(read_gain(w, reader, &from->k_norm, &p->k_gain));
+    return wh_projection_read(w, reader, &from->o, &p->o);
 }
 
 /* In place: a group's mean lands on heads that have been read already. */

@@ -13,11 +13,13 @@ typedef struct wh_projections {
 } wh_projections;
 
 /* Reads one module of a checkpoint. */
-wh_status wh_projection_read(wh_workspace *w, const wh_module *module, wh_matrix *m);
+wh_status wh_projection_read(wh_workspace *w, const wh_weight_reader *reader,
+                             const wh_module *module, wh_matrix *m);
 
 /* Reads a layer as MHA: each query head gets its own copy of its key and value. */
-wh_status wh_projections_read(wh_workspace *w, const wh_architecture *a,
-                              const wh_attention_tensors *from, wh_projections *p);
+wh_status wh_projections_read(wh_workspace *w, const wh_weight_reader *reader,
+                              const wh_architecture *a, const wh_attention_tensors *from,
+                              wh_projections *p);
 
 /* Gives each run of neighbouring heads of such a layer the mean of their keys and values. */
 void wh_projections_pool(wh_projections *p, int kv_heads);

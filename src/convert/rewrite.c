@@ -13,14 +13,15 @@
 #include "model/model.h"
 
 typedef struct origin {
-    wh_stored_tensor stored;
+    const void *data; /* a stored address, with the adapter merged in */
+    wh_type type;
+    int64_t elements;
     bool replaced;
 } origin;
 
 struct wh_rewrite {
     const wh_architecture *architecture;
     int kv_heads;
-    wh_safetensors *store;
     wh_tensors modules;
     int count;
     wh_new_tensor *tensors; /* [count] */
@@ -62,7 +63,7 @@ static layout layout_of(const wh_rewrite *r, int layer) {
 /* data is the start of one of the tensors. */
 static int index_of(const wh_rewrite *r, const void *data) {
     int i = 0;
-    while (r->origins[i].stored.data != data || r->origins[i].stored.bytes == 0) i++;
+    while (r->origins[i].data != data || r->origins[i].elements == 0) i++;
     return i;
 }
 
@@ -75,7 +76,7 @@ static wh_status add_tensor(wh_rewrite *r, const char *name, bool leaves_gpt2) {
         (wh_text_ends_with(name, ".attn.bias") || wh_text_ends_with(name, ".attn.masked_bias")))
         return WH_OK;
     wh_stored_tensor stored;
-    wh_status status = wh_safetensors_find(r->store, name, &stored);
+    wh_status status = wh_safetensors_find(r->modules.store, name, &stored);
     if (status != WH_OK) return status == WH_UNSUPPORTED ? WH_OK : status;
 
     const wh_model_names *names = r->architecture->family->model;
@@ -86,7 +87,9 @@ static wh_status add_tensor(wh_rewrite *r, const char *name, bool leaves_gpt2) {
     tensor->type = stored.type;
     tensor->rank = stored.rank;
     memcpy(tensor->shape, stored.shape, sizeof stored.shape);
-    r->origins[r->count++].stored = stored;
+    origin *from = &r->origins[r->count++];
+    *from = (origin){stored.data, stored.type, (int64_t)stored.bytes / wh_type_bytes(stored.type)};
+    if (r->modules.adapter) wh_adapter_redirect(r->modules.adapter, &from->data, &from->type);
     return WH_OK;
 }
 
@@ -100,7 +103,7 @@ static void reshape(wh_rewrite *r, const void *data, int rows, int columns) {
 static wh_status list_tensors(wh_rewrite *r) {
     const wh_architecture *a = r->architecture;
     bool changes = r->kv_heads != a->kv_heads;
-    json_t *names = wh_safetensors_names(r->store), *value;
+    json_t *names = wh_safetensors_names(r->modules.store), *value;
     r->tensors = wh_calloc(json_object_size(names), sizeof *r->tensors, "the table of tensors");
     r->origins = wh_calloc(json_object_size(names), sizeof *r->origins, "the table of tensors");
     if (!r->tensors || !r->origins) return WH_NO_MEMORY;
@@ -123,24 +126,31 @@ static wh_status list_tensors(wh_rewrite *r) {
 
 /* In pieces, so that no tensor becomes resident as a whole. */
 static wh_status copy_tensor(wh_rewrite *r, int index) {
-    enum { PIECE_BYTES = 8 << 20 };
-    const wh_stored_tensor *from = &r->origins[index].stored;
-    int64_t total = (int64_t)from->bytes, width = wh_type_bytes(from->type);
-    for (int64_t done = 0; done < total; done += PIECE_BYTES) {
-        const char *data = (const char *)from->data + done;
-        int64_t bytes = wh_min(PIECE_BYTES, total - done);
-        WH_TRY(wh_safetensors_write(r->writer, &r->tensors[index], done / width, data, from->type,
-                                    bytes / width));
-        wh_safetensors_evict(data, bytes);
+    enum { PIECE = 1 << 17 };
+    const origin *from = &r->origins[index];
+    wh_weight_reader *reader = &r->modules.reader;
+    int64_t width = wh_type_bytes(from->type);
+    WH_TRY(wh_buffer_reserve(&reader->staging, PIECE * sizeof(float), "a piece of a tensor"));
+    for (int64_t done = 0; done < from->elements; done += PIECE) {
+        int64_t count = wh_min(PIECE, from->elements - done);
+        reader->read(reader->source, (const char *)from->data + done * width, count * width,
+                     reader->staging.data);
+        WH_TRY(wh_safetensors_write(r->writer, &r->tensors[index], done, reader->staging.data,
+                                    from->type, count));
     }
-    return WH_OK;
+    return wh_tensors_check(&r->modules);
 }
 
 static wh_status start(wh_rewrite *r, wh_checkpoint *checkpoint, const char *folder) {
     char path[PATH_MAX];
     WH_TRY(wh_path_format(path, "%s/model.safetensors", folder));
-    WH_TRY(wh_safetensors_open(checkpoint, &r->store));
-    WH_TRY(wh_tensors_find(r->architecture, r->store, &r->modules));
+    WH_TRY(wh_tensors_open(r->architecture, checkpoint, &r->modules));
+    if (r->modules.enlarged)
+        return WH_FAIL(
+            WH_UNSUPPORTED,
+            "the adapter of %s adds a bias, or changes only one of two tied tables, which "
+            "its config.json cannot describe; merge it with peft, and convert that",
+            wh_checkpoint_name(checkpoint));
     WH_TRY(list_tensors(r));
     WH_TRY(wh_safetensors_writer_create(path, r->tensors, r->count, &r->writer));
     for (int i = 0; i < r->count; i++)
@@ -165,14 +175,15 @@ void wh_rewrite_destroy(wh_rewrite *rewrite) {
     for (int i = 0; i < rewrite->count; i++) free(rewrite->tensors[i].name);
     free(rewrite->tensors);
     free(rewrite->origins);
-    wh_tensors_free(&rewrite->modules);
-    wh_safetensors_destroy(rewrite->store);
+    wh_tensors_close(&rewrite->modules);
     free(rewrite);
 }
 
 wh_status wh_rewrite_read_layer(const wh_rewrite *r, wh_workspace *w, int layer,
                                 wh_projections *p) {
-    return wh_projections_read(w, r->architecture, &r->modules.blocks[layer].attention, p);
+    const wh_tensors *t = &r->modules;
+    WH_TRY(wh_projections_read(w, &t->reader, r->architecture, &t->blocks[layer].attention, p));
+    return wh_tensors_check(t);
 }
 
 static wh_status check_f16_range(const wh_new_tensor *tensor, const float *values, int64_t count) {
@@ -190,7 +201,6 @@ static wh_status check_f16_range(const wh_new_tensor *tensor, const float *value
 static wh_status replace(wh_rewrite *r, wh_workspace *w, const void *data, int first, wh_matrix m) {
     if (!data) return WH_OK;
     int index = index_of(r, data);
-    wh_safetensors_evict(data, r->origins[index].stored.bytes);
     const float *floats;
     int64_t count = (int64_t)m.rows * m.columns;
     WH_TRY(wh_matrix_to_floats(w, m, &floats));
@@ -205,7 +215,7 @@ wh_status wh_rewrite_write_layer(wh_rewrite *r, wh_workspace *w, int layer,
     wh_matrix parts[PARTS] = {p->q, p->k, p->v, p->o};
     for (int i = 0; i < PARTS && l.places[i].rows; i++) {
         const wh_module *module = l.places[i].module;
-        if (i >= UP) WH_TRY(wh_projection_read(w, module, &parts[i]));
+        if (i >= UP) WH_TRY(wh_projection_read(w, &r->modules.reader, module, &parts[i]));
         WH_TRY(replace(r, w, module->part.weight.data, l.places[i].first, wh_weight_of(parts[i])));
         WH_TRY(replace(r, w, module->part.weight.bias, l.places[i].first, wh_bias_of(parts[i])));
     }
@@ -214,4 +224,7 @@ wh_status wh_rewrite_write_layer(wh_rewrite *r, wh_workspace *w, int layer,
     return replace(r, w, t->k_norm.part.weight.data, 0, p->k_gain);
 }
 
-wh_status wh_rewrite_finish(wh_rewrite *r) { return wh_safetensors_writer_finish(r->writer); }
+wh_status wh_rewrite_finish(wh_rewrite *r) {
+    WH_TRY(wh_tensors_check(&r->modules));
+    return wh_safetensors_writer_finish(r->writer);
+}

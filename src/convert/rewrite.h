@@ -8,7 +8,8 @@
 typedef struct wh_rewrite wh_rewrite;
 
 /* Creates model.safetensors in the folder, and copies the tensors that stay as they are: all of
- * them, if kv_heads is the model's own. The model must outlive the rewrite. */
+ * them, if kv_heads is the model's own. An adapter is merged in. The model must outlive the
+ * rewrite. */
 wh_status wh_rewrite_create(const wh_model *model, int kv_heads, const char *folder,
                             wh_rewrite **rewrite);
 void wh_rewrite_destroy(wh_rewrite *rewrite);

@@ -3,6 +3,7 @@
 #ifndef WH_LAYER_LINEAR_H
 #define WH_LAYER_LINEAR_H
 
+#include "base/memory.h"
 #include "base/sizes.h"
 #include "kernels/rows.h"
 #include "layer/arena.h"
@@ -34,6 +35,18 @@ WH_PRIVATE_API wh_status wh_resolve_weight_type(wh_type given, wh_type *type);
 /* What this many weights take in that type, without the padding of tiles. It sticks at SIZE_MAX. */
 WH_PRIVATE_API size_t wh_weight_bytes(wh_type type, size_t weights);
 
+/* For weights that are not in memory. A wh_weight's data and bias are then addresses that only
+ * `read` understands. It is called on any thread, and leaves its failures to its owner. */
+typedef struct wh_weight_reader {
+    void (*read)(const void *source, const void *address, size_t bytes, void *to);
+    const void *source;
+    wh_buffer staging; /* what has been read and not yet packed; the owner frees it */
+} wh_weight_reader;
+
+/* to[count] = the elements at an address, which is in memory if reader is NULL. */
+WH_PRIVATE_API wh_status wh_read_floats(const wh_weight_reader *reader, const void *address,
+                                        wh_type type, int64_t count, float *to);
+
 /* How matrices are kept. They last as long as the arena, and so does the memory of a failed one. */
 typedef struct wh_store {
     wh_arena *arena;
@@ -43,6 +56,7 @@ typedef struct wh_store {
      * call. */
     void (*packed)(void *context, int64_t weights);
     void *context;
+    wh_weight_reader *reader; /* optional */
 } wh_store;
 
 /* Stacks parts[count] into one matrix, so that one pass gives all their outputs side by side. */

@@ -5,6 +5,20 @@
 
 enum { BAND_BYTES = 8 << 20 }; /* of the source, packed between evictions */
 
+wh_status wh_read_floats(const wh_weight_reader *reader, const void *address, wh_type type,
+                         int64_t count, float *to) {
+    if (!reader) return wh_convert(to, WH_F32, address, type, count);
+    enum { PIECE = 4096 };
+    float piece[PIECE];
+    int element = wh_type_bytes(type);
+    for (int64_t done = 0; done < count; done += PIECE) {
+        int64_t size = wh_min(PIECE, count - done);
+        reader->read(reader->source, (const char *)address + done * element, size * element, piece);
+        WH_TRY(wh_convert(to + done, WH_F32, piece, type, size));
+    }
+    return WH_OK;
+}
+
 wh_status wh_resolve_weight_type(wh_type given, wh_type *type) {
     *type = given ? given : WH_F32;
     if (wh_is_float(*type) || *type == WH_INT8) return WH_OK;
@@ -42,10 +56,29 @@ typedef struct band {
     int head;
     int first_tile, tile_step; /* the part's */
     bool by_output;
-    int64_t line_bytes;
+    int64_t line_bytes, used_bytes; /* from one line to the next, and the part's share of that */
     const char *from;
     int first, count;
+    const wh_weight_reader *reader; /* if the lines must be read into its staging buffer first */
+    bool slot_per_worker;           /* that buffer has WH_TILE lines for each worker, or else all */
 } band;
+
+static char *staged_lines(const band *b, int64_t index, int worker) {
+    int64_t slot = b->slot_per_worker ? worker : index;
+    return (char *)b->reader->staging.data + slot * WH_TILE * b->used_bytes;
+}
+
+/* Reads the band's index-th run of WH_TILE lines. */
+static void stage_lines(void *context, int64_t index, int worker) {
+    const band *b = context;
+    const wh_weight_reader *r = b->reader;
+    int64_t first = index * WH_TILE, count = wh_min(WH_TILE, b->count - first);
+    char *to = staged_lines(b, index, worker);
+    int64_t together = b->used_bytes == b->line_bytes ? count : 1;
+    for (int64_t i = 0; i < count; i += together)
+        r->read(r->source, b->from + (first + i) * b->line_bytes, together * b->used_bytes,
+                to + i * b->used_bytes);
+}
 
 /* p holds some of a tile's weights, as floats would be packed. */
 static void encode_groups(const band *b, wh_packing p) {
@@ -70,21 +103,24 @@ static void encode_groups(const band *b, wh_packing p) {
 }
 
 static void pack_tile(void *context, int64_t index, int worker) {
-    (void)worker;
     const band *b = context;
     const wh_linear *linear = b->linear;
     int offset = (int)index * WH_TILE;
     int64_t tile = index + (b->by_output ? b->first / WH_TILE : 0); /* among the part's */
     wh_packing packing = {.from_type = b->part->weight.type,
-                          .from_stride = b->line_bytes,
+                          .from_stride = b->reader ? b->used_bytes : b->line_bytes,
                           .to = wh_panel_at(linear, b->head, b->first_tile + tile * b->tile_step),
                           .panel = &linear->panel};
     if (b->by_output) {
-        packing.from = b->from + offset * b->line_bytes;
+        /* The lines are packed while they are still in the cache of the core that read them. */
+        if (b->reader) stage_lines(context, index, worker);
+        packing.from =
+            b->reader ? staged_lines(b, index, worker) : b->from + offset * b->line_bytes;
         packing.count = (int)wh_min(WH_TILE, b->count - offset);
         packing.width = linear->inputs;
     } else {
-        packing.from = b->from + offset * wh_type_bytes(packing.from_type);
+        const char *lines = b->reader ? b->reader->staging.data : b->from;
+        packing.from = lines + offset * wh_type_bytes(packing.from_type);
         packing.first = b->first;
         packing.count = b->count;
         packing.width = (int)wh_min(WH_TILE, b->part->outputs - offset);
@@ -94,33 +130,43 @@ static void pack_tile(void *context, int64_t index, int worker) {
     else linear->kernels->pack_depths(&packing);
 }
 
+/* Makes room for a band's lines. A transposed one is read here: every tile needs each line. */
+static wh_status stage_band(const wh_store *store, band *b) {
+    int64_t runs = wh_ceil_div(b->count, WH_TILE);
+    b->reader = store->reader;
+    b->slot_per_worker = b->by_output && store->threads < runs;
+    int64_t lines = b->slot_per_worker ? store->threads * WH_TILE : b->count;
+    WH_TRY(wh_buffer_reserve(&store->reader->staging, lines * b->used_bytes, b->part->name));
+    if (!b->by_output) wh_parallel_for(store->threads, runs, stage_lines, b);
+    return WH_OK;
+}
+
 /* b gives the matrix, the part, the head and the first tile. */
-static void pack_weights(const wh_store *store, band b, int64_t head_stride) {
+static wh_status pack_weights(const wh_store *store, band b, int64_t head_stride) {
     const wh_weight *w = &b.part->weight;
     int element = wh_type_bytes(w->type);
     b.by_output = w->input_stride == 1;
     b.line_bytes = (b.by_output ? w->output_stride : w->input_stride) * element;
     int lines = b.by_output ? b.part->outputs : b.linear->inputs;
     int width = b.by_output ? b.linear->inputs : b.part->outputs;
+    b.used_bytes = (int64_t)width * element;
     int multiple = wh_is_grouped(b.linear) && !b.by_output ? WH_GROUP : WH_TILE;
     int64_t most = wh_round_up(wh_ceil_div(BAND_BYTES, b.line_bytes), multiple);
     for (; b.first < lines; b.first += b.count) {
         b.count = (int)wh_min(most, lines - b.first);
         b.from = (const char *)w->data + b.head * head_stride * element + b.first * b.line_bytes;
+        if (store->reader) WH_TRY(stage_band(store, &b));
         int outputs = b.by_output ? b.count : b.part->outputs;
         wh_parallel_for(store->threads, wh_ceil_div(outputs, WH_TILE), pack_tile, &b);
-        if (w->evict) w->evict(b.from, (b.count - 1) * b.line_bytes + width * element);
+        if (w->evict) w->evict(b.from, (b.count - 1) * b.line_bytes + b.used_bytes);
         if (store->packed) store->packed(store->context, (int64_t)b.count * width);
     }
+    return WH_OK;
 }
 
 /* Gives the part the matrix's next outputs, and every tile_step-th tile from `t` on. */
 static void add_outputs(wh_linear *linear, const wh_linear_part *part, wh_outputs *t,
                         int tile_step) {
-    const wh_weight *w = &part->weight;
-    if (w->bias)
-        linear->kernels->convert(linear->bias + linear->outputs, WH_F32, w->bias, w->bias_type,
-                                 part->outputs);
     for (int first = 0; first < part->outputs; first += WH_TILE)
         t[first / WH_TILE * tile_step] =
             (wh_outputs){linear->outputs + first, (int)wh_min(WH_TILE, part->outputs - first)};
@@ -163,14 +209,18 @@ static wh_status create(const wh_store *store, const wh_linear_part *parts, int 
                         int64_t head_stride, int inputs, const wh_linear **linear) {
     wh_linear *made;
     WH_TRY(allocate(store, parts, count, (wh_linear){.heads = heads, .inputs = inputs}, &made));
-    if (wh_is_grouped(made)) wh_find_standards(made, parts, count, head_stride);
+    if (wh_is_grouped(made))
+        WH_TRY(wh_find_standards(made, store->reader, parts, count, head_stride));
     /* A gate's tiles alternate with those that they multiply, so that one thread makes both. */
     int step = count == 2 && parts[0].outputs == parts[1].outputs ? 2 : 1;
     for (int i = 0, tile = 0; i < count; i++) {
         wh_linear_part part = parts[i];
         wh_resolve_part(&part, inputs);
         for (int head = 0; head < heads; head++)
-            pack_weights(store, (band){made, &part, head, tile, step}, head_stride);
+            WH_TRY(pack_weights(store, (band){made, &part, head, tile, step}, head_stride));
+        if (part.weight.bias)
+            WH_TRY(wh_read_floats(store->reader, part.weight.bias, part.weight.bias_type,
+                                  part.outputs, made->bias + made->outputs));
         add_outputs(made, &part, made->tiles + tile, step);
         tile += step == 2 ? 1 : (int)wh_ceil_div(part.outputs, WH_TILE);
     }

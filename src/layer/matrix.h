@@ -35,7 +35,7 @@ static inline wh_input_group wh_group_of(const wh_linear *linear, int head, int 
 }
 
 /* Sets an int8 matrix's standards from a sample of its outputs. The parts have been checked. */
-void wh_find_standards(const wh_linear *linear, const wh_linear_part *parts, int count,
-                       int64_t head_stride);
+wh_status wh_find_standards(const wh_linear *linear, const wh_weight_reader *reader,
+                            const wh_linear_part *parts, int count, int64_t head_stride);
 
 #endif

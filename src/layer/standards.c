@@ -7,7 +7,7 @@
 #include "base/hash.h"
 #include "layer/matrix.h"
 
-/* Reading an output may make 2 MiB of a mapped file resident, so neighbours are taken together. */
+/* Neighbours are taken together, since they share pages and cache lines. */
 enum { SAMPLES = 128, NEIGHBOURS = 4 };
 
 /* Of the mean spread. The sample may have missed an input's few large weights. */
@@ -18,16 +18,15 @@ typedef struct sample {
     float weights[SAMPLES][WH_GROUP];
 } sample;
 
-/* `from` counts elements. */
-static void read_weights(const wh_kernels *kernels, const wh_weight *w, int64_t from, int width,
-                         float *to) {
-    int element = wh_type_bytes(w->type);
-    const char *first = (const char *)w->data + from * element;
-    char gathered[WH_GROUP * sizeof(float)];
-    for (int i = 0; w->input_stride != 1 && i < width; i++)
-        memcpy(gathered + i * element, first + i * w->input_stride * element, element);
-    kernels->convert(to, WH_F32, w->input_stride == 1 ? first : gathered, w->type, width);
-}
+/* The sampled outputs with all their inputs, each in its part's own type. */
+typedef struct sampled_rows {
+    const wh_weight_reader *reader;
+    int count, inputs;
+    int64_t outputs[SAMPLES]; /* rising */
+    wh_type types[SAMPLES];
+    float *rows; /* [count][inputs] */
+    float *line; /* one input's weights in a transposed part */
+} sampled_rows;
 
 /* The nth of the sample. Each run lies in its own share of the outputs, at a place that follows no
  * period of the heads. */
@@ -38,20 +37,47 @@ static int64_t sampled_output(int64_t outputs, int n) {
     return outputs * run / runs + (int64_t)place + n % NEIGHBOURS;
 }
 
-static void take_sample(const wh_linear *linear, const wh_linear_part *parts, int count,
-                        int64_t offset, int first_input, sample *s) {
-    int64_t outputs = 0, earlier = 0;
-    for (int i = 0; i < count; i++) outputs += parts[i].outputs;
-    s->count = (int)wh_min(SAMPLES, outputs);
-    for (int n = 0; n < s->count; n++) {
-        int64_t output = sampled_output(outputs, n);
-        for (; output >= earlier + parts->outputs; parts++) earlier += parts->outputs;
-        wh_linear_part part = *parts;
-        wh_resolve_part(&part, linear->inputs);
-        const wh_weight *w = &part.weight;
-        int64_t from =
-            offset + (output - earlier) * w->output_stride + first_input * w->input_stride;
-        read_weights(linear->kernels, w, from, s->width, s->weights[n]);
+static void copy_weights(const sampled_rows *s, const char *from, size_t bytes, void *to) {
+    if (s->reader) s->reader->read(s->reader->source, from, bytes, to);
+    else memcpy(to, from, bytes);
+}
+
+/* Fills rows first to end - 1 from a part, whose outputs follow `earlier` others. */
+static void gather_part(sampled_rows *s, const wh_linear_part *part, int64_t earlier, int first,
+                        int end) {
+    const wh_weight *w = &part->weight;
+    const char *data = w->data;
+    int64_t element = wh_type_bytes(w->type), inputs = s->inputs;
+    for (int n = first; n < end; n++) s->types[n] = w->type;
+    for (int n = first; w->input_stride == 1 && n < end; n++)
+        copy_weights(s, data + (s->outputs[n] - earlier) * w->output_stride * element,
+                     inputs * element, s->rows + n * inputs);
+    for (int64_t i = 0; w->input_stride != 1 && first < end && i < inputs; i++) {
+        const char *line = data + i * w->input_stride * element;
+        if (s->reader) {
+            copy_weights(s, line, part->outputs * element, s->line);
+            line = (const char *)s->line;
+        }
+        for (int n = first; n < end; n++) {
+            char *to = (char *)(s->rows + n * inputs) + i * element;
+            const char *from = line + (s->outputs[n] - earlier) * element;
+            if (element == sizeof(float)) memcpy(to, from, sizeof(float));
+            else memcpy(to, from, sizeof(uint16_t));
+        }
+    }
+}
+
+/* offset counts elements. */
+static void gather(sampled_rows *s, const wh_linear_part *parts, int count, int64_t offset) {
+    int64_t earlier = 0;
+    for (int i = 0, end = 0; i < count; earlier += parts[i++].outputs) {
+        wh_linear_part part = parts[i];
+        wh_resolve_part(&part, s->inputs);
+        part.weight.data =
+            (const char *)part.weight.data + offset * wh_type_bytes(part.weight.type);
+        int first = end;
+        while (end < s->count && s->outputs[end] < earlier + part.outputs) end++;
+        gather_part(s, &part, earlier, first, end);
     }
 }
 
@@ -103,14 +129,34 @@ static void standardize(const sample *s, wh_standards *restrict to) {
     }
 }
 
-void wh_find_standards(const wh_linear *linear, const wh_linear_part *parts, int count,
-                       int64_t head_stride) {
-    wh_standards *next = linear->standards;
-    for (int head = 0; head < linear->heads; head++) {
-        for (int input = 0; input < linear->inputs; input += WH_GROUP) {
-            sample s = {.width = (int)wh_min(WH_GROUP, linear->inputs - input)};
-            take_sample(linear, parts, count, head * head_stride, input, &s);
-            standardize(&s, next++);
+static void standardize_groups(const wh_kernels *kernels, const sampled_rows *from,
+                               wh_standards *to) {
+    for (int input = 0; input < from->inputs; input += WH_GROUP) {
+        sample s = {from->count, (int)wh_min(WH_GROUP, from->inputs - input)};
+        for (int n = 0; n < s.count; n++) {
+            const char *row = (const char *)(from->rows + (int64_t)n * from->inputs);
+            kernels->convert(s.weights[n], WH_F32, row + input * wh_type_bytes(from->types[n]),
+                             from->types[n], s.width);
         }
+        standardize(&s, to++);
     }
+}
+
+wh_status wh_find_standards(const wh_linear *linear, const wh_weight_reader *reader,
+                            const wh_linear_part *parts, int count, int64_t head_stride) {
+    int64_t outputs = 0;
+    for (int i = 0; i < count; i++) outputs += parts[i].outputs;
+    sampled_rows s = {reader, (int)wh_min(SAMPLES, outputs), linear->inputs};
+    for (int n = 0; n < s.count; n++) s.outputs[n] = sampled_output(outputs, n);
+    int64_t row_floats = (int64_t)s.count * s.inputs;
+    s.rows = wh_malloc(row_floats + outputs, sizeof(float), "a sample of a matrix");
+    if (!s.rows) return WH_NO_MEMORY;
+    s.line = s.rows + row_floats;
+    for (int head = 0; head < linear->heads; head++) {
+        gather(&s, parts, count, head * head_stride);
+        standardize_groups(linear->kernels, &s,
+                           linear->standards + head * wh_ceil_div(s.inputs, WH_GROUP));
+    }
+    free(s.rows);
+    return WH_OK;
 }

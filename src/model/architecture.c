@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "checkpoint/files.h"
 
 static wh_status refuse_unsupported(const wh_config *config) {
     static const struct {
@@ -160,6 +161,20 @@ static wh_status read_text_model(const wh_outline *outline, wh_architecture *a) 
     return WH_OK;
 }
 
+static wh_status read_weights_file(const wh_config *config, wh_architecture *a) {
+    static const char key[] = "transformers_weights";
+    const char *file = NULL;
+    if (!wh_config_get(config, key)) return WH_OK;
+    WH_TRY(wh_config_string(config, key, &file));
+    size_t length = snprintf(a->weights_file, sizeof a->weights_file, "%s", file);
+    if (length < sizeof a->weights_file && !strchr(file, '/') &&
+        (wh_text_ends_with(file, ".safetensors") ||
+         wh_text_ends_with(file, ".safetensors.index.json")))
+        return WH_OK;
+    return wh_config_refuse(config, WH_UNSUPPORTED, key,
+                            "it must name a .safetensors file, or its index, beside the config");
+}
+
 wh_status wh_architecture_read(const wh_config *config, wh_architecture *architecture) {
     wh_architecture *a = architecture;
     *a = (wh_architecture){0};
@@ -168,6 +183,7 @@ wh_status wh_architecture_read(const wh_config *config, wh_architecture *archite
     a->traits = a->family->traits;
     a->norms = a->family->norms;
     WH_TRY(wh_config_bool(config, "tie_word_embeddings", &a->traits.tied));
+    WH_TRY(read_weights_file(config, a));
 
     wh_outline outline;
     wh_status status = wh_outline_read(config, &outline);

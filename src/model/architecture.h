@@ -2,6 +2,8 @@
 #ifndef WH_MODEL_ARCHITECTURE_H
 #define WH_MODEL_ARCHITECTURE_H
 
+#include <limits.h>
+
 #include "layer/feed_forward.h"
 #include "model/family.h"
 #include "model/parameters.h"
@@ -26,6 +28,7 @@ typedef struct wh_architecture {
     int dense_layers; /* the first ones; the others are sparse: they have experts */
     wh_feed_forward_shape dense, sparse;
 
+    char weights_file[NAME_MAX + 1]; /* "" unless the config names one */
     wh_parameters parameters;
     float epsilon;
     wh_type declared_type; /* or 0. If it is f32, the model runs in f32 however it is stored. */

@@ -20,29 +20,47 @@ wh_status wh_hash_config(const wh_config *config, uint64_t *hash) {
 }
 
 typedef struct hashing {
-    const wh_mapped_file *file;
+    wh_input_file *file;
     uint64_t *hashes; /* [blocks] */
+    char *buffers;    /* [threads][BLOCK_BYTES] */
 } hashing;
 
 static void hash_block(void *context, int64_t block, int worker) {
-    (void)worker;
     const hashing *h = context;
-    const char *data = h->file->data + block * BLOCK_BYTES;
+    char *data = h->buffers + (int64_t)worker * BLOCK_BYTES;
     size_t bytes = wh_min(BLOCK_BYTES, (int64_t)h->file->bytes - block * BLOCK_BYTES);
+    wh_file_read(h->file, block * BLOCK_BYTES, bytes, data);
     h->hashes[block] = wh_hash(data, bytes, 0);
-    wh_safetensors_evict(data, bytes);
 }
 
-wh_status wh_hash_weights(const wh_safetensors *store, int threads, uint64_t *hash) {
-    *hash = 0;
-    const wh_mapped_file *file;
+/* Continues *hash over each of a store's files. */
+static wh_status hash_files(wh_safetensors *store, int threads, wh_buffer *memory, uint64_t *hash) {
+    wh_input_file *file;
     for (int shard = 0; (file = wh_safetensors_file(store, shard)); shard++) {
         int64_t blocks = wh_ceil_div((int64_t)file->bytes, BLOCK_BYTES);
-        hashing h = {file, wh_calloc(blocks, sizeof *h.hashes, "the weights' hashes")};
-        if (!h.hashes) return WH_NO_MEMORY;
+        size_t buffer_bytes = (size_t)wh_min(threads, blocks) * BLOCK_BYTES;
+        WH_TRY(
+            wh_buffer_reserve(memory, buffer_bytes + blocks * sizeof *hash, "the weights' hashes"));
+        hashing h = {file, (uint64_t *)((char *)memory->data + buffer_bytes), memory->data};
         wh_parallel_for(threads, blocks, hash_block, &h);
         *hash = wh_hash(h.hashes, blocks * sizeof *h.hashes, *hash);
-        free(h.hashes);
     }
     return WH_OK;
+}
+
+static wh_status hash_all(const wh_tensors *tensors, int threads, wh_buffer *memory,
+                          uint64_t *hash) {
+    *hash = 0;
+    if (tensors->adapter) {
+        WH_TRY(wh_hash_config(wh_adapter_config(tensors->adapter), hash));
+        WH_TRY(hash_files(wh_adapter_store(tensors->adapter), threads, memory, hash));
+    }
+    return hash_files(tensors->store, threads, memory, hash);
+}
+
+wh_status wh_hash_weights(const wh_tensors *tensors, int threads, uint64_t *hash) {
+    wh_buffer memory = {0};
+    wh_status status = hash_all(tensors, threads, &memory, hash);
+    wh_buffer_free(&memory);
+    return status;
 }

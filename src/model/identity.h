@@ -2,13 +2,12 @@
 #ifndef WH_MODEL_IDENTITY_H
 #define WH_MODEL_IDENTITY_H
 
-#include "checkpoint/config.h"
-#include "checkpoint/safetensors.h"
+#include "model/tensors.h"
 
 /* Of the settings: the file's spacing and the order of its keys do not count. */
 wh_status wh_hash_config(const wh_config *config, uint64_t *hash);
 
-/* Of every byte of the weights' files, which stay out of the resident set. */
-wh_status wh_hash_weights(const wh_safetensors *store, int threads, uint64_t *hash);
+/* Of every byte of the weights' files and, if there is an adapter, of its settings and tensors. */
+wh_status wh_hash_weights(const wh_tensors *tensors, int threads, uint64_t *hash);
 
 #endif

@@ -8,9 +8,9 @@
 #include "model/identity.h"
 #include "model/model.h"
 
-static wh_status check_fit(const wh_model *model, wh_type type) {
-    return wh_check_fit(wh_checkpoint_name(model->checkpoint), model->architecture.parameters.total,
-                        type, wh_available_memory());
+static wh_status check_fit(const wh_model *model, double weights, wh_type type) {
+    return wh_check_fit(wh_checkpoint_name(model->checkpoint), weights, type,
+                        wh_available_memory());
 }
 
 typedef struct loading {
@@ -25,11 +25,13 @@ static void report_packed(void *context, int64_t weights) {
     if (l->done < l->total) l->model->load_progress(l->model->progress_context, l->done, l->total);
 }
 
-static wh_status pack(wh_model *model, const wh_tensors *tensors, wh_type type, int threads) {
+static wh_status pack(wh_model *model, wh_tensors *tensors, wh_type type, int threads) {
     const wh_architecture *a = &model->architecture;
     wh_type checkpoint_type = a->declared_type == WH_F32 ? WH_F32 : tensors->type;
     if (!type) type = checkpoint_type;
-    WH_TRY(check_fit(model, type));
+    bool untied = a->traits.tied && wh_module_exists(&tensors->head);
+    WH_TRY(check_fit(model, a->parameters.total + (untied ? (double)a->vocabulary * a->hidden : 0),
+                     type));
     loading l = {model, .total = (int64_t)a->parameters.total};
     wh_store store = {NULL, type, threads, model->load_progress ? report_packed : NULL, &l};
     wh_weights *weights;
@@ -59,20 +61,16 @@ wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
     WH_TRY(wh_resolve_weight_type(likely ? likely : WH_BF16, &likely));
     /* Tensors that are at hand first get to show that the config's sizes are wrong. */
     if (!wh_checkpoint_has_locally(model->checkpoint, "model.safetensors"))
-        WH_TRY(check_fit(model, likely));
+        WH_TRY(check_fit(model, model->architecture.parameters.total, likely));
 
-    wh_safetensors *store;
-    WH_TRY(wh_safetensors_open(model->checkpoint, &store));
+    WH_TRY(wh_model_complete_stop_ids(model));
     wh_tensors tensors;
-    wh_status status = wh_tensors_find(&model->architecture, store, &tensors);
+    wh_status status = wh_tensors_open(&model->architecture, model->checkpoint, &tensors);
     uint64_t hash = 0;
-    if (status == WH_OK && model->identify) status = wh_hash_weights(store, threads, &hash);
+    if (status == WH_OK && model->identify) status = wh_hash_weights(&tensors, threads, &hash);
     if (status == WH_OK) status = pack(model, &tensors, weight_type, threads);
     if (status == WH_OK && model->identify) set_identity(model, hash);
-    if (status == WH_CORRUPT)
-        wh_set_error("%s: %s", wh_checkpoint_name(model->checkpoint), wh_last_error());
-    wh_tensors_free(&tensors);
-    wh_safetensors_destroy(store);
+    wh_tensors_close(&tensors);
     return status;
 }
 

@@ -1,7 +1,6 @@
 /* Finds each of a model's tensors and checks its shape, without copying any. */
 #include "model/tensors.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,9 +13,8 @@ typedef struct label {
 
 typedef struct finder {
     const wh_architecture *architecture;
-    const wh_safetensors *store;
-    label scope;   /* what goes before a module's name */
-    wh_type *type; /* of the matrices so far */
+    wh_tensors *tensors;
+    label scope; /* what goes before a module's name */
 } finder;
 
 static label joined(label start, const char *more) {
@@ -41,26 +39,14 @@ static label tensor_name(const finder *f, const char *module, const char *suffix
 }
 
 static bool has(const finder *f, const char *module, const char *suffix) {
-    return wh_safetensors_has(f->store, tensor_name(f, module, suffix).text);
-}
-
-static label format_shape(const int64_t *shape, int rank) {
-    label list = {""};
-    for (int i = 0; i < rank; i++) {
-        size_t used = strlen(list.text);
-        snprintf(list.text + used, sizeof list.text - used, "%s%" PRId64, i ? ", " : "", shape[i]);
-    }
-    return list;
+    return wh_safetensors_has(f->tensors->store, tensor_name(f, module, suffix).text);
 }
 
 static wh_status find_tensor(const finder *f, const char *module, const char *suffix,
                              const int64_t *shape, int rank, wh_stored_tensor *tensor) {
     label name = tensor_name(f, module, suffix);
-    WH_TRY(wh_safetensors_find(f->store, name.text, tensor));
-    if (tensor->rank == rank && memcmp(tensor->shape, shape, rank * sizeof *shape) == 0)
-        return WH_OK;
-    return WH_FAIL(WH_CORRUPT, "tensor %s has shape [%s], but config.json implies [%s]", name.text,
-                   format_shape(tensor->shape, tensor->rank).text, format_shape(shape, rank).text);
+    WH_TRY(wh_safetensors_find(f->tensors->store, name.text, tensor));
+    return wh_check_shape(name.text, tensor, shape, rank, "config.json");
 }
 
 static wh_status refuse_unexpected(const finder *f, const char *module, const char *suffix) {
@@ -76,31 +62,54 @@ enum { PLAIN = 0, BIASED = 1, TRANSPOSED = 2, VECTOR = 4, APART = 8 };
 
 static wh_module module_of(const finder *f, const char *name, const wh_stored_tensor *weight,
                            int outputs, int inputs, int form) {
-    if (!(form & (VECTOR | APART)))
-        *f->type = !*f->type || *f->type == weight->type ? weight->type : WH_F32;
+    wh_type *type = &f->tensors->type;
+    if (!(form & (VECTOR | APART))) *type = !*type || *type == weight->type ? weight->type : WH_F32;
     wh_weight view = {
         .data = weight->data,
         .type = weight->type,
         .output_stride = form & TRANSPOSED ? 1 : inputs,
         .input_stride = form & TRANSPOSED ? outputs : 1,
-        .evict = wh_safetensors_evict,
     };
     return (wh_module){{name, view, outputs}, inputs};
 }
 
-static wh_status find_module(const finder *f, const char *name, int outputs, int inputs, int form,
-                             wh_module *module) {
-    if (!name) return WH_OK;
+static wh_stored_tensor shape_of(int outputs, int inputs, int form) {
     bool transposed = form & TRANSPOSED;
-    int64_t shape[] = {transposed ? inputs : outputs, transposed ? outputs : inputs};
-    wh_stored_tensor weight, bias = {0};
-    WH_TRY(find_tensor(f, name, ".weight", shape, form & VECTOR ? 1 : 2, &weight));
+    return (wh_stored_tensor){
+        .rank = form & VECTOR ? 1 : 2,
+        .shape = {transposed ? inputs : outputs, transposed ? outputs : inputs}};
+}
+
+/* A module as the checkpoint has it, before the adapter. */
+static wh_status find_stored(const finder *f, const char *name, int outputs, int inputs, int form,
+                             wh_module *module) {
+    wh_stored_tensor due = shape_of(outputs, inputs, form), weight, bias = {0};
+    WH_TRY(find_tensor(f, name, ".weight", due.shape, due.rank, &weight));
     WH_TRY(form & BIASED ? find_tensor(f, name, ".bias", (int64_t[]){outputs}, 1, &bias)
                          : refuse_unexpected(f, name, ".bias"));
     *module = module_of(f, name, &weight, outputs, inputs, form);
     module->part.weight.bias = bias.data;
     module->part.weight.bias_type = bias.type;
     return WH_OK;
+}
+
+static wh_status adapt(const finder *f, const char *name, int form, wh_module *module) {
+    wh_tensors *t = f->tensors;
+    if (!t->adapter) return WH_OK;
+    wh_weight *weight = &module->part.weight;
+    bool biased = weight->bias != NULL;
+    wh_stored_tensor shape = shape_of(module->part.outputs, module->inputs, form);
+    WH_TRY(wh_adapter_apply(t->adapter, tensor_name(f, name, "").text, &shape, form & TRANSPOSED,
+                            weight));
+    t->enlarged |= weight->bias && !biased;
+    return WH_OK;
+}
+
+static wh_status find_module(const finder *f, const char *name, int outputs, int inputs, int form,
+                             wh_module *module) {
+    if (!name) return WH_OK;
+    WH_TRY(find_stored(f, name, outputs, inputs, form, module));
+    return adapt(f, name, form, module);
 }
 
 static wh_status find_norm(const finder *f, const char *name, int width, wh_module *norm) {
@@ -204,6 +213,25 @@ static wh_status find_stacked_experts(const finder *f, wh_mlp_tensors *experts) 
     return WH_OK;
 }
 
+/* transformers stacks the experts as it loads them, so an adapter has one term for them all. */
+static wh_status adapt_experts(const finder *f, wh_mlp_tensors *experts) {
+    const wh_mlp_names *names = f->architecture->family->mlp;
+    const wh_feed_forward_shape *s = &f->architecture->sparse;
+    wh_adapter *adapter = f->tensors->adapter;
+    label ups = tensor_name(f, names->stacked_gate_up, ""),
+          downs = tensor_name(f, names->stacked_down, "");
+    int count = s->routing.experts, width = s->expert_width;
+    for (int e = 0; adapter && e < count; e++) {
+        wh_expert_part gate = {ups.text, false, count, 2 * width, s->hidden, e, 0};
+        wh_expert_part up = {ups.text, false, count, 2 * width, s->hidden, e, width};
+        wh_expert_part down = {downs.text, true, count, s->hidden, width, e, 0};
+        WH_TRY(wh_adapter_apply_to_expert(adapter, &gate, &experts[e].gate.part.weight));
+        WH_TRY(wh_adapter_apply_to_expert(adapter, &up, &experts[e].up.part.weight));
+        WH_TRY(wh_adapter_apply_to_expert(adapter, &down, &experts[e].down.part.weight));
+    }
+    return WH_OK;
+}
+
 static wh_status find_router(const finder *f, wh_block_tensors *t) {
     const wh_mlp_names *names = f->architecture->family->mlp;
     const wh_feed_forward_shape *s = &f->architecture->sparse;
@@ -228,12 +256,13 @@ static wh_status find_sparse(const finder *f, wh_block_tensors *t) {
 
     t->experts = wh_calloc(a->sparse.routing.experts, sizeof *t->experts, "the experts");
     if (!t->experts) return WH_NO_MEMORY;
-    if (has(f, names->stacked_gate_up, "")) return find_stacked_experts(f, t->experts);
-    for (int e = 0; e < a->sparse.routing.experts; e++) {
+    bool stacked = has(f, names->stacked_gate_up, "");
+    if (stacked) WH_TRY(find_stacked_experts(f, t->experts));
+    for (int e = 0; !stacked && e < a->sparse.routing.experts; e++) {
         finder expert = within_number(within(*f, names->experts), e);
         WH_TRY(find_mlp(&expert, a->sparse.expert_width, false, &t->experts[e]));
     }
-    return WH_OK;
+    return adapt_experts(f, t->experts);
 }
 
 /* ---- The model ---- */
@@ -250,36 +279,39 @@ static wh_status find_block(const finder *f, int layer, wh_block_tensors *t) {
     return find_mlp(&mlp, a->dense.width, a->traits.mlp_bias, &t->shared);
 }
 
-/* Compares in pieces, so that neither table becomes resident as a whole. */
-static bool same_values(const wh_module *first, const wh_module *second) {
-    enum { PIECE = 8 << 20 };
+static bool same_values(const wh_weight_reader *reader, const wh_module *first,
+                        const wh_module *second) {
+    enum { PIECE = 8192 };
     const wh_weight *a = &first->part.weight, *b = &second->part.weight;
     int64_t total = (int64_t)first->part.outputs * first->inputs * wh_type_bytes(a->type);
-    bool same = a->type == b->type;
-    for (int64_t done = 0; same && done < total; done += PIECE) {
-        const char *from_a = (const char *)a->data + done, *from_b = (const char *)b->data + done;
-        size_t bytes = wh_min(PIECE, total - done);
+    bool same = a->type == b->type && a->bias == b->bias;
+    float from_a[PIECE], from_b[PIECE];
+    for (int64_t done = 0; same && a->data != b->data && done < total; done += sizeof from_a) {
+        size_t bytes = wh_min(sizeof from_a, total - done);
+        reader->read(reader->source, (const char *)a->data + done, bytes, from_a);
+        reader->read(reader->source, (const char *)b->data + done, bytes, from_b);
         same = memcmp(from_a, from_b, bytes) == 0;
-        wh_safetensors_evict(from_a, bytes);
-        wh_safetensors_evict(from_b, bytes);
     }
     return same;
 }
 
-/* A tied checkpoint may hold either table or both. If the two differ, both are used, as in
- * transformers. */
+/* A tied checkpoint may hold either table or both. If the two differ, or if an adapter makes them,
+ * both are used, as in transformers. */
 static wh_status find_tables(const finder *outer, const finder *f, wh_tensors *t) {
     const wh_architecture *a = f->architecture;
     const wh_model_names *names = a->family->model;
-    bool tied = a->traits.tied, has_head = has(outer, names->head, ".weight");
-    if (has_head || !tied)
-        WH_TRY(find_module(outer, names->head, a->vocabulary, a->hidden, PLAIN, &t->head));
+    bool tied = a->traits.tied, has_head = !tied || has(outer, names->head, ".weight");
+    if (has_head)
+        WH_TRY(find_stored(outer, names->head, a->vocabulary, a->hidden, PLAIN, &t->head));
+    if (tied && has_head && !has(f, names->embedding, ".weight")) t->embedding = t->head;
+    else WH_TRY(find_stored(f, names->embedding, a->vocabulary, a->hidden, PLAIN, &t->embedding));
+    if (!has_head) t->head = t->embedding;
 
-    bool only_head = tied && has_head && !has(f, names->embedding, ".weight");
-    if (only_head) t->embedding = t->head;
-    else WH_TRY(find_module(f, names->embedding, a->vocabulary, a->hidden, PLAIN, &t->embedding));
-    if (only_head || (tied && has_head && same_values(&t->embedding, &t->head)))
-        t->head = (wh_module){0};
+    bool one_stored = t->head.part.weight.data == t->embedding.part.weight.data;
+    WH_TRY(adapt(f, names->embedding, PLAIN, &t->embedding));
+    WH_TRY(adapt(outer, names->head, PLAIN, &t->head));
+    if (tied && same_values(&t->reader, &t->embedding, &t->head)) t->head = (wh_module){0};
+    else t->enlarged |= one_stored;
     return find_module(f, names->positions, a->context, a->hidden, PLAIN, &t->positions);
 }
 
@@ -296,15 +328,13 @@ static finder locate(finder root, const char *module, bool prefixed) {
     return scopes[0];
 }
 
-wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetensors *store,
-                          wh_tensors *tensors) {
+static wh_status find_all(const wh_architecture *architecture, wh_tensors *tensors) {
     const wh_model_names *names = architecture->family->model;
-    *tensors = (wh_tensors){store};
     tensors->blocks = wh_calloc(architecture->layers, sizeof *tensors->blocks, "the layers");
     if (!tensors->blocks) return WH_NO_MEMORY;
     tensors->layers = architecture->layers;
 
-    finder root = {architecture, store, .type = &tensors->type};
+    finder root = {architecture, tensors};
     finder outer = locate(root, names->head, false), f = locate(root, names->final_norm, true);
     WH_TRY(find_tables(&outer, &f, tensors));
     WH_TRY(find_norm(&f, names->final_norm, architecture->hidden, &tensors->final_norm));
@@ -319,13 +349,48 @@ wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetens
     return refuse_unexpected(&f, architecture->norms->attention, ".weight");
 }
 
-void wh_tensors_evict(const wh_tensors *tensors) {
-    const wh_mapped_file *file;
-    for (int shard = 0; (file = wh_safetensors_file(tensors->store, shard)); shard++)
-        wh_safetensors_evict(file->data, file->bytes);
+/* The state of a model that peft had wrapped, saved whole, has no config for its terms. */
+static wh_status refuse_unmerged(const wh_safetensors *store) {
+    const char *name;
+    json_t *value;
+    json_object_foreach(wh_safetensors_names(store), name, value) {
+        if (strstr(name, ".lora_") && !strstr(name, "vision_tower."))
+            return WH_FAIL(WH_CORRUPT,
+                           "tensor %s is part of an adapter that was saved among the weights; call "
+                           "peft's merge_and_unload, and save the model again",
+                           name);
+    }
+    return WH_OK;
 }
 
-void wh_tensors_free(wh_tensors *tensors) {
+static void read_stored(const void *source, const void *address, size_t bytes, void *to) {
+    const wh_tensors *t = source;
+    if (!t->adapter || !wh_adapter_read(t->adapter, &t->reader, address, bytes, to))
+        wh_safetensors_read(t->store, address, bytes, to);
+}
+
+wh_status wh_tensors_open(const wh_architecture *architecture, wh_checkpoint *checkpoint,
+                          wh_tensors *tensors) {
+    *tensors = (wh_tensors){.reader = {read_stored, tensors}};
+    const char *file = architecture->weights_file[0] ? architecture->weights_file : NULL;
+    WH_TRY(wh_adapter_open(checkpoint, architecture->family->model->prefix, &tensors->adapter));
+    WH_TRY(wh_safetensors_open_named(checkpoint, file, &tensors->store));
+    wh_status status = refuse_unmerged(tensors->store);
+    if (status == WH_OK) status = find_all(architecture, tensors);
+    if (status == WH_OK && tensors->adapter) status = wh_adapter_check_applied(tensors->adapter);
+    if (status != WH_CORRUPT) return status;
+    return WH_FAIL(status, "%s: %s", wh_checkpoint_name(checkpoint), wh_last_error());
+}
+
+void wh_tensors_close(wh_tensors *tensors) {
     for (int layer = 0; layer < tensors->layers; layer++) free(tensors->blocks[layer].experts);
     free(tensors->blocks);
+    wh_buffer_free(&tensors->reader.staging);
+    wh_safetensors_destroy(tensors->store);
+    wh_adapter_destroy(tensors->adapter);
+}
+
+wh_status wh_tensors_check(const wh_tensors *tensors) {
+    WH_TRY(wh_safetensors_check(tensors->store));
+    return tensors->adapter ? wh_safetensors_check(wh_adapter_store(tensors->adapter)) : WH_OK;
 }

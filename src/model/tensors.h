@@ -2,11 +2,11 @@
 #ifndef WH_MODEL_TENSORS_H
 #define WH_MODEL_TENSORS_H
 
-#include "checkpoint/safetensors.h"
-#include "layer/linear.h"
+#include "model/adapter.h"
 #include "model/architecture.h"
 
-/* A matrix or a norm's vector, with its bias. A zeroed one is a module that the family lacks. */
+/* A matrix or a norm's vector, with its bias. Both are stored addresses. A zeroed one is a module
+ * that the family lacks. */
 typedef struct wh_module {
     wh_linear_part part;
     int inputs;
@@ -31,7 +31,10 @@ typedef struct wh_block_tensors {
 } wh_block_tensors;
 
 typedef struct wh_tensors {
-    const wh_safetensors *store;
+    wh_safetensors *store;
+    wh_adapter *adapter;     /* NULL if the checkpoint has none */
+    wh_weight_reader reader; /* of the modules' addresses, with the adapter merged in */
+    bool enlarged;           /* the adapter adds a bias, or makes two tables of a tied one */
     wh_module embedding, positions, final_norm;
     wh_module head; /* absent if it is the embedding table */
     int layers;
@@ -39,14 +42,14 @@ typedef struct wh_tensors {
     wh_type type;             /* the one type of the matrices, routers apart, or else f32 */
 } wh_tensors;
 
-/* The tensors borrow the store. The caller frees them, even after a failure. */
-wh_status wh_tensors_find(const wh_architecture *architecture, const wh_safetensors *store,
+/* Fetches the weights and any adapter. The tensors must stay where they are, and borrow the
+ * checkpoint. The caller closes them, even after a failure. */
+wh_status wh_tensors_open(const wh_architecture *architecture, wh_checkpoint *checkpoint,
                           wh_tensors *tensors);
-void wh_tensors_free(wh_tensors *tensors);
+void wh_tensors_close(wh_tensors *tensors);
 
-/* Drops all of the store's files from the resident set. Each matrix is evicted as it is packed, but
- * reading one also maps the pages around it, which adds up over many small ones. */
-void wh_tensors_evict(const wh_tensors *tensors);
+/* As wh_safetensors_check, for all their files. */
+wh_status wh_tensors_check(const wh_tensors *tensors);
 
 static inline bool wh_module_exists(const wh_module *module) { return module->part.outputs > 0; }
 

@@ -31,10 +31,12 @@ static wh_status pack_linear(packer *p, const wh_module *modules, int count, wh_
     return wh_linear_create(&store, parts, count, modules->inputs, linear);
 }
 
-/* Leaves *floats NULL if data is. */
+/* Leaves *floats alone if data is NULL. */
 static wh_status copy_floats(packer *p, const void *data, wh_type type, int count, float **floats) {
-    if (data) p->bytes += count * sizeof **floats;
-    return wh_arena_copy_floats(p->store.arena, data, type, count, floats);
+    if (!data) return WH_OK;
+    p->bytes += count * sizeof **floats;
+    *floats = wh_arena_take(p->store.arena, count * sizeof **floats, "a vector of weights");
+    return *floats ? wh_read_floats(p->store.reader, data, type, count, *floats) : WH_NO_MEMORY;
 }
 
 static wh_status pack_norm(packer *p, const wh_module *module, wh_norm *norm) {
@@ -47,11 +49,13 @@ static wh_status pack_norm(packer *p, const wh_module *module, wh_norm *norm) {
 }
 
 /* Its norm keeps the layer's default epsilon, whatever the config's is, as in transformers. */
-static wh_low_rank low_rank_of(const wh_module *down, const wh_module *norm) {
-    return (wh_low_rank){.rank = norm->part.outputs,
-                         .down = down->part.weight,
-                         .norm = norm->part.weight.data,
-                         .norm_type = norm->part.weight.type};
+static wh_status describe_low_rank(packer *p, const wh_module *down, const wh_module *norm,
+                                   wh_low_rank *low_rank) {
+    const wh_weight *from = &norm->part.weight;
+    float *gains = NULL;
+    WH_TRY(copy_floats(p, from->data, from->type, norm->part.outputs, &gains));
+    *low_rank = (wh_low_rank){norm->part.outputs, down->part.weight, gains, WH_F32};
+    return WH_OK;
 }
 
 wh_layer_desc wh_describe_attention(const wh_architecture *a, int layer) {
@@ -75,8 +79,9 @@ static wh_status pack_attention(packer *p, const wh_attention_tensors *from, int
     wh_norm q_norm, k_norm;
     WH_TRY(pack_norm(p, &from->q_norm, &q_norm));
     WH_TRY(pack_norm(p, &from->k_norm, &k_norm));
-    wh_latent latent = {low_rank_of(&from->kv_down, &from->kv_norm), from->kv_up.part.weight,
-                        low_rank_of(&from->q_down, &from->q_down_norm)};
+    wh_latent latent = {.kv_up = from->kv_up.part.weight};
+    WH_TRY(describe_low_rank(p, &from->kv_down, &from->kv_norm, &latent.kv));
+    WH_TRY(describe_low_rank(p, &from->q_down, &from->q_down_norm, &latent.q));
     wh_layer_desc desc = wh_describe_attention(p->architecture, index);
     desc.weight_type = p->store.type;
     desc.q = from->q.part.weight;
@@ -133,19 +138,20 @@ static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights
     WH_TRY(pack_norm(p, &from->final_norm, &weights->final_norm));
     for (int layer = 0; layer < weights->layers; layer++) {
         WH_TRY(pack_block(p, &from->blocks[layer], layer, &weights->blocks[layer]));
-        wh_tensors_evict(from);
+        WH_TRY(wh_tensors_check(from));
     }
     weights->bytes = p->bytes;
     return WH_OK;
 }
 
-wh_status wh_weights_create(const wh_architecture *architecture, const wh_tensors *tensors,
+wh_status wh_weights_create(const wh_architecture *architecture, wh_tensors *tensors,
                             wh_store store, wh_weights **weights) {
     wh_weights *made =
         wh_calloc(1, sizeof *made + architecture->layers * sizeof *made->blocks, "the layers");
     if (!made) return WH_NO_MEMORY;
     made->layers = architecture->layers;
     store.arena = &made->arena;
+    store.reader = &tensors->reader;
     packer p = {architecture, store, 0};
     wh_status status = pack_all(&p, tensors, made);
     if (status == WH_OK) *weights = made;

@@ -25,9 +25,8 @@ typedef struct wh_weights {
 /* A layer's attention, without its weights. It borrows from the architecture. */
 wh_layer_desc wh_describe_attention(const wh_architecture *a, int layer);
 
-/* Copies the tensors as the store says, but into an arena of their own. They leave the resident set
- * as they are packed. */
-wh_status wh_weights_create(const wh_architecture *architecture, const wh_tensors *tensors,
+/* Copies the tensors as the store says, but into an arena of their own. */
+wh_status wh_weights_create(const wh_architecture *architecture, wh_tensors *tensors,
                             wh_store store, wh_weights **weights);
 void wh_weights_destroy(wh_weights *weights);
 

@@ -72,6 +72,13 @@ static wh_stored_tensor find(const wh_safetensors *store, const char *name) {
     return tensor;
 }
 
+static void assert_holds(wh_safetensors *store, wh_stored_tensor tensor, const float *values) {
+    char bytes[sizeof VALUES];
+    wh_safetensors_read(store, tensor.data, tensor.bytes, bytes);
+    assert_int_equal(wh_safetensors_check(store), WH_OK);
+    assert_memory_equal(bytes, values, tensor.bytes);
+}
+
 static void tensors_keep_their_type_shape_and_bytes(void **state) {
     (void)state;
     write_weights(WEIGHTS,
@@ -85,9 +92,9 @@ static void tensors_keep_their_type_shape_and_bytes(void **state) {
     wh_stored_tensor matrix = find(store, "matrix"), row = find(store, "row");
     assert_true(matrix.type == WH_F32 && matrix.rank == 2 && matrix.bytes == 24);
     assert_true(matrix.shape[0] == 2 && matrix.shape[1] == 3);
-    assert_memory_equal(matrix.data, VALUES, 24);
+    assert_holds(store, matrix, VALUES);
     assert_true(row.type == WH_BF16 && row.rank == 1 && row.shape[0] == 3);
-    assert_memory_equal(row.data, VALUES + 6, 6);
+    assert_holds(store, row, VALUES + 6);
     assert_true(find(store, "scalar").type == WH_F16 && find(store, "scalar").rank == 0);
     assert_int_equal(find(store, "empty").bytes, 0);
     assert_false(wh_safetensors_has(store, "__metadata__"));
@@ -102,7 +109,7 @@ static void a_header_may_have_any_length(void **state) {
         snprintf(header, sizeof header, "%s%*s", ONE_FLOAT("a"), spaces, "");
         write_weights(WEIGHTS, header, 4);
         wh_safetensors *store = valid_store();
-        assert_memory_equal(find(store, "a").data, VALUES, 4);
+        assert_holds(store, find(store, "a"), VALUES);
         wh_safetensors_destroy(store);
     }
 }
@@ -179,7 +186,7 @@ static void a_changed_byte_never_gives_a_tensor_outside_the_data(void **state) {
             wh_stored_tensor tensor;
             if (open_store(&store) == WH_OK && wh_safetensors_find(store, "a", &tensor) == WH_OK) {
                 assert_int_equal(tensor.bytes, 32);
-                assert_memory_equal(tensor.data, VALUES, 32);
+                assert_holds(store, tensor, VALUES);
             }
             wh_safetensors_destroy(store);
         }
@@ -195,8 +202,8 @@ static void the_index_chooses_between_shards(void **state) {
                   8);
     write_index("{'weight_map':{'a':'1','b':'2'}}");
     wh_safetensors *store = valid_store();
-    assert_memory_equal(find(store, "a").data, VALUES, 4);
-    assert_memory_equal(find(store, "b").data, VALUES, 4);
+    assert_holds(store, find(store, "a"), VALUES);
+    assert_holds(store, find(store, "b"), VALUES);
     wh_safetensors_destroy(store);
 }
 
@@ -222,30 +229,26 @@ static void a_folder_without_safetensors_says_what_it_needs(void **state) {
     assert_store_refused(WH_UNSUPPORTED, "pytorch_model.bin", "save_pretrained");
 }
 
-static long resident_bytes(void) {
-    char line[256] = "";
-    FILE *file = fopen("/proc/self/statm", "re");
-    assert_non_null(fgets(line, sizeof line, file));
-    fclose(file);
-    char *second;
-    (void)strtol(line, &second, 10);
-    return strtol(second, NULL, 10) * sysconf(_SC_PAGESIZE);
+static void a_file_cut_after_it_was_opened_gives_zeros_and_an_error(void **state) {
+    (void)state;
+    size_t bytes = write_weights(WEIGHTS, "{" TENSOR("a", "F32", "2", "0,8") "}", 8);
+    wh_safetensors *store = valid_store();
+    assert_int_equal(truncate(WEIGHTS, bytes - 1), 0);
+    float values[] = {1, 1};
+    wh_safetensors_read(store, find(store, "a").data, sizeof values, values);
+    assert_true(values[0] == 0 && values[1] == 0);
+    assert_refused(wh_safetensors_check(store), WH_IO, "cut short while it was being read");
+    wh_safetensors_destroy(store);
 }
 
-static void evicted_pages_leave_memory_and_stay_readable(void **state) {
+static void a_small_file_stays_readable_once_it_is_cut(void **state) {
     (void)state;
-    enum { BYTES = 32 << 20 };
-    size_t start = write_weights(WEIGHTS, "{" TENSOR("a", "F32", "8388608", "0,33554432") "}", 32);
-    assert_int_equal(truncate(WEIGHTS, start - 32 + BYTES), 0);
-    wh_safetensors *store = valid_store();
-    wh_stored_tensor tensor = find(store, "a");
-    for (size_t at = 32; at < tensor.bytes; at += 4096)
-        assert_int_equal(((const char *)tensor.data)[at], 0);
-    long before = resident_bytes();
-    wh_safetensors_evict(tensor.data, tensor.bytes);
-    assert_true(before - resident_bytes() > BYTES / 2);
-    assert_memory_equal(tensor.data, VALUES, 32);
-    wh_safetensors_destroy(store);
+    scratch_write_text("config.json", "{}");
+    wh_mapped_file file;
+    assert_int_equal(wh_file_map("config.json", &file), WH_OK);
+    assert_int_equal(truncate("config.json", 0), 0);
+    assert_memory_equal(file.data, "{}", 2);
+    wh_file_unmap(&file);
 }
 
 int main(void) {
@@ -260,7 +263,8 @@ int main(void) {
         SCRATCH_TEST(the_index_chooses_between_shards),
         SCRATCH_TEST(a_broken_index_gets_its_cause),
         SCRATCH_TEST(a_folder_without_safetensors_says_what_it_needs),
-        SCRATCH_TEST(evicted_pages_leave_memory_and_stay_readable),
+        SCRATCH_TEST(a_file_cut_after_it_was_opened_gives_zeros_and_an_error),
+        SCRATCH_TEST(a_small_file_stays_readable_once_it_is_cut),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

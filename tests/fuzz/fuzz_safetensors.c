@@ -53,22 +53,18 @@ static void write_files(wh_span bytes, json_t *document) {
     free(text.data);
 }
 
-/* The sanitizers cannot see past the end of a mapping. */
-static void check_tensor(const wh_safetensors *store, const wh_stored_tensor *tensor) {
+static void check_tensor(wh_safetensors *store, const wh_stored_tensor *tensor) {
     size_t bytes = wh_type_bytes(tensor->type);
     for (int axis = 0; axis < tensor->rank; axis++) {
         CHECK(tensor->shape[axis] >= 0);
         bytes *= tensor->shape[axis];
     }
     CHECK(bytes == tensor->bytes);
-    bool inside = false;
-    const wh_mapped_file *file;
-    for (int shard = 0; (file = wh_safetensors_file(store, shard)); shard++) {
-        size_t offset = (uintptr_t)tensor->data - (uintptr_t)file->data;
-        inside |= offset <= file->bytes && bytes <= file->bytes - offset;
-    }
-    CHECK(inside);
-    wh_safetensors_evict(tensor->data, bytes);
+    char *copy = malloc(bytes + 1);
+    CHECK(copy);
+    wh_safetensors_read(store, tensor->data, bytes, copy);
+    CHECK(wh_safetensors_check(store) == WH_OK);
+    free(copy);
 }
 
 static bool run(wh_span bytes, json_t *document) {

@@ -98,7 +98,9 @@ class Client:
             self.check(self.engine.wh_safetensors_open(checkpoint, ctypes.byref(store)))
         try:
             self.check(self.engine.wh_safetensors_find(store, name.encode(), ctypes.byref(tensor)))
-            values = np.frombuffer(ctypes.string_at(tensor.data, tensor.bytes), np.float32)
+            data, address = ctypes.create_string_buffer(tensor.bytes), ctypes.c_void_p(tensor.data)
+            self.engine.wh_safetensors_read(store, address, ctypes.c_size_t(tensor.bytes), data)
+            values = np.frombuffer(data.raw, np.float32)
             return values.reshape(tensor.shape[: tensor.rank])
         finally:
             self.engine.wh_safetensors_destroy(store)
