@@ -1,6 +1,6 @@
 """Attention as torch.library operators, for autograd, torch.compile and torch.export."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +10,16 @@ from torch.autograd import forward_ad
 
 from writehead._arrays import arrays_of
 from writehead._call import Call, Options, lse_strides, row_strides
-from writehead._tensors import AUTOGRAD, DIRECT, TORCH, check_tensor, refuse_tangents, route, scalar, stacked
+from writehead._tensors import (
+    AUTOGRAD,
+    DIRECT,
+    TORCH,
+    check_tensor,
+    refuse_tangents,
+    route,
+    scalar,
+    stacked,
+)
 
 _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? alibi_slopes, Tensor? sinks, "

@@ -1,15 +1,22 @@
 """attn_implementation="writehead" and PagedCache, against transformers' own attention and cache."""
 
 import copy
+import importlib
+import inspect
 
 import pytest
 import torch
+import transformers
 from test_model_real import MODELS, fetch
 from tiny_models import SIZES
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
 
+import writehead
 from writehead import CacheFullError
 from writehead.transformers import PagedCache
+
+# Programs that run on every release must give a cache under its old name.
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 COMMON = {"vocab_size": 99, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 LLAMA = SIZES["llama"]
@@ -21,6 +28,19 @@ CONFIGS = {
     "gpt_oss": LLAMA | {"head_dim": 16, "sliding_window": 40, "num_local_experts": 4},
     "lfm2": LLAMA | {"layer_types": ["conv", "full_attention"]},
 }
+
+RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
+
+
+def calls_our_attention(name):
+    """In early releases, some models compute attention themselves."""
+    module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
+    return hasattr(module, "ALL_ATTENTION_FUNCTIONS")
+
+
+if not calls_our_attention("falcon"):
+    del CONFIGS["falcon"]
+HYBRIDS = ["lfm2"] if RELEASE >= (5, 5) else []  # Before that, each had a cache class of its own.
 
 
 def pair(name, sizes=None, auto=AutoModelForCausalLM, **changes):
@@ -57,7 +77,11 @@ def test_generation_equals_eager_attention(name, lengths):
     inputs = batch(*lengths)
     want = generate(theirs, inputs)
     assert_same(generate(ours, inputs), want)
-    assert_same(generate(ours, inputs, cache=PagedCache(ours.config)), want)
+    if name == "lfm2" and not HYBRIDS:
+        with pytest.raises(AttributeError, match="needs its default cache"):
+            generate(ours, inputs, past_key_values=PagedCache(ours.config))
+    else:
+        assert_same(generate(ours, inputs, past_key_values=PagedCache(ours.config)), want)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
@@ -65,22 +89,23 @@ def test_beams_share_their_pages(name):
     theirs, ours = pair(name)
     inputs, cache, alone = batch(200, 150), PagedCache(ours.config), PagedCache(ours.config)
     want = generate(theirs, inputs, num_beams=4)
-    assert_same(generate(ours, inputs, num_beams=4, cache=cache), want)
-    generate(ours, inputs, cache=alone)
+    assert_same(generate(ours, inputs, num_beams=4, past_key_values=cache), want)
+    generate(ours, inputs, past_key_values=alone)
     assert 0 < cache.nbytes <= 2.5 * alone.nbytes
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_assisted_decoding_takes_back_rejected_tokens(name):
     theirs, ours = pair(name)
-    _, assistant = pair(name, rope_parameters={"rope_type": "default", "rope_theta": 8000.0})
+    rope = {"rope_type": "default", "rope_theta": 8000.0}
+    _, assistant = pair(name, rope_parameters=rope, sliding_window=None)
     assistant.generation_config.assistant_confidence_threshold = 0
     inputs, cache, crops = batch(120), PagedCache(ours.config), []
     crop = cache.crop
     cache.crop = lambda count: (crops.append(int(count)), crop(count))
-    got = generate(ours, inputs, 25, assistant_model=assistant, cache=cache)
+    got = generate(ours, inputs, 25, assistant_model=assistant, past_key_values=cache)
     assert_same(got, generate(theirs, inputs, 25))
-    assert min(crops) < 0
+    assert any(crops)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "deepseek_v3"])
@@ -88,13 +113,13 @@ def test_a_copied_prompt_is_continued_in_chunks_and_left_intact(name):
     theirs, ours = pair(name)
     inputs, prompt = batch(150), PagedCache(ours.config)
     for chunk in inputs["input_ids"][:, :100].split(60, dim=1):
-        ours(chunk, cache=prompt)
+        ours(chunk, past_key_values=prompt)
     want = generate(theirs, inputs)
     for _ in range(2):
-        assert_same(generate(ours, inputs, cache=copy.deepcopy(prompt)), want)
+        assert_same(generate(ours, inputs, past_key_values=copy.deepcopy(prompt)), want)
     assert prompt.get_seq_length() == 100
     prompt.reset()
-    assert_same(generate(ours, inputs, cache=prompt), want)
+    assert_same(generate(ours, inputs, past_key_values=prompt), want)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_text"])
@@ -103,14 +128,14 @@ def test_a_step_that_does_not_fit_leaves_the_cache_as_it_was(name):
     inputs, cache = batch(320), PagedCache(ours.config, max_tokens=256)
     ids = inputs["input_ids"]
     with pytest.raises(CacheFullError):
-        ours(ids.repeat(2, 1), cache=cache)
+        ours(ids.repeat(2, 1), past_key_values=cache)
     for chunk in ids[:, :240].split(60, dim=1):
-        ours(chunk, cache=cache)
-    with pytest.raises(CacheFullError):
-        ours(ids[:, 240:260], cache=cache)  # A windowed layer has room, and a full one has not.
+        ours(chunk, past_key_values=cache)
+    with pytest.raises(CacheFullError):  # A windowed layer has room, and a full one has not.
+        ours(ids[:, 240:260], past_key_values=cache)
     assert {layer.get_seq_length() for layer in cache.layers} == {240}
     rest = {key: value[:, :245] for key, value in inputs.items()}
-    assert_same(generate(ours, rest, cache=cache), generate(theirs, rest))
+    assert_same(generate(ours, rest, past_key_values=cache), generate(theirs, rest))
 
 
 def test_a_crop_past_a_window_cuts_no_layer():
@@ -118,7 +143,7 @@ def test_a_crop_past_a_window_cuts_no_layer():
     _, model = pair("gemma3_text", layer_types=kinds)
     cache = PagedCache(model.config)
     for _ in range(4):
-        model(batch(60)["input_ids"], cache=cache)
+        model(batch(60)["input_ids"], past_key_values=cache)
     with pytest.raises(ValueError, match="max_rewind"):
         cache.crop(-200)
     assert {layer.get_seq_length() for layer in cache.layers} == {240}
@@ -129,23 +154,25 @@ def interrupt(model, cache):
         raise KeyboardInterrupt
 
     with model.model.layers[0].register_forward_hook(stop), pytest.raises(KeyboardInterrupt):
-        model(**batch(5), cache=cache)
+        model(**batch(5), past_key_values=cache)
 
 
 def overfill(model, cache):
     with pytest.raises(CacheFullError):
-        model(**batch(200), cache=cache)
+        model(**batch(200), past_key_values=cache)
 
 
-@pytest.mark.parametrize(("name", "spoil"), [("llama", interrupt), ("lfm2", overfill)])
+@pytest.mark.parametrize(
+    ("name", "spoil"), [("llama", interrupt), *((x, overfill) for x in HYBRIDS)]
+)
 def test_a_step_that_cannot_be_taken_back_is_not_built_upon(name, spoil):
     theirs, ours = pair(name)
     cache = PagedCache(ours.config, max_tokens=64)
     spoil(ours, cache)
     with pytest.raises(RuntimeError, match="half-way"):
-        ours(batch(1)["input_ids"], cache=cache)
+        ours(batch(1)["input_ids"], past_key_values=cache)
     cache.reset()
-    assert_same(generate(ours, batch(9), cache=cache), generate(theirs, batch(9)))
+    assert_same(generate(ours, batch(9), past_key_values=cache), generate(theirs, batch(9)))
 
 
 @pytest.mark.parametrize("trained", ["q_proj", "k_proj", "v_proj"])
@@ -153,7 +180,7 @@ def test_no_gradient_is_lost_silently_in_the_pages(trained):
     _, model = pair("llama")
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(f"1.self_attn.{trained}" in name or "lm_head" in name)
-    logits = model(**batch(5), cache=PagedCache(model.config)).logits
+    logits = model(**batch(5), past_key_values=PagedCache(model.config)).logits
     with pytest.raises(NotImplementedError, match="PagedCache has no gradient"):
         logits.sum().backward()
 
@@ -171,7 +198,7 @@ def test_windowed_layers_give_their_pages_back():
     _, model = pair("mistral")
     cache, sizes = PagedCache(model.config), []
     for _ in range(8):
-        model(batch(64)["input_ids"], cache=cache)
+        model(batch(64)["input_ids"], past_key_values=cache)
         sizes.append(cache.nbytes)
     assert sizes[-1] == sizes[2] > 0
 
@@ -184,7 +211,7 @@ def test_quantised_pages_are_small_and_ignore_their_padding(dtype, share, limit)
     def run(kind):
         cache = PagedCache(model.config, kind)
         with torch.no_grad():
-            return model(**inputs, cache=cache).logits[1, -50:], cache.nbytes
+            return model(**inputs, past_key_values=cache).logits[1, -50:], cache.nbytes
 
     (want, full_bytes), (got, small_bytes) = run("f32"), run(dtype)
     assert 0 < (got - want).norm() < limit * want.norm()
@@ -199,8 +226,8 @@ def test_quantised_latents_keep_to_the_bounds_of_other_pages(dtype, limit):
     theirs, ours = pair("deepseek_v3", first_k_dense_replace=3)
     ids, cache = batch(100)["input_ids"], PagedCache(ours.config, dtype)
     with torch.no_grad():
-        ours(ids[:, :40], cache=cache)
-        got, want = ours(ids[:, 40:], cache=cache).logits, theirs(ids).logits[:, 40:]
+        ours(ids[:, :40], past_key_values=cache)
+        got, want = ours(ids[:, 40:], past_key_values=cache).logits, theirs(ids).logits[:, 40:]
     assert limit / 10 < (got - want).norm() / want.norm() < limit
 
 
@@ -230,14 +257,9 @@ def test_training_gives_eager_attentions_gradients(name):
 def test_encoders_and_position_biases_work():
     inputs = batch(30, 12)
     t5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
-    for name, sizes, more in [
-        ("bert", LLAMA, {}),
-        ("t5", t5, {"decoder_input_ids": inputs["input_ids"]}),
-    ]:
-        with torch.no_grad():
-            want, got = (
-                m(**inputs, **more).last_hidden_state for m in pair(name, sizes, AutoModel)
-            )
+    cases = [("bert", LLAMA, {}), ("t5", t5, {"decoder_input_ids": inputs["input_ids"]})]
+    for name, sizes, more in (case for case in cases if calls_our_attention(case[0])):
+        want, got = (m(**inputs, **more).last_hidden_state for m in pair(name, sizes, AutoModel))
         torch.testing.assert_close(got, want, rtol=0, atol=2e-4)
 
 
@@ -249,13 +271,14 @@ def test_what_cannot_work_is_refused_by_name():
     for implementation in ["eager", "sdpa"]:
         theirs.set_attn_implementation(implementation)
         with pytest.raises(TypeError, match='attn_implementation="writehead"'):
-            theirs(**inputs, cache=PagedCache(theirs.config))
+            theirs(**inputs, past_key_values=PagedCache(theirs.config))
     with pytest.raises(ValueError, match="int3"):
         PagedCache(ours.config, "int3")
     with pytest.raises(ValueError, match="max_tokens"):
         PagedCache(ours.config, max_tokens=0)
-    with pytest.raises(ValueError, match="bloom models compute attention themselves"):
-        pair("bloom", {"hidden_size": 16, "n_head": 2})[1](**inputs)
+    if RELEASE >= (5, 3):  # Before that, it made its own mask, and ran as under eager.
+        with pytest.raises(ValueError, match="bloom models compute attention themselves"):
+            pair("bloom", {"hidden_size": 16, "n_head": 2})[1](**inputs)
     neo = {"hidden_size": 16, "num_heads": 2, "num_layers": 1, "attention_types": [[["global"], 1]]}
     with pytest.raises(ValueError, match="gpt_neo models compute attention themselves"):
         pair("gpt_neo", neo)
@@ -264,14 +287,178 @@ def test_what_cannot_work_is_refused_by_name():
 def test_latents_are_expanded_once_and_only_our_attention_gets_them():
     theirs, ours = pair("deepseek_v3")
     attention, expanded = ours.model.layers[0].self_attn, []
-    attention.kv_b_proj.register_forward_hook(lambda _, x, y: expanded.append(y.shape[2]))
-    generate(ours, batch(20), 3, cache=PagedCache(ours.config, "int8"))
+    attention.kv_b_proj.register_forward_hook(lambda _, x, y: expanded.append(y.shape[-2]))
+    generate(ours, batch(20), 3, past_key_values=PagedCache(ours.config, "int8"))
     assert expanded == [20, 1, 1]
     with pytest.raises(TypeError, match='attn_implementation="writehead"'):
-        theirs(**batch(5), cache=PagedCache(theirs.config))
+        theirs(**batch(5), past_key_values=PagedCache(theirs.config))
+    if not hasattr(attention, "expand_kv"):  # Early releases cache the expanded keys.
+        return
     attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)  # as an adapter wraps it
     with pytest.raises(TypeError, match="plain Linear"):
-        ours(**batch(5), cache=PagedCache(ours.config))
+        ours(**batch(5), past_key_values=PagedCache(ours.config))
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The options that writehead.attention is called with."""
+    seen = []
+
+    def spy(*tensors, **options):
+        seen.append(options)
+        return writehead.attention(*tensors, **options)
+
+    monkeypatch.setattr("writehead.transformers._attention.attention", spy)
+    return seen
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_bigcode", "deepseek_v3"])
+def test_a_decoder_needs_no_mask_unless_it_is_padded_and_then_only_booleans(name, calls):
+    _, model = pair(name)
+    generate(model, batch(20, 20), 2)
+    assert calls[0]["causal"] and all(options["mask"] is None for options in calls)
+    calls.clear()
+    generate(model, batch(20, 5), 2)
+    assert {options["mask"].dtype for options in calls} == {torch.bool}
+
+
+@pytest.mark.parametrize("lengths", [(9,), (9, 4)], ids=["alone", "padded"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda mask: mask.to("cpu"),
+        lambda mask: mask + torch.arange(9.0),
+        lambda mask: mask.transpose(2, 3),
+        lambda mask: torch.cat([mask[:, :, 4:], mask[:, :, :4]], dim=2),
+        lambda mask: (mask[..., -1].zero_(), mask)[1],
+    ],
+    ids=["moved", "added to", "transposed", "joined", "edited in place"],
+)
+def test_a_model_may_do_to_its_mask_what_it_does_to_eagers(edit, lengths):
+    def hook(module, arguments, keywords):
+        return arguments, keywords | {"attention_mask": edit(keywords["attention_mask"])}
+
+    models = pair("llama")
+    for model in models:
+        model.model.layers[0].self_attn.register_forward_pre_hook(hook, with_kwargs=True)
+    want, got = (model(**batch(*lengths)).logits for model in models)
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("flag", [False, None])
+def test_causality_comes_from_the_mask(flag):
+    theirs, ours = pair("llama")
+    for layer in ours.model.layers:
+        layer.self_attn.is_causal = flag
+    assert_same(generate(ours, batch(9)), generate(theirs, batch(9)))
+
+
+def test_a_causal_layer_with_no_mask_never_sees_later_tokens():
+    forward, (q, k, v) = transformers.AttentionInterface()["writehead"], torch.randn(3, 1, 2, 5, 8)
+    want = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
+    foreign, layer = torch.nn.Module(), pair("llama")[1].model.layers[0].self_attn
+    foreign.is_causal = True
+    torch.testing.assert_close(forward(foreign, q, k, v, None)[0], want)
+    torch.testing.assert_close(forward(layer, q, k, v, None, is_causal=True)[0], want)
+    with pytest.raises(ValueError, match="LlamaAttention has no mask"):
+        forward(layer, q, k, v, None)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_gradient_checkpointing_gives_the_same_gradients(use_reentrant):
+    inputs, gradients = batch(20, 20), []
+    theirs, ours = pair("llama")
+    ours.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    for model in theirs, ours:
+        model.train()(**inputs, labels=inputs["input_ids"]).loss.backward()
+        gradients.append([weight.grad for weight in model.parameters()])
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids, attention_mask, use_cache=False).logits
+
+
+def exported(model, inputs):
+    sizes = {1: torch.export.Dim("tokens", max=1000)}
+    return torch.export.export(model, inputs, dynamic_shapes=(sizes, sizes)).module()
+
+
+def compiled(model, inputs):
+    return torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
+
+
+@pytest.mark.parametrize("record", [exported, compiled])
+@torch.no_grad()
+def test_a_graph_of_a_model_is_right_at_other_lengths(record):
+    theirs, ours = map(Logits, pair("llama", num_hidden_layers=1))
+    graph = record(ours, tuple(batch(8, 8).values()))
+    for inputs in batch(8, 8), batch(300, 20):
+        torch.testing.assert_close(graph(*inputs.values()), theirs(**inputs), rtol=0, atol=2e-4)
+
+
+def test_attention_weights_are_refused_however_they_are_asked_for():
+    inputs, (_, ours) = batch(5), pair("llama")
+    _, configured = pair("llama", output_attentions=True)
+    for ask in [
+        lambda: ours(**inputs, output_attentions=True),
+        lambda: generate(ours, inputs, output_attentions=True),
+        lambda: configured(**inputs),
+    ]:
+        with pytest.raises(NotImplementedError, match="output_attentions"):
+            ask()
+    assert configured(**inputs, output_attentions=False).attentions is None
+    ours.set_attn_implementation("eager")
+    assert len(ours(**inputs, output_attentions=True).attentions) == len(ours.model.layers)
+
+
+@pytest.mark.parametrize("name", ["keys", "values"])
+def test_a_layers_tensors_cannot_be_read_or_assigned(name):
+    _, model = pair("llama")
+    cache = PagedCache(model.config)
+    model(**batch(5), past_key_values=cache)
+    with pytest.raises(NotImplementedError, match="keys and values cannot be read"):
+        getattr(cache.layers[0], name)
+    for assigned in torch.zeros(1, 2, 1, 16), None:
+        with pytest.raises(NotImplementedError, match="or assigned"):
+            setattr(cache.layers[0], name, assigned)
+    assert cache.get_seq_length() == 5
+
+
+def test_a_cache_under_its_newer_name_is_filled_or_refused():
+    _, model = pair("llama")
+    cache = PagedCache(model.config)
+    if "cache" in inspect.signature(model.forward).parameters:
+        model(**batch(5), cache=cache)
+        assert cache.get_seq_length() == 5
+    else:
+        with pytest.raises(TypeError, match="past_key_values"):
+            model(**batch(5), cache=cache)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_only_a_backward_pass_that_needs_the_gradient_of_a_bias_fails(is_compiled):
+    forward = transformers.AttentionInterface()["writehead"]
+    q, bias = torch.randn(1, 2, 5, 8, requires_grad=True), torch.randn(1, 2, 5, 5).requires_grad_()
+
+    def attend(q, bias):
+        return forward(torch.nn.Module(), q, q, q, None, position_bias=bias)[0].transpose(1, 2)
+
+    want = torch.nn.functional.scaled_dot_product_attention(q, q, q, bias)
+    if is_compiled:
+        attend = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    else:
+        torch.testing.assert_close(
+            *(torch.autograd.grad(out.sum(), q) for out in (attend(q, bias), want))
+        )
+    torch.testing.assert_close(attend(q, bias), want)
+    with pytest.raises(NotImplementedError, match="no gradient for a position bias"):
+        attend(q, bias).sum().backward()
 
 
 def test_a_real_models_greedy_text_equals_sdpas():
@@ -284,4 +471,4 @@ def test_a_real_models_greedy_text_equals_sdpas():
         model.set_attn_implementation("sdpa")
         want = generate(model, inputs, 16)
         model.set_attn_implementation("writehead")
-        assert_same(generate(model, inputs, 16, cache=PagedCache(model.config)), want)
+        assert_same(generate(model, inputs, 16, past_key_values=PagedCache(model.config)), want)

@@ -2,12 +2,13 @@
 
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from writehead.transformers._attention import attention_forward, make_mask
+from writehead.transformers._attention import attention_forward
 from writehead.transformers._cache import PagedCache
-from writehead.transformers._unfit import NAME, refuse_in_class_tables
+from writehead.transformers._mask import make_mask
+from writehead.transformers._unfit import NAME, install_refusals
 
 AttentionInterface.register(NAME, attention_forward)
 AttentionMaskInterface.register(NAME, make_mask)
-refuse_in_class_tables()
+install_refusals()
 
 __all__ = ["PagedCache"]

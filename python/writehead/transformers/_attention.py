@@ -1,43 +1,65 @@
-"""The two functions that transformers calls for an attn_implementation."""
+"""The function that transformers calls for an attn_implementation."""
 
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import sdpa_mask
 
 from writehead import attention
-from writehead.transformers._latent import LATENTS, attend_to_latents
+from writehead._operators import untrained
+from writehead.transformers._cache import PagedCache
+from writehead.transformers._latent import attend_to_latents, latents_of
 from writehead.transformers._layer import NewTokens
-from writehead.transformers._unfit import needs_its_own_attention, refuse
+from writehead.transformers._mask import for_kernels
+from writehead.transformers._unfit import refuse_weights
 
 # Models pass these to kernels that choose keys, and then leave the choice out of the mask.
 UNSUPPORTED = ("indices", "block_indices")
-LEAST_KEYS_TO_SKIP = 256  # With fewer, rewriting a mask costs more than it saves.
 
 
-def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
-    """sdpa's mask: booleans, or None where causality alone, from the top left, says the same."""
-    if needs_its_own_attention(type(config).__module__):
-        refuse(config.model_type)
-    return sdpa_mask(**options)
+def _check(dropout: float, others: dict[str, Any]) -> None:
+    if dropout:
+        raise NotImplementedError(
+            f"writehead has no attention dropout, and this model's is {dropout}: set it to 0 in "
+            "the config, or call model.eval()"
+        )
+    for name in UNSUPPORTED:
+        if others.get(name) is not None:
+            raise NotImplementedError(f"writehead has no sparse attention, which `{name}` asks for")
+    if others.get("output_attentions"):
+        refuse_weights()
+    if isinstance(others.get("cache"), PagedCache) and not others["cache"].was_updated:
+        raise TypeError("this model ignores `cache`: pass the PagedCache as `past_key_values`")
 
 
-def _skippable(mask: Tensor | None) -> Tensor | None:
-    """transformers' own float masks hide with the lowest finite number, but the kernels skip only
-    tiles of -inf. A row that holds nothing else stays, since it gives the mean of the values."""
-    if mask is None or not mask.is_floating_point() or mask.shape[-1] < LEAST_KEYS_TO_SKIP:
-        return mask
-    lowest = torch.finfo(mask.dtype).min
-    shows_a_key = mask.amax(-1, keepdim=True) > lowest / 2
-    return torch.where(shows_a_key, torch.threshold(mask, lowest, -math.inf), mask)
+def _is_causal_without_a_mask(module: torch.nn.Module, is_causal: bool | None) -> bool:
+    """Eager attention never reads module.is_causal, and some of transformers' own encoders have it
+    wrong. A model from elsewhere may have nothing else."""
+    if is_causal is not None:
+        return is_causal
+    is_flagged = getattr(module, "is_causal", False)
+    if not type(module).__module__.startswith("transformers.models."):
+        return is_flagged
+    if is_flagged and getattr(module, "layer_idx", None) is not None:
+        raise ValueError(
+            f"{type(module).__name__} has no mask, so eager attention would see later tokens and "
+            "sdpa would not: give writehead a mask, or is_causal"
+        )
+    return False
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     if mask is None:
         return bias
     return torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else bias + mask
+
+
+def _fill(out: Tensor, value: Tensor, is_empty: Tensor) -> Tensor:
+    """Eager attention gives a query that sees no key the mean of the values, and the kernels give
+    it 0. Such a query is padding, but some models pool over it."""
+    mean = value.mean(2, keepdim=True).repeat_interleave(out.shape[1] // value.shape[1], 1)
+    return torch.where(is_empty, mean.to(out.dtype), out)
 
 
 def attention_forward(
@@ -56,27 +78,35 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim] tensors, and gives [batch, tokens, heads, dim]."""
-    if dropout:
-        raise NotImplementedError(
-            f"writehead has no attention dropout, and this model's is {dropout}: set it to 0 in "
-            "the config, or call model.eval()"
-        )
-    for name in UNSUPPORTED:
-        if others.get(name) is not None:
-            raise NotImplementedError(f"writehead has no sparse attention, which `{name}` asks for")
-    if is_causal is None:
-        is_causal = getattr(module, "is_causal", True)
-    mask, sinks = _skippable(attention_mask), sinks if s_aux is None else s_aux
+    _check(dropout, others)
     options: dict[str, Any] = {"scale": scaling, "softcap": softcap}
-    if is_causal and mask is None and query.shape[2] > 1:
-        options.update(causal=True, query_offsets=0)
-    if sinks is not None:
+    mask, is_empty = for_kernels(attention_mask)
+    is_bare = attention_mask is None
+    if mask is None and query.shape[2] > 1:  # noqa: SIM102 - A lone query sees every key.
+        if not is_bare or _is_causal_without_a_mask(module, is_causal):
+            options.update(causal=True, query_offsets=0)
+    options["mask"] = mask = mask if position_bias is None else _with_bias(mask, position_bias)
+    if mask is not None and mask.requires_grad:
+        options["mask"] = mask.detach()
+    sinks = sinks if s_aux is None else s_aux
+    if sinks is not None and sinks.numel() == query.shape[1]:
         options["sinks"] = sinks.reshape(-1)
-    options["mask"] = mask if position_bias is None else _with_bias(mask, position_bias)
+    elif sinks is not None:  # [batch, heads, queries, 1]
+        options["return_lse"] = True
+
+    out: Any
     if isinstance(key, NewTokens):
         out = key.attend(query, options)
-    elif LATENTS in others:
-        out = attend_to_latents(others[LATENTS], module, query, key, value, options)
+    elif (latents := latents_of(key, others)) is not None:
+        out = attend_to_latents(latents, module, query, key, value, options)
     else:
         out = attention(query, key, value, **options)
+        if is_empty is not None and sinks is None:
+            out = _fill(out, value, is_empty)
+
+    if "return_lse" in options:
+        out, lse = out
+        out = out * torch.sigmoid(lse[..., None] - sinks).to(out.dtype)
+    if mask is not None and mask.requires_grad:
+        out = out + untrained(mask).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None

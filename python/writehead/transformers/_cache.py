@@ -1,14 +1,14 @@
 """A transformers Cache whose attention layers are held in pages."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 from writehead import KVCache
-from writehead.transformers._latent import LATENTS
+from writehead.transformers._latent import send_latents
 from writehead.transformers._layer import PagedLayer
 from writehead.transformers._unfit import NAME
 
@@ -56,6 +56,12 @@ class PagedCache(Cache):
         super().__init__(layers=layers)
         self._latest_index = len(layers)  # of the paged layer that was last updated
         self._is_torn = False
+        self.was_updated = False  # by a model, which has therefore taken it as its cache
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"a PagedCache has no `{name}`; a model that asks for it needs its default cache"
+        )
 
     def _paged_layers(self) -> list[PagedLayer]:
         return [layer for layer in self.layers if isinstance(layer, PagedLayer)]
@@ -66,17 +72,13 @@ class PagedCache(Cache):
         layer = self.layers[layer_idx]
         if not isinstance(layer, PagedLayer):
             return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        self.was_updated = True
         self._check_in_step(layer_idx, layer.length + key_states.shape[2])
         undo = partial(self._undo_step, layer.length)
         new, _ = layer.update(key_states, value_states, undo=undo)
         # Any other attention function would take the new latents for all that there are.
-        if (
-            layer.is_latent
-            and self._text_config._attn_implementation == NAME
-            and "kwargs" in kwargs
-        ):
-            kwargs["kwargs"][LATENTS] = new  # The model passes these on to its attention function.
-            return key_states, value_states
+        if layer.is_latent and self._text_config._attn_implementation == NAME:
+            return send_latents(new, key_states, kwargs.get("kwargs")), value_states
         return new, new
 
     def _check_in_step(self, index: int, length: int) -> None:

@@ -9,12 +9,44 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from writehead import attention
 from writehead.transformers._layer import NewTokens
 
 # The keyword under which a step's NewTokens reach the attention function.
 LATENTS = "writehead_latents"
+
+
+class _Carrier(Tensor):
+    """Takes a step's NewTokens from the latents to the keys that are computed from them."""
+
+    new_tokens: NewTokens
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        new = next(x.new_tokens for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
+        with torch._C.DisableTorchFunctionSubclass():
+            return tree_map_only(Tensor, lambda x: _carry(x, new), func(*args, **kwargs or {}))
+
+
+def _carry(x: Tensor, new: NewTokens) -> Tensor:
+    carrier = x.as_subclass(_Carrier)
+    carrier.new_tokens = new
+    return carrier
+
+
+def send_latents(new: NewTokens, latents: Tensor, model_keywords: Any) -> Tensor:
+    """The latents for the model to expand. Later releases of transformers show the cache the
+    keywords that the attention function will get, which is the quicker way to it."""
+    if model_keywords is None:
+        return _carry(latents, new)
+    model_keywords[LATENTS] = new
+    return latents
+
+
+def latents_of(key: Tensor, keywords: dict[str, Any]) -> NewTokens | None:
+    return key.new_tokens if isinstance(key, _Carrier) else keywords.get(LATENTS)
 
 
 def _up_projections(module: nn.Module, heads: int, value_dim: int) -> tuple[Tensor, Tensor]:
@@ -38,6 +70,9 @@ def attend_to_latents(
     options: dict[str, Any],
 ) -> Tensor:
     """key and value are the expanded forms of the new latents alone."""
+    if isinstance(key, _Carrier):
+        with torch._C.DisableTorchFunctionSubclass():
+            key, value = key.as_subclass(Tensor), value.as_subclass(Tensor)
 
     def read() -> Tensor:
         key_up, value_up = _up_projections(module, query.shape[1], value.shape[3])

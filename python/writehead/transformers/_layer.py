@@ -1,15 +1,19 @@
 """One layer of a transformers cache, held in pages."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer
 
 from writehead import KVCache
 from writehead._tensors import TORCH
+
+# Early releases of transformers give crop the length to keep, and later ones minus what to remove.
+CROP_TAKES_A_LENGTH = "max_length" in inspect.signature(DynamicLayer.crop).parameters
 
 
 class NewTokens:
@@ -79,11 +83,21 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self, window: int | None, latent_dims: tuple[Any, Any], settings: dict[str, Any]
     ) -> None:
         """If the model gives one head of latent_dims, those are MLA's latent and its rotary key."""
+        self.pages: KVCache | None = None
         super().__init__()  # type: ignore[no-untyped-call]
         self.window, self.latent_dims, self.settings = window, latent_dims, settings
         self.is_sliding, self.is_latent = window is not None, False
-        self.pages: KVCache | None = None
         self.length = 0
+
+    def _only_none(self, assigned: Any = None) -> None:
+        """An unused layer's keys and values are None, as in transformers' own layers."""
+        if assigned is not None or self.pages is not None:
+            raise NotImplementedError(
+                "a PagedCache holds pages, so a layer's keys and values cannot be read or "
+                "assigned: use crop to remove its last tokens, or else the default cache"
+            )
+
+    keys = values = property(_only_none, _only_none)  # type: ignore[assignment]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -133,7 +147,9 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         out: Tensor = self.pages.attend(query, **options)
         return out
 
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+    def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
+        if isinstance(query_length, Tensor):  # Early releases give the queries' positions.
+            query_length = query_length.numel() if query_length.ndim else int(query_length)
         offset = 0 if self.window is None else max(self.length + 1 - self.window, 0)
         return self.length + query_length - offset, offset
 
@@ -143,11 +159,15 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     def get_max_length(self) -> int:
         return self.window or -1
 
+    get_max_cache_shape = get_max_length  # its name in early releases
+
     def reset(self) -> None:
         self.pages, self.length, self.is_initialized = None, 0, False
 
     def length_after_crop(self, tokens_to_remove: int) -> int:
         """transformers gives the count as a negative number."""
+        if CROP_TAKES_A_LENGTH and tokens_to_remove >= 0:
+            tokens_to_remove = min(tokens_to_remove - self.length, 0)
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes minus the tokens to remove, not {tokens_to_remove}")
         length = max(self.length + int(tokens_to_remove), 0)
@@ -165,7 +185,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         """An empty layer takes any batch again."""
         if not length:
             self.reset()
-        elif self.pages is not None and length < self.length:
+        elif self.pages is not None and length <= self.length:  # Ctrl-C may leave more in pages.
             self.pages.truncate(length)
             self.length = length
 

@@ -1,4 +1,4 @@
-"""Finds the models that compute attention themselves, and refuses them by name."""
+"""Refuses by name the models that compute attention themselves, and calls for its weights."""
 
 import functools
 import sys
@@ -17,38 +17,60 @@ def refuse(model_type: str, *ignored: Any, **keywords: Any) -> NoReturn:
     )
 
 
+def refuse_weights() -> NoReturn:
+    raise NotImplementedError(
+        f'{NAME} returns no attention weights: output_attentions needs attn_implementation="eager"'
+    )
+
+
+def _check_call(model: PreTrainedModel, arguments: Any, keywords: dict[str, Any]) -> None:
+    """Not every model passes output_attentions on to the attention function."""
+    asked = keywords.get("output_attentions")
+    if model.config.output_attentions if asked is None else asked:  # noqa: SIM102
+        if model.config._attn_implementation == NAME:
+            refuse_weights()
+
+
 def _globals_of(module_name: str) -> dict[str, Any]:
     return vars(sys.modules[module_name]) if module_name in sys.modules else {}
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def needs_its_own_attention(config_module: str) -> bool:
-    """Such a model would add our booleans to its scores, and its output would be wrong."""
+    """Such a model would run, but without writehead."""
+    names = _globals_of(config_module.replace(".configuration_", ".modeling_"))
     models = [
         model
-        for model in _globals_of(config_module.replace(".configuration_", ".modeling_")).values()
+        for model in names.values()
         if isinstance(model, type) and issubclass(model, PreTrainedModel)
     ]
     takes_kernels = any(
         model._supports_sdpa or model._supports_flash_attn or model._supports_flex_attn
         for model in models
     )
-    return bool(models) and not takes_kernels
+    return bool(models) and not takes_kernels and "ALL_ATTENTION_FUNCTIONS" not in names
 
 
-def refuse_in_class_tables() -> None:
-    """Some models, such as GPT-Neo, look the name up in a table of their own attention classes, and
-    would fail with a bare KeyError. transformers has no hook for this, so the check that it makes
-    before it builds a model is extended to put a refusal in that model's tables."""
+def _prepare(model: PreTrainedModel) -> None:
+    names = _globals_of(type(model).__module__)
+    # Some models, such as GPT-Neo, look the name up in a table of their own attention classes, and
+    # would fail with a bare KeyError.
+    for name, table in names.items():
+        if name.endswith("_ATTENTION_CLASSES") and isinstance(table, dict):
+            table.setdefault(NAME, functools.partial(refuse, model.config.model_type))
+    if "ALL_ATTENTION_FUNCTIONS" in names and _check_call not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_check_call, with_kwargs=True)
+
+
+def install_refusals() -> None:
+    """transformers has no hook for a model's choice of attention, so this extends its check."""
     check = PreTrainedModel.get_correct_attn_implementation
 
     @functools.wraps(check)
     def extended(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> str:
         chosen = check(model, *arguments, **keywords)
         if chosen == NAME:
-            for name, table in _globals_of(type(model).__module__).items():
-                if name.endswith("_ATTENTION_CLASSES") and isinstance(table, dict):
-                    table.setdefault(NAME, functools.partial(refuse, model.config.model_type))
+            _prepare(model)
         return chosen
 
     PreTrainedModel.get_correct_attn_implementation = extended  # type: ignore[assignment]
