@@ -1,11 +1,10 @@
 /* Checks a backward pass, cuts it into bands and runs them. */
-#include "attention/backward.h"
-
 #include <math.h>
-#include <stdlib.h>
+
+#include "attention/band.h"
 
 static wh_status bind(wh_backward *b, const wh_gradients *g) {
-    const wh_call *call = &b->call;
+    const wh_attend_call *call = &b->call;
     const wh_attention_desc *d = &call->plan->desc;
     int64_t queries = call->plan->total_queries, keys = call->plan->total_keys;
     if (!call->extras.lse && queries)
@@ -35,17 +34,17 @@ static int rows_in_band(const wh_backward *b) {
 
 /* A unit with keys but no queries has one empty band, to write their gradients of 0. */
 static int bands_of(const wh_backward *b, const wh_member *member) {
-    return (int)wh_max(wh_ceil_div(member->queries * b->call.plan->group, b->band_rows),
+    return (int)wh_max(wh_ceil_div(member->queries * b->call.plan->heads_per_kv, b->band_rows),
                        member->keys > 0);
 }
 
 static wh_band_task task_of(const wh_backward *b, const wh_member *member, int band) {
     const wh_plan *plan = b->call.plan;
     int first = band * b->band_rows;
-    int rows = (int)wh_min(b->band_rows, member->queries * plan->group - first);
+    int rows = (int)wh_min(b->band_rows, member->queries * plan->heads_per_kv - first);
     bool is_last = band == bands_of(b, member) - 1;
-    wh_range seen =
-        wh_keys_seen(plan, member, first / plan->group, (first + rows - 1) / plan->group);
+    wh_range seen = wh_keys_seen(plan, member, first / plan->heads_per_kv,
+                                 (first + rows - 1) / plan->heads_per_kv);
     wh_range tiles = {band ? seen.begin / WH_TILE : 0,
                       (int)wh_ceil_div(is_last ? member->keys : seen.end, WH_TILE)};
     return (wh_band_task){member, .first_row = first, .rows = rows, .tiles = tiles,
@@ -101,31 +100,30 @@ static int64_t list_tasks(wh_backward *b) {
     return shared;
 }
 
+static size_t lay_out(wh_backward *b, bool wants_deltas, int64_t shared_units, char *memory) {
+    wh_carver c = {memory};
+    int64_t rows = b->call.plan->total_queries * b->call.plan->desc.heads;
+    b->tasks = wh_take(&c, b->task_count, sizeof *b->tasks);
+    b->share_ends = wh_take(&c, b->share_count, sizeof *b->share_ends);
+    b->normalizers = wh_take(&c, rows, sizeof *b->normalizers);
+    b->deltas = wants_deltas ? wh_take(&c, rows, sizeof *b->deltas) : NULL;
+    b->workers = wh_take(&c, wh_min(b->threads, b->share_count), b->worker_bytes);
+    b->totals = wh_take(&c, wh_min(b->threads, shared_units), b->totals_floats * sizeof(float));
+    return c.bytes;
+}
+
 static wh_status divide(wh_backward *b, bool wants_deltas, wh_buffer *memory) {
     enum { COST_RATIO = 3 }; /* to the forward pass's */
     const wh_plan *plan = b->call.plan;
-    int64_t most_rows = 1, rows = plan->total_queries * plan->desc.heads;
+    int64_t most_rows = 1;
     for (const wh_member *m = plan->members; m < plan->members + plan->desc.batch; m++)
-        most_rows = wh_max(most_rows, m->queries * plan->group);
+        most_rows = wh_max(most_rows, m->queries * plan->heads_per_kv);
     b->band_rows = (int)wh_min(rows_in_band(b), most_rows);
     b->threads = wh_threads_for(plan, COST_RATIO * plan->cost);
     int64_t shared = list_tasks(b);
     b->worker_bytes = wh_band_bytes(b);
-
-    size_t bytes = 0, tasks = wh_carve(&bytes, b->task_count, sizeof *b->tasks);
-    size_t share_ends = wh_carve(&bytes, b->share_count, sizeof *b->share_ends);
-    size_t normalizers = wh_carve(&bytes, rows, sizeof *b->normalizers);
-    size_t deltas = wh_carve(&bytes, wants_deltas ? rows : 0, sizeof *b->deltas);
-    size_t workers = wh_carve(&bytes, wh_min(b->threads, b->share_count), b->worker_bytes);
-    size_t totals = wh_carve(&bytes, wh_min(b->threads, shared), b->totals_floats * sizeof(float));
-    WH_TRY(wh_buffer_reserve(memory, bytes, "the backward pass"));
-    char *data = memory->data;
-    b->tasks = (wh_band_task *)(data + tasks);
-    b->share_ends = (int64_t *)(data + share_ends);
-    b->normalizers = (wh_normalizer *)(data + normalizers);
-    b->deltas = wants_deltas ? (float *)(data + deltas) : NULL;
-    b->workers = data + workers;
-    b->totals = (float *)(data + totals);
+    WH_TRY(wh_buffer_reserve(memory, lay_out(b, wants_deltas, shared, NULL), "the backward pass"));
+    lay_out(b, wants_deltas, shared, memory->data);
     list_tasks(b);
     return WH_OK;
 }
@@ -136,23 +134,24 @@ static void run_share(void *context, int64_t share, int worker) {
         wh_run_band(b, &b->tasks[t], worker);
 }
 
-/* A very large lse, as under a mask of -1e9, has no digits left for the sum. The forward pass is
- * then run again, for the largest score and the sum apart. Only such rows take those. */
+/* Weights are rebuilt from lse. But a very large lse, as under a mask of -1e9, has lost the digits
+ * of the sum. The forward pass is then run again, to give those rows their maximum and sum apart.
+ */
 static void find_normalizers(wh_backward *b) {
-    const wh_call *call = &b->call;
+    const wh_attend_call *call = &b->call;
     bool any_coarse = false;
     for (int64_t row = 0; row < call->plan->total_queries * call->plan->desc.heads; row++) {
-        b->normalizers[row] = (wh_normalizer){0, call->extras.lse[row]};
+        b->normalizers[row] = (wh_softmax_norm){0, call->extras.lse[row]};
         any_coarse |= wh_is_coarse(call->extras.lse[row]);
     }
     if (!any_coarse) return;
-    wh_call again = *call;
+    wh_attend_call again = *call;
     again.normalizers = b->normalizers;
     wh_run_call(&again);
 }
 
 static void differentiate_sinks(const wh_backward *b, float *d_sinks) {
-    const wh_call *call = &b->call;
+    const wh_attend_call *call = &b->call;
     int heads = call->plan->desc.heads;
     for (int head = 0; head < heads; head++) {
         double sum = 0, sink = call->extras.sinks[head];

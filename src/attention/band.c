@@ -1,29 +1,18 @@
 /* Runs one band of a backward pass, and adds its part to the keys' and values' gradients. */
+#include "attention/band.h"
+
 #include <limits.h>
 #include <math.h>
 #include <string.h>
-
-#include "attention/backward.h"
 
 static size_t tile_floats(const wh_head *head) {
     return (size_t)(head->head_dim + head->value_dim) * WH_TILE;
 }
 
-/* With no memory it only counts. */
-typedef struct carver {
-    char *memory;
-    size_t bytes;
-} carver;
-
-static void *take(carver *c, size_t count, size_t size) {
-    size_t offset = wh_carve(&c->bytes, count, size);
-    return c->memory ? c->memory + offset : NULL;
-}
-
-static wh_band_operand take_operand(carver *c, size_t rows, int width, wh_type type) {
-    char *by_row = take(c, rows, wh_operand_bytes(width, type));
+static wh_band_operand take_operand(wh_carver *c, size_t rows, int width, wh_type type) {
+    char *by_row = wh_take(c, rows, wh_operand_bytes(width, type));
     size_t padded_rows = wh_round_up((int64_t)rows, WH_BAND_BLOCK);
-    return (wh_band_operand){by_row, take(c, padded_rows * width, wh_type_bytes(type))};
+    return (wh_band_operand){by_row, wh_take(c, padded_rows * width, wh_type_bytes(type))};
 }
 
 /* A tile's part from the band in hand, and every tile's totals. */
@@ -31,29 +20,29 @@ typedef struct key_gradients {
     float *sums, *totals;
 } key_gradients;
 
-static key_gradients lay_out(const wh_backward *b, carver *c, wh_band *band) {
+static key_gradients lay_out(const wh_backward *b, wh_carver *c, wh_band *band) {
     const wh_head *head = &b->call.head;
     size_t rows = b->band_rows, widest = wh_max(head->head_dim, head->value_dim);
-    band->job.rows = take(c, rows, sizeof(wh_row));
-    band->gradients = take(c, rows, sizeof(wh_gradient_row));
+    band->job.rows = wh_take(c, rows, sizeof(wh_row));
+    band->gradients = wh_take(c, rows, sizeof(wh_gradient_row));
     band->queries = take_operand(c, rows, head->head_dim, b->operand);
     band->d_outs = take_operand(c, rows, head->value_dim, b->operand);
-    band->d_queries = take(c, rows, wh_sum_stride(head->head_dim) * sizeof(float));
-    band->scores = take(c, WH_BAND_BLOCK, WH_TILE_STRIDE * sizeof(float));
-    band->d_scores = take(c, WH_BAND_BLOCK, WH_TILE_STRIDE * sizeof(float));
-    band->cap_slopes = take(c, WH_TILE, sizeof(float));
-    band->key_columns = take(c, 1, wh_key_panel(b->operand, head->head_dim).bytes);
-    band->value_columns = take(c, 1, wh_key_panel(b->operand, head->value_dim).bytes);
-    band->keys = take(c, 1, wh_value_panel(b->operand, head->head_dim).bytes);
+    band->d_queries = wh_take(c, rows, wh_sum_stride(head->head_dim) * sizeof(float));
+    band->scores = wh_take(c, WH_BAND_BLOCK, WH_TILE_STRIDE * sizeof(float));
+    band->d_scores = wh_take(c, WH_BAND_BLOCK, WH_TILE_STRIDE * sizeof(float));
+    band->cap_slopes = wh_take(c, WH_TILE, sizeof(float));
+    band->key_columns = wh_take(c, 1, wh_key_panel(b->operand, head->head_dim).bytes);
+    band->value_columns = wh_take(c, 1, wh_key_panel(b->operand, head->value_dim).bytes);
+    band->keys = wh_take(c, 1, wh_value_panel(b->operand, head->head_dim).bytes);
     band->spare =
-        take(c, WH_BAND_BLOCK, wh_sum_stride((int)wh_max(widest, WH_TILE)) * sizeof(float));
-    float *sums = take(c, tile_floats(head), sizeof(float));
-    band->earlier_d_queries = take(c, rows, wh_sum_stride(head->head_dim) * sizeof(float));
-    return (key_gradients){sums, take(c, b->own_totals_floats, sizeof(float))};
+        wh_take(c, WH_BAND_BLOCK, wh_sum_stride((int)wh_max(widest, WH_TILE)) * sizeof(float));
+    float *sums = wh_take(c, tile_floats(head), sizeof(float));
+    band->earlier_d_queries = wh_take(c, rows, wh_sum_stride(head->head_dim) * sizeof(float));
+    return (key_gradients){sums, wh_take(c, b->own_totals_floats, sizeof(float))};
 }
 
 size_t wh_band_bytes(const wh_backward *backward) {
-    carver c = {0};
+    wh_carver c = {0};
     lay_out(backward, &c, &(wh_band){0});
     return c.bytes;
 }
@@ -63,7 +52,7 @@ static wh_place first_place(const wh_backward *b, const wh_band_task *task) {
 }
 
 static void describe_rows(const wh_backward *b, const wh_band_task *task, wh_band *band) {
-    const wh_call *call = &b->call;
+    const wh_attend_call *call = &b->call;
     wh_place p = first_place(b, task);
     for (int r = 0; r < task->rows; r++, wh_next_place(call->plan, &p)) {
         int64_t index = wh_row_index(call->plan, &p);
@@ -123,7 +112,7 @@ void wh_run_band(const wh_backward *b, wh_band_task *task, int worker) {
                     .out_type = b->call.out.type,
                     .d_out_type = b->d_out.type,
                     .d_query_type = b->d_q.type};
-    key_gradients g = lay_out(b, &(carver){b->workers + worker * b->worker_bytes}, &band);
+    key_gradients g = lay_out(b, &(wh_carver){b->workers + worker * b->worker_bytes}, &band);
     if (task->totals >= 0) g.totals = b->totals + task->totals * b->totals_floats;
     describe_rows(b, task, &band);
     if (member->keys)

@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-static wh_status bind_kv(wh_call *call, const wh_kv *kv) {
+static wh_status bind_kv(wh_attend_call *call, const wh_kv *kv) {
     const wh_plan *plan = call->plan;
     WH_TRY(wh_source_of(kv, &plan->desc, plan->total_keys, &call->source));
     for (const wh_member *m = plan->members; m < plan->members + plan->desc.batch; m++) {
@@ -13,7 +13,7 @@ static wh_status bind_kv(wh_call *call, const wh_kv *kv) {
     return wh_check_sharing(plan, &call->source);
 }
 
-static wh_status bind_mask(wh_call *call) {
+static wh_status bind_mask(wh_attend_call *call) {
     const wh_mask *mask = &call->extras.mask;
     if (!mask->data) return WH_OK;
     WH_TRY(wh_check_range("the mask's width", mask->width, 0, WH_MAX_TOKENS));
@@ -27,14 +27,14 @@ static wh_status bind_mask(wh_call *call) {
 }
 
 /* Precision is lowered only where the caller has lowered it. */
-static wh_type operand_for(const wh_call *call, wh_type stored) {
+static wh_type operand_for(const wh_attend_call *call, wh_type stored) {
     bool may_round = call->q.type == WH_BF16 || wh_is_coded(stored);
     return may_round ? wh_operand_type(call->plan->kernels, stored) : WH_F32;
 }
 
-static wh_head head_of(const wh_call *call) {
+static wh_head head_of(const wh_attend_call *call) {
     const wh_attention_desc *desc = &call->plan->desc;
-    const wh_source *source = &call->source;
+    const wh_kv_source *source = &call->source;
     wh_head head = {.head_dim = desc->head_dim,
                     .value_dim = desc->value_dim,
                     .scale = desc->scale,
@@ -63,7 +63,7 @@ static wh_head head_of(const wh_call *call) {
 }
 
 wh_status wh_call_of(const wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,
-                     const wh_extras *extras, wh_call *call) {
+                     const wh_extras *extras, wh_attend_call *call) {
     WH_REQUIRE(plan);
     WH_REQUIRE(kv);
     if (!plan->kernels) return WH_FAIL(WH_INVALID, "the plan has not been prepared");

@@ -1,4 +1,4 @@
-/* One run's arguments, checked against its plan. */
+/* One run's arguments, checked against its plan, and where each of its query rows lies. */
 #ifndef WH_ATTENTION_CALL_H
 #define WH_ATTENTION_CALL_H
 
@@ -6,24 +6,78 @@
 
 #include "attention/plan.h"
 
-typedef struct wh_call {
+typedef struct wh_attend_call {
     const wh_plan *plan;
     wh_head head;
     wh_view q, out;
-    wh_source source;
+    wh_kv_source source;
     wh_extras extras;
     wh_view mask; /* queries are its tokens */
-    /* For the backward pass: out and lse are not written, and rows whose lse is coarse get these.
-     */
-    wh_normalizer *normalizers;
-} wh_call;
+    /* Set only by the backward pass. The run then writes neither out nor lse, but fills in
+     * normalizers[row] for each row whose lse is coarse. */
+    wh_softmax_norm *normalizers;
+} wh_attend_call;
 
 /* Whether weights found from this log-sum-exp could be off by more than a part in 10^4. */
 static inline bool wh_is_coarse(float lse) { return fabsf(lse) > 1024 && isfinite(lse); }
 
 wh_status wh_call_of(const wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,
-                     const wh_extras *extras, wh_call *call);
+                     const wh_extras *extras, wh_attend_call *call);
 
-void wh_run_call(wh_call *call);
+void wh_run_call(wh_attend_call *call);
+
+/* A query row's sequence, token and head. */
+typedef struct wh_place {
+    const wh_member *member;
+    int query, head;
+    int first_head; /* of the KV head's group */
+} wh_place;
+
+/* The member's row-th row for this KV head. */
+WH_ANY_DEVICE wh_place wh_place_in(const wh_plan *plan, const wh_member *member, int kv_head,
+                                   int row) {
+    int first_head = kv_head * plan->heads_per_kv;
+    return (wh_place){member, row / plan->heads_per_kv, first_head + row % plan->heads_per_kv,
+                      first_head};
+}
+
+/* The block's row-th row, counting through its KV heads in turn. */
+static inline wh_place wh_place_of(const wh_plan *plan, const wh_row_block *block, int row) {
+    const wh_member *member = &plan->members[plan->groups[block->group].member];
+    int kv_head = block->kv_head + row / block->rows;
+    row = block->first_row + row % block->rows;
+    while (row >= member->first_row + member->queries * plan->heads_per_kv) member++;
+    return wh_place_in(plan, member, kv_head, row - member->first_row);
+}
+
+static inline void wh_next_place(const wh_plan *plan, wh_place *p) {
+    if (++p->head < p->first_head + plan->heads_per_kv) return;
+    p->head = p->first_head;
+    if (++p->query < p->member->queries) return;
+    p->query = 0;
+    p->member++;
+}
+
+WH_ANY_DEVICE char *wh_row_in(const wh_view *view, const wh_place *p) {
+    return wh_view_row(view, p->member->sequence, p->member->earlier_queries, p->query, p->head);
+}
+
+/* The row's index in a [queries of the batch][heads] array, such as lse. */
+WH_ANY_DEVICE int64_t wh_row_index(const wh_plan *plan, const wh_place *p) {
+    return (p->member->earlier_queries + p->query) * plan->desc.heads + p->head;
+}
+
+static inline void wh_describe_row(const wh_attend_call *call, const wh_place *p, wh_range keys,
+                                   wh_row *row) {
+    const wh_extras *extras = &call->extras;
+    wh_range seen = wh_keys_seen(call->plan, p->member, p->query, p->query);
+    row->query = wh_row_in(&call->q, p);
+    row->begin = (int)wh_max(seen.begin, keys.begin);
+    row->end = (int)wh_min(seen.end, keys.end);
+    row->position = p->member->offset + p->query;
+    row->slope = extras->alibi_slopes ? extras->alibi_slopes[p->head] : 0;
+    row->mask = call->mask.data ? wh_row_in(&call->mask, p) : NULL;
+    row->mask_begin = extras->mask.width ? p->member->keys - extras->mask.width : 0;
+}
 
 #endif

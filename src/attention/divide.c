@@ -1,18 +1,110 @@
-/* Divides a plan's blocks into tasks, and those into shares of equal cost.
+/* Divides a plan's groups into blocks, the blocks into tasks, and those into shares of equal cost.
  *
  * Shares come in rounds of one for each thread. A round takes half of the work that is left, so
  * the small late shares even out threads that ran at different speeds. A short call is one round.
- */
+ * Costs count multiply-adds; about 250,000 take a microsecond. */
 #include <math.h>
 
-#include "attention/blocks.h"
+#include "attention/plan.h"
 
-#define START_COST 4e5 /* of a parallel loop, with the next for each of its threads */
-#define THREAD_COST 2.5e4
+#define START_COST 4e5      /* of starting a parallel loop */
+#define THREAD_COST 2.5e4   /* more for each of its threads */
 #define MIN_HALVED_COST 6e7 /* a thread's work must be above this to take a further round */
 enum { MOST_ROUNDS = 6 };
 
-/* The work is walked to try a grain and count its tasks and shares, and at last to write them. */
+/* ---- Blocks ---- */
+
+typedef struct block_size {
+    int rows, heads; /* at most */
+    int neighbours;  /* what wh_source_neighbours gives */
+} block_size;
+
+/* The cost of each of the block's keys. */
+static double key_cost(const wh_plan *plan, const wh_row_block *block) {
+    /* Reading a key takes as long as READ_ROWS rows' products, and mostly hides behind them. */
+    enum { READ_ROWS = 12, UNHIDDEN_ROWS = 3, LEAST_KEYS = 32 /* fewer take as long */ };
+    int64_t rows = block->heads * wh_max(block->rows + UNHIDDEN_ROWS, READ_ROWS);
+    int64_t keys = wh_max(block->end - block->begin, 1);
+    double cost = (double)rows * (plan->desc.head_dim + plan->desc.value_dim);
+    return keys < LEAST_KEYS ? cost * LEAST_KEYS / (double)keys : cost;
+}
+
+/* The group's index-th block, with no tasks yet. */
+static wh_row_block block_of(const wh_plan *plan, int group_index, int index) {
+    const wh_prefix_group *group = &plan->groups[group_index];
+    int row = (group->blocks - 1 - index % group->blocks) * group->block_rows;
+    int rows = (int)wh_min(group->block_rows, group->rows - row);
+    wh_range keys = wh_group_keys(plan, group, row, rows);
+    return (wh_row_block){.group = group_index,
+                          .kv_head = index / group->blocks * group->block_heads,
+                          .heads = group->block_heads,
+                          .first_row = group->first_row + row,
+                          .rows = rows,
+                          .begin = keys.begin,
+                          .end = keys.end};
+}
+
+/* The KV heads of a block. Starting a job costs as much as a tile or two, so with few keys a block
+ * takes as many as leave each thread some work. Otherwise it takes those best read together. */
+static int heads_for(const wh_plan *plan, const wh_prefix_group *group, block_size g) {
+    enum { FEW_KEYS = 256 };
+    int64_t dealt = (int64_t)plan->desc.kv_heads * plan->group_count / plan->desc.threads;
+    int64_t most = wh_min(g.heads, group->end - group->begin <= FEW_KEYS ? dealt : g.neighbours);
+    int heads = (int)wh_max(wh_min(most, WH_JOB_ROWS / group->rows), 1);
+    while (plan->desc.kv_heads % heads) heads--;
+    return heads;
+}
+
+/* Blocks of equal size. A large one is rounded up to a multiple of the micro-kernel's rows. */
+static void cut_group(const wh_plan *plan, wh_prefix_group *group, block_size size) {
+    group->blocks = 0;
+    group->block_heads = 1;
+    if (!group->rows) return;
+    int64_t rows = wh_ceil_div(group->rows, wh_ceil_div(group->rows, size.rows));
+    group->block_rows =
+        (int)(rows > WH_JOB_ROWS / 2 ? wh_round_up(rows, plan->kernels->block_rows) : rows);
+    group->blocks = (int)wh_ceil_div(group->rows, group->block_rows);
+    group->block_heads = heads_for(plan, group, size);
+}
+
+static int block_count(const wh_plan *plan, const wh_prefix_group *group) {
+    return group->blocks * (plan->desc.kv_heads / group->block_heads);
+}
+
+/* Cuts each group into blocks, and lowers *size to the largest of them. Returns their cost. */
+static double make_blocks(wh_plan *plan, block_size *size) {
+    block_size given = *size;
+    double cost = 0;
+    size->rows = size->heads = 1;
+    plan->block_count = 0;
+    for (int p = 0; p < plan->group_count; p++) {
+        wh_prefix_group *group = &plan->groups[p];
+        cut_group(plan, group, given);
+        group->first_block = plan->block_count;
+        plan->block_count += block_count(plan, group);
+        int alike = plan->desc.kv_heads / group->block_heads;
+        for (int i = 0; i < group->blocks; i++) {
+            wh_row_block block = block_of(plan, p, i);
+            cost += alike * key_cost(plan, &block) * (block.end - block.begin);
+            size->rows = (int)wh_max(size->rows, block.rows);
+            size->heads = (int)wh_max(size->heads, block.heads);
+        }
+    }
+    return cost;
+}
+
+/* Makes the blocks one step smaller. False if they are the smallest already. */
+static bool shrink(const wh_plan *plan, block_size *size) {
+    int run = plan->kernels->block_rows;
+    if (size->heads > 1) size->heads /= 2;
+    else if (size->rows > run) size->rows = (int)wh_max(size->rows * 3 / 4 / run, 1) * run;
+    else return false;
+    return true;
+}
+
+/* ---- Tasks and shares ---- */
+
+/* One walk over the blocks. It only counts tasks and shares until the plan has memory for them. */
 typedef struct divider {
     wh_plan *plan;
     double total, done;
@@ -50,11 +142,11 @@ static void open_share(divider *d) {
     d->share_end = left < 1.01 * d->share_cost ? INFINITY : d->share_end + d->share_cost;
 }
 
-static void add_task(divider *d, const wh_block *block, int64_t index, wh_range keys) {
+static void add_task(divider *d, const wh_row_block *block, int64_t index, wh_range keys) {
     wh_plan *plan = d->plan;
-    d->share_load += wh_key_cost(plan, block) * (keys.end - keys.begin);
-    const wh_party *party = &plan->parties[block->party];
-    bool whole = !party->is_prefix && party->parent < 0 && keys.begin == block->begin &&
+    d->share_load += key_cost(plan, block) * (keys.end - keys.begin);
+    const wh_prefix_group *group = &plan->groups[block->group];
+    bool whole = !group->is_prefix && group->parent < 0 && keys.begin == block->begin &&
                  keys.end == block->end;
     if (plan->tasks)
         plan->tasks[plan->task_count] =
@@ -66,9 +158,8 @@ static void add_task(divider *d, const wh_block *block, int64_t index, wh_range 
         (int)wh_max(plan->most_segments, (keys.end - keys.begin) / WH_SEGMENT + 2);
 }
 
-/* Adds a task for each of the fewest nodes below `node` that make up `wanted`. Both are segments.
- */
-static void add_nodes(divider *d, const wh_block *block, int64_t index, wh_range node,
+/* Covers segments `wanted` with the fewest tree nodes below `node`, and adds a task for each. */
+static void add_nodes(divider *d, const wh_row_block *block, int64_t index, wh_range node,
                       wh_range wanted) {
     if (node.begin >= wanted.end || node.end <= wanted.begin) return;
     if (node.begin >= wanted.begin && node.end <= wanted.end) {
@@ -91,14 +182,14 @@ static int cut_near(const divider *d, double key, double per_key) {
 }
 
 /* Adds a block's tasks, cutting it near each share's end. */
-static void add_tasks(divider *d, const wh_block *block, int64_t index) {
+static void add_tasks(divider *d, const wh_row_block *block, int64_t index) {
     wh_plan *plan = d->plan;
-    const wh_party *party = &plan->parties[block->party];
+    const wh_prefix_group *group = &plan->groups[block->group];
     wh_range own = {block->begin / WH_SEGMENT, (int)wh_ceil_div(block->end, WH_SEGMENT)};
-    /* The block's rows may see keys on either side of it, in other parties. */
-    wh_range root = {party->parent < 0 ? own.begin : 0,
-                     party->is_prefix ? WH_MAX_TOKENS / WH_SEGMENT : own.end};
-    double per_key = wh_key_cost(plan, block), start = d->done;
+    /* The block's rows may see keys on either side of it, in other groups. */
+    wh_range root = {group->parent < 0 ? own.begin : 0,
+                     group->is_prefix ? WH_MAX_TOKENS / WH_SEGMENT : own.end};
+    double per_key = key_cost(plan, block), start = d->done;
     d->done += per_key * (block->end - block->begin);
     while (d->share_end < d->done) {
         double key = block->begin + (d->share_end - start) / per_key;
@@ -122,17 +213,17 @@ static double walk(wh_plan *plan, double total) {
     plan->most_rows = plan->most_segments = plan->most_merged_rows = 0;
     divider d = {.plan = plan, .total = total};
     open_share(&d);
-    for (int p = 0; p < plan->party_count; p++) {
-        const wh_party *party = &plan->parties[p];
-        for (int i = 0; i < wh_blocks_of(plan, party); i++) {
-            int64_t index = party->first_block + i, partials = plan->partial_count;
-            wh_block block = wh_block_of(plan, p, i);
+    for (int p = 0; p < plan->group_count; p++) {
+        const wh_prefix_group *group = &plan->groups[p];
+        for (int i = 0; i < block_count(plan, group); i++) {
+            int64_t index = group->first_block + i, partials = plan->partial_count;
+            wh_row_block block = block_of(plan, p, i);
             block.first_task = plan->task_count;
             if (block.begin < block.end) add_tasks(&d, &block, index);
             else add_task(&d, &block, index, (wh_range){block.begin, block.end});
             block.tasks = (int)(plan->task_count - block.first_task);
             if (plan->blocks) plan->blocks[index] = block;
-            if (party->is_prefix || plan->partial_count == partials) continue;
+            if (group->is_prefix || plan->partial_count == partials) continue;
             if (plan->merges) plan->merges[plan->merge_count] = index;
             plan->merge_count++;
             plan->most_merged_rows = (int)wh_max(plan->most_merged_rows, block.heads * block.rows);
@@ -148,30 +239,64 @@ int wh_threads_for(const wh_plan *plan, double saving) {
 
 /* Smaller blocks cost more in all, but can be dealt out more evenly. Leaves the plan counted, and
  * returns its cost. */
-static double choose_grain(wh_plan *plan, wh_grain grain) {
+static double choose_block_size(wh_plan *plan, block_size size) {
     const double gain = 1.1; /* that is worth having */
-    double cost = plan->cost = wh_make_blocks(plan, &grain);
+    double cost = plan->cost = make_blocks(plan, &size);
     plan->threads = wh_threads_for(plan, cost);
     double best_time = walk(plan, cost);
     if (plan->threads == 1) return cost;
-    wh_grain coarsest = grain, best = grain;
+    block_size largest = size, best = size;
     bool is_best = true;
-    while (best_time > gain * cost / plan->threads && wh_refine(&grain)) {
-        cost = wh_make_blocks(plan, &grain);
+    while (best_time > gain * cost / plan->threads && shrink(plan, &size)) {
+        cost = make_blocks(plan, &size);
         double time = walk(plan, cost);
         is_best = time * gain < best_time;
-        if (is_best) best = grain, best_time = time;
+        if (is_best) best = size, best_time = time;
     }
     plan->threads = wh_threads_for(plan, plan->cost - best_time);
     if (is_best && plan->threads > 1) return cost;
-    cost = wh_make_blocks(plan, plan->threads > 1 ? &best : &coarsest);
+    cost = make_blocks(plan, plan->threads > 1 ? &best : &largest);
     walk(plan, cost);
     return cost;
 }
 
+/* ---- Memory ---- */
+
+/* Sized for f32, the widest type, since the types are known only when the plan is run. */
+void wh_take_scratch(const wh_plan *plan, wh_carver *c, wh_attend_job *job) {
+    const wh_attention_desc *desc = &plan->desc;
+    size_t rows = plan->most_rows, state_bytes = wh_state_floats(desc->value_dim) * sizeof(float);
+    size_t tile_bytes = wh_value_panel(WH_F32, (int)wh_max(desc->head_dim, desc->value_dim)).bytes;
+    job->queries = wh_take(c, rows, wh_operand_bytes(desc->head_dim, WH_F32));
+    job->query_codes = wh_take(c, rows, wh_operand_bytes(desc->head_dim, WH_F32));
+    job->factors = wh_take(c, rows, 2 * sizeof(wh_factors));
+    job->scores = wh_take(c, rows, WH_SCORE_STRIDE * sizeof(float));
+    job->states = wh_take(c, rows, state_bytes);
+    job->spare = wh_take(c, rows * (wh_tree_levels(plan->most_segments) - 1), state_bytes);
+    job->tile = wh_take(c, 1, tile_bytes);
+    job->gathered = wh_take(c, 1, tile_bytes);
+}
+
+static size_t lay_out(wh_plan *plan, char *memory) {
+    wh_carver c = {memory};
+    size_t state_bytes = wh_state_floats(plan->desc.value_dim) * sizeof(float);
+    plan->blocks = wh_take(&c, plan->block_count, sizeof *plan->blocks);
+    plan->tasks = wh_take(&c, plan->task_count, sizeof *plan->tasks);
+    plan->share_ends = wh_take(&c, plan->share_count, sizeof *plan->share_ends);
+    plan->merges = wh_take(&c, plan->merge_count, sizeof *plan->merges);
+    plan->partials = wh_take(&c, plan->partial_count, state_bytes);
+    plan->workers = wh_take(&c, wh_min(plan->threads, plan->share_count), plan->worker_bytes);
+    return c.bytes;
+}
+
 wh_status wh_divide_work(wh_plan *plan, int neighbours) {
-    double cost = choose_grain(plan, (wh_grain){WH_JOB_ROWS, plan->desc.kv_heads, neighbours});
-    WH_TRY(wh_allocate_work(plan));
+    double cost =
+        choose_block_size(plan, (block_size){WH_JOB_ROWS, plan->desc.kv_heads, neighbours});
+    wh_carver scratch = {0};
+    wh_take_scratch(plan, &scratch, &(wh_attend_job){0});
+    plan->worker_bytes = scratch.bytes;
+    WH_TRY(wh_buffer_reserve(&plan->work_memory, lay_out(plan, NULL), "the attention plan"));
+    lay_out(plan, plan->work_memory.data);
     walk(plan, cost);
     return WH_OK;
 }

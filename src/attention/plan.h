@@ -3,9 +3,9 @@
  * For one KV head, query rows are numbered through the batch: sequence by sequence, token by token,
  * and then by the heads that share the KV head.
  *
- *   A party is a run of rows and a range of keys that they all hold: a prefix that several
- *     sequences share, or the rest of one sequence.
- *   A block is some of a party's rows, for one KV head or, if they are few, for several.
+ *   A prefix group is a run of rows and a range of keys that they all hold: either a prefix that
+ *     several sequences share, or the rest of one sequence.
+ *   A block is some of a group's rows, for one KV head or, if they are few, for several.
  *   A task is a block against all its keys, or against one node of the segment tree.
  *   A share is a run of tasks, and is what a thread takes at a time. */
 #ifndef WH_ATTENTION_PLAN_H
@@ -23,24 +23,24 @@ typedef struct wh_member {
     int shared; /* leading keys read together with the member before; whole segments */
 } wh_member;
 
-typedef struct wh_party {
-    int member; /* the first */
+typedef struct wh_prefix_group {
+    int member; /* the first of its sequences, in plan->members */
     int first_row, rows;
     int begin, end; /* keys */
-    int parent;     /* the party that has the keys before `begin`, or -1 */
+    int parent;     /* the group that has the keys before `begin`, or -1 */
     bool is_prefix;
     int block_heads, block_rows;
     int blocks; /* for each KV head, last rows first */
     int64_t first_block;
-} wh_party;
+} wh_prefix_group;
 
-typedef struct wh_block {
-    int party, kv_head, heads;
+typedef struct wh_row_block {
+    int group, kv_head, heads;
     int first_row, rows; /* of each of those heads */
     int begin, end;      /* the keys that some row sees */
     int64_t first_task;
     int tasks;
-} wh_block;
+} wh_row_block;
 
 typedef struct wh_task {
     int64_t block;
@@ -49,45 +49,40 @@ typedef struct wh_task {
     int64_t partial;
 } wh_task;
 
-/* Byte offsets within one worker's scratch memory. */
-typedef struct wh_scratch {
-    size_t queries, query_codes, factors, scores, tile, gathered, states, spare, bytes;
-} wh_scratch;
-
 struct wh_plan {
     const wh_kernels *kernels; /* NULL until the plan is prepared */
     wh_attention_desc desc;    /* with its defaults filled in, and without its arrays */
-    int group;                 /* query heads for each KV head */
+    int heads_per_kv;          /* query heads for each KV head */
     int segment;               /* keys */
     int64_t total_queries, total_keys;
     int most_keys;
 
     wh_buffer batch_memory;
     wh_member *members; /* [batch] */
-    wh_party *parties;
-    int party_count;
+    wh_prefix_group *groups;
+    int group_count;
 
     double cost; /* on one thread, in multiply-adds */
     int threads; /* 1 where more would cost more than they save */
     int64_t block_count, task_count, share_count, merge_count, partial_count;
     int most_rows, most_segments; /* of any task */
     int most_merged_rows;
-    wh_scratch scratch;
+    size_t worker_bytes;
 
     wh_buffer work_memory;
-    wh_block *blocks;
+    wh_row_block *blocks;
     wh_task *tasks;
     int64_t *share_ends; /* tasks */
     int64_t *merges;     /* the blocks whose rows must be put together from several tasks */
     float *partials;
-    char *workers; /* [threads][scratch.bytes] */
+    char *workers; /* [threads][worker_bytes] */
 };
 
 typedef struct wh_range {
     int begin, end;
 } wh_range;
 
-/* The keys that some of a member's queries first to last see. It is empty if begin >= end. */
+/* The keys that any of the member's queries `first` to `last` sees. It is empty if begin >= end. */
 WH_ANY_DEVICE wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member, int first,
                                     int last) {
     int64_t offset = member->offset;
@@ -97,14 +92,14 @@ WH_ANY_DEVICE wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member
                       (int)wh_min(wh_max(end, 0), member->keys)};
 }
 
-/* The party's keys that some of its rows see, counting those from its first. */
-static inline wh_range wh_party_keys(const wh_plan *plan, const wh_party *party, int row,
+/* The group's keys that any of its rows `row` to row + rows - 1 sees. */
+static inline wh_range wh_group_keys(const wh_plan *plan, const wh_prefix_group *group, int row,
                                      int rows) {
-    wh_range seen = {0, party->end};
-    if (!party->is_prefix)
-        seen = wh_keys_seen(plan, &plan->members[party->member], row / plan->group,
-                            (row + rows - 1) / plan->group);
-    int begin = (int)wh_max(seen.begin, party->begin);
+    wh_range seen = {0, group->end};
+    if (!group->is_prefix)
+        seen = wh_keys_seen(plan, &plan->members[group->member], row / plan->heads_per_kv,
+                            (row + rows - 1) / plan->heads_per_kv);
+    int begin = (int)wh_max(seen.begin, group->begin);
     return (wh_range){begin, (int)wh_max(seen.end, begin)};
 }
 
@@ -113,22 +108,22 @@ static inline bool wh_merges_in_parallel(const wh_plan *plan) {
     return plan->partial_count * plan->desc.value_dim >= 32768;
 }
 
-/* Checks the head counts and widths, and fills in their defaults and the scale's. */
+/* prepare.c: checks the head counts and widths, and fills in their defaults and the scale's. */
 wh_status wh_resolve_heads(wh_attention_desc *desc);
 
-/* For a plan that is not on the heap. */
+/* prepare.c: frees what a plan holds, but not the plan. */
 void wh_plan_free_memory(wh_plan *plan);
 
-/* sharing.c: orders the members and forms the parties. source is NULL if nothing is shared. */
-void wh_form_parties(wh_plan *plan, const wh_source *source);
+/* sharing.c: orders the members and forms the groups. source is NULL if nothing is shared. */
+void wh_form_prefix_groups(wh_plan *plan, const wh_kv_source *source);
 
 /* sharing.c: checks that a run's pages are shared as the plan's were. */
-wh_status wh_check_sharing(const wh_plan *plan, const wh_source *source);
+wh_status wh_check_sharing(const wh_plan *plan, const wh_kv_source *source);
 
-/* work_memory.c: gives memory to a plan whose blocks, tasks and shares have been counted. */
-wh_status wh_allocate_work(wh_plan *plan);
+/* divide.c: points a job at its arrays in one worker's scratch memory. */
+void wh_take_scratch(const wh_plan *plan, wh_carver *c, wh_attend_job *job);
 
-/* divide.c: all the threads if they could save this cost and it is worth starting them, or 1. */
+/* divide.c: the call's thread count if `saving` is more than the cost of starting them, or 1. */
 int wh_threads_for(const wh_plan *plan, double saving);
 
 /* divide.c: makes the blocks, tasks and shares, and their memory. `neighbours` is what

@@ -2,11 +2,11 @@
 #include <float.h>
 #include <math.h>
 
-#include "attention/rows.h"
+#include "attention/call.h"
 #include "base/parallel.h"
 
 /* Writes a row's output and log-sum-exp. A sink joins the sum, and adds no value. */
-static void finish(const wh_call *call, const wh_place *p, float *state) {
+static void finish(const wh_attend_call *call, const wh_place *p, float *state) {
     const wh_extras *extras = &call->extras;
     double sum = state[WH_STATE_SUM], total = sum;
     if (extras->sinks || extras->lse) {
@@ -19,7 +19,7 @@ static void finish(const wh_call *call, const wh_place *p, float *state) {
         int64_t row = wh_row_index(call->plan, p);
         if (call->normalizers) {
             if (sum != 0 && wh_is_coarse(extras->lse[row]))
-                call->normalizers[row] = (wh_normalizer){state[WH_STATE_MAX], (float)log(total)};
+                call->normalizers[row] = (wh_softmax_norm){state[WH_STATE_MAX], (float)log(total)};
             return;
         }
         if (extras->lse) extras->lse[row] = (float)lse;
@@ -28,13 +28,13 @@ static void finish(const wh_call *call, const wh_place *p, float *state) {
                                 call->out.type);
 }
 
-static float *partial_of(const wh_call *call, const wh_task *task, int row) {
+static float *partial_of(const wh_attend_call *call, const wh_task *task, int row) {
     return call->plan->partials + (task->partial + row) * wh_state_floats(call->head.value_dim);
 }
 
-static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
+static void run_task(const wh_attend_call *call, const wh_task *task, char *scratch) {
     const wh_plan *plan = call->plan;
-    const wh_block *block = &plan->blocks[task->block];
+    const wh_row_block *block = &plan->blocks[task->block];
     wh_place places[WH_JOB_ROWS];
     wh_row rows[WH_JOB_ROWS];
     bool whole = task->partial < 0;
@@ -47,20 +47,10 @@ static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
             rows[count].out = whole ? wh_row_in(&call->out, &p) : NULL;
         }
     }
-    wh_job job = {
-        .head = &call->head,
-        .rows = rows,
-        .row_count = count,
-        .head_rows = block->rows,
-        .queries = scratch + plan->scratch.queries,
-        .query_codes = scratch + plan->scratch.query_codes,
-        .factors = (wh_factors *)(scratch + plan->scratch.factors),
-        .scores = (float *)(scratch + plan->scratch.scores),
-        .tile = scratch + plan->scratch.tile,
-        .gathered = scratch + plan->scratch.gathered,
-        .spare = (float *)(scratch + plan->scratch.spare),
-        .states = whole ? (float *)(scratch + plan->scratch.states) : partial_of(call, task, 0),
-    };
+    wh_attend_job job = {
+        .head = &call->head, .rows = rows, .row_count = count, .head_rows = block->rows};
+    wh_take_scratch(plan, &(wh_carver){scratch}, &job);
+    if (!whole) job.states = partial_of(call, task, 0);
     const wh_member *first = wh_place_of(plan, block, 0).member;
     if (task->begin < task->end)
         wh_source_tiles(&call->source, first->sequence, first->earlier_keys, block->kv_head,
@@ -71,28 +61,28 @@ static void run_task(const wh_call *call, const wh_task *task, char *scratch) {
 }
 
 static void run_share(void *context, int64_t share, int worker) {
-    const wh_call *call = context;
+    const wh_attend_call *call = context;
     const wh_plan *plan = call->plan;
     for (int64_t t = share ? plan->share_ends[share - 1] : 0; t < plan->share_ends[share]; t++)
-        run_task(call, &plan->tasks[t], plan->workers + worker * plan->scratch.bytes);
+        run_task(call, &plan->tasks[t], plan->workers + worker * plan->worker_bytes);
 }
 
-/* Folds nodes of the segment tree that arrive from right to left. Two neighbours are folded once
- * the next node is known to be a more distant relative. */
-typedef struct folder {
+/* A stack of segment-tree nodes, which arrive from right to left. The top two are folded as soon as
+ * the tree joins them to each other before it joins either to the next node. */
+typedef struct fold_stack {
     int count;
     int segments[32]; /* each node's first */
     float *states[32];
-} folder;
+} fold_stack;
 
-static void fold_top(const wh_call *call, folder *f) {
+static void fold_top(const wh_attend_call *call, fold_stack *f) {
     int top = --f->count;
     call->plan->kernels->fold(&call->head, f->states[top], f->states[top - 1]);
     f->states[top - 1] = f->states[top];
     f->segments[top - 1] = f->segments[top];
 }
 
-static void add_node(const wh_call *call, folder *f, int segment, float *state) {
+static void add_node(const wh_attend_call *call, fold_stack *f, int segment, float *state) {
     if (state[WH_STATE_SUM] == 0 && f->count) return;
     for (int top; (top = f->count - 1) > 0 &&
                   wh_tree_joins(f->segments[top - 1], f->segments[top], segment);)
@@ -101,14 +91,23 @@ static void add_node(const wh_call *call, folder *f, int segment, float *state) 
     f->states[f->count++] = state;
 }
 
+/* The group's block that holds a row, which counts from the batch's first. */
+static const wh_row_block *block_holding(const wh_plan *plan, int group_index, int kv_head,
+                                         int row) {
+    const wh_prefix_group *group = &plan->groups[group_index];
+    int from_last = group->blocks - 1 - (row - group->first_row) / group->block_rows;
+    return &plan->blocks[group->first_block +
+                         (int64_t)(kv_head / group->block_heads) * group->blocks + from_last];
+}
+
 /* The state of a row over its own block's keys and those of every prefix before it. */
-static float *merge_row(const wh_call *call, const wh_block *block, int index) {
+static float *merge_row(const wh_attend_call *call, const wh_row_block *block, int index) {
     const wh_plan *plan = call->plan;
     int kv_head = block->kv_head + index / block->rows,
         row = block->first_row + index % block->rows;
-    folder f = {0};
-    for (int p = block->party; p >= 0; p = plan->parties[p].parent) {
-        block = wh_block_holding(plan, p, kv_head, row);
+    fold_stack f = {0};
+    for (int p = block->group; p >= 0; p = plan->groups[p].parent) {
+        block = block_holding(plan, p, kv_head, row);
         index = (kv_head - block->kv_head) * block->rows + row - block->first_row;
         for (int t = block->tasks - 1; t >= 0; t--) {
             const wh_task *task = &plan->tasks[block->first_task + t];
@@ -127,11 +126,11 @@ static int merge_rows(const wh_plan *plan) {
 
 static void run_merge(void *context, int64_t index, int worker) {
     (void)worker;
-    const wh_call *call = context;
+    const wh_attend_call *call = context;
     const wh_plan *plan = call->plan;
     int count = merge_rows(plan);
     int64_t runs = wh_ceil_div(plan->most_merged_rows, count);
-    const wh_block *block = &plan->blocks[plan->merges[index / runs]];
+    const wh_row_block *block = &plan->blocks[plan->merges[index / runs]];
     int first = (int)(index % runs) * count;
     for (int row = first; row < first + count && row < block->heads * block->rows; row++) {
         wh_place p = wh_place_of(plan, block, row);
@@ -139,7 +138,7 @@ static void run_merge(void *context, int64_t index, int worker) {
     }
 }
 
-void wh_run_call(wh_call *call) {
+void wh_run_call(wh_attend_call *call) {
     const wh_plan *plan = call->plan;
     wh_parallel_for(plan->threads, plan->share_count, run_share, call);
     wh_parallel_for(wh_merges_in_parallel(plan) ? plan->threads : 1,
@@ -149,9 +148,18 @@ void wh_run_call(wh_call *call) {
 
 wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,
                       const wh_extras *extras) {
-    wh_call call;
+    wh_attend_call call;
     WH_TRY(wh_call_of(plan, q, kv, out, extras, &call));
     if (plan->desc.device) return plan->desc.device->run(plan->desc.device, &call);
     wh_run_call(&call);
     return WH_OK;
+}
+
+wh_status wh_attention(const wh_attention_desc *desc, const wh_tensor *q, const wh_kv *kv,
+                       const wh_tensor *out, const wh_extras *extras) {
+    wh_plan plan = {0};
+    wh_status status = wh_plan_prepare(&plan, desc, kv);
+    if (status == WH_OK) status = wh_plan_run(&plan, q, kv, out, extras);
+    wh_plan_free_memory(&plan);
+    return status;
 }

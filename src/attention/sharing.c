@@ -11,14 +11,14 @@ enum { MOST_NESTING = 6 };
 
 typedef struct sharer {
     const wh_plan *plan;
-    const wh_source *source;
+    const wh_kv_source *source;
 } sharer;
 
 /* A member's table, and how many of its leading pages it could share. */
 static const int32_t *offered_pages(const sharer *s, const wh_member *member, int64_t *pages) {
     const int32_t *table = wh_source_table(s->source, member->sequence, pages);
     wh_range seen = wh_keys_seen(s->plan, member, 0, member->queries - 1);
-    int rows = member->queries * s->plan->group;
+    int rows = member->queries * s->plan->heads_per_kv;
     bool suits = seen.begin == 0 && rows > 0 && rows <= MOST_SHARING_ROWS;
     *pages = suits ? wh_min(*pages, seen.end) / s->source->page_tokens : 0;
     return table;
@@ -42,7 +42,7 @@ static int by_pages(const void *a, const void *b, void *context) {
     return order;
 }
 
-static void find_shared(wh_plan *plan, const wh_source *source) {
+static void find_shared(wh_plan *plan, const wh_kv_source *source) {
     sharer s = {plan, source};
     wh_member *members = plan->members;
     qsort_r(members, plan->desc.batch, sizeof *members, by_pages, &s);
@@ -53,7 +53,7 @@ static void find_shared(wh_plan *plan, const wh_source *source) {
     }
 }
 
-/* Forms the parties of members first to last, whose keys before `begin` are the parent's. */
+/* Forms the groups of members first to last, whose keys before `begin` are the parent's. */
 static void form(wh_plan *plan, int first, int last, int begin, int parent, int nesting) {
     const wh_member *members = plan->members;
     int end = members[first].keys;
@@ -61,15 +61,16 @@ static void form(wh_plan *plan, int first, int last, int begin, int parent, int 
     bool may_nest = nesting < MOST_NESTING;
     if (first < last && !may_nest) end = begin;
     if (first == last || end > begin) {
-        int end_row = members[last].first_row + members[last].queries * plan->group;
-        plan->parties[plan->party_count] = (wh_party){.member = first,
-                                                      .first_row = members[first].first_row,
-                                                      .rows = end_row - members[first].first_row,
-                                                      .begin = begin,
-                                                      .end = end,
-                                                      .parent = parent,
-                                                      .is_prefix = first < last};
-        parent = plan->party_count++;
+        int end_row = members[last].first_row + members[last].queries * plan->heads_per_kv;
+        plan->groups[plan->group_count] =
+            (wh_prefix_group){.member = first,
+                              .first_row = members[first].first_row,
+                              .rows = end_row - members[first].first_row,
+                              .begin = begin,
+                              .end = end,
+                              .parent = parent,
+                              .is_prefix = first < last};
+        parent = plan->group_count++;
     }
     for (int m = first, start = first; first < last && m <= last; m++) {
         if (may_nest && m < last && members[m + 1].shared > end) continue;
@@ -78,17 +79,17 @@ static void form(wh_plan *plan, int first, int last, int begin, int parent, int 
     }
 }
 
-void wh_form_parties(wh_plan *plan, const wh_source *source) {
+void wh_form_prefix_groups(wh_plan *plan, const wh_kv_source *source) {
     if (source && plan->desc.batch > 1 && plan->most_keys >= plan->segment)
         find_shared(plan, source);
     for (int m = 0, rows = 0; m < plan->desc.batch; m++) {
         plan->members[m].first_row = rows;
-        rows += plan->members[m].queries * plan->group;
+        rows += plan->members[m].queries * plan->heads_per_kv;
     }
     form(plan, 0, plan->desc.batch - 1, 0, -1, 0);
 }
 
-wh_status wh_check_sharing(const wh_plan *plan, const wh_source *source) {
+wh_status wh_check_sharing(const wh_plan *plan, const wh_kv_source *source) {
     sharer s = {plan, source};
     for (int m = 1, order; m < plan->desc.batch; m++) {
         const wh_member *a = &plan->members[m - 1], *b = &plan->members[m];

@@ -14,7 +14,7 @@ wh_status wh_check_kv_shape(const wh_attention_desc *desc, const wh_kv_shape *sh
                    desc->head_dim, desc->value_dim);
 }
 
-static wh_status bind_rows(wh_source *source, const wh_tensor *k, const wh_tensor *v,
+static wh_status bind_rows(wh_kv_source *source, const wh_tensor *k, const wh_tensor *v,
                            const wh_attention_desc *desc, int64_t tokens) {
     WH_TRY(wh_view_of("k", k, tokens, desc->kv_heads, desc->head_dim, &source->k));
     bool has_default = !v->token_stride || !v->head_stride;
@@ -30,7 +30,7 @@ static wh_status bind_rows(wh_source *source, const wh_tensor *k, const wh_tenso
     return WH_OK;
 }
 
-static wh_status bind_row_pages(wh_source *source, const wh_attention_desc *desc) {
+static wh_status bind_row_pages(wh_kv_source *source, const wh_attention_desc *desc) {
     enum { MAX_PAGE_TOKENS = 1 << 16 };
     const wh_row_pages *row_pages = source->kv->row_pages;
     WH_REQUIRE(row_pages->tables);
@@ -48,7 +48,7 @@ static wh_status bind_row_pages(wh_source *source, const wh_attention_desc *desc
     return WH_OK;
 }
 
-static wh_status bind_panels(wh_source *source, const wh_attention_desc *desc) {
+static wh_status bind_panels(wh_kv_source *source, const wh_attention_desc *desc) {
     const wh_kv *kv = source->kv;
     if (kv->pages) {
         WH_TRY(wh_paged_of_pages(kv->pages, &source->paged));
@@ -70,17 +70,17 @@ static wh_status bind_panels(wh_source *source, const wh_attention_desc *desc) {
 }
 
 wh_status wh_source_of(const wh_kv *kv, const wh_attention_desc *desc, int64_t total_keys,
-                       wh_source *source) {
+                       wh_kv_source *source) {
     if ((kv->k.data || kv->v.data) + !!kv->sequences + !!kv->pages + !!kv->row_pages > 1)
         return WH_FAIL(WH_INVALID,
                        "kv must give only one of tensors, sequences, pages and row_pages");
-    *source = (wh_source){.kv = kv, .threads = desc->threads};
+    *source = (wh_kv_source){.kv = kv, .threads = desc->threads};
     if (kv->sequences || kv->pages) return bind_panels(source, desc);
     if (kv->row_pages) return bind_row_pages(source, desc);
     return bind_rows(source, &kv->k, &kv->v, desc, total_keys);
 }
 
-int wh_source_neighbours(const wh_source *source) {
+int wh_source_neighbours(const wh_kv_source *source) {
     /* Tokens further apart than that crowd into too few of the cache's sets to be read ahead. */
     enum { RUN_BYTES = 4096, FURTHEST = 8192 };
     const wh_view *k = &source->k;
@@ -89,7 +89,7 @@ int wh_source_neighbours(const wh_source *source) {
                                                       : 1;
 }
 
-wh_status wh_source_check(const wh_source *source, int sequence, int keys, int begin, int end) {
+wh_status wh_source_check(const wh_kv_source *source, int sequence, int keys, int begin, int end) {
     const wh_kv *kv = source->kv;
     if (source->tables)
         return wh_check_page_table(source->tables, source->page_tokens, source->page_count,
@@ -108,7 +108,7 @@ wh_status wh_source_check(const wh_source *source, int sequence, int keys, int b
     return WH_OK;
 }
 
-const int32_t *wh_source_table(const wh_source *source, int sequence, int64_t *tokens) {
+const int32_t *wh_source_table(const wh_kv_source *source, int sequence, int64_t *tokens) {
     if (source->tables) {
         const wh_page_table *table = &source->tables[sequence];
         *tokens = table->pages ? wh_max(table->count, 0) * source->page_tokens : 0;
@@ -120,7 +120,7 @@ const int32_t *wh_source_table(const wh_source *source, int sequence, int64_t *t
     return source->paged.table(&source->paged, sequence);
 }
 
-static wh_tiles rows_of(const wh_source *source, const wh_view *view, int sequence,
+static wh_tiles rows_of(const wh_kv_source *source, const wh_view *view, int sequence,
                         int64_t earlier_keys, int kv_head) {
     if (!source->tables)
         return (wh_tiles){.data = wh_view_row(view, sequence, earlier_keys, 0, kv_head),
@@ -134,7 +134,7 @@ static wh_tiles rows_of(const wh_source *source, const wh_view *view, int sequen
                       .token_stride = view->token_stride};
 }
 
-void wh_source_tiles(const wh_source *source, int sequence, int64_t earlier_keys, int kv_head,
+void wh_source_tiles(const wh_kv_source *source, int sequence, int64_t earlier_keys, int kv_head,
                      wh_tiles *keys, wh_tiles *values) {
     if (source->paged.table) {
         wh_paged_tiles(&source->paged, sequence, kv_head, keys, values);

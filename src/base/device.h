@@ -5,7 +5,7 @@
 #include "base/error.h"
 
 struct wh_attention_desc;
-struct wh_call;
+struct wh_attend_call;
 struct wh_kv_shape;
 struct wh_paged;
 struct wh_write;
@@ -17,7 +17,7 @@ struct wh_device {
                           int *segment);
     wh_status (*check_shape)(const struct wh_kv_shape *shape);
 
-    wh_status (*run)(wh_device *device, const struct wh_call *call);
+    wh_status (*run)(wh_device *device, const struct wh_attend_call *call);
 
     wh_status (*allocate)(wh_device *device, size_t bytes, char **data);
     void (*release)(wh_device *device, char *data);

@@ -31,12 +31,23 @@ static inline size_t wh_size_add(size_t a, size_t b) {
     return __builtin_add_overflow(a, b, &sum) ? SIZE_MAX : sum;
 }
 
-/* For laying arrays out in one buffer: the offset of the next, which starts on a line of its own.
- */
+/* Adds an array to *total bytes, and returns its offset. Each array starts on a cache line. */
 static inline size_t wh_carve(size_t *total, size_t count, size_t size) {
     size_t offset = *total;
     *total = wh_size_add(offset, wh_size_mul(wh_size_mul(count, size) / WH_LINE + 1, WH_LINE));
     return offset;
+}
+
+/* Lays arrays out in one buffer. Take them once with no memory, to count its bytes, and again with
+ * the buffer, to get their addresses. */
+typedef struct wh_carver {
+    char *memory;
+    size_t bytes;
+} wh_carver;
+
+static inline void *wh_take(wh_carver *c, size_t count, size_t size) {
+    size_t offset = wh_carve(&c->bytes, count, size);
+    return c->memory ? c->memory + offset : NULL;
 }
 
 static inline bool wh_is_float(wh_type type) { return type >= WH_F32 && type <= WH_BF16; }

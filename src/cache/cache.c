@@ -14,7 +14,7 @@ static wh_status create_pools(wh_cache *cache, const wh_cache_desc *desc) {
     cache->pools = wh_calloc(geometry->group_count, sizeof *cache->pools, "a cache");
     if (!cache->pools) return WH_NO_MEMORY;
     for (int g = 0; g < geometry->group_count; g++) {
-        const wh_group *group = &geometry->groups[g];
+        const wh_layer_group *group = &geometry->groups[g];
         int64_t room =
             group->window && desc->max_window_tokens ? desc->max_window_tokens : desc->max_tokens;
         WH_TRY(wh_check_range("max_tokens", room, 1, most));

@@ -27,7 +27,7 @@ typedef struct wh_table {
 struct wh_sequence {
     wh_link link;
     wh_cache *cache;
-    wh_node *node;        /* the last that an insert or a find reached; NULL if none */
+    wh_trie_node *node;   /* the last that an insert or a find reached; NULL if none */
     uint64_t last_append; /* finds a sequence that stands twice in a batch */
     int reach;            /* the greatest of the lengths */
     int32_t *lengths;     /* [layers] */
@@ -52,7 +52,7 @@ wh_status wh_sequence_grow_tables(wh_sequence *sequence, int64_t length);
 wh_status wh_sequence_begin(wh_cache *cache, int length, wh_sequence **sequence);
 
 /* Makes `node`, which the caller holds for it, the sequence's last. It may be NULL. */
-void wh_sequence_set_node(wh_sequence *sequence, wh_node *node);
+void wh_sequence_set_node(wh_sequence *sequence, wh_trie_node *node);
 
 /* Fills a table's entries begin to end - 1 with free pages, of which the pool must have enough. */
 void wh_table_take(wh_table *table, wh_pool *pool, int begin, int end);

@@ -11,11 +11,11 @@ static wh_status add_layer(const wh_cache_desc *desc, int index, wh_geometry *ge
     WH_TRY(wh_check_range("window", window, 0, WH_MAX_TOKENS));
     WH_TRY(wh_page_layout_of(desc->shapes ? &desc->shapes[index] : &desc->shape, &layer->layout));
 
-    wh_group *group = geometry->groups;
+    wh_layer_group *group = geometry->groups;
     while (layer->group < geometry->group_count && group->window != window) layer->group++, group++;
     if (layer->group == geometry->group_count) {
         int64_t back = window ? (int64_t)window - 1 + desc->max_rewind : WH_MAX_TOKENS;
-        *group = (wh_group){.window = window, .back_pages = wh_pages_for(back)};
+        *group = (wh_layer_group){.window = window, .back_pages = wh_pages_for(back)};
         geometry->group_count++;
     }
     layer->offset = group->page_bytes;
@@ -61,7 +61,7 @@ static wh_status measure(const wh_geometry *geometry, int length, int step_token
     WH_TRY(wh_check_range("step_tokens", step_tokens, 1, WH_MAX_TOKENS));
     wh_cache_size sum = {0};
     for (int g = 0; g < geometry->group_count; g++) {
-        const wh_group *group = &geometry->groups[g];
+        const wh_layer_group *group = &geometry->groups[g];
         size_t token_bytes = group->page_bytes / WH_PAGE_TOKENS;
         int64_t seen = group->window ? wh_min(length, group->window) : length;
         int64_t pages = wh_min(wh_pages_for(length), wh_peak_pages(group, step_tokens));

@@ -7,11 +7,11 @@
 enum { WH_MAX_LAYERS = 4096 };
 
 /* The layers with one window. They give pages back together, so one page spans them all. */
-typedef struct wh_group {
+typedef struct wh_layer_group {
     int window;     /* 0: none */
     int back_pages; /* those kept before the page that the next token goes into */
     int64_t page_bytes;
-} wh_group;
+} wh_layer_group;
 
 typedef struct wh_cache_layer {
     wh_page_layout layout;
@@ -22,7 +22,7 @@ typedef struct wh_cache_layer {
 typedef struct wh_geometry {
     int layer_count, group_count;
     wh_cache_layer *layers;
-    wh_group *groups;
+    wh_layer_group *groups;
 } wh_geometry;
 
 /* The caller frees the geometry, even after a failure. */
@@ -33,12 +33,12 @@ static inline int wh_pages_for(int64_t tokens) { return (int)wh_ceil_div(tokens,
 
 /* The first page that a sequence keeps when it appends at this length. It moves only at page
  * edges, so whatever a sequence holds is enough for a prefix hit on its last whole page. */
-static inline int wh_first_kept_page(const wh_group *group, int length) {
+static inline int wh_first_kept_page(const wh_layer_group *group, int length) {
     return (int)wh_max(0, length / WH_PAGE_TOKENS - group->back_pages);
 }
 
 /* The most pages that a sequence holds in a step, which may start from a page's last slot. */
-static inline int64_t wh_peak_pages(const wh_group *group, int64_t step_tokens) {
+static inline int64_t wh_peak_pages(const wh_layer_group *group, int64_t step_tokens) {
     return group->back_pages + wh_pages_for(WH_PAGE_TOKENS - 1 + step_tokens);
 }
 

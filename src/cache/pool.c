@@ -82,7 +82,7 @@ void wh_pool_drop(wh_pool *pool, int32_t page) {
     }
 }
 
-int32_t wh_pool_index(wh_pool *pool, int32_t page, wh_node *node) {
+int32_t wh_pool_index(wh_pool *pool, int32_t page, wh_trie_node *node) {
     int32_t *indexed = &node->pages[pool->group];
     if (*indexed != WH_NO_PAGE) {
         wh_pool_hold(pool, *indexed);

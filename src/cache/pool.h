@@ -8,8 +8,8 @@
 
 /* Live with holders, cached with only a node, and otherwise free. */
 typedef struct wh_page {
-    wh_link link;  /* in the pool's cached list */
-    wh_node *node; /* NULL unless it is indexed */
+    wh_link link;       /* in the pool's cached list */
+    wh_trie_node *node; /* NULL unless it is indexed */
     int32_t holders;
 } wh_page;
 
@@ -52,7 +52,7 @@ void wh_pool_drop(wh_pool *pool, int32_t page);
 
 /* Offers a held page to a node. Returns what the caller holds now, which is the node's page if it
  * had one already. */
-int32_t wh_pool_index(wh_pool *pool, int32_t page, wh_node *node);
+int32_t wh_pool_index(wh_pool *pool, int32_t page, wh_trie_node *node);
 void wh_pool_clear_index(wh_pool *pool);
 
 #endif

@@ -13,14 +13,14 @@ static wh_status check_prompt(const wh_prompt *prompt, int max_count) {
 
 static const void *salt_of(const wh_prompt *prompt) { return prompt->salt ? prompt->salt : ""; }
 
-static const int32_t *key_after(const wh_node *node, const wh_prompt *prompt) {
+static const int32_t *key_after(const wh_trie_node *node, const wh_prompt *prompt) {
     return prompt->tokens + node->depth * WH_PAGE_TOKENS;
 }
 
 /* Moves the caller's hold from *node down to the prompt's last whole page, or else drops it. */
-static wh_status descend(wh_trie *trie, const wh_prompt *prompt, wh_node **node) {
+static wh_status descend(wh_trie *trie, const wh_prompt *prompt, wh_trie_node **node) {
     while ((*node)->depth < prompt->count / WH_PAGE_TOKENS) {
-        wh_node *parent = *node;
+        wh_trie_node *parent = *node;
         wh_status status = wh_trie_enter(trie, parent, key_after(parent, prompt), KEY_BYTES, node);
         wh_trie_drop(trie, parent);
         WH_TRY(status);
@@ -28,7 +28,7 @@ static wh_status descend(wh_trie *trie, const wh_prompt *prompt, wh_node **node)
     return WH_OK;
 }
 
-static void index_pages(wh_sequence *sequence, wh_node *node) {
+static void index_pages(wh_sequence *sequence, wh_trie_node *node) {
     int number = node->depth - 1;
     for (int g = 0; g < sequence->cache->geometry.group_count; g++) {
         wh_table *table = &sequence->tables[g];
@@ -42,7 +42,7 @@ wh_status wh_prefix_insert(wh_sequence *sequence, const wh_prompt *prompt) {
     WH_REQUIRE(sequence);
     WH_TRY(check_prompt(prompt, wh_sequence_length(sequence)));
     wh_trie *trie = &sequence->cache->trie;
-    wh_node *last;
+    wh_trie_node *last;
     WH_TRY(wh_trie_enter(trie, NULL, salt_of(prompt), prompt->salt_bytes, &last));
     if (sequence->node && sequence->node->root == last) {
         wh_trie_drop(trie, last);
@@ -51,14 +51,14 @@ wh_status wh_prefix_insert(wh_sequence *sequence, const wh_prompt *prompt) {
     int known = last->depth;
     WH_TRY(descend(trie, prompt, &last));
 
-    for (wh_node *node = last; node->depth > known; node = node->parent)
+    for (wh_trie_node *node = last; node->depth > known; node = node->parent)
         index_pages(sequence, node);
     wh_sequence_set_node(sequence, last);
     return WH_OK;
 }
 
 typedef struct hit {
-    wh_node *node; /* that of its last page */
+    wh_trie_node *node; /* that of its last page */
     int length;
 } hit;
 
@@ -66,7 +66,7 @@ typedef struct hit {
 static hit longest_hit(const wh_cache *cache, const wh_prompt *prompt) {
     hit best = {0};
     int64_t min_length = 0;
-    wh_node *node = wh_trie_find(&cache->trie, NULL, salt_of(prompt), prompt->salt_bytes);
+    wh_trie_node *node = wh_trie_find(&cache->trie, NULL, salt_of(prompt), prompt->salt_bytes);
     while (node && node->depth < prompt->count / WH_PAGE_TOKENS) {
         node = wh_trie_find(&cache->trie, node, key_after(node, prompt), KEY_BYTES);
         if (!node) break;
@@ -92,7 +92,7 @@ wh_status wh_prefix_find(wh_cache *cache, const wh_prompt *prompt, wh_sequence *
     for (int g = 0; g < cache->geometry.group_count; g++) {
         wh_table *table = &(*sequence)->tables[g];
         table->first = wh_first_kept_page(&cache->geometry.groups[g], found.length);
-        for (const wh_node *node = found.node; node->depth > table->first; node = node->parent)
+        for (const wh_trie_node *node = found.node; node->depth > table->first; node = node->parent)
             table->pages[node->depth - 1] = wh_pool_hold(&cache->pools[g], node->pages[g]);
     }
     bool whole = found.length % WH_PAGE_TOKENS == 0;

@@ -15,7 +15,7 @@ static int64_t pages_held_alone(const wh_sequence *sequence, int group) {
 static int64_t pages_to_take(const wh_sequence *sequence, int group, int length, int step_tokens) {
     if (length == 0) return -pages_held_alone(sequence, group);
     const wh_pool *pool = &sequence->cache->pools[group];
-    const wh_group *shape = &sequence->cache->geometry.groups[group];
+    const wh_layer_group *shape = &sequence->cache->geometry.groups[group];
     const wh_table *table = &sequence->tables[group];
     int end = wh_pages_for(sequence->reach);
     bool copies =

@@ -75,7 +75,7 @@ wh_status wh_sequence_fork(wh_sequence *parent, wh_sequence **sequence) {
     return WH_OK;
 }
 
-void wh_sequence_set_node(wh_sequence *sequence, wh_node *node) {
+void wh_sequence_set_node(wh_sequence *sequence, wh_trie_node *node) {
     wh_trie_drop(&sequence->cache->trie, sequence->node);
     sequence->node = node;
 }
@@ -90,7 +90,7 @@ static void cut(wh_sequence *sequence, int length) {
             wh_pool_drop(&cache->pools[g], table->pages[i]);
         if (length == 0) table->first = table->taken = 0;
     }
-    wh_node *node = length ? sequence->node : NULL;
+    wh_trie_node *node = length ? sequence->node : NULL;
     while (node && node->depth > length / WH_PAGE_TOKENS) node = node->parent;
     wh_sequence_set_node(sequence, wh_trie_hold(node));
     set_length(sequence, length);

@@ -1,17 +1,17 @@
 /* Fits a call to one of the attend kernels, or says why none takes it. */
-#include "cuda/choose.h"
+#include "cuda/gpu.h"
 
 static wh_status lacks(const char *what) {
     return WH_FAIL(WH_UNSUPPORTED, "%s is not implemented on a GPU", what);
 }
 
 /* The narrowest that fits. */
-static wh_status find_kernel(bool is_coded, bool for_hopper, int head_dim, int value_dim,
+static wh_status find_kernel(bool is_quantized, bool for_hopper, int head_dim, int value_dim,
                              const wh_attend_kernel **found) {
     for (const wh_attend_kernel *k = wh_attend_kernels; k->rows; k++) {
         *found = k;
-        if (k->is_coded == is_coded && k->for_hopper == for_hopper && k->key_width >= head_dim &&
-            k->value_width >= value_dim)
+        if (k->is_quantized == is_quantized && k->for_hopper == for_hopper &&
+            k->key_width >= head_dim && k->value_width >= value_dim)
             return WH_OK;
     }
     return WH_FAIL(WH_UNSUPPORTED,
@@ -43,7 +43,7 @@ wh_status wh_gpu_describe(const wh_device *device, const wh_attention_desc *desc
     return WH_OK;
 }
 
-static bool values_are_keys(const wh_call *call) {
+static bool values_are_keys(const wh_attend_call *call) {
     const wh_view *k = &call->source.k, *v = &call->source.v;
     if (call->source.paged.table) return call->source.latent;
     return k->data == v->data && k->type == v->type && k->packed == v->packed &&
@@ -51,7 +51,7 @@ static bool values_are_keys(const wh_call *call) {
            k->head_stride == v->head_stride && call->head.value_dim <= call->head.head_dim;
 }
 
-wh_status wh_choose_kernel(const wh_gpu *gpu, const wh_call *call,
+wh_status wh_choose_kernel(const wh_gpu *gpu, const wh_attend_call *call,
                            const wh_attend_kernel **kernel) {
     wh_type type = call->q.type, stored = call->source.keys.type;
     if (call->extras.mask.data) return lacks("a mask");

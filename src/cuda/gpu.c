@@ -1,10 +1,8 @@
-/* Opens a GPU, and looks after its memory. */
+/* What every call on a GPU needs: its context, checks of pointers, and launching kernels. */
 #include "cuda/gpu.h"
 
-#include <dlfcn.h>
-#include <stdlib.h>
-
-#include "writehead/cuda.h"
+#include <stdio.h>
+#include <string.h>
 
 wh_status wh_cuda_status(cudaError_t error, const char *what) {
     if (error == cudaSuccess) return WH_OK;
@@ -55,130 +53,71 @@ wh_status wh_gpu_check_memory(const wh_gpu *gpu, const char *name, const void *d
     return status;
 }
 
-static wh_status allocate(wh_device *device, size_t bytes, char **data) {
-    void *previous;
-    WH_TRY(wh_gpu_enter(wh_gpu_of(device), &previous));
-    wh_status status = wh_cuda_status(cudaMalloc((void **)data, bytes), "allocate");
-    wh_gpu_leave(wh_gpu_of(device), previous);
-    if (status != WH_OK)
-        wh_set_error("%zu bytes for the cache's pages: %s", bytes, wh_last_error());
-    return status;
+wh_status wh_gpu_make_lists(wh_gpu *gpu, size_t bytes, char **lists) {
+    WH_TRY(wh_buffer_reserve(&gpu->lists, bytes, "a GPU's lists"));
+    *lists = memset(gpu->lists.data, 0, bytes);
+    return WH_OK;
 }
 
-static void release(wh_device *device, char *data) {
-    void *previous;
-    if (!data || wh_gpu_enter(wh_gpu_of(device), &previous) != WH_OK) return;
-    cudaFree(data); /* which waits for the work that uses it */
-    wh_gpu_leave(wh_gpu_of(device), previous);
+/* Hopper's kernels may start while the one before still runs, and wait for it themselves. */
+wh_status wh_launch_kernel(const wh_launch *launch, const char *name, const void *kernel,
+                           wh_grid grid, void *argument) {
+    enum { MOST_BLOCKS = 1 << 20 };
+    if (grid.blocks == 0) return WH_OK;
+    cudaLaunchAttribute early = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                 .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchConfig_t config = {.gridDim = {(unsigned)wh_min(grid.blocks, MOST_BLOCKS), 1, 1},
+                                 .blockDim = {grid.threads, 1, 1},
+                                 .dynamicSmemBytes = grid.shared_bytes,
+                                 .stream = launch->gpu->stream,
+                                 .attrs = &early,
+                                 .numAttrs = launch->gpu->runs_hopper_code};
+    cudaError_t error = cudaLaunchKernelExC(&config, kernel, &argument);
+    if (error == cudaSuccess) return WH_OK;
+    char what[64];
+    snprintf(what, sizeof what, "launch the %s kernel", name);
+    return wh_cuda_status(error, what);
 }
 
-static wh_status find(int ordinal) {
-    int count = 0;
-    cudaError_t error = cudaGetDeviceCount(&count);
-    if (error == cudaErrorInsufficientDriver)
-        return WH_FAIL(WH_DEVICE,
-                       "there is no NVIDIA driver, or it is older than CUDA %d.%d, which writehead "
-                       "was built with",
-                       CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
-    WH_TRY(wh_cuda_status(error, "find a GPU"));
-    if (ordinal >= 0 && ordinal < count) return WH_OK;
-    return WH_FAIL(WH_DEVICE, "there is no GPU %d; this machine has %d", ordinal, count);
-}
-
-/* The runtime has loaded the driver by now. Linking to it instead would keep this library from
- * loading, and so from saying why, on a machine without one. */
-static wh_status find_context_calls(wh_gpu *gpu) {
-    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NODELETE);
-    if (!driver) return WH_FAIL(WH_DEVICE, "cannot load NVIDIA's driver: %s", dlerror());
-    *(void **)&gpu->get_context = dlsym(driver, "cuCtxGetCurrent");
-    *(void **)&gpu->set_context = dlsym(driver, "cuCtxSetCurrent");
-    dlclose(driver);
-    if (gpu->get_context && gpu->set_context) return WH_OK;
-    return WH_FAIL(WH_DEVICE, "NVIDIA's driver lacks cuCtxGetCurrent or cuCtxSetCurrent");
-}
-
-static wh_status read_limits(wh_gpu *gpu) {
-    enum { OLDEST = 8 };
-    int major = 0;
-    const struct {
-        enum cudaDeviceAttr name;
-        int *value;
-    } limits[] = {
-        {cudaDevAttrComputeCapabilityMajor, &major},
-        {cudaDevAttrMultiProcessorCount, &gpu->multiprocessors},
-        {cudaDevAttrMaxSharedMemoryPerBlockOptin, &gpu->shared_bytes},
-    };
-    for (size_t i = 0; i < WH_COUNT(limits); i++)
-        WH_TRY(wh_cuda_status(cudaDeviceGetAttribute(limits[i].value, limits[i].name, gpu->ordinal),
-                              "read the GPU's limits"));
-    if (major >= OLDEST) return WH_OK;
-    return WH_FAIL(WH_UNSUPPORTED, "GPU %d has compute capability %d; writehead needs %d or later",
-                   gpu->ordinal, major, OLDEST);
-}
-
-static wh_status load_kernel(wh_gpu *gpu, const wh_attend_kernel *k, const void *kernel) {
-    struct cudaFuncAttributes found;
-    WH_TRY(wh_cuda_status(cudaFuncGetAttributes(&found, kernel), "load the kernels"));
-    if (found.maxThreadsPerBlock < k->threads || k->shared_bytes > gpu->shared_bytes) return WH_OK;
-    gpu->runs_hopper_code = k->for_hopper;
-    return wh_cuda_status(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, k->shared_bytes),
-        "set up the kernels");
-}
-
-/* The pool keeps what it is given back, so that a steady run of calls allocates nothing new. */
-static wh_status set_up(wh_gpu *gpu) {
-    WH_TRY(read_limits(gpu));
-    for (const wh_attend_kernel *k = wh_attend_kernels; k->rows; k++) {
-        WH_TRY(load_kernel(gpu, k, k->f16));
-        WH_TRY(load_kernel(gpu, k, k->bf16));
+static wh_status upload(const wh_launch *launch, char *to, size_t bytes) {
+    struct {
+        wh_upload_head head;
+        char content[WH_UPLOAD_BYTES];
+    } piece;
+    for (size_t at = 0; at < bytes; at += WH_UPLOAD_BYTES) {
+        size_t size = wh_min((int64_t)(bytes - at), WH_UPLOAD_BYTES);
+        piece.head = (wh_upload_head){(int64_t *)(to + at), (int64_t)(size / sizeof(int64_t))};
+        memcpy(piece.content, (const char *)launch->gpu->lists.data + at, size);
+        wh_grid grid = {wh_ceil_div(piece.head.words, WH_WARP), WH_WARP};
+        WH_TRY(wh_launch_kernel(launch, "upload", wh_upload_kernel, grid, &piece));
     }
-    struct cudaMemPoolProps pool = {
-        .allocType = cudaMemAllocationTypePinned,
-        .location = {.type = cudaMemLocationTypeDevice, .id = gpu->ordinal}};
-    WH_TRY(wh_cuda_status(cudaMemPoolCreate(&gpu->pool, &pool), "create a memory pool"));
-    uint64_t kept = UINT64_MAX;
-    return wh_cuda_status(
-        cudaMemPoolSetAttribute(gpu->pool, cudaMemPoolAttrReleaseThreshold, &kept),
-        "set up a memory pool");
+    return WH_OK;
 }
 
-wh_status wh_cuda_create(int ordinal, wh_device **device) {
-    WH_REQUIRE(device);
-    WH_TRY(find(ordinal));
-    wh_gpu *gpu = wh_calloc(1, sizeof *gpu, "a device");
-    if (!gpu) return WH_NO_MEMORY;
-    gpu->ordinal = ordinal;
-    gpu->device = (wh_device){.describe = wh_gpu_describe,
-                              .check_shape = wh_gpu_check_shape,
-                              .run = wh_gpu_run,
-                              .allocate = allocate,
-                              .release = release,
-                              .copy_page = wh_gpu_copy_page,
-                              .check_write = wh_gpu_check_write,
-                              .write = wh_gpu_write};
-    void *previous;
-    wh_status status = find_context_calls(gpu);
-    if (status == WH_OK) status = wh_gpu_enter(gpu, &previous);
-    if (status == WH_OK) {
-        status = set_up(gpu);
-        wh_gpu_leave(gpu, previous);
+wh_status wh_launch_begin(const wh_gpu *gpu, wh_workspace workspace, wh_lists *lists,
+                          wh_launch *launch) {
+    bool held = workspace.list_bytes <= WH_HELD_BYTES && !workspace.writes_lists;
+    size_t bytes = wh_size_add(workspace.scratch_bytes, held ? 0 : workspace.list_bytes);
+    *launch = (wh_launch){gpu};
+    WH_TRY(wh_gpu_enter(gpu, &launch->previous));
+    wh_status status = WH_OK;
+    if (bytes)
+        status = wh_cuda_status(
+            cudaMallocFromPoolAsync((void **)&launch->scratch, bytes, gpu->pool, gpu->stream),
+            "allocate scratch memory");
+    lists->uploaded = NULL;
+    if (held) {
+        memcpy(lists->held, gpu->lists.data, workspace.list_bytes);
+    } else if (status == WH_OK) {
+        lists->uploaded = launch->scratch + workspace.scratch_bytes;
+        status = upload(launch, lists->uploaded, workspace.list_bytes);
     }
-    if (status == WH_OK) *device = &gpu->device;
-    else wh_cuda_destroy(&gpu->device);
-    return status;
+    return status == WH_OK ? WH_OK : wh_launch_end(launch, status);
 }
 
-void wh_cuda_destroy(wh_device *device) {
-    wh_gpu *gpu = wh_gpu_of(device);
-    if (!gpu) return;
-    void *previous;
-    if (gpu->pool && wh_gpu_enter(gpu, &previous) == WH_OK) {
-        cudaMemPoolDestroy(gpu->pool);
-        wh_gpu_leave(gpu, previous);
-    }
-    wh_buffer_free(&gpu->lists);
-    free(gpu);
+wh_status wh_launch_end(const wh_launch *launch, wh_status status) {
+    cudaError_t error = cudaSuccess;
+    if (launch->scratch) error = cudaFreeAsync(launch->scratch, launch->gpu->stream);
+    wh_gpu_leave(launch->gpu, launch->previous);
+    return status != WH_OK ? status : wh_cuda_status(error, "free scratch memory");
 }
-
-void wh_cuda_set_stream(wh_device *device, void *stream) { wh_gpu_of(device)->stream = stream; }

@@ -67,14 +67,15 @@ wh_status wh_gpu_write(wh_device *device, const wh_write *write, const wh_paged 
     wh_gpu *gpu = wh_gpu_of(device);
     char *list;
     WH_TRY(wh_gpu_make_lists(gpu, bytes, &list));
-    wh_write_launch launch = {.write_count =
+    wh_write_params params = {.write_count =
                                   list_writes(write, paged, positions, (wh_page_write *)list),
                               .k = write->k,
                               .v = paged->layout.shape.latent ? write->k : write->v,
                               .layout = paged->layout,
                               .head_stride = wh_head_stride(paged)};
-    wh_visit visit;
-    WH_TRY(wh_visit_begin(gpu, (wh_luggage){.list_bytes = bytes}, &launch.lists, &visit));
-    wh_grid grid = {launch.write_count * paged->layout.shape.kv_heads, WH_THREADS};
-    return wh_visit_end(&visit, wh_visit_launch(&visit, "write", wh_write_kernel, grid, &launch));
+    wh_launch launch;
+    WH_TRY(wh_launch_begin(gpu, (wh_workspace){.list_bytes = bytes}, &params.lists, &launch));
+    wh_grid grid = {params.write_count * paged->layout.shape.kv_heads, WH_THREADS};
+    return wh_launch_end(&launch,
+                         wh_launch_kernel(&launch, "write", wh_write_kernel, grid, &params));
 }

@@ -1,9 +1,9 @@
 /* Tries a few ways to cut a call's keys, and takes the one that should end first.
  *
  * Time is counted in the steps that a block of threads takes when nothing holds it back. */
-#include "cuda/tasks.h"
-
 #include <math.h>
+
+#include "cuda/gpu.h"
 
 #define START_TIME 2.0 /* of a task */
 #define MERGE_TIME 2.0
@@ -13,10 +13,10 @@ typedef struct divider {
     const wh_plan *plan;
     const wh_attend_kernel *kernel;
     int workers;
-    wh_party_work *parties;
+    wh_group_work *groups;
 } divider;
 
-/* A way to cut. Parties of up to whole_steps stay whole, unless they share a prefix. */
+/* A way to cut. Groups of up to whole_steps stay whole, unless they share a prefix. */
 typedef struct cut {
     double whole_steps;
     int state_steps, piece_steps;
@@ -33,58 +33,58 @@ static int spans(wh_range keys, int size) {
     return keys.begin < keys.end ? (keys.end - 1) / size - keys.begin / size + 1 : 0;
 }
 
-static void count_members(const wh_plan *plan, wh_party_work *party) {
-    party->common_keys = (wh_range){0, WH_MAX_TOKENS};
-    for (int rows = 0; rows < party->rows; party->members++) {
-        const wh_member *member = &plan->members[party->member + party->members];
+static void count_members(const wh_plan *plan, wh_group_work *group) {
+    group->common_keys = (wh_range){0, WH_MAX_TOKENS};
+    for (int rows = 0; rows < group->rows; group->members++) {
+        const wh_member *member = &plan->members[group->member + group->members];
         wh_range own = wh_keys_seen(plan, member, member->queries - 1, 0);
-        party->common_keys = (wh_range){(int)wh_max(party->common_keys.begin, own.begin),
-                                        (int)wh_min(party->common_keys.end, own.end)};
-        rows += member->queries * plan->group;
+        group->common_keys = (wh_range){(int)wh_max(group->common_keys.begin, own.begin),
+                                        (int)wh_min(group->common_keys.end, own.end)};
+        rows += member->queries * plan->heads_per_kv;
     }
 }
 
-static void list_parties(const divider *d) {
-    for (int p = 0; p < d->plan->party_count; p++) {
-        const wh_party *party = &d->plan->parties[p];
-        d->parties[p] = (wh_party_work){.member = party->member,
-                                        .first_row = party->first_row,
-                                        .rows = party->rows,
-                                        .parent = party->parent,
-                                        .is_prefix = party->is_prefix,
-                                        .keys = wh_party_keys(d->plan, party, 0, party->rows),
-                                        .blocks = (int)wh_ceil_div(party->rows, d->kernel->rows)};
-        count_members(d->plan, &d->parties[p]);
+static void list_groups(const divider *d) {
+    for (int p = 0; p < d->plan->group_count; p++) {
+        const wh_prefix_group *group = &d->plan->groups[p];
+        d->groups[p] = (wh_group_work){.member = group->member,
+                                       .first_row = group->first_row,
+                                       .rows = group->rows,
+                                       .parent = group->parent,
+                                       .is_prefix = group->is_prefix,
+                                       .keys = wh_group_keys(d->plan, group, 0, group->rows),
+                                       .blocks = (int)wh_ceil_div(group->rows, d->kernel->rows)};
+        count_members(d->plan, &d->groups[p]);
     }
 }
 
-/* Those of the party's first or last query. */
-static int steps_of(const divider *d, const wh_party_work *party, bool last) {
-    const wh_member *member = &d->plan->members[party->member];
-    if (party->is_prefix || party->parent >= 0) return spans(party->keys, d->kernel->step);
+/* Those of the group's first or last query. */
+static int steps_of(const divider *d, const wh_group_work *group, bool last) {
+    const wh_member *member = &d->plan->members[group->member];
+    if (group->is_prefix || group->parent >= 0) return spans(group->keys, d->kernel->step);
     int query = last ? member->queries - 1 : 0;
     return spans(wh_keys_seen(d->plan, member, query, query), d->kernel->step);
 }
 
-/* Sets each party's pieces and states. */
+/* Sets each group's pieces and states. */
 static load apply(const divider *d, cut c) {
     load l = {0};
     double heads = d->plan->desc.kv_heads;
-    for (wh_party_work *party = d->parties; party < d->parties + d->plan->party_count; party++) {
-        if (!party->rows) continue;
-        int first = steps_of(d, party, false), last = steps_of(d, party, true);
+    for (wh_group_work *group = d->groups; group < d->groups + d->plan->group_count; group++) {
+        if (!group->rows) continue;
+        int first = steps_of(d, group, false), last = steps_of(d, group, true);
         int longest = (int)wh_max(first, last);
-        party->is_whole =
-            !party->is_prefix && party->parent < 0 && longest <= fmax(c.whole_steps, c.piece_steps);
-        party->states = party->is_whole ? 0 : spans(party->keys, c.state_steps * d->kernel->step);
-        party->pieces =
-            party->is_whole ? 1 : (int)wh_ceil_div(party->states, c.piece_steps / c.state_steps);
-        l.tasks += heads * party->blocks * party->pieces;
-        l.steps += heads * party->blocks * (first + last) / 2;
-        l.longest = fmax(l.longest, party->is_whole ? longest : fmin(longest, c.piece_steps));
-        l.read_steps += heads * spans(party->keys, d->kernel->step);
-        l.states += heads * party->rows * party->states;
-        l.is_cut |= !party->is_whole;
+        group->is_whole =
+            !group->is_prefix && group->parent < 0 && longest <= fmax(c.whole_steps, c.piece_steps);
+        group->states = group->is_whole ? 0 : spans(group->keys, c.state_steps * d->kernel->step);
+        group->pieces =
+            group->is_whole ? 1 : (int)wh_ceil_div(group->states, c.piece_steps / c.state_steps);
+        l.tasks += heads * group->blocks * group->pieces;
+        l.steps += heads * group->blocks * (first + last) / 2;
+        l.longest = fmax(l.longest, group->is_whole ? longest : fmin(longest, c.piece_steps));
+        l.read_steps += heads * spans(group->keys, d->kernel->step);
+        l.states += heads * group->rows * group->states;
+        l.is_cut |= !group->is_whole;
     }
     return l;
 }
@@ -144,9 +144,9 @@ static int merge_ways(const divider *d, int64_t rows, int segments) {
 }
 
 wh_gpu_work wh_make_tasks(const wh_plan *plan, const wh_attend_kernel *kernel, int workers,
-                          wh_party_work *parties) {
-    divider d = {plan, kernel, workers, parties};
-    list_parties(&d);
+                          wh_group_work *groups) {
+    divider d = {plan, kernel, workers, groups};
+    list_groups(&d);
     cut c = best_cut(&d);
     apply(&d, c);
     wh_gpu_work work = {{.step_shift = __builtin_ctz(kernel->step),
@@ -154,16 +154,16 @@ wh_gpu_work wh_make_tasks(const wh_plan *plan, const wh_attend_kernel *kernel, i
                          .piece_keys = kernel->step * c.piece_steps}};
     int segment = kernel->step * WH_SEGMENT_STEPS, heads = plan->desc.kv_heads, merged_segments = 0;
     int64_t tasks = 0;
-    for (wh_party_work *party = parties; party < parties + plan->party_count; party++) {
-        party->first_task = (int)tasks;
-        party->first_merged_row = work.division.merged_rows;
-        party->first_state = work.states;
-        tasks += (int64_t)heads * party->blocks * party->pieces;
-        work.states += (int64_t)heads * party->rows * party->states;
-        work.carries |= party->is_whole && spans(party->keys, segment) > 1;
-        if (party->is_whole || party->is_prefix) continue;
-        work.division.merged_rows += heads * party->rows;
-        wh_range keys = {party->parent < 0 ? party->keys.begin : 0, party->keys.end};
+    for (wh_group_work *group = groups; group < groups + plan->group_count; group++) {
+        group->first_task = (int)tasks;
+        group->first_merged_row = work.division.merged_rows;
+        group->first_state = work.states;
+        tasks += (int64_t)heads * group->blocks * group->pieces;
+        work.states += (int64_t)heads * group->rows * group->states;
+        work.carries |= group->is_whole && spans(group->keys, segment) > 1;
+        if (group->is_whole || group->is_prefix) continue;
+        work.division.merged_rows += heads * group->rows;
+        wh_range keys = {group->parent < 0 ? group->keys.begin : 0, group->keys.end};
         merged_segments = (int)wh_max(merged_segments, spans(keys, segment));
     }
     work.division.tasks = (int)tasks; /* no GPU would have room for the states of more */

@@ -12,14 +12,14 @@
 enum { WH_BAND_BLOCK = 96, WH_TILE_STRIDE = WH_TILE + WH_COLUMN_MULTIPLE };
 
 /* A key's weight is exp(scale * (score - shift) - log_sum). */
-typedef struct wh_normalizer {
+typedef struct wh_softmax_norm {
     float shift, log_sum;
-} wh_normalizer;
+} wh_softmax_norm;
 
 typedef struct wh_gradient_row {
     const char *out, *d_out;
     char *d_query;
-    wh_normalizer normalizer;
+    wh_softmax_norm normalizer;
     float delta; /* given as -d_lse; the kernel adds out . d_out */
 } wh_gradient_row;
 
@@ -35,7 +35,7 @@ typedef struct wh_band_operand {
 } wh_band_operand;
 
 typedef struct wh_band {
-    wh_job job; /* only its head, rows, keys and values are given */
+    wh_attend_job job; /* only its head, rows, keys and values are given */
     wh_gradient_row *gradients;
     wh_type operand; /* of every product: f32, or bf16 */
     wh_type out_type, d_out_type, d_query_type;

@@ -111,7 +111,7 @@ WH_ANY_DEVICE char *wh_row_address(const wh_tiles *tiles, int token) {
            token % tiles->page_tokens * tiles->token_stride;
 }
 
-typedef struct wh_job {
+typedef struct wh_attend_job {
     const wh_head *head;
     wh_row *rows;             /* their keys all lie within one node of the tree */
     int row_count, head_rows; /* in all, and for each KV head */
@@ -127,6 +127,6 @@ typedef struct wh_job {
     wh_factors *factors; /* [2][row_count]: the query codes', without and with an anchor */
     float *spare;        /* [wh_tree_levels - 1][row_count][wh_state_floats] */
     float *states;       /* [row_count][wh_state_floats] */
-} wh_job;
+} wh_attend_job;
 
 #endif

@@ -60,6 +60,7 @@ typedef struct wh_product {
 } wh_product;
 
 typedef struct wh_kernels {
+    int block_rows; /* that the micro-kernel multiplies at once */
     bool bf16_dot;
     int input_code_bytes; /* what encode_inputs writes for each */
 
@@ -82,7 +83,7 @@ typedef struct wh_kernels {
                           wh_factors *factors);
 
     /* Leaves the state of each of the job's rows in job->states. */
-    void (*attend)(wh_job *job);
+    void (*attend)(wh_attend_job *job);
     /* Makes the state `left` cover the keys of `right` too. */
     void (*fold)(const wh_head *head, float *left, const float *right);
     /* Divides the state's values by `sum`. */

@@ -1,7 +1,7 @@
 /* Opens the model of a GPU, and puts problems on it. */
 #include "gpu_support.h"
 
-#include "cuda/choose.h"
+#include "cuda/gpu.h"
 
 wh_device *gpu;
 
@@ -45,12 +45,12 @@ wh_gpu_work work_of(const wh_attention_desc *desc) {
     wh_plan *plan;
     assert_ok(wh_plan_create(&plan));
     assert_ok(wh_plan_prepare(plan, &on_gpu, NULL));
-    wh_call call = {plan, {.head_dim = desc->head_dim}, .q.type = WH_F16};
+    wh_attend_call call = {plan, {.head_dim = desc->head_dim}, .q.type = WH_F16};
     call.source.keys.type = call.source.values.type = WH_F16;
     const wh_attend_kernel *kernel;
     assert_ok(wh_choose_kernel(wh_gpu_of(gpu), &call, &kernel));
     wh_gpu_work work = wh_make_tasks(plan, kernel, model_gpu.multiprocessors,
-                                     allocate(plan->party_count, sizeof(wh_party_work)));
+                                     allocate(plan->group_count, sizeof(wh_group_work)));
     wh_plan_destroy(plan);
     return work;
 }

@@ -2,7 +2,7 @@
 #ifndef TESTS_GPU_SUPPORT_H
 #define TESTS_GPU_SUPPORT_H
 
-#include "cuda/tasks.h"
+#include "cuda/gpu.h"
 #include "cuda_runtime_api.h"
 #include "support.h"
 #include "writehead/cuda.h"

@@ -114,7 +114,7 @@ static void a_nan_reaches_only_the_rows_that_see_it(void **state) {
     }
 }
 
-static void a_coded_nan_reaches_only_the_rows_that_see_it(void **state) {
+static void a_quantized_nan_reaches_only_the_rows_that_see_it(void **state) {
     enum { KEY = 70, TOKENS = 100, DIM = 32 };
     problem p = gpu_problem(
         (wh_attention_desc){
@@ -149,7 +149,7 @@ static void scores_of_any_size_pick_their_largest(void **state) {
     }
 }
 
-/* The CPU's pages have the same codes, so they set the standard too. */
+/* The CPU's pages have the same quants, so they set the standard too. */
 static void int8_pages_meet_the_rule_with_outliers_in_their_keys(void **state) {
     static const int widths[][3] = {{64, 64}, {128, 128},   {80, 40},     {256, 250},
                                     {33, 7},  {100, 48, 1}, {576, 512, 1}};
@@ -187,7 +187,7 @@ int main(void) {
         ON_EACH_GPU(a_latent_of_576_meets_the_rule),
         ON_GPU_IN_BOTH_TYPES(huge_scores_and_long_sums_stay_exact),
         ON_EACH_GPU(a_nan_reaches_only_the_rows_that_see_it),
-        ON_EACH_GPU(a_coded_nan_reaches_only_the_rows_that_see_it),
+        ON_EACH_GPU(a_quantized_nan_reaches_only_the_rows_that_see_it),
         ON_GPU_IN_BOTH_TYPES(scores_of_any_size_pick_their_largest),
         ON_EACH_GPU(int8_pages_meet_the_rule_with_outliers_in_their_keys),
     };

@@ -60,7 +60,7 @@ static const float *attend_cached(const problem *p, wh_sequence **sequences) {
 static void chunking_changes_no_bit_in_a_cache_with_a_window(void **state) {
     enum { TOKENS = 700 };
     static const int chunks[] = {1, 2, 7, 31, 64, 65, 200};
-    for (int coded = 0; coded < 2; coded++) {
+    for (int quantized = 0; quantized < 2; quantized++) {
         problem p = gpu_problem((wh_attention_desc){.heads = 1,
                                                     .head_dim = 18,
                                                     .queries = TOKENS,
@@ -68,13 +68,13 @@ static void chunking_changes_no_bit_in_a_cache_with_a_window(void **state) {
                                                     .causal = true,
                                                     .window = 150},
                                 TYPE);
-        wh_cache *cache = gpu_cache(&p, coded ? WH_INT8 : TYPE);
+        wh_cache *cache = gpu_cache(&p, quantized ? WH_INT8 : TYPE);
         wh_sequence *at_once, *chunked;
         assert_ok(wh_sequence_create(cache, &at_once));
         assert_ok(wh_sequence_create(cache, &chunked));
         append_keys(&p, at_once, 0, TOKENS);
         const float *whole = attend_cached(&p, &at_once);
-        if (!coded) assert_same_bits(whole, attend_tensors(&p), p.outputs);
+        if (!quantized) assert_same_bits(whole, attend_tensors(&p), p.outputs);
         for (int first = 0, count; first < TOKENS; first += count) {
             count = (int)fmin(RANDOM_OF(chunks), TOKENS - first);
             problem chunk = part_of(&p, 0, first, count);

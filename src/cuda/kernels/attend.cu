@@ -9,7 +9,7 @@ template <typename S> struct attending {
     pipeline<S> &line;
     seat<S> own;
     const call_lists &lists = line.lists;
-    const wh_attend_launch &a = lists.a;
+    const wh_attend_params &a = lists.a;
     const task &t = line.t;
     wh_range seen[2];
     row_states<S> states;
@@ -18,7 +18,7 @@ template <typename S> struct attending {
 
     /* A row past the last takes its place. */
     DEVICE wh_place place_of(int half) const {
-        return lists.place_of(t.party, t.kv_head, t.first_row + least(own.row(half), t.rows - 1));
+        return lists.place_of(t.group, t.kv_head, t.first_row + least(own.row(half), t.rows - 1));
     }
 
     DEVICE void arrive(int step) {
@@ -55,7 +55,7 @@ template <typename S> struct attending {
     }
 
     DEVICE void store_states(int start) const {
-        float *state = lists.state_of(t.party, t.kv_head, t.first_row + own.row(0), start);
+        float *state = lists.state_of(t.group, t.kv_head, t.first_row + own.row(0), start);
         UNROLLED_FOR (int half = 0; half < 2; half++)
             if (has_row(half))
                 states.store(half, state + 8 * half * wh_stored_state_floats(a.head.value_dim), own,
@@ -66,7 +66,7 @@ template <typename S> struct attending {
         constexpr int LEAST_LAGGING_STEPS = 3;
         UNROLLED_FOR (int half = 0; half < 2; half++)
             seen[half] = common(lists.keys_seen(place_of(half)), t.keys);
-        bool lags = S::HOPPER && S::SPLIT == 1 && !S::CODED && own.group() &&
+        bool lags = S::HOPPER && S::SPLIT == 1 && !S::QUANTIZED && own.warpgroup() &&
                     line.steps >= LEAST_LAGGING_STEPS;
         if constexpr (S::HOPPER) await_earlier_kernels();
         else line.template copy_through<COPIES>(-1);
@@ -106,7 +106,7 @@ template <typename S> struct attending {
     }
 };
 
-template <typename S, typename Role> DEVICE void take_tasks(const wh_attend_launch &a, Role role) {
+template <typename S, typename Role> DEVICE void take_tasks(const wh_attend_params &a, Role role) {
     call_lists lists = {a};
     for (int index = block_number(), stage = 0; index < a.division.tasks;
          index = uniform(S::next_task())) {
@@ -116,10 +116,10 @@ template <typename S, typename Role> DEVICE void take_tasks(const wh_attend_laun
     }
 }
 
-template <typename S> DEVICE void take_role(const wh_attend_launch &a) {
+template <typename S> DEVICE void take_role(const wh_attend_params &a) {
     seat<S> own;
     if constexpr (S::HOPPER) {
-        if (own.group() == 2) {
+        if (own.warpgroup() == 2) {
             give_registers<S::COPIER_REGISTERS>();
             return take_tasks<S>(
                 a, [](pipeline<S> &line) { line.template copy_through<COPIES>(line.last()); });
@@ -131,15 +131,15 @@ template <typename S> DEVICE void take_role(const wh_attend_launch &a) {
 
 template <typename S>
 KERNEL(HAS_CODE(S::HOPPER) ? S::THREADS : 1)
-attend(ARGUMENT(wh_attend_launch) a) {
+attend(ARGUMENT(wh_attend_params) a) {
     if constexpr (HAS_CODE(S::HOPPER)) take_role<S>(a);
 }
 
-template <bool CODED, bool HOPPER, int WIDTH> wh_attend_kernel built_for() {
-    using S = sizes<WH_F16, CODED, HOPPER, WIDTH>;
+template <bool QUANTIZED, bool HOPPER, int WIDTH> wh_attend_kernel built_for() {
+    using S = sizes<WH_F16, QUANTIZED, HOPPER, WIDTH>;
     return {(const void *)attend<S>,
-            (const void *)attend<sizes<WH_BF16, CODED, HOPPER, WIDTH>>,
-            CODED,
+            (const void *)attend<sizes<WH_BF16, QUANTIZED, HOPPER, WIDTH>>,
+            QUANTIZED,
             HOPPER,
             WIDTH,
             S::VALUE_WIDTH,

@@ -3,7 +3,7 @@
 #ifndef WH_CUDA_COPIER_CUH
 #define WH_CUDA_COPIER_CUH
 
-#include "cuda/kernels/codes.cuh"
+#include "cuda/kernels/int8.cuh"
 #include "cuda/kernels/rows.cuh"
 
 /* 8 threads fill a tile's row with `width` elements and zeros. `to` is the thread's first chunk. */
@@ -32,7 +32,7 @@ DEVICE const char *from_neighbour(const char *own, int i) {
 template <typename S> struct copier {
     static constexpr int AT_ONCE = S::COPIERS / PANEL_CHUNKS; /* rows */
 
-    const wh_attend_launch &a;
+    const wh_attend_params &a;
     wh_tiles keys = a.keys, values = a.values;
     wh_range seen;
     int decoders; /* the last warps of the block */
@@ -40,9 +40,9 @@ template <typename S> struct copier {
     DEVICE copier(const call_lists &lists, const task &t)
         : a(lists.a), seen(t.keys),
           decoders(S::IS_HELPED && t.rows <= GROUP_ROWS ? 2 * GROUP_WARPS : S::COPIERS / WH_WARP) {
-        keys.data = t.party->key_data + t.kv_head * keys.head_stride;
-        values.data = t.party->value_data + t.kv_head * values.head_stride;
-        keys.pages = values.pages = (const int32_t *)(lists.base + t.party->pages);
+        keys.data = t.group->key_data + t.kv_head * keys.head_stride;
+        values.data = t.group->value_data + t.kv_head * values.head_stride;
+        keys.pages = values.pages = (const int32_t *)(lists.base + t.group->pages);
     }
 
     static DEVICE unsigned own_row() { return thread_number() % S::COPIERS / PANEL_CHUNKS; }
@@ -55,7 +55,7 @@ template <typename S> struct copier {
     /* Each of the 8 threads finds one of their rows. Rows past the last are zeros. */
     static DEVICE const char *find_query(const call_lists &lists, const task &t) {
         int row = least(own_row() + thread_number() % PANEL_CHUNKS * AT_ONCE, t.rows - 1);
-        wh_place p = lists.place_of(t.party, t.kv_head, t.first_row + row);
+        wh_place p = lists.place_of(t.group, t.kv_head, t.first_row + row);
         return wh_row_in(&lists.a.q, &p);
     }
 
@@ -115,9 +115,9 @@ template <typename S> struct copier {
         ROLLED_FOR (int strip = own % STRIPS; strip < STRIPS; strip += decoders)
             ROLLED_FOR (int first = own / STRIPS * PANEL_COLUMNS; first < S::KEY_WIDTH;
                         first += most(decoders / STRIPS, 1) * PANEL_COLUMNS)
-                visit(
-                    (coded_patch *)(tile + 2 * first * S::STEP + strip * PATCH_ROWS * PANEL_PITCH),
-                    strip * PATCH_ROWS, first);
+                visit((quantized_patch *)(tile + 2 * first * S::STEP +
+                                          strip * PATCH_ROWS * PANEL_PITCH),
+                      strip * PATCH_ROWS, first);
     }
 
     DEVICE bool is_seen(int start) const {
@@ -127,8 +127,8 @@ template <typename S> struct copier {
     DEVICE void fill(char *tile, const wh_tiles &side, const wh_panel &panel, int width,
                      int start) const {
         if (!is_seen(start)) return;
-        if constexpr (S::CODED) {
-            each_patch(tile, [&](coded_patch *patch, int row, int first) {
+        if constexpr (S::QUANTIZED) {
+            each_patch(tile, [&](quantized_patch *patch, int row, int first) {
                 copy_patch(patch, panel, wh_tile_address(&side, (unsigned)nearest(start + row)),
                            (start + row) & (WH_TILE - 1), first, (int)side.token_stride);
             });
@@ -152,8 +152,8 @@ template <typename S> struct copier {
         ROLLED_FOR (int side = 0; side < (S::LATENT ? 1 : 2); side++, start -= S::STEP) {
             int width = (int)(side ? a.values.token_stride : a.keys.token_stride);
             if (!is_seen(start)) continue;
-            each_patch(side ? S::values(stage) : S::keys(stage), [&](coded_patch *patch, int row,
-                                                                     int first) {
+            each_patch(side ? S::values(stage) : S::keys(stage), [&](quantized_patch *patch,
+                                                                     int row, int first) {
                 decoder(patch, width - first, {seen.begin - start - row, seen.end - start - row});
             });
         }

@@ -21,8 +21,8 @@ static_assert(sizeof(node) == WH_MERGE_SHARED_BYTES / WH_MERGE_THREADS, "each th
 /* A quad of a row, and the stored states of one of its segments. */
 struct merging {
     const call_lists &lists;
-    const wh_attend_launch &a = lists.a;
-    const wh_party_work *party;
+    const wh_attend_params &a = lists.a;
+    const wh_group_work *group;
     int kv_head, row, column;
     wh_place place;
     wh_range seen;
@@ -33,11 +33,11 @@ struct merging {
 
     DEVICE merging(const call_lists &call, int merged_row, int first_column)
         : lists(call), column(first_column) {
-        party =
-            lists.party_with(merged_row, [](const wh_party_work &p) { return p.first_merged_row; });
-        unsigned within = merged_row - party->first_merged_row;
-        kv_head = within / party->rows, row = party->first_row + within % party->rows;
-        place = lists.place_of(party, kv_head, row);
+        group =
+            lists.group_with(merged_row, [](const wh_group_work &p) { return p.first_merged_row; });
+        unsigned within = merged_row - group->first_merged_row;
+        kv_head = within / group->rows, row = group->first_row + within % group->rows;
+        place = lists.place_of(group, kv_head, row);
         seen = lists.keys_seen(place);
     }
 
@@ -45,9 +45,9 @@ struct merging {
 
     DEVICE void find_segment(int start) {
         wh_range keys = common(seen, {start, start + segment_keys()});
-        const wh_party_work *holder = party;
+        const wh_group_work *holder = group;
         while (holder->parent >= 0 && start < holder->keys.begin)
-            holder = lists.parties() + holder->parent;
+            holder = lists.groups() + holder->parent;
         int shift = a.division.state_shift;
         count = keys.begin < keys.end ? ((keys.end - 1) >> shift) - (keys.begin >> shift) + 1 : 0;
         first_state = count ? lists.state_of(holder, kv_head, row, keys.begin) : nullptr;
@@ -78,7 +78,7 @@ struct merging {
 };
 
 DEVICE node fold_row(merging &m, int way, int lanes) {
-    const wh_attend_launch &a = m.a;
+    const wh_attend_params &a = m.a;
     int ways = a.division.merge_ways, segment = m.segment_keys();
     node *nodes = (node *)shared_memory(), whole;
     for (int start = m.seen.begin & -segment;;) {
@@ -95,7 +95,7 @@ DEVICE node fold_row(merging &m, int way, int lanes) {
     }
 }
 
-KERNEL(WH_MERGE_THREADS) merge(ARGUMENT(wh_attend_launch) a) {
+KERNEL(WH_MERGE_THREADS) merge(ARGUMENT(wh_attend_params) a) {
     call_lists lists = {a};
     int lanes = WH_MERGE_THREADS / a.division.merge_ways, way = thread_number() / lanes;
     int quads = wh_state_quads(a.head.value_dim);

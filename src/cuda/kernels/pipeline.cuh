@@ -14,7 +14,7 @@ template <wh_type TYPE> DEVICE bool is_finite(const char *elements) {
     return !(carried & SIGNS);
 }
 
-/* A thread's part in filling the stages. One that helps takes only some of the codes. */
+/* A thread's part in filling the stages. One that helps takes only some of the quants. */
 enum duty { WAITS, HELPS, COPIES };
 
 template <typename S> struct pipeline {
@@ -70,7 +70,7 @@ template <typename S> struct pipeline {
 
     /* Waits for a step's stage. That of the step before is then free. */
     template <duty DUTY, typename Spoil> DEVICE void arrive(int step, Spoil spoil) {
-        const wh_attend_launch &a = lists.a;
+        const wh_attend_params &a = lists.a;
         stage = S::after(stage);
         if (DUTY == COPIES && step == last() && thread_number() == S::THREADS - 1)
             S::next_task() = a.division.tasks > block_count()
@@ -78,13 +78,13 @@ template <typename S> struct pipeline {
                                  : a.division.tasks;
         if constexpr (DUTY != WAITS) {
             await_copies<S::STAGES - 2>();
-            if constexpr (S::CODED)
+            if constexpr (S::QUANTIZED)
                 if (steps) source().decode(stage, start_of(step));
             if constexpr (S::HOPPER) publish_to_products();
         }
         int valued = S::LATENT ? step : step - 1;
         if (!is_edge(valued)) return barrier();
-        if (S::CODED) barrier(); /* other threads decoded the chunks that this one looks at */
+        if (S::QUANTIZED) barrier(); /* other threads decoded the chunks that this one looks at */
         if (barrier_any(DUTY == COPIES && !own_values_are_finite(S::values(stage))))
             take_out_non_finite<DUTY>(valued, spoil);
     }

@@ -63,7 +63,7 @@ DEVICE void weigh_values(const weight_tiles<S> &weights, seat<S> own, char *valu
     values += 2 * own.first_column() * S::STEP;
     if constexpr (S::HOPPER) {
         /* Where registers allow, a panel is taken while the next is multiplied. */
-        constexpr int PANELS = S::COLUMNS / PANEL_COLUMNS, AHEAD = !S::CODED || PANELS <= 2;
+        constexpr int PANELS = S::COLUMNS / PANEL_COLUMNS, AHEAD = !S::QUANTIZED || PANELS <= 2;
         uint64_t v = descriptor_of(values);
         panel_tiles sums[1 + AHEAD];
         UNROLLED_FOR (int next = 0; next < PANELS + AHEAD; next++) {

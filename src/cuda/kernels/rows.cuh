@@ -1,4 +1,4 @@
-/* Finds a task's or a row's party, its keys and its states, among a launch's lists. */
+/* Finds a task's or a row's prefix group, its keys and its states, among a launch's lists. */
 #ifndef WH_CUDA_ROWS_CUH
 #define WH_CUDA_ROWS_CUH
 
@@ -16,22 +16,20 @@ DEVICE const T *last_up_to(int value, const T *sorted, int count, Key key) {
 }
 
 struct call_lists {
-    const wh_attend_launch &a;
+    const wh_attend_params &a;
     const char *base = open_lists(a.lists);
 
-    DEVICE const wh_party_work *parties() const {
-        return (const wh_party_work *)(base + a.parties);
-    }
+    DEVICE const wh_group_work *groups() const { return (const wh_group_work *)(base + a.groups); }
     DEVICE const wh_member *members() const { return (const wh_member *)(base + a.members); }
 
-    /* The last party whose first(party) is no more than `index`. */
-    template <typename First> DEVICE const wh_party_work *party_with(int index, First first) const {
-        return last_up_to(index, parties(), a.plan.party_count, first);
+    /* The last prefix group whose first(group) is no more than `index`. */
+    template <typename First> DEVICE const wh_group_work *group_with(int index, First first) const {
+        return last_up_to(index, groups(), a.plan.group_count, first);
     }
 
     /* Rows count from the batch's first. */
-    DEVICE wh_place place_of(const wh_party_work *party, int kv_head, int row) const {
-        const wh_member *member = last_up_to(row, members() + party->member, party->members,
+    DEVICE wh_place place_of(const wh_group_work *group, int kv_head, int row) const {
+        const wh_member *member = last_up_to(row, members() + group->member, group->members,
                                              [](const wh_member &m) { return m.first_row; });
         return wh_place_in(&a.plan, member, kv_head, row - member->first_row);
     }
@@ -41,10 +39,10 @@ struct call_lists {
     }
 
     /* The row's state that covers this key. */
-    DEVICE float *state_of(const wh_party_work *party, int kv_head, int row, int key) const {
-        int shift = a.division.state_shift, index = (key >> shift) - (party->keys.begin >> shift);
-        int64_t state = party->first_state + row - party->first_row +
-                        ((int64_t)kv_head * party->states + index) * party->rows;
+    DEVICE float *state_of(const wh_group_work *group, int kv_head, int row, int key) const {
+        int shift = a.division.state_shift, index = (key >> shift) - (group->keys.begin >> shift);
+        int64_t state = group->first_state + row - group->first_row +
+                        ((int64_t)kv_head * group->states + index) * group->rows;
         return a.states + state * wh_stored_state_floats(a.head.value_dim);
     }
 };
@@ -52,34 +50,34 @@ struct call_lists {
 /* The blocks of one piece are neighbours, since they read the same keys. The last rows come first,
  * since in a causal call they take longest. */
 struct task {
-    const wh_party_work *party;
-    bool is_whole = party->is_whole;
+    const wh_group_work *group;
+    bool is_whole = group->is_whole;
     int kv_head, first_row, rows;
     wh_range keys, common_keys; /* that some row sees, and that all do */
 
     DEVICE task(const call_lists &lists, int index, int block_rows)
-        : party(lists.party_with(index, [](const wh_party_work &p) { return p.first_task; })) {
-        const wh_attend_launch &a = lists.a;
-        unsigned within = index - party->first_task, pieces = within / party->blocks;
-        int row = (party->blocks - 1 - (within - pieces * party->blocks)) * block_rows;
-        kv_head = pieces / party->pieces;
-        first_row = party->first_row + row;
-        rows = least(block_rows, party->rows - row);
-        keys = party->keys;
+        : group(lists.group_with(index, [](const wh_group_work &p) { return p.first_task; })) {
+        const wh_attend_params &a = lists.a;
+        unsigned within = index - group->first_task, pieces = within / group->blocks;
+        int row = (group->blocks - 1 - (within - pieces * group->blocks)) * block_rows;
+        kv_head = pieces / group->pieces;
+        first_row = group->first_row + row;
+        rows = least(block_rows, group->rows - row);
+        keys = group->keys;
         if (!is_whole) {
             int begin = (keys.begin & -(1 << a.division.state_shift)) +
-                        (pieces - kv_head * party->pieces) * a.division.piece_keys;
+                        (pieces - kv_head * group->pieces) * a.division.piece_keys;
             keys = common(keys, {begin, begin + a.division.piece_keys});
         }
-        common_keys = party->common_keys;
-        if (party->blocks > 1 && !party->is_prefix) {
-            const wh_member *member = lists.members() + party->member;
-            int first = row / a.plan.group, last = (row + rows - 1) / a.plan.group;
+        common_keys = group->common_keys;
+        if (group->blocks > 1 && !group->is_prefix) {
+            const wh_member *member = lists.members() + group->member;
+            int first = row / a.plan.heads_per_kv, last = (row + rows - 1) / a.plan.heads_per_kv;
             keys = common(keys, wh_keys_seen(&a.plan, member, first, last));
             common_keys = wh_keys_seen(&a.plan, member, last, first);
         }
         common_keys = common(common_keys, keys);
-        party = uniform(party), is_whole = uniform(is_whole), kv_head = uniform(kv_head);
+        group = uniform(group), is_whole = uniform(is_whole), kv_head = uniform(kv_head);
         first_row = uniform(first_row), rows = uniform(rows);
         keys = {uniform(keys.begin), uniform(keys.end)};
         common_keys = {uniform(common_keys.begin), uniform(common_keys.end)};

@@ -120,7 +120,7 @@ template <typename S> struct row_states {
                                 values[n + 1][2 * half], values[n + 1][2 * half + 1]};
     }
 
-    DEVICE void finish(int half, const wh_attend_launch &a, const wh_place &p, int column) const {
+    DEVICE void finish(int half, const wh_attend_params &a, const wh_place &p, int column) const {
         finishing(a, p, column, of_row[half]).write<S::TYPE, TILES, 8>([&](int n, int i) {
             return values[n][2 * half + i];
         });

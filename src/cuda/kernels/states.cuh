@@ -5,7 +5,7 @@
 #ifndef WH_CUDA_STATES_CUH
 #define WH_CUDA_STATES_CUH
 
-#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/warp.cuh"
 
 struct alignas(8) totals {
     float shift = -INFINITY, sum = 0;
@@ -49,7 +49,7 @@ struct finishing {
     float inverse;
 
     /* Of the threads that share the row, the one with column 0 writes its log-sum-exp. */
-    DEVICE finishing(const wh_attend_launch &a, const wh_place &p, int column, totals t)
+    DEVICE finishing(const wh_attend_params &a, const wh_place &p, int column, totals t)
         : out(wh_row_in(&a.out, &p) + column * (a.out.type == WH_F32 ? 4 : 2)), type(a.out.type),
           columns(a.head.value_dim - column), inverse(t.sum == 0 ? 0 : 1 / t.sum) {
         if (column == 0 && a.lse)
@@ -74,7 +74,7 @@ struct finishing {
         ROLLED_FOR (int i = 0; i < 2; i++)
             UNROLLED_FOR (int n = 0; n < PAIRS; n++)
                 if (n * STRIDE + i < columns)
-                    store_element(type, out + i * wh_type_bytes(type), n * STRIDE,
+                    store_element(type, out + i * element_bytes(type), n * STRIDE,
                                   divided(i ? pair(n, 1) : pair(n, 0)));
     }
 };

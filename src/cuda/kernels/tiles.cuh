@@ -2,7 +2,7 @@
 #ifndef WH_CUDA_TILES_CUH
 #define WH_CUDA_TILES_CUH
 
-#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/warp.cuh"
 
 enum { GROUP_WARPS = 4, GROUP_THREADS = GROUP_WARPS * WH_WARP, GROUP_ROWS = 16 * GROUP_WARPS };
 
@@ -22,12 +22,12 @@ template <int ROWS> DEVICE char *chunk_at(char *tile, unsigned row, unsigned ind
 /* Two groups of warps multiply. Each has rows of its own, unless registers or shared memory are
  * short: then SPLIT warps compute the same scores, and share out the columns. On Hopper a third
  * group does the copying, and gives them most of its registers. */
-template <wh_type TYPE_, bool CODED_, bool HOPPER_, int KEY_WIDTH_> struct sizes {
+template <wh_type TYPE_, bool QUANTIZED_, bool HOPPER_, int KEY_WIDTH_> struct sizes {
     static constexpr wh_type TYPE = TYPE_;
-    static constexpr bool CODED = CODED_, HOPPER = HOPPER_, LATENT = KEY_WIDTH_ > 256;
+    static constexpr bool QUANTIZED = QUANTIZED_, HOPPER = HOPPER_, LATENT = KEY_WIDTH_ > 256;
     static constexpr int KEY_WIDTH = KEY_WIDTH_, VALUE_WIDTH = LATENT ? 512 : KEY_WIDTH;
     static constexpr int SPLIT = KEY_WIDTH <= (HOPPER ? 256 : 128) ? 1
-                                 : LATENT && CODED && !HOPPER      ? 4
+                                 : LATENT && QUANTIZED && !HOPPER  ? 4
                                                                    : 2;
     static constexpr int ROWS = 2 * GROUP_ROWS / SPLIT, COLUMNS = VALUE_WIDTH / SPLIT;
     static constexpr int STEP = (KEY_WIDTH > 128 ? 32 : 64) * (HOPPER ? 2 : 1);
@@ -36,10 +36,11 @@ template <wh_type TYPE_, bool CODED_, bool HOPPER_, int KEY_WIDTH_> struct sizes
     static constexpr int THREADS = MULTIPLIERS + HOPPER * GROUP_THREADS;
     static constexpr int COPIERS = HOPPER ? GROUP_THREADS : THREADS;
     static constexpr int FIRST_REGISTERS = 168; /* each of 384 threads starts with these */
-    static constexpr int COPIER_REGISTERS = CODED ? 88 : COLUMNS > 128 ? 56 : 72;
+    static constexpr int COPIER_REGISTERS = QUANTIZED ? 88 : COLUMNS > 128 ? 56 : 72;
     static constexpr int MULTIPLIER_REGISTERS = (3 * FIRST_REGISTERS - COPIER_REGISTERS) / 2;
 
-    static constexpr bool IS_HELPED = HOPPER && CODED && KEY_WIDTH <= 128; /* by an idle group */
+    static constexpr bool IS_HELPED =
+        HOPPER && QUANTIZED && KEY_WIDTH <= 128; /* by an idle group */
 
     /* A stage has a step's keys, and the values of the step before. */
     static constexpr int STAGES = KEY_WIDTH <= (HOPPER ? 128 : 64) ? 3 : 2;
@@ -63,8 +64,8 @@ template <wh_type TYPE_, bool CODED_, bool HOPPER_, int KEY_WIDTH_> struct sizes
 template <typename S> struct seat {
     unsigned warp = uniform(warp_number());
 
-    DEVICE int group() const { return warp / GROUP_WARPS; }
-    DEVICE int group_row() const { return S::SPLIT == 1 ? group() * GROUP_ROWS : 0; }
+    DEVICE int warpgroup() const { return warp / GROUP_WARPS; }
+    DEVICE int group_row() const { return S::SPLIT == 1 ? warpgroup() * GROUP_ROWS : 0; }
     DEVICE int warp_row() const { return warp % (S::ROWS / 16) * 16; }
     DEVICE int row(int half) const { return warp_row() + 8 * half + lane_number() / 4; }
     DEVICE int first_column() const {

@@ -2,7 +2,7 @@
  * these.
  *
  *   mma<TYPE>(c, a, b0, b1)        c[16 x 8] += a[16 x 16] b[16 x 8]: PTX's mma.m16n8k16, into f32
- *   mma_of_codes(c, a, b0, b1)     the same for int8, and 32 deep: mma.m16n8k32, into int32
+ *   mma_int8(c, a, b0, b1)     the same for int8, and 32 deep: mma.m16n8k32, into int32
  *   load_matrices(r, row)          ldmatrix.x4: lanes 8 i to 8 i + 7 give the rows of matrix i
  *   load_transposed(r, row)        the same with .trans
  *   exchange(x, bit)               the x of lane l ^ bit
@@ -24,7 +24,7 @@
 
 #include "writehead/attention.h"
 extern "C" {
-#include "cuda/launches.h"
+#include "cuda/params.h"
 }
 
 #ifndef __CUDACC__
@@ -99,7 +99,7 @@ DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
     else MMA("f16");
 }
 
-DEVICE void mma_of_codes(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+DEVICE void mma_int8(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
                  : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
@@ -173,5 +173,23 @@ DEVICE const char *open_lists(const wh_lists &lists) {
     await_earlier_kernels();
     return lists.uploaded;
 }
+
+/* ---- Single elements of any float type, in the GPU's memory ---- */
+
+DEVICE int element_bytes(wh_type type) { return type == WH_F32 ? 4 : 2; }
+
+DEVICE float load_element(wh_type type, const char *row, int index) {
+    if (type == WH_F32) return ((const float *)row)[index];
+    uint16_t bits = ((const uint16_t *)row)[index];
+    return type == WH_BF16 ? widen<WH_BF16>(bits) : widen<WH_F16>(bits);
+}
+
+DEVICE void store_element(wh_type type, char *row, int index, float x) {
+    if (type == WH_F32) ((float *)row)[index] = x;
+    else ((uint16_t *)row)[index] = type == WH_BF16 ? pack<WH_BF16>(x, 0) : pack<WH_F16>(x, 0);
+}
+
+/* What makes the Walsh-Hadamard transform of a whole block, or of half of one, orthonormal. */
+DEVICE float rotation_scale(bool whole) { return whole ? 0.176776695f : 0.25f; }
 
 #endif

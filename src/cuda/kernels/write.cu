@@ -1,5 +1,5 @@
 /* Stores new tokens in pages. A block of threads takes one head of one page, and a warp a token. */
-#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/warp.cuh"
 
 namespace {
 
@@ -37,7 +37,7 @@ DEVICE float rotated(source_row row, const uint16_t *anchor, int first) {
 }
 
 /* A row that is not finite gets a scale of NaN, so that it spoils just the outputs that see it. */
-DEVICE void encode(source_row row, const uint16_t *anchor, int8_t *codes, float *scale) {
+DEVICE void encode(source_row row, const uint16_t *anchor, int8_t *quants, float *scale) {
     int width = wh_coded_width(row.width);
     float largest = 1e-30f;
     for (int first = 0; first < width; first += WH_ROTATED_BLOCK) {
@@ -47,9 +47,9 @@ DEVICE void encode(source_row row, const uint16_t *anchor, int8_t *codes, float 
     for (int bit = 1; bit < WH_WARP; bit *= 2) largest = fmaxf(largest, exchange(largest, bit));
     float inverse = 127 / largest;
     for (int first = 0; first < width; first += WH_ROTATED_BLOCK) {
-        float code = rintf(rotated(row, anchor, first) * inverse);
+        float quant = rintf(rotated(row, anchor, first) * inverse);
         if (first + (int)lane_number() < width)
-            codes[first + lane_number()] = inverse > 0 ? (int)code : 0;
+            quants[first + lane_number()] = inverse > 0 ? (int)quant : 0;
     }
     if (lane_number() == 0) *scale = inverse > 0 ? largest / 127 : NAN;
 }
@@ -73,7 +73,7 @@ DEVICE void write_side(const wh_page_write &w, const wh_view &view, const char *
     }
 }
 
-KERNEL(WH_THREADS) write_tokens(ARGUMENT(wh_write_launch) a) {
+KERNEL(WH_THREADS) write_tokens(ARGUMENT(wh_write_params) a) {
     const wh_kv_shape &shape = a.layout.shape;
     const wh_page_write *writes = (const wh_page_write *)open_lists(a.lists);
     await_earlier_kernels();

@@ -16,7 +16,8 @@ VEC_INLINE int list_vectors(const char *anchor, int width, int *starts) {
     return count;
 }
 
-const wh_factors *KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, const char *keys) {
+const wh_factors *KERNEL(score_anchor)(const wh_attend_job *job, const wh_tile *tile,
+                                       const char *keys) {
     enum { ROWS = 4 };
     const wh_head *head = job->head;
     const char *anchor = keys + head->keys.anchor_offset;
@@ -40,7 +41,8 @@ const wh_factors *KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, c
     return factors + tile->first_row;
 }
 
-bool KERNEL(add_anchor)(const wh_job *job, const wh_tile *tile, bool accumulate, float *states) {
+bool KERNEL(add_anchor)(const wh_attend_job *job, const wh_tile *tile, bool accumulate,
+                        float *states) {
     const wh_head *head = job->head;
     _Alignas(WH_LINE) float anchor[WH_MAX_DIM];
     const char *stored =

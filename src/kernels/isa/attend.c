@@ -4,7 +4,7 @@
 #include "kernels/isa/codes.h"
 #include "kernels/isa/tiles.h"
 
-VEC_INLINE wh_tile tile_at(const wh_job *job, int start, int kv_head, bool every_row) {
+VEC_INLINE wh_tile tile_at(const wh_attend_job *job, int start, int kv_head, bool every_row) {
     int first = kv_head * job->head_rows;
     wh_tile t = {start, (int)wh_min(WH_TILE, job->end - start), first, job->head_rows};
     if (!every_row) t = tile_for(job, start, first, first + job->head_rows);
@@ -13,7 +13,7 @@ VEC_INLINE wh_tile tile_at(const wh_job *job, int start, int kv_head, bool every
 }
 
 /* A tile's anchor is the last of it to arrive from memory, so few rows add its part afterwards. */
-VEC_INLINE void score_codes(const wh_job *job, wh_tile t, wh_product *product) {
+VEC_INLINE void score_codes(const wh_attend_job *job, wh_tile t, wh_product *product) {
     bool few = t.rows <= FEW_ROWS;
     const wh_factors *plain = job->factors + t.first_row;
     product->factors = few ? plain : KERNEL(score_anchor)(job, &t, product->b);
@@ -28,7 +28,7 @@ VEC_INLINE void score_codes(const wh_job *job, wh_tile t, wh_product *product) {
 }
 
 /* scores = Q K^T, for one tile */
-VEC_INLINE void score_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product *product) {
+VEC_INLINE void score_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh_product *product) {
     bool coded = product->a_type == WH_INT8;
     product->rows = t.rows;
     product->columns = t.count;
@@ -39,7 +39,7 @@ VEC_INLINE void score_tile(const wh_job *job, wh_segment s, wh_tile t, wh_produc
     else KERNEL(multiply)(product);
 }
 
-static void score(const wh_job *job, wh_segment s, lookahead *next) {
+static void score(const wh_attend_job *job, wh_segment s, lookahead *next) {
     const wh_head *head = job->head;
     bool coded = wh_is_coded(head->keys.type);
     wh_product product = {.depth = coded ? wh_coded_width(head->head_dim) : head->head_dim,
@@ -64,7 +64,7 @@ static wh_product value_product(const wh_head *head) {
 }
 
 /* Zeroes, in a copy of a tile's values, the keys that its one row does not see. */
-static const char *without_unseen(const wh_job *job, const wh_tile *t, const char *values) {
+static const char *without_unseen(const wh_attend_job *job, const wh_tile *t, const char *values) {
     const wh_panel *panel = &job->head->values;
     const wh_row *row = &job->rows[t->first_row];
     int steps = (int)wh_ceil_div(t->count, panel->pack);
@@ -77,7 +77,7 @@ static const char *without_unseen(const wh_job *job, const wh_tile *t, const cha
 
 /* states += weights V, for one tile. A latent's values are made a few columns at a time, so that
  * they stay in the first-level cache. */
-VEC_INLINE void add_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product *product,
+VEC_INLINE void add_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh_product *product,
                          float *states, bool erase) {
     const wh_head *head = job->head;
     int offset = t.start - s.start;
@@ -105,7 +105,7 @@ VEC_INLINE void add_tile(const wh_job *job, wh_segment s, wh_tile t, wh_product 
 }
 
 /* states = weights V */
-static void add_values(const wh_job *job, wh_segment s, lookahead *next, float *states) {
+static void add_values(const wh_attend_job *job, wh_segment s, lookahead *next, float *states) {
     wh_product product = value_product(job->head);
     for (int start = s.begin; start < s.end; start += WH_TILE) {
         for (int h = 0; h < next->heads; h++) {
@@ -125,7 +125,7 @@ static bool all_finite(const float *x, int count) {
 
 /* A key that a row does not see has weight 0, but 0 times NaN or infinity is NaN. Where that may
  * have happened, this redoes the row's sum on copies of the tiles without those values. */
-static void redo_if_poisoned(const wh_job *job, wh_segment s, int r, float *states) {
+static void redo_if_poisoned(const wh_attend_job *job, wh_segment s, int r, float *states) {
     const wh_head *head = job->head;
     const wh_row *row = &job->rows[r];
     const float *state = states + r * wh_state_floats(head->value_dim);
@@ -141,14 +141,14 @@ static void redo_if_poisoned(const wh_job *job, wh_segment s, int r, float *stat
 }
 
 /* The softmax needs the values' scales before their tiles are read. */
-VEC_INLINE void prefetch_scales(const wh_job *job, wh_segment s, int heads) {
+VEC_INLINE void prefetch_scales(const wh_attend_job *job, wh_segment s, int heads) {
     for (int h = 0; job->head->values.scales_offset && h < heads; h++)
         for (int start = s.begin; start < s.end; start += WH_TILE)
             UNROLLED_FOR (size_t at = 0; at < WH_TILE * sizeof(float); at += WH_LINE)
                 __builtin_prefetch(value_scales(job, h, start) + at);
 }
 
-static void attend_segment(const wh_job *job, wh_segment s, lookahead *next, float *states) {
+static void attend_segment(const wh_attend_job *job, wh_segment s, lookahead *next, float *states) {
     score(job, s, next);
     if (s.end < job->end) prefetch_scales(job, segment_at(job, s.end), next->heads);
     KERNEL(softmax)(job, s, states);
@@ -157,8 +157,8 @@ static void attend_segment(const wh_job *job, wh_segment s, lookahead *next, flo
     for (int r = 0; r < job->row_count; r++) redo_if_poisoned(job, s, r, states);
 }
 
-static void attend_node(const wh_job *job, int begin, int end, lookahead *next, float *states,
-                        float *spare) {
+static void attend_node(const wh_attend_job *job, int begin, int end, lookahead *next,
+                        float *states, float *spare) {
     if (end - begin == 1) {
         attend_segment(job, segment_at(job, begin * WH_SEGMENT), next, states);
         return;
@@ -170,7 +170,7 @@ static void attend_node(const wh_job *job, int begin, int end, lookahead *next, 
         KERNEL(fold)(job->head, states + r * state_floats, spare + r * state_floats);
 }
 
-static void load_queries(const wh_job *job) {
+static void load_queries(const wh_attend_job *job) {
     const wh_head *head = job->head;
     for (int r = 0; r < job->row_count; r++) {
         prefetch_query(job, r);
@@ -179,7 +179,7 @@ static void load_queries(const wh_job *job) {
     }
 }
 
-void KERNEL(attend)(wh_job *job) {
+void KERNEL(attend)(wh_attend_job *job) {
     KERNEL(find_keys)(job);
     if (job->begin >= job->end) {
         for (int r = 0; r < job->row_count; r++)

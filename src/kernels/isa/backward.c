@@ -257,7 +257,7 @@ static void end_run(wh_band *band) {
 }
 
 void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_stretch prefetch) {
-    const wh_job *job = &band->job;
+    const wh_attend_job *job = &band->job;
     int head_dim = job->head->head_dim, value_dim = job->head->value_dim;
     bool started = false;
     for (int first = 0; first < job->row_count && start < job->end; first += WH_BAND_BLOCK) {

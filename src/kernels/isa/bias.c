@@ -81,7 +81,7 @@ static void trim(const wh_head *head, wh_row *row) {
     }
 }
 
-void KERNEL(find_keys)(wh_job *job) {
+void KERNEL(find_keys)(wh_attend_job *job) {
     job->begin = INT32_MAX;
     job->end = 0;
     wh_row given = {0};

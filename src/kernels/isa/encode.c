@@ -117,7 +117,7 @@ void KERNEL(encode_values)(const wh_packing *p) {
     }
 }
 
-VEC_INLINE void encode_queries(wh_type type, const wh_job *job) {
+VEC_INLINE void encode_queries(wh_type type, const wh_attend_job *job) {
     const wh_head *head = job->head;
     int head_dim = head->head_dim, width = wh_coded_width(head_dim);
     _Alignas(WH_LINE) float rotated[ROWS * WH_MAX_DIM];
@@ -138,7 +138,7 @@ VEC_INLINE void encode_queries(wh_type type, const wh_job *job) {
     }
 }
 
-void KERNEL(encode_queries)(const wh_job *job) {
+void KERNEL(encode_queries)(const wh_attend_job *job) {
     if (job->head->query_type == WH_BF16) encode_queries(WH_BF16, job);
     else if (job->head->query_type == WH_F16) encode_queries(WH_F16, job);
     else encode_queries(WH_F32, job);

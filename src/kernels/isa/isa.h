@@ -26,7 +26,7 @@ void KERNEL(decode_weights)(const wh_input_group *group, const char *panel, int 
 void KERNEL(encode_inputs)(const wh_input_group *group, const float *x, char *codes,
                            wh_factors *factors);
 
-void KERNEL(attend)(wh_job *job);
+void KERNEL(attend)(wh_attend_job *job);
 void KERNEL(fold)(const wh_head *head, float *left, const float *right);
 void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);
 
@@ -49,21 +49,24 @@ typedef struct wh_tile {
 
 /* The panel of a tile that is not stored as one. It helps to prefetch the product's
  * scattered rows, and makes a stretch of them if it can. */
-const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
+const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_tile *tile,
                                wh_product *product);
 
 /* Puts a latent tile's values, from column `first` on, in job->tile. */
-void KERNEL(values_from_keys)(const wh_job *job, const wh_tile *tile, int first, int columns);
+void KERNEL(values_from_keys)(const wh_attend_job *job, const wh_tile *tile, int first,
+                              int columns);
 
 void KERNEL(encode_keys)(const wh_packing *packing);
 void KERNEL(encode_values)(const wh_packing *packing);
 /* Fills the job's queries, query_codes and factors, for coded keys. */
-void KERNEL(encode_queries)(const wh_job *job);
+void KERNEL(encode_queries)(const wh_attend_job *job);
 /* The factors of a coded tile's rows, with the queries' products with its anchor as offsets. */
-const wh_factors *KERNEL(score_anchor)(const wh_job *job, const wh_tile *tile, const char *keys);
+const wh_factors *KERNEL(score_anchor)(const wh_attend_job *job, const wh_tile *tile,
+                                       const char *keys);
 /* Starts, or adds to, the states' values with the part of a coded latent tile's anchor. Returns
  * false, having done nothing, if that is zero. */
-bool KERNEL(add_anchor)(const wh_job *job, const wh_tile *tile, bool accumulate, float *states);
+bool KERNEL(add_anchor)(const wh_attend_job *job, const wh_tile *tile, bool accumulate,
+                        float *states);
 
 /* Applies the softcap to scores begin to end - 1, and to the rest of their vectors. */
 void KERNEL(cap)(const wh_head *head, float *scores, int begin, int end);
@@ -74,11 +77,11 @@ void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int sta
 /* Whether the row's mask hides all of keys begin to end - 1. */
 bool KERNEL(hides)(const wh_head *head, const wh_row *row, int begin, int end);
 /* Narrows each row past the whole tiles that its mask hides, and sets the job's begin and end. */
-void KERNEL(find_keys)(wh_job *job);
+void KERNEL(find_keys)(wh_attend_job *job);
 
 /* Turns each row's scores into weights of the operand type, in place, and sets its state's maximum
  * and sum. A key that the row does not see gets weight 0. */
-void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states);
+void KERNEL(softmax)(const wh_attend_job *job, wh_segment s, float *states);
 
 void KERNEL(add)(const float *x, const float *addend, int width, float *y);
 void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y);

@@ -55,7 +55,8 @@ VEC_INLINE void turn_packed(wh_type type, turning t, unsigned dim, char *to) {
     }
 }
 
-VEC_INLINE void turn(wh_type type, const wh_job *job, const wh_tile *tile, int first, int columns) {
+VEC_INLINE void turn(wh_type type, const wh_attend_job *job, const wh_tile *tile, int first,
+                     int columns) {
     const wh_head *head = job->head;
     turning t = {packed_tile(&job->keys, tile->kv_head, tile->start), head->keys.step_bytes,
                  (head->head_dim - 1) / head->keys.pack, job->tile, head->values.step_bytes};
@@ -71,7 +72,8 @@ VEC_INLINE void turn(wh_type type, const wh_job *job, const wh_tile *tile, int f
     }
 }
 
-void KERNEL(values_from_keys)(const wh_job *job, const wh_tile *tile, int first, int columns) {
+void KERNEL(values_from_keys)(const wh_attend_job *job, const wh_tile *tile, int first,
+                              int columns) {
     switch (job->head->keys.type) {
     case WH_BF16: turn(WH_BF16, job, tile, first, columns); break;
     case WH_INT8: turn(WH_INT8, job, tile, first, columns); break;

@@ -47,7 +47,7 @@ VEC_INLINE seen shifted(wh_type type, seen row, float scale_log2) {
     return row;
 }
 
-VEC_INLINE seen look_at(wh_type type, const wh_job *job, int row, wh_segment s) {
+VEC_INLINE seen look_at(wh_type type, const wh_attend_job *job, int row, wh_segment s) {
     if (row == job->row_count) return (seen){0};
     const wh_row *r = &job->rows[row];
     float *scores = job->scores + row * WH_SCORE_STRIDE;
@@ -168,7 +168,7 @@ VEC_INLINE void clear_weights(wh_type type, float *scores, int begin, int end) {
             vec_store(at, vec_settle(vec_splat(0)));
 }
 
-VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *states) {
+VEC_INLINE void softmax(wh_type type, const wh_attend_job *job, wh_segment s, float *states) {
     const wh_head *head = job->head;
     int origin = s.begin - s.start, extent = (int)wh_round_up(s.end, WH_TILE) - s.start;
     int out_bytes = s.end == job->end ? head->value_dim * wh_type_bytes(head->query_type) : 0;
@@ -201,7 +201,7 @@ VEC_INLINE void softmax(wh_type type, const wh_job *job, wh_segment s, float *st
     }
 }
 
-void KERNEL(softmax)(const wh_job *job, wh_segment s, float *states) {
+void KERNEL(softmax)(const wh_attend_job *job, wh_segment s, float *states) {
     if (job->head->weight_operand == WH_BF16) softmax(WH_BF16, job, s, states);
     else if (job->head->weight_operand == WH_INT8) softmax(WH_INT8, job, s, states);
     else softmax(WH_F32, job, s, states);

@@ -6,6 +6,7 @@ const wh_kernels KERNEL(kernels) = {
     .bf16_dot = true,
     .round_operand = KERNEL(round_operand),
 #endif
+    .block_rows = 6,
     .input_code_bytes = CODE_BYTES,
     .convert = KERNEL(convert),
     .pack_columns = KERNEL(pack_columns),

@@ -2,7 +2,7 @@
 #include "kernels/isa/tiles.h"
 
 /* A vector of tokens is packed at once, so rows in smaller pages are brought together first. */
-static void gather(const wh_job *job, side s, const wh_tile *tile, wh_packing *packing) {
+static void gather(const wh_attend_job *job, side s, const wh_tile *tile, wh_packing *packing) {
     size_t bytes = row_bytes_of(s);
     int first = tile->start + packing->first;
     int i = (int)wh_min(wh_max(job->begin - first, 0), packing->count); /* rows that do not exist */
@@ -19,7 +19,7 @@ static bool in_one_page(const wh_tiles *tiles, int first, int count) {
 }
 
 /* Whether these tokens are a stride apart. Pages before the job's first key need not exist. */
-static bool can_stride(const wh_job *job, const wh_tiles *tiles, int first, int count) {
+static bool can_stride(const wh_attend_job *job, const wh_tiles *tiles, int first, int count) {
     return !tiles->page_tokens || (first >= job->begin && in_one_page(tiles, first, count));
 }
 
@@ -43,7 +43,7 @@ static void prefer_stretch(wh_product *product) {
 }
 
 /* Dense values of a type that has one to a lane are a panel as they are. */
-static const char *values_in_place(const wh_job *job, side s, const wh_tile *tile) {
+static const char *values_in_place(const wh_attend_job *job, side s, const wh_tile *tile) {
     if (s.panel->pack > 1 || s.tiles->token_stride != s.panel->step_bytes ||
         s.width % WH_COLUMN_MULTIPLE || !can_stride(job, s.tiles, tile->start, tile->count))
         return NULL;
@@ -52,7 +52,7 @@ static const char *values_in_place(const wh_job *job, side s, const wh_tile *til
 }
 
 /* With few rows about half of the time is spent packing, so that prefetches too. */
-static void pack_tile(const wh_job *job, bool values, const wh_tile *tile,
+static void pack_tile(const wh_attend_job *job, bool values, const wh_tile *tile,
                       const wh_product *product) {
     side s = side_of(job, values);
     const wh_scattered *ahead = &product->scattered;
@@ -82,7 +82,7 @@ static void pack_tile(const wh_job *job, bool values, const wh_tile *tile,
     }
 }
 
-const char *KERNEL(make_panel)(const wh_job *job, bool values, const wh_tile *tile,
+const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_tile *tile,
                                wh_product *product) {
     prefer_stretch(product);
     const char *panel = values ? values_in_place(job, side_of(job, true), tile) : NULL;

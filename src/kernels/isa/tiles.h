@@ -14,7 +14,7 @@ typedef struct side {
     int width;
 } side;
 
-VEC_INLINE side side_of(const wh_job *job, bool values) {
+VEC_INLINE side side_of(const wh_attend_job *job, bool values) {
     const wh_head *head = job->head;
     return values ? (side){&job->values, &head->values, head->value_dim}
                   : (side){&job->keys, &head->keys, head->head_dim};
@@ -25,14 +25,14 @@ VEC_INLINE bool misses(const wh_row *row, int begin, int end) {
 }
 
 /* The tile at `start`, for rows first to end_row - 1. It keeps one even if none sees it. */
-VEC_INLINE wh_tile tile_for(const wh_job *job, int start, int first, int end_row) {
+VEC_INLINE wh_tile tile_for(const wh_attend_job *job, int start, int first, int end_row) {
     int end = (int)wh_min(start + WH_TILE, job->end), last = end_row - 1;
     while (first < last && misses(&job->rows[first], start, end)) first++;
     while (first < last && misses(&job->rows[last], start, end)) last--;
     return (wh_tile){start, end - start, first, last + 1 - first};
 }
 
-VEC_INLINE wh_segment segment_at(const wh_job *job, int key) {
+VEC_INLINE wh_segment segment_at(const wh_attend_job *job, int key) {
     int start = key & -WH_SEGMENT;
     return (wh_segment){start, (int)wh_max(start, job->begin & -WH_TILE),
                         (int)wh_min(start + WH_SEGMENT, job->end)};
@@ -57,7 +57,7 @@ VEC_INLINE bool interleaves_heads(side s) {
 }
 
 /* Where the heads lie side by side, a head's turn is for some of the tokens, of every head. */
-VEC_INLINE wh_scattered next_rows(const wh_job *job, const lookahead *next, side s) {
+VEC_INLINE wh_scattered next_rows(const wh_attend_job *job, const lookahead *next, side s) {
     unsigned first = wh_max(next->start, job->begin), head = next->kv_head, heads = next->heads;
     unsigned count = wh_min(next->start + WH_TILE, job->end) - first;
     if (heads == 1 || !interleaves_heads(s))
@@ -69,7 +69,7 @@ VEC_INLINE wh_scattered next_rows(const wh_job *job, const lookahead *next, side
 }
 
 /* The next tile that has not been prefetched. If it is not a panel, it goes to `rows` instead. */
-VEC_INLINE wh_stretch next_tile(const wh_job *job, lookahead *next, wh_scattered *rows) {
+VEC_INLINE wh_stretch next_tile(const wh_attend_job *job, lookahead *next, wh_scattered *rows) {
     rows->count = 0;
     if (next->start >= job->end) return (wh_stretch){0};
     side s = side_of(job, next->values);
@@ -94,7 +94,7 @@ VEC_INLINE wh_stretch next_tile(const wh_job *job, lookahead *next, wh_scattered
 }
 
 /* What to prefetch during the product with the tile at `start`. */
-VEC_INLINE wh_stretch look_ahead(const wh_job *job, lookahead *next, int start,
+VEC_INLINE wh_stretch look_ahead(const wh_attend_job *job, lookahead *next, int start,
                                  wh_scattered *rows) {
     if (!job->head->latent || next->start <= start + WH_TILE) {
         next->second_half = false;
@@ -109,7 +109,7 @@ VEC_INLINE wh_stretch look_ahead(const wh_job *job, lookahead *next, int start,
     return stretch;
 }
 
-VEC_INLINE lookahead start_lookahead(const wh_job *job) {
+VEC_INLINE lookahead start_lookahead(const wh_attend_job *job) {
     enum { LEAD_BYTES = 8192 };
     lookahead next = {.start = job->begin & -WH_TILE, .heads = job->row_count / job->head_rows};
     bool whole_tiles = interleaves_heads(side_of(job, false));
@@ -149,20 +149,20 @@ VEC_INLINE void prefetch_rows(const wh_scattered *rows, int begin, int end) {
 }
 
 /* The scales of a coded tile's values. */
-VEC_INLINE const char *value_scales(const wh_job *job, int kv_head, int start) {
+VEC_INLINE const char *value_scales(const wh_attend_job *job, int kv_head, int start) {
     side s = side_of(job, !job->head->latent);
     return packed_tile(s.tiles, kv_head, start) + s.panel->scales_offset;
 }
 
 /* What to prefetch while reading row r's query. */
-VEC_INLINE void prefetch_query(const wh_job *job, int r) {
+VEC_INLINE void prefetch_query(const wh_attend_job *job, int r) {
     enum { AHEAD = 12 };
     if (r + AHEAD >= job->row_count) return;
     int bytes = job->head->head_dim * wh_type_bytes(job->head->query_type);
     for (int at = 0; at < bytes; at += WH_LINE) __builtin_prefetch(job->rows[r + AHEAD].query + at);
 }
 
-VEC_INLINE const char *read_tile(const wh_job *job, bool values, wh_tile tile,
+VEC_INLINE const char *read_tile(const wh_attend_job *job, bool values, wh_tile tile,
                                  wh_product *product) {
     const wh_tiles *tiles = side_of(job, values).tiles;
     if (tiles->packed) return packed_tile(tiles, tile.kv_head, tile.start);

@@ -100,7 +100,7 @@ void model_mma(wh_type type, float c[4], const uint32_t a[4], uint32_t b0, uint3
 }
 
 /* "Matrix fragments for mma.m16n8k32", with bytes a0 to a15 and b0 to b7. */
-static void multiply_codes(void *const operands[MODEL_WARP]) {
+static void multiply_int8(void *const operands[MODEL_WARP]) {
     int8_t a[16][32], b[8][32];
     for (int lane = 0; lane < MODEL_WARP; lane++) {
         const fragments *f = operands[lane];
@@ -116,8 +116,8 @@ static void multiply_codes(void *const operands[MODEL_WARP]) {
     }
 }
 
-void model_mma_of_codes(int32_t c[4], const uint32_t a[4], uint32_t b0, uint32_t b1) {
-    model_converge(multiply_codes, &(fragments){WH_INT8, c, a, {b0, b1}});
+void model_mma_int8(int32_t c[4], const uint32_t a[4], uint32_t b0, uint32_t b1) {
+    model_converge(multiply_int8, &(fragments){WH_INT8, c, a, {b0, b1}});
 }
 
 /* "Matrix descriptor format", with the 128-byte swizzle: rows are 128 bytes apart within each 8,

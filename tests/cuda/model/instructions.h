@@ -11,7 +11,7 @@ bool model_any(bool condition);
 void model_shuffle(void *word, int from_lane);
 void model_mma(wh_type type, float c[4], const uint32_t a[4], uint32_t b0, uint32_t b1);
 
-void model_mma_of_codes(int32_t c[4], const uint32_t a[4], uint32_t b0, uint32_t b1);
+void model_mma_int8(int32_t c[4], const uint32_t a[4], uint32_t b0, uint32_t b1);
 
 /* A warp's part in a wgmma. With `a` in registers b is transposed, and a_descriptor is not used. */
 typedef struct model_product {

@@ -201,7 +201,7 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_stride, const void *from, size
 /* The real runtime knows this from the compiled kernel. */
 static size_t argument_bytes(const void *kernel) {
     if (kernel == wh_upload_kernel) return sizeof(wh_upload_head) + WH_UPLOAD_BYTES;
-    return kernel == wh_write_kernel ? sizeof(wh_write_launch) : sizeof(wh_attend_launch);
+    return kernel == wh_write_kernel ? sizeof(wh_write_params) : sizeof(wh_attend_params);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel,

@@ -49,8 +49,8 @@ template <wh_type TYPE> void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t
     model_mma(TYPE, c, a, b0, b1);
 }
 
-inline void mma_of_codes(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    model_mma_of_codes(c, a, b0, b1);
+inline void mma_int8(int32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    model_mma_int8(c, a, b0, b1);
 }
 
 /* A group's products are done at once, so the model cannot tell if one is not waited for. */

@@ -1,15 +1,15 @@
 /* The GPU's kernels, and the one argument that each takes. C fills these in, and CUDA reads them.
  *
  * A GPU's page holds the CPU's tiles at the same places, but each token is a row. An int8 tile has
- * the CPU's codes, scales and anchor (kernels/panel.h).
+ * the CPU's quants, scales and anchor (kernels/panel.h).
  *
  * Keys are cut at fixed positions into steps, and a segment is WH_SEGMENT_STEPS of them. Each step
  * gives a row a softmax state of its own. A segment's states are folded from left to right, and
  * then so are the segments', so it changes no bit which kernel does the folding. */
-#ifndef WH_CUDA_LAUNCHES_H
-#define WH_CUDA_LAUNCHES_H
+#ifndef WH_CUDA_PARAMS_H
+#define WH_CUDA_PARAMS_H
 
-#include "attention/rows.h"
+#include "attention/call.h"
 
 enum { WH_WARP = 32, WH_WARPS = 8, WH_THREADS = WH_WARP * WH_WARPS };
 enum { WH_MERGE_THREADS = 64, WH_MERGE_SHARED_BYTES = 32 * WH_MERGE_THREADS };
@@ -45,9 +45,9 @@ typedef struct wh_upload_head {
     int64_t *to, words;
 } wh_upload_head;
 
-/* A party of the plan. A task is a block of its rows, for one KV head, against a piece of its keys.
- * A party that is whole has one piece, and the others leave states for the merge kernel. */
-typedef struct wh_party_work {
+/* A group of the plan. A task is a block of its rows, for one KV head, against a piece of its keys.
+ * A group that is whole has one piece, and the others leave states for the merge kernel. */
+typedef struct wh_group_work {
     int member, first_row, rows, parent; /* as in the plan */
     int members;
     bool is_prefix, is_whole;
@@ -57,7 +57,7 @@ typedef struct wh_party_work {
     int blocks, pieces, states;  /* the last for each row */
     int first_task, first_merged_row;
     int64_t first_state; /* they are [kv_heads][states][rows] */
-} wh_party_work;
+} wh_group_work;
 
 /* How a call is divided. A piece and a state begin at multiples of a state's keys. */
 typedef struct wh_division {
@@ -68,7 +68,7 @@ typedef struct wh_division {
 } wh_division;
 
 /* Of the attend and merge kernels. The plan's own arrays are not on the GPU. */
-typedef struct wh_attend_launch {
+typedef struct wh_attend_params {
     wh_plan plan;
     wh_head head;
     wh_view q, out;
@@ -80,14 +80,14 @@ typedef struct wh_attend_launch {
     float *carries; /* [blocks of the grid][carry_floats] */
 
     /* Byte offsets among the lists. `tickets` counts the tasks taken after each block's first. */
-    int tickets, parties, members;
+    int tickets, groups, members;
     wh_lists lists;
-} wh_attend_launch;
+} wh_attend_params;
 
 /* One build of the attend kernel. Narrower heads are padded with zeros. */
 typedef struct wh_attend_kernel {
     const void *f16, *bf16;
-    bool is_coded, for_hopper;
+    bool is_quantized, for_hopper;
     int key_width, value_width;
     int rows, step; /* those of a block, and the keys that it takes at a time */
     int threads, shared_bytes, carry_floats;
@@ -100,13 +100,13 @@ typedef struct wh_page_write {
     int first, count;
 } wh_page_write;
 
-typedef struct wh_write_launch {
+typedef struct wh_write_params {
     int64_t write_count;
     wh_view k, v;
     wh_page_layout layout;
     int64_t head_stride;
     wh_lists lists; /* of wh_page_write */
-} wh_write_launch;
+} wh_write_params;
 
 /* From the narrowest on, and ended by a zeroed one. Each GPU's code has either Hopper's kernels or
  * the others, and the rest are empty ones that take only one thread. */

@@ -4,10 +4,10 @@
  * Threads take the bands in order. A unit's bands add to each tile's running totals in that order
  * too, each waiting for the one before, so no bit depends on the threads. While there are units
  * enough, one thread takes all of a unit's bands, and none waits. */
-#ifndef WH_ATTENTION_BACKWARD_H
-#define WH_ATTENTION_BACKWARD_H
+#ifndef WH_ATTENTION_BAND_H
+#define WH_ATTENTION_BAND_H
 
-#include "attention/rows.h"
+#include "attention/call.h"
 #include "base/parallel.h"
 
 typedef struct wh_band_task {
@@ -24,12 +24,12 @@ typedef struct wh_band_task {
 } wh_band_task;
 
 typedef struct wh_backward {
-    wh_call call;
+    wh_attend_call call;
     const float *d_lse;
     wh_view d_out, d_q, d_k, d_v;
     wh_type operand;
-    wh_normalizer *normalizers; /* [rows of the batch] */
-    float *deltas;              /* the same; NULL unless the sinks' gradients are wanted */
+    wh_softmax_norm *normalizers; /* [rows of the batch] */
+    float *deltas;                /* the same; NULL unless the sinks' gradients are wanted */
 
     int threads;
     int band_rows; /* at most */

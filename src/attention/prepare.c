@@ -1,9 +1,8 @@
 /* Checks a call's description, and prepares its plan. */
-#include "attention/plan.h"
-
 #include <math.h>
 #include <stdlib.h>
 
+#include "attention/plan.h"
 #include "base/parallel.h"
 
 /* Scores stay unscaled until the exponential, so what is added to them is divided by the scale. */
@@ -27,45 +26,37 @@ wh_status wh_resolve_heads(wh_attention_desc *desc) {
     return check_factor("scale", desc->scale);
 }
 
-static wh_counts queries_of(const wh_attention_desc *desc) {
-    return (wh_counts){desc->queries, desc->query_counts};
-}
-static wh_counts keys_of(const wh_attention_desc *desc) {
-    return (wh_counts){desc->keys, desc->key_counts};
-}
-
-static wh_status check(wh_plan *plan) {
+static wh_status check(wh_plan *plan, wh_counts queries, wh_counts keys) {
     wh_attention_desc *desc = &plan->desc;
     WH_TRY(wh_get_kernels(&plan->kernels));
     WH_TRY(wh_resolve_heads(desc));
     WH_TRY(wh_resolve_batch(desc->batch, desc->query_counts || desc->key_counts, &desc->batch));
     WH_TRY(wh_resolve_threads(desc->threads, &desc->threads));
-    WH_TRY(wh_check_counts("queries", queries_of(desc), desc->batch, &plan->total_queries));
-    WH_TRY(wh_check_counts("keys", keys_of(desc), desc->batch, &plan->total_keys));
+    WH_TRY(wh_check_counts("queries", queries, desc->batch, &plan->total_queries));
+    WH_TRY(wh_check_counts("keys", keys, desc->batch, &plan->total_keys));
     for (int b = 0; desc->query_offsets && b < desc->batch; b++)
         WH_TRY(wh_check_range("a query offset", desc->query_offsets[b], -WH_MAX_TOKENS,
                               WH_MAX_TOKENS));
-    plan->group = desc->heads / desc->kv_heads;
+    plan->heads_per_kv = desc->heads / desc->kv_heads;
     plan->segment = WH_SEGMENT;
     if (desc->device) WH_TRY(desc->device->describe(desc->device, desc, &plan->segment));
     return wh_check_range("the batch's queries x heads", plan->total_queries * desc->heads, 0,
                           WH_MAX_TOKENS);
 }
 
-static wh_status list_members(wh_plan *plan) {
+static wh_status list_members(wh_plan *plan, wh_counts queries, wh_counts keys) {
     wh_attention_desc *desc = &plan->desc;
-    size_t bytes = 0, members = wh_carve(&bytes, desc->batch, sizeof *plan->members);
-    size_t parties = wh_carve(&bytes, desc->batch, 2 * sizeof *plan->parties);
+    size_t bytes = desc->batch * (sizeof *plan->members + 2 * sizeof *plan->groups);
     WH_TRY(wh_buffer_reserve(&plan->batch_memory, bytes, "the attention plan"));
-    plan->members = (wh_member *)((char *)plan->batch_memory.data + members);
-    plan->parties = (wh_party *)((char *)plan->batch_memory.data + parties);
+    plan->members = plan->batch_memory.data;
+    plan->groups = (wh_prefix_group *)(plan->members + desc->batch);
     wh_member member = {0};
     for (int b = 0; b < desc->batch; b++) {
         member.sequence = b;
         member.earlier_queries += member.queries;
         member.earlier_keys += member.keys;
-        member.queries = wh_count(queries_of(desc), b);
-        member.keys = wh_count(keys_of(desc), b);
+        member.queries = wh_count(queries, b);
+        member.keys = wh_count(keys, b);
         member.offset = desc->query_offsets ? desc->query_offsets[b] : member.keys - member.queries;
         plan->members[b] = member;
         plan->most_keys = (int)wh_max(plan->most_keys, member.keys);
@@ -79,12 +70,13 @@ wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh
     WH_REQUIRE(desc);
     wh_plan made = {
         .desc = *desc, .batch_memory = plan->batch_memory, .work_memory = plan->work_memory};
-    WH_TRY(check(&made));
-    wh_source source;
+    wh_counts queries = {desc->queries, desc->query_counts}, keys = {desc->keys, desc->key_counts};
+    WH_TRY(check(&made, queries, keys));
+    wh_kv_source source;
     bool paged = kv && wh_kv_has_pages(kv), given = paged || (kv && kv->k.data && kv->v.data);
     if (given) WH_TRY(wh_source_of(kv, &made.desc, made.total_keys, &source));
-    WH_TRY(list_members(&made));
-    wh_form_parties(&made, paged ? &source : NULL);
+    WH_TRY(list_members(&made, queries, keys));
+    wh_form_prefix_groups(&made, paged ? &source : NULL);
     wh_status status = WH_OK; /* a device divides its own work */
     if (!desc->device) status = wh_divide_work(&made, given ? wh_source_neighbours(&source) : 1);
     if (status != WH_OK) made.kernels = NULL;
@@ -110,13 +102,4 @@ void wh_plan_destroy(wh_plan *plan) {
 
 size_t wh_plan_bytes(const wh_plan *plan) {
     return sizeof *plan + plan->batch_memory.bytes + plan->work_memory.bytes;
-}
-
-wh_status wh_attention(const wh_attention_desc *desc, const wh_tensor *q, const wh_kv *kv,
-                       const wh_tensor *out, const wh_extras *extras) {
-    wh_plan plan = {0};
-    wh_status status = wh_plan_prepare(&plan, desc, kv);
-    if (status == WH_OK) status = wh_plan_run(&plan, q, kv, out, extras);
-    wh_plan_free_memory(&plan);
-    return status;
 }
