@@ -7,7 +7,7 @@
 #include "cli/floor.h"
 #include "cli/plan_report.h"
 #include "cli/plan_source.h"
-#include "layer/linear.h"
+#include "nn/linear.h"
 
 enum { DEFAULT_TOKENS = 4096 };
 

@@ -7,10 +7,10 @@
 #include <string.h>
 
 #include "convert/fit.h"
-#include "layer/layer.h"
-#include "layer/rowwise.h"
 #include "model/model.h"
 #include "model/stages.h"
+#include "nn/layer.h"
+#include "nn/rowwise.h"
 
 enum { LEAST_BATCH_ROWS = 1024 };
 

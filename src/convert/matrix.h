@@ -3,7 +3,7 @@
 #define WH_CONVERT_MATRIX_H
 
 #include "base/parallel.h"
-#include "layer/arena.h"
+#include "nn/arena.h"
 
 /* Loads the two libraries, which all that multiplies or divides needs. They are not linked,
  * because every command would then wait for them to start. This sets environment variables, so no

@@ -1,8 +1,8 @@
 /* Reads, pools and packs one layer's attention weights. */
 #include "convert/projections.h"
 
-#include "layer/layer.h"
 #include "model/weights.h"
+#include "nn/layer.h"
 
 /* to[i * stride] = from[first + i] for i below count. */
 static wh_status widen(const wh_weight_reader *reader, double *to, int64_t stride, const void *from,

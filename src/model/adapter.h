@@ -5,7 +5,7 @@
 
 #include "checkpoint/config.h"
 #include "checkpoint/safetensors.h"
-#include "layer/linear.h"
+#include "nn/linear.h"
 
 typedef struct wh_adapter wh_adapter;
 

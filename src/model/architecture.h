@@ -4,10 +4,10 @@
 
 #include <limits.h>
 
-#include "layer/feed_forward.h"
 #include "model/family.h"
 #include "model/parameters.h"
 #include "model/rope.h"
+#include "nn/feed_forward.h"
 
 /* A model's layers differ in their attention only by this. */
 typedef enum wh_reach { WH_GLOBAL, WH_WINDOWED, WH_REACHES } wh_reach;

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "layer/linear.h"
+#include "nn/linear.h"
 
 /* For the program, the pieces of the file being packed, a pass and a small cache. */
 #define WORKING_BYTES ((size_t)128 << 20)

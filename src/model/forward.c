@@ -6,11 +6,11 @@
 #include "base/memory.h"
 #include "base/parallel.h"
 #include "base/sizes.h"
-#include "layer/layer.h"
-#include "layer/rowwise.h"
 #include "model/alibi.h"
 #include "model/model.h"
 #include "model/stages.h"
+#include "nn/layer.h"
+#include "nn/rowwise.h"
 
 struct wh_pass {
     wh_step *steps[WH_REACHES];

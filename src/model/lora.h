@@ -2,7 +2,7 @@
 #ifndef WH_MODEL_LORA_H
 #define WH_MODEL_LORA_H
 
-#include "layer/linear.h"
+#include "nn/linear.h"
 
 /* merged[i][j] = base[i][j] + scale * (the sum over k < rank of left[k][i] * right[k][j]) */
 typedef struct wh_lora {

@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "layer/layer.h"
+#include "nn/layer.h"
 
 typedef struct packer {
     const wh_architecture *architecture;

@@ -1,7 +1,7 @@
 /* Activations, routing and experts against their equations in float64. */
 #include "kernels/kernels.h"
-#include "layer/feed_forward.h"
 #include "layer_support.h"
+#include "nn/feed_forward.h"
 
 static wh_arena arena;
 

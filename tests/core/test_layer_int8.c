@@ -1,6 +1,6 @@
 /* int8 weights: their error against the unrounded weights, also with large models' outliers. */
-#include "layer/linear.h"
 #include "layer_support.h"
+#include "nn/linear.h"
 
 /* Rounding normal values to 8 bits costs 0.7% on each side of the product. */
 #define TOLERANCE 0.013

@@ -1,6 +1,6 @@
 /* The weight matrices on their own, at sizes that a test's layer does not reach. */
-#include "layer/linear.h"
 #include "layer_support.h"
+#include "nn/linear.h"
 
 static wh_arena arena;
 

@@ -3,8 +3,8 @@
 
 #include "attention/plan.h"
 #include "cache/sequence.h"
-#include "layer/layer.h"
-#include "layer/spread.h"
+#include "nn/layer.h"
+#include "nn/spread.h"
 
 typedef struct pass {
     const wh_kernels *kernels;

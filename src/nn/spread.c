@@ -1,5 +1,5 @@
 /* Runs of a loop, each with a counter that any thread may take from. */
-#include "layer/spread.h"
+#include "nn/spread.h"
 
 #include <stdatomic.h>
 

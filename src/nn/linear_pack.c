@@ -1,7 +1,7 @@
 /* Copies a weight matrix into tiles, a band of its source at a time. */
 #include "base/parallel.h"
 #include "base/tensor.h"
-#include "layer/matrix.h"
+#include "nn/matrix.h"
 
 enum { BAND_BYTES = 8 << 20 }; /* of the source, packed between evictions */
 

@@ -1,6 +1,6 @@
 /* Rotary position embedding: a layer's frequencies, and each token's angles. */
-#ifndef WH_LAYER_ROPE_H
-#define WH_LAYER_ROPE_H
+#ifndef WH_NN_ROPE_H
+#define WH_NN_ROPE_H
 
 #include "kernels/kernels.h"
 #include "writehead/rope.h"

@@ -1,6 +1,6 @@
 /* Which experts a token goes to, and with what weights. */
-#ifndef WH_LAYER_ROUTER_H
-#define WH_LAYER_ROUTER_H
+#ifndef WH_NN_ROUTER_H
+#define WH_NN_ROUTER_H
 
 #include "writehead/base.h"
 

@@ -1,10 +1,10 @@
 /* A model's feed-forward part: one MLP, a mixture of routed experts, or their sum.
  * A row's result does not depend on the other rows or on the thread count. */
-#ifndef WH_LAYER_FEED_FORWARD_H
-#define WH_LAYER_FEED_FORWARD_H
+#ifndef WH_NN_FEED_FORWARD_H
+#define WH_NN_FEED_FORWARD_H
 
-#include "layer/linear.h"
-#include "layer/router.h"
+#include "nn/linear.h"
+#include "nn/router.h"
 
 typedef struct wh_mlp {
     const wh_linear *up; /* if it is gated, the gate's outputs and then its own */

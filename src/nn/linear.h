@@ -1,12 +1,12 @@
 /* y = W x + b, with W packed like a run of key tiles so that attention's micro-kernel serves it.
  * A row's result does not depend on the other rows or on the thread count. */
-#ifndef WH_LAYER_LINEAR_H
-#define WH_LAYER_LINEAR_H
+#ifndef WH_NN_LINEAR_H
+#define WH_NN_LINEAR_H
 
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "kernels/rows.h"
-#include "layer/arena.h"
+#include "nn/arena.h"
 #include "writehead/layer.h"
 
 typedef struct wh_linear wh_linear;

@@ -1,5 +1,5 @@
 /* Checks a layer's description and packs its weights. */
-#include "layer/layer.h"
+#include "nn/layer.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* A list of mappings that are filled in turn. */
-#include "layer/arena.h"
+#include "nn/arena.h"
 
 #include "base/memory.h"
 #include "base/sizes.h"

@@ -1,8 +1,8 @@
 /* Runs the row kernels over a batch. */
-#include "layer/rowwise.h"
+#include "nn/rowwise.h"
 
 #include "kernels/kernels.h"
-#include "layer/spread.h"
+#include "nn/spread.h"
 
 typedef struct normalizing {
     const wh_kernels *kernels;

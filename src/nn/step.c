@@ -3,8 +3,8 @@
 
 #include "base/parallel.h"
 #include "cache/sequence.h"
-#include "layer/layer.h"
-#include "layer/spread.h"
+#include "nn/layer.h"
+#include "nn/spread.h"
 
 wh_status wh_step_create(wh_step **step) {
     WH_REQUIRE(step);

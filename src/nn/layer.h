@@ -3,13 +3,13 @@
  * MLA runs with its up-projections absorbed. A head's score is q . (W_UK c) = (W_UK^T q) . c for a
  * token's latent c, and its output is W_UV (sum of p c). So attention itself sees MQA: its one key
  * is [c][the shared part], and its value is the front of that key. */
-#ifndef WH_LAYER_LAYER_H
-#define WH_LAYER_LAYER_H
+#ifndef WH_NN_LAYER_H
+#define WH_NN_LAYER_H
 
 #include "base/memory.h"
 #include "kernels/rows.h"
-#include "layer/linear.h"
-#include "layer/rope.h"
+#include "nn/linear.h"
+#include "nn/rope.h"
 
 /* What layers must have in common to share a step. */
 typedef struct wh_layer_shape {

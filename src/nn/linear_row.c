@@ -1,8 +1,8 @@
 /* Reads outputs' weights back out of a matrix's tiles. */
 #include <string.h>
 
-#include "layer/matrix.h"
-#include "layer/spread.h"
+#include "nn/matrix.h"
+#include "nn/spread.h"
 
 static void gather_floats(const wh_linear *linear, const char *panel, int column, float *row) {
     enum { RUN = 256 };

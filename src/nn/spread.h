@@ -2,8 +2,8 @@
  *
  * A pass is a chain of loops over the same rows. If each gives a thread the same rows, activations
  * stay in that core's caches, and a thread that goes through weights reads one unbroken stream. */
-#ifndef WH_LAYER_SPREAD_H
-#define WH_LAYER_SPREAD_H
+#ifndef WH_NN_SPREAD_H
+#define WH_NN_SPREAD_H
 
 #include "base/parallel.h"
 

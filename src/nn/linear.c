@@ -1,8 +1,8 @@
 /* A weight matrix's product with a batch of rows. */
 #include <string.h>
 
-#include "layer/matrix.h"
-#include "layer/spread.h"
+#include "nn/matrix.h"
+#include "nn/spread.h"
 
 enum {
     BLOCK_ROWS = 144,             /* rows that share one pass over the weights */

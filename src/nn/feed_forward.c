@@ -2,11 +2,11 @@
  *
  * Each of a row's choices gets a slot, and the slots are sorted by expert. So an expert's rows lie
  * together, and its weights are read once for them all. */
-#include "layer/feed_forward.h"
+#include "nn/feed_forward.h"
 
 #include <string.h>
 
-#include "layer/spread.h"
+#include "nn/spread.h"
 
 typedef struct mixing {
     const wh_feed_forward *f;

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/hash.h"
-#include "layer/matrix.h"
+#include "nn/matrix.h"
 
 /* Neighbours are taken together, since they share pages and cache lines. */
 enum { SAMPLES = 128, NEIGHBOURS = 4 };

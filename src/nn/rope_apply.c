@@ -2,7 +2,7 @@
 #include "base/parallel.h"
 #include "base/tensor.h"
 #include "kernels/kernels.h"
-#include "layer/rope.h"
+#include "nn/rope.h"
 
 enum { TASKS_PER_THREAD = 4, MIN_TASK_ELEMENTS = 16384 };
 

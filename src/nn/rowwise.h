@@ -1,7 +1,7 @@
 /* The operations between a model's matrices. Each treats every row alone, in f32.
  * They cannot fail once a wh_linear or wh_layer exists. threads is at least 1. */
-#ifndef WH_LAYER_ROWWISE_H
-#define WH_LAYER_ROWWISE_H
+#ifndef WH_NN_ROWWISE_H
+#define WH_NN_ROWWISE_H
 
 #include "base/error.h"
 #include "kernels/rows.h"

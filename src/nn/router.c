@@ -1,5 +1,5 @@
 /* Scores the experts for one token, and picks the best of the best groups. */
-#include "layer/router.h"
+#include "nn/router.h"
 
 #include <math.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Memory for weights, which is freed all at once. Small matrices that lie together in it get huge
  * pages, which they could not get alone. */
-#ifndef WH_LAYER_ARENA_H
-#define WH_LAYER_ARENA_H
+#ifndef WH_NN_ARENA_H
+#define WH_NN_ARENA_H
 
 #include "base/error.h"
 

@@ -1,6 +1,6 @@
 /* RoPE's frequencies and angles. Both are rounded to f32 where the models' training code rounds
  * them, so that long positions turn as the weights learned them. */
-#include "layer/rope.h"
+#include "nn/rope.h"
 
 #include <math.h>
 #include <string.h>

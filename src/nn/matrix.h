@@ -1,9 +1,9 @@
 /* What a wh_linear holds: tiles of WH_TILE outputs, each a panel over all the inputs. */
-#ifndef WH_LAYER_MATRIX_H
-#define WH_LAYER_MATRIX_H
+#ifndef WH_NN_MATRIX_H
+#define WH_NN_MATRIX_H
 
 #include "kernels/kernels.h"
-#include "layer/linear.h"
+#include "nn/linear.h"
 
 /* A tile's outputs. Each part starts a new tile, so a part's last tile may have fewer. */
 typedef struct wh_outputs {
