@@ -13,7 +13,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "cache/room.h"
+#include "cache/sequence.h"
 #include "engine/prompt_snapshot.h"
 #include "engine/request.h"
 
@@ -132,7 +132,7 @@ static bool has_room(wh_engine *engine, const wh_choice *newcomer, wh_sequence *
     }
     engine->sequences[count] = sequence;
     engine->lengths[count++] = length_after(newcomer, WH_PAGE_TOKENS);
-    return wh_cache_has_room(engine->sequences, engine->lengths, count, chunk);
+    return wh_cache_can_hold(engine->sequences, engine->lengths, count, chunk);
 }
 
 /* Prompts that were submitted together are as far from their reply as one of their total length. */

@@ -138,10 +138,10 @@ static wh_status require_string(const wh_config *config, const char *key, const 
 
 static wh_status read_groups(const wh_config *config, wh_routing *r) {
     WH_TRY(wh_config_int(config, "n_group", 1, r->experts, &r->groups));
-    WH_TRY(wh_config_int(config, "topk_group", 1, r->groups, &r->open_groups));
+    WH_TRY(wh_config_int(config, "topk_group", 1, r->groups, &r->top_groups));
     if (r->experts % r->groups != 0)
         return wh_config_refuse(config, WH_CORRUPT, "n_group", "it must divide n_routed_experts");
-    if (r->open_groups < r->groups && r->experts / r->groups < r->judges)
+    if (r->top_groups < r->groups && r->experts / r->groups < r->group_top_k)
         return wh_config_refuse(config, WH_CORRUPT, "n_group",
                                 "a group needs at least two experts");
     return WH_OK;
@@ -150,8 +150,8 @@ static wh_status read_groups(const wh_config *config, wh_routing *r) {
 static wh_status read_routing(const wh_config *config, wh_routing *r) {
     WH_TRY(require_string(config, "scoring_func", r->sigmoid ? "sigmoid" : "softmax"));
     WH_TRY(wh_config_int(config, "n_routed_experts", 1, WH_MAX_EXPERTS, &r->experts));
-    if (r->judges) WH_TRY(read_groups(config, r));
-    int open = r->experts / r->groups * r->open_groups;
+    if (r->group_top_k) WH_TRY(read_groups(config, r));
+    int open = r->experts / r->groups * r->top_groups;
     WH_TRY(wh_config_int(config, "num_experts_per_tok", 1, open, &r->chosen));
     WH_TRY(wh_config_bool(config, "norm_topk_prob", &r->normalized));
     /* DeepSeek-V2's own code and transformers disagree on what it means there. */
@@ -197,8 +197,8 @@ wh_status wh_read_deepseek_v2(const wh_config *config, wh_architecture *a) {
     deepseek_defaults d = {.shared_experts = 2, .expert_width = 1407, {.experts = 64, .scale = 1}};
     const char *method = "greedy";
     WH_TRY(wh_config_string(config, "topk_method", &method));
-    if (strcmp(method, "greedy") == 0) d.routing.groups = d.routing.open_groups = 1;
-    else if (strcmp(method, "group_limited_greedy") == 0) d.routing.judges = 1;
+    if (strcmp(method, "greedy") == 0) d.routing.groups = d.routing.top_groups = 1;
+    else if (strcmp(method, "group_limited_greedy") == 0) d.routing.group_top_k = 1;
     else
         return wh_config_refuse(config, WH_UNSUPPORTED, "topk_method",
                                 "this family supports \"greedy\" and \"group_limited_greedy\"");
@@ -213,8 +213,8 @@ wh_status wh_read_deepseek_v3(const wh_config *config, wh_architecture *a) {
         .routing = {.experts = 256,
                     .chosen = 8,
                     .groups = 8,
-                    .open_groups = 4,
-                    .judges = 2,
+                    .top_groups = 4,
+                    .group_top_k = 2,
                     .sigmoid = true,
                     .normalized = true,
                     .scale = 2.5F},

@@ -14,14 +14,14 @@ typedef struct mixing {
     int64_t rows;
     int threads;
 
-    float *logits;       /* [rows][experts] */
-    wh_pick *choices;    /* [rows][chosen] */
-    int64_t *slots;      /* [rows][chosen]: each choice's */
-    int64_t *ends;       /* [experts]: of each one's slots */
-    wh_linear_run *runs; /* [up, down][experts] */
-    float *routed;       /* [slots][hidden]: what goes into the experts, and comes out */
-    float *raised;       /* [rows or slots][the MLP's or an expert's width] */
-    void *scratch;       /* for the matrices */
+    float *logits;             /* [rows][experts] */
+    wh_expert_weight *choices; /* [rows][chosen] */
+    int64_t *slots;            /* [rows][chosen]: each choice's */
+    int64_t *ends;             /* [experts]: of each one's slots */
+    wh_linear_run *runs;       /* [up, down][experts] */
+    float *routed;             /* [slots][hidden]: what goes into the experts, and comes out */
+    float *raised;             /* [rows or slots][the MLP's or an expert's width] */
+    void *scratch;             /* for the matrices */
 } mixing;
 
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
@@ -30,7 +30,7 @@ static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 static size_t lay_out(const wh_feed_forward_shape *s, int64_t rows, char *memory, mixing *m) {
     size_t bytes = 0, slot_count = rows * s->routing.chosen;
     size_t logits = wh_carve(&bytes, rows, s->routing.experts * sizeof(float));
-    size_t choices = wh_carve(&bytes, slot_count, sizeof(wh_pick));
+    size_t choices = wh_carve(&bytes, slot_count, sizeof(wh_expert_weight));
     size_t slots = wh_carve(&bytes, slot_count, sizeof(int64_t));
     size_t ends = wh_carve(&bytes, s->routing.experts, sizeof(int64_t));
     size_t runs = wh_carve(&bytes, s->routing.experts, 2 * sizeof(wh_linear_run));
@@ -45,7 +45,7 @@ static size_t lay_out(const wh_feed_forward_shape *s, int64_t rows, char *memory
                                                 (int64_t)slot_count)));
     if (!memory) return bytes;
     m->logits = (float *)(memory + logits);
-    m->choices = (wh_pick *)(memory + choices);
+    m->choices = (wh_expert_weight *)(memory + choices);
     m->slots = (int64_t *)(memory + slots);
     m->ends = (int64_t *)(memory + ends);
     m->runs = (wh_linear_run *)(memory + runs);

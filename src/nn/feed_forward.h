@@ -4,7 +4,30 @@
 #define WH_NN_FEED_FORWARD_H
 
 #include "nn/linear.h"
-#include "nn/router.h"
+
+enum { WH_MAX_EXPERTS = 4096 };
+
+typedef struct wh_routing {
+    int experts;
+    int chosen; /* for each token */
+    /* Group top-k: the experts form equal groups, and a token chooses only within its top_groups
+     * best. A group's score is the sum of its group_top_k highest experts' scores. */
+    int groups, top_groups, group_top_k;
+    bool sigmoid;    /* scores are each logit's sigmoid; otherwise their softmax */
+    bool normalized; /* the chosen scores are divided by their sum */
+    float scale;     /* and then multiplied by this */
+} wh_routing;
+
+typedef struct wh_expert_weight {
+    int expert;
+    float weight;
+} wh_expert_weight;
+
+/* router.c: turns logits[experts] into scores, and fills choices[chosen]. bias[experts], unless it
+ * is NULL, is added to the scores for choosing, but not for the weights. The experts are distinct,
+ * even if a logit is NaN. */
+void wh_route(const wh_routing *routing, float *logits, const float *bias,
+              wh_expert_weight *choices);
 
 typedef struct wh_mlp {
     const wh_linear *up; /* if it is gated, the gate's outputs and then its own */

@@ -1,5 +1,5 @@
 /* Scores the experts for one token, and picks the best of the best groups. */
-#include "nn/router.h"
+#include "nn/feed_forward.h"
 
 #include <math.h>
 #include <string.h>
@@ -23,31 +23,32 @@ static int take_best(const float *values, bool *marked, int count) {
 }
 
 /* Marks the experts of all but the best groups. */
-static void close_groups(const wh_routing *r, const float *merits, bool *marked) {
+static void mask_other_groups(const wh_routing *r, const float *biased, bool *marked) {
     int size = r->experts / r->groups;
-    float group_merits[WH_MAX_EXPERTS];
-    bool open[WH_MAX_EXPERTS] = {false};
+    float group_scores[WH_MAX_EXPERTS];
+    bool is_top[WH_MAX_EXPERTS] = {false};
     for (int g = 0; g < r->groups; g++) {
-        const float *own = merits + g * size;
-        group_merits[g] = 0;
-        for (int i = 0; i < r->judges; i++)
-            group_merits[g] += own[take_best(own, marked + g * size, size)];
+        const float *own = biased + g * size;
+        group_scores[g] = 0;
+        for (int i = 0; i < r->group_top_k; i++)
+            group_scores[g] += own[take_best(own, marked + g * size, size)];
     }
-    for (int i = 0; i < r->open_groups; i++) take_best(group_merits, open, r->groups);
-    for (int g = 0; g < r->groups; g++) memset(marked + g * size, !open[g], size);
+    for (int i = 0; i < r->top_groups; i++) take_best(group_scores, is_top, r->groups);
+    for (int g = 0; g < r->groups; g++) memset(marked + g * size, !is_top[g], size);
 }
 
-void wh_route(const wh_routing *routing, float *logits, const float *bias, wh_pick *choices) {
-    float merits[WH_MAX_EXPERTS] = {0}, *scores = logits;
+void wh_route(const wh_routing *routing, float *logits, const float *bias,
+              wh_expert_weight *choices) {
+    float biased[WH_MAX_EXPERTS] = {0}, *scores = logits;
     bool marked[WH_MAX_EXPERTS] = {false};
     score(routing, scores);
-    for (int e = 0; e < routing->experts; e++) merits[e] = bias ? scores[e] + bias[e] : scores[e];
-    if (routing->open_groups < routing->groups) close_groups(routing, merits, marked);
+    for (int e = 0; e < routing->experts; e++) biased[e] = bias ? scores[e] + bias[e] : scores[e];
+    if (routing->top_groups < routing->groups) mask_other_groups(routing, biased, marked);
 
     float sum = 1e-20f; /* every score may have underflowed */
     for (int i = 0; i < routing->chosen; i++) {
-        int expert = take_best(merits, marked, routing->experts);
-        choices[i] = (wh_pick){expert, scores[expert]};
+        int expert = take_best(biased, marked, routing->experts);
+        choices[i] = (wh_expert_weight){expert, scores[expert]};
         sum += scores[expert];
     }
     for (int i = 0; i < routing->chosen; i++)

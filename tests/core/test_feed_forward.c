@@ -34,16 +34,17 @@ static void a_group_is_judged_by_its_best_experts_and_the_bias_only_chooses(void
     (void)state;
     /* The first group has the best expert, and the second the best two. */
     const float logits[] = {3, -9, -9, 1, 0, -9}, bias[] = {0, 0, 0, 0, 0, 2};
-    wh_routing r = {6, 2, .groups = 2, .open_groups = 1, .judges = 1, .sigmoid = true, .scale = 2};
+    wh_routing r = {6,         2, .groups = 2, .top_groups = 1, .group_top_k = 1, .sigmoid = true,
+                    .scale = 2};
     const struct {
-        int judges;
+        int group_top_k;
         const float *bias;
         int experts[2];
     } cases[] = {{1, NULL, {0, 1}}, {2, NULL, {3, 4}}, {1, bias, {5, 3}}};
     for (int i = 0; i < COUNT(cases); i++) {
         float scores[6];
-        wh_pick choices[2];
-        r.judges = cases[i].judges;
+        wh_expert_weight choices[2];
+        r.group_top_k = cases[i].group_top_k;
         wh_route(&r, memcpy(scores, logits, sizeof scores), cases[i].bias, choices);
         for (int c = 0; c < 2; c++) {
             assert_int_equal(choices[c].expert, cases[i].experts[c]);
@@ -55,10 +56,10 @@ static void a_group_is_judged_by_its_best_experts_and_the_bias_only_chooses(void
 static void a_nan_logit_reaches_the_weights_of_distinct_experts(void **state) {
     (void)state;
     for (int i = 0; i < 8; i++) {
-        wh_routing r = {4, 2, .groups = 2, .open_groups = 1, 2, .sigmoid = i / 4, .scale = 1};
+        wh_routing r = {4, 2, .groups = 2, .top_groups = 1, 2, .sigmoid = i / 4, .scale = 1};
         float logits[] = {1, 2, 3, 4};
         logits[i % 4] = NAN;
-        wh_pick choices[2];
+        wh_expert_weight choices[2];
         wh_route(&r, logits, NULL, choices);
         assert_int_equal(choices[0].expert ^ choices[1].expert, 1);
         assert_true(isnan(choices[0].weight));
@@ -125,7 +126,7 @@ static void experts_follow_the_equations_with_the_same_bits_in_any_batch(void **
         wh_mlp mlps[EXPERTS + 1];
         for (int e = 0; e <= EXPERTS; e++) mlps[e] = random_mlp(&plain[e]);
         wh_weight router = random_weight(WH_F32, EXPERTS, HIDDEN);
-        wh_routing routing = {EXPERTS, CHOSEN, .groups = 1, .open_groups = 1, .scale = 1};
+        wh_routing routing = {EXPERTS, CHOSEN, .groups = 1, .top_groups = 1, .scale = 1};
         wh_feed_forward f = {{HIDDEN, shared * WIDTH, WH_SILU, true, routing, WIDTH},
                              mlps[EXPERTS],
                              pack(router, 1, EXPERTS, HIDDEN),
