@@ -147,11 +147,11 @@ static wh_status lacks(const wh_hub *hub, const char *file) {
 }
 
 /* A marker is for good, so a bare 404 counts only from a server that does have the commit. */
-static bool is_absent(wh_hub *hub, wh_absence absence, bool optional) {
+static bool is_absent(wh_hub *hub, wh_absence absence) {
     wh_remote_file config;
     if (absence != WH_ABSENCE_UNEXPLAINED) return absence == WH_ABSENCE_STATED;
-    return hub->commit[0] && wh_hub_client_describe(&hub->client, address_of(hub, "config.json"),
-                                                    optional, &config) == WH_OK;
+    return hub->commit[0] &&
+           wh_hub_client_describe(&hub->client, address_of(hub, "config.json"), &config) == WH_OK;
 }
 
 /* A read-only cache does without. */
@@ -202,8 +202,8 @@ static wh_status fetch(wh_hub *hub, const char *file, bool optional) {
     wh_remote_file remote = {0};
     wh_status status = wh_hub_client_start(&hub->client);
     if (status == WH_OK)
-        status = wh_hub_client_describe(&hub->client, address_of(hub, file), optional, &remote);
-    if (status != WH_OK && !is_absent(hub, remote.absence, optional)) {
+        status = wh_hub_client_describe(&hub->client, address_of(hub, file), &remote);
+    if (status != WH_OK && !is_absent(hub, remote.absence)) {
         hub->away = true;
         return optional ? do_without(hub, "the optional files that are not cached")
                         : leave_open(hub, file, status);

@@ -34,7 +34,8 @@ typedef struct wh_hub_client {
     CURL *curl; /* NULL until the client is started */
     wh_hub_settings settings;
     const char *host;   /* the endpoint for messages: its end, after any password */
-    bool token_refused; /* so it is no longer sent */
+    bool anonymous;     /* the token is not sent */
+    bool token_refused; /* by some response, which later messages mention */
     bool served;        /* a file has been described, with the token as it is now sent */
     bool reached;       /* some request has had a response */
 } wh_hub_client;
@@ -53,7 +54,7 @@ void wh_hub_request_url(wh_hub_client *client, const char *url);
 /* A header of the latest response, or "". Valid until the next call. */
 const char *wh_hub_header(CURL *curl, const char *name);
 
-/* A header that is a count in decimal, or else -1. */
+/* -1 unless text is a count in decimal. */
 int64_t wh_hub_read_count(const char *text);
 
 /* The status of the latest response, or 0. */
@@ -64,9 +65,8 @@ bool wh_hub_is_temporary(long code);
 
 /* The retries of one request. Start from zeros. */
 typedef struct wh_retries {
-    bool optional; /* the caller can do without an answer, so wait a second at most */
     int count;
-    double waited;
+    double waited; /* in seconds */
 } wh_retries;
 
 /* Call it after each try. If the request should be made again, waits and returns true. */
@@ -92,9 +92,8 @@ typedef struct wh_remote_file {
     wh_absence absence;
 } wh_remote_file;
 
-/* On WH_NOT_FOUND, absence is set, and commit is too if the hub named one. `optional` is as in
- * wh_retries. */
-wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address, bool optional,
+/* On WH_NOT_FOUND, absence is set, and commit is too if the hub named one. */
+wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address,
                                  wh_remote_file *remote);
 
 /* Adds the path of each file in a folder to the keys of `names`. The address has a commit, and ""

@@ -6,7 +6,7 @@
 #include "checkpoint/json_file.h"
 #include "hub/internal.h"
 
-enum { OPTIONAL_SECONDS = 10, MAX_PAGES = 100, MAX_PAGE_BYTES = 16 << 20 };
+enum { MAX_PAGES = 100, MAX_PAGE_BYTES = 16 << 20 };
 
 static wh_status cannot_reach(const wh_hub_client *client, wh_hub_address address,
                               CURLcode result) {
@@ -71,10 +71,10 @@ static size_t on_header_line(char *line, size_t size, size_t count, void *contex
     return size * count;
 }
 
-wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address, bool optional,
+wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address,
                                  wh_remote_file *remote) {
     CURL *curl = client->curl;
-    wh_retries retries = {optional};
+    wh_retries retries = {0};
     description seen;
     CURLcode result;
     do {
@@ -84,7 +84,6 @@ wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address, 
         curl_easy_setopt(curl, CURLOPT_NOBODY, 1L);
         curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header_line);
         curl_easy_setopt(curl, CURLOPT_HEADERDATA, &seen);
-        if (optional) curl_easy_setopt(curl, CURLOPT_TIMEOUT, (long)OPTIONAL_SECONDS);
         result = curl_easy_perform(curl);
         if (result == CURLE_OK && !seen.ended) result = CURLE_PARTIAL_FILE;
         if (seen.linked) client->reached = true;

@@ -17,12 +17,7 @@ enum { CONNECT_SECONDS = 10, MAX_REDIRECTS = 10 };
 
 /* The pauses are 0.5, 1, 2, 4, 8 and 8 seconds, unless the server asks for longer ones. Their sum
  * may outlast the 300 seconds over which the hub counts requests. */
-enum {
-    MAX_RETRIES = 6,
-    MAX_BACKOFF_SECONDS = 8,
-    MAX_WAIT_SECONDS = 330,
-    OPTIONAL_WAIT_SECONDS = 1
-};
+enum { MAX_RETRIES = 6, MAX_BACKOFF_SECONDS = 8, MAX_WAIT_SECONDS = 330 };
 
 static void ignore(const char *message) { (void)message; }
 
@@ -43,6 +38,7 @@ void wh_hub_request_url(wh_hub_client *client, const char *url) {
     curl_easy_reset(curl);
     curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "writehead");
+    curl_easy_setopt(curl, CURLOPT_ACCEPT_ENCODING, "identity"); /* so lengths are the file's */
     curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)MAX_REDIRECTS);
@@ -54,7 +50,7 @@ void wh_hub_request_url(wh_hub_client *client, const char *url) {
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, settings->timeout);
     if (settings->certificates) curl_easy_setopt(curl, CURLOPT_CAINFO, settings->certificates);
-    if (settings->token[0] && !client->token_refused) {
+    if (settings->token[0] && !client->anonymous) {
         curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
         curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings->token);
     }
@@ -134,12 +130,12 @@ static bool connected(CURL *curl) {
 }
 
 /* A machine that has never reached the hub and cannot connect is offline, and is told at once. */
-static bool is_temporary_error(const wh_hub_client *client, CURLcode result, bool optional) {
+static bool is_temporary_error(const wh_hub_client *client, CURLcode result) {
     switch (result) {
     case CURLE_COULDNT_RESOLVE_PROXY:
     case CURLE_COULDNT_RESOLVE_HOST:
     case CURLE_COULDNT_CONNECT: return client->reached;
-    case CURLE_OPERATION_TIMEDOUT: return !optional && (client->reached || connected(client->curl));
+    case CURLE_OPERATION_TIMEDOUT:
     case CURLE_SEND_ERROR:
     case CURLE_RECV_ERROR:
     case CURLE_SSL_CONNECT_ERROR: return client->reached || connected(client->curl);
@@ -154,21 +150,20 @@ static bool is_temporary_error(const wh_hub_client *client, CURLcode result, boo
 bool wh_hub_should_retry(wh_hub_client *client, wh_retries *retries, CURLcode result) {
     long code = wh_hub_status(client->curl);
     if (code) client->reached = true;
-    /* A lapsed token is refused even for a model that needs none. */
-    if ((code == 401 || code == 403) && client->settings.token[0] && !client->token_refused) {
+    /* A lapsed token is refused even for a model that needs none, so one more try goes without it.
+     * If that is refused too, the next request may need the token, and sends it again. */
+    if ((code == 401 || code == 403) && client->settings.token[0]) {
+        client->anonymous = !client->anonymous;
         client->token_refused = true;
         client->served = false;
-        return true;
+        return client->anonymous;
     }
-    if (code >= 400 ? !wh_hub_is_temporary(code)
-                    : !is_temporary_error(client, result, retries->optional))
+    if (code >= 400 ? !wh_hub_is_temporary(code) : !is_temporary_error(client, result))
         return false;
     double pause = fmin(ldexp(0.5, retries->count), MAX_BACKOFF_SECONDS);
     if (code >= 400) pause = fmax(pause, seconds_asked(client->curl));
     retries->waited += pause;
-    if (++retries->count > MAX_RETRIES ||
-        retries->waited > (retries->optional ? OPTIONAL_WAIT_SECONDS : MAX_WAIT_SECONDS))
-        return false;
+    if (++retries->count > MAX_RETRIES || retries->waited > MAX_WAIT_SECONDS) return false;
     if (code >= 400) wh_set_error("%s answered HTTP %ld", client->host, code);
     else wh_set_error("%s: %s", client->host, curl_easy_strerror(result));
     wh_set_error("%s; trying again in %.0f s", wh_last_error(), ceil(pause));

@@ -21,6 +21,12 @@ static wh_status restart(wh_partial_file *partial) {
     return WH_OK;
 }
 
+/* The whole file's length, which follows the slash in Content-Range; or else -1. */
+static int64_t length_in_range(CURL *curl) {
+    const char *slash = strchr(wh_hub_header(curl, "Content-Range"), '/');
+    return slash ? wh_hub_read_count(slash + 1) : -1;
+}
+
 /* A server may ignore Range, and send the whole file. */
 static wh_status start_body(CURL *curl, wh_partial_file *partial) {
     if (wh_hub_status(curl) == 200) {
@@ -28,14 +34,13 @@ static wh_status start_body(CURL *curl, wh_partial_file *partial) {
             partial->total = wh_hub_read_count(wh_hub_header(curl, "Content-Length"));
         return restart(partial);
     }
-    const char *range = wh_hub_header(curl, "Content-Range"), *slash = strchr(range, '/');
     char due[32];
     int length = snprintf(due, sizeof due, "bytes %lld-", (long long)partial->bytes);
-    if (strncmp(range, due, length) != 0) {
+    if (strncmp(wh_hub_header(curl, "Content-Range"), due, length) != 0) {
         WH_TRY(restart(partial));
         return WH_FAIL(WH_NETWORK, "the server sent another part than the one asked for");
     }
-    if (partial->total < 0 && slash) partial->total = wh_hub_read_count(slash + 1);
+    if (partial->total < 0) partial->total = length_in_range(curl);
     return WH_OK;
 }
 
@@ -118,7 +123,10 @@ static wh_status request_rest(wh_hub_client *client, wh_hub_address address,
         return WH_FAIL(current.status, "downloading %s of %s: %s", address.file, address.repo,
                        wh_last_error());
     if (*ended == CURLE_OK) *ended = CURLE_PARTIAL_FILE; /* if the file is short all the same */
-    return code == 416 ? restart(partial) : WH_OK;
+    if (code != 416) return WH_OK;
+    /* The range starts at or past the file's end. The length that comes with that tells which. */
+    if (partial->total < 0) partial->total = length_in_range(curl);
+    return partial->bytes == partial->total ? WH_OK : restart(partial);
 }
 
 static wh_status give_up(const wh_hub_client *client, wh_hub_address address,

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from mock_hub import REPO
+from mock_hub import REPO, TOKEN
 from tiny_models import edit_json
 from transformers import AutoTokenizer
 
@@ -74,6 +74,16 @@ def test_transformers_finds_the_same_templates(program, llama, tmp_path):
 def test_a_mirror_with_no_list_is_asked_by_name(program, source, hub, tmp_path):
     hub.mirror = True
     assert b"does not list the files" in program.run("convert", REPO, "out", *OPTIONS).stderr
+    assert_holds(tmp_path / "out", NAMED)
+
+
+def test_a_refused_list_does_not_cost_a_gated_model_its_token(
+    program, source, hub, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.gated = True
+    hub.intercept = lambda request: "/api/" in request.path and not request.reply(403)
+    program.run("convert", REPO, "out", *OPTIONS)
     assert_holds(tmp_path / "out", NAMED)
 
 

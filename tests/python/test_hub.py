@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gzip
 import json
 import os
 import pwd
@@ -657,6 +658,31 @@ def test_a_body_needs_no_length_and_a_cut_one_is_noticed(hub, client, file, cut,
     assert client.read(file) == content
 
 
+def test_the_end_of_a_body_with_no_length_or_hash_is_confirmed_by_a_range(hub, client):
+    content = CONTENT[CONFIG]
+
+    def send(request):
+        if request.headers["Range"]:
+            request.reply(416, {"Content-Range": f"bytes */{len(content)}"})
+        else:
+            request.reply(200, hub.file_headers(FIRST, CONFIG) | {"Content-Length": None}, content)
+        request.close_connection = True
+        return True
+
+    hub.overrides, hub.intercept = {"ETag": "a" * 40}, send
+    assert client.read(CONFIG) == content and len(hub.requests) == 3
+
+
+def test_a_proxy_that_compresses_unless_told_not_to(hub, client):
+    def compress(request):
+        if request.headers["Accept-Encoding"] != "identity":
+            headers = hub.file_headers(FIRST, CONFIG) | {"Content-Encoding": "gzip"}
+            return not request.reply(200, headers, gzip.compress(CONTENT[CONFIG]))
+
+    hub.intercept = compress
+    assert client.read(CONFIG) == CONTENT[CONFIG]
+
+
 # ---- A lapsed token ----
 
 
@@ -696,16 +722,16 @@ def test_a_cached_model_does_without_the_hub(hub, client, no_network, pauses, tr
         for file in "adapter_config.json", "tokenizer_config.json", "added_tokens.json":
             with pytest.raises(Refused, match=rf"^\({NOT_FOUND},"):
                 client.path_in(checkpoint, file)
-    assert sum(pauses) <= 0.5
+    assert pauses == (BACKOFF if trouble in (429, 503) else [])  # for the first file only
     assert [path.name for path in hub.folder.glob(".no_exist/*/*")] == ["absent.json"]
 
 
-def test_a_cached_model_still_retries_for_what_it_needs(hub, client):
+def test_a_cached_model_does_not_lose_a_file_to_a_passing_fault(hub, client):
     fetch_everything(client)
     hub.commits[FIRST] |= {"tokenizer.json": b"needed", "added_tokens.json": b"optional"}
     hub.fail("HEAD", "/", *[status(503)] * 6)
     assert client.read("tokenizer.json") == b"needed"
-    hub.fail("HEAD", "/", status(503))
+    hub.fail("HEAD", "/", status(429, {"Retry-After": 2}), status(503), reset)
     assert client.read("added_tokens.json") == b"optional"
 
 
