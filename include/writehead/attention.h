@@ -38,6 +38,8 @@ typedef struct wh_attention_desc {
     float softcap; /* a scaled score x becomes softcap * tanh(x / softcap); 0: none */
     int threads;   /* 0: wh_default_threads() */
     wh_device *device;
+
+    uint64_t reserved[8];
 } wh_attention_desc;
 
 /* Another engine's pages, which hold one row a token. */
@@ -48,6 +50,7 @@ typedef struct wh_row_pages {
     wh_tensor k, v;
     int page_tokens, page_count;
     const wh_page_table *tables; /* [batch]: token t is in page pages[t / page_tokens] */
+    uint64_t reserved[8];
 } wh_row_pages;
 
 /* Where the keys and values are. Set one of the four. */
@@ -61,6 +64,8 @@ typedef struct wh_kv {
 
     const wh_pages *pages; /* the caller's own, filled by wh_pages_write */
     const wh_row_pages *row_pages;
+
+    uint64_t reserved[8];
 } wh_kv;
 
 /* A borrowed [batch][heads][queries][width] array. WH_BOOL hides the keys where it is 0. A float
@@ -74,6 +79,7 @@ typedef struct wh_mask {
     int64_t batch_stride; /* 0: all sequences share it */
     int64_t head_stride;  /* 0: all heads share it */
     int64_t query_stride; /* 0: its width. WH_BROADCAST: all queries share it. */
+    uint64_t reserved[2];
 } wh_mask;
 
 /* What may change from layer to layer under one plan. Every field is optional. */
@@ -82,6 +88,7 @@ typedef struct wh_extras {
     const float *alibi_slopes; /* [heads]: adds -slope * |query's position - key's| */
     const float *sinks;        /* [heads]: a further logit in each softmax, with a value of 0 */
     float *lse; /* out, [all queries of the batch][heads]: log(sum(exp(logit))), sinks included */
+    uint64_t reserved[8];
 } wh_extras;
 
 /* q is [batch][queries][heads][head_dim] and out is [batch][queries][heads][value_dim], each of
@@ -97,6 +104,8 @@ typedef struct wh_gradients {
     /* Written, not added to. A KV head's are summed over the query heads that share it. */
     wh_tensor d_q, d_k, d_v;
     float *d_sinks; /* [heads], or NULL */
+
+    uint64_t reserved[8];
 } wh_gradients;
 
 /* The backward pass of the wh_attention call that had these arguments. It reads that call's out and
@@ -112,6 +121,7 @@ typedef struct wh_partial {
     WH_POINTER(void) out;
     wh_type type;
     WH_POINTER(float) lse;
+    uint64_t reserved[2];
 } wh_partial;
 
 /* Joins parts[count], taken over disjoint keys, into attention over all of them. merged may be one

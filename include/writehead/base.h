@@ -4,6 +4,8 @@
  * - A call that can fail returns a wh_status. A failed call changes nothing.
  * - The library never prints, exits or aborts.
  * - In a descriptor struct, zero means the default. Write them with designated initialisers.
+ * - A later release puts a struct's new fields in its `reserved` words, so leave those zero. A
+ *   struct's size and offsets never change, and neither does the soname.
  * - Pointers are borrowed for the length of the call, unless a comment says otherwise.
  * - Every wh_*_destroy and wh_*_release accepts NULL. */
 #ifndef WRITEHEAD_BASE_H
@@ -85,6 +87,7 @@ typedef struct wh_tensor {
     int64_t batch_stride; /* 0: each sequence's tokens follow those of the one before */
     int64_t token_stride; /* 0: heads * dim */
     int64_t head_stride;  /* 0: dim */
+    uint64_t reserved[2];
 } wh_tensor;
 
 /* Converts count contiguous elements, rounding to nearest even. The arrays must not overlap. */

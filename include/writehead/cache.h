@@ -20,6 +20,7 @@ typedef struct wh_kv_shape {
     wh_type value_type; /* 0: type */
     /* MLA: a token's value is the first value_dim elements of its key, and is not stored again. */
     bool latent;
+    uint64_t reserved[2];
 } wh_kv_shape;
 
 /* The bytes of one layer's page. It is a multiple of 64. */
@@ -33,6 +34,7 @@ typedef struct wh_new_tokens {
     wh_tensor k;                 /* [batch][tokens][kv_heads][head_dim] */
     wh_tensor v; /* [batch][tokens][kv_heads][value_dim]; not read for a latent shape */
     int threads;
+    uint64_t reserved[8];
 } wh_new_tokens;
 
 /* ---- The cache ---- */
@@ -59,6 +61,8 @@ typedef struct wh_cache_desc {
     int max_rewind;
 
     wh_device *device; /* where the pages are. A GPU gives all their memory at once. */
+
+    uint64_t reserved[8];
 } wh_cache_desc;
 
 WH_API wh_status wh_cache_create(const wh_cache_desc *desc, wh_cache **cache);
@@ -72,6 +76,7 @@ typedef struct wh_cache_usage {
     int64_t live_pages, cached_pages, free_pages, total_pages;
     size_t live_bytes, cached_bytes, total_bytes;
     size_t touched_bytes; /* the part of total_bytes that may have become resident */
+    uint64_t reserved[8];
 } wh_cache_usage;
 
 WH_API wh_cache_usage wh_cache_get_usage(const wh_cache *cache);
@@ -83,6 +88,7 @@ typedef struct wh_cache_size {
     size_t exact_bytes;        /* the tokens that its last query sees, without page rounding */
     size_t peak_bytes;         /* the most that its pages come to */
     int64_t max_tokens, max_window_tokens; /* the room that it needs; 0 without such layers */
+    uint64_t reserved[8];
 } wh_cache_size;
 
 /* For a sequence that grows to `length` by appends of at most step_tokens (0: 1). Nothing is
@@ -128,6 +134,7 @@ typedef struct wh_prompt {
     int count;
     const void *salt; /* [salt_bytes] */
     size_t salt_bytes;
+    uint64_t reserved[2];
 } wh_prompt;
 
 /* Declares that the sequence starts with these tokens, and indexes their whole pages, which then
@@ -159,6 +166,7 @@ typedef struct wh_pages {
     int page_count;
     const wh_page_table *tables; /* [batch] */
     wh_device *device;           /* where data is. Each kind of device has its own layout. */
+    uint64_t reserved[8];
 } wh_pages;
 
 /* Stores sequence b's tokens from position positions[b] on. An int8 or int4 page's keys are

@@ -33,6 +33,7 @@ typedef struct wh_message {
     const char *content;
     size_t content_length; /* 0: up to its NUL */
     const char *name;      /* optional */
+    uint64_t reserved[4];
 } wh_message;
 
 typedef struct wh_chat {
@@ -42,6 +43,7 @@ typedef struct wh_chat {
     const char *variables;
     bool no_reply; /* leave out the opening of the assistant's turn (add_generation_prompt=False) */
     int64_t time;  /* for strftime_now, in seconds since 1970; 0: now */
+    uint64_t reserved[8];
 } wh_chat;
 
 /* The whole prompt, BOS included where the template writes it; the caller frees *ids with free().

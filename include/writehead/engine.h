@@ -38,6 +38,8 @@ typedef struct wh_engine_desc {
     int max_running;   /* the most choices that advance in one step. 0: 64 */
     int prefill_chunk; /* the most prompt tokens in one step. 0: WH_DEFAULT_PREFILL_CHUNK */
     int threads;
+
+    uint64_t reserved[8];
 } wh_engine_desc;
 
 /* The settings in force. */
@@ -46,6 +48,7 @@ typedef struct wh_engine_info {
     size_t kv_bytes; /* of the whole pool */
     int context;     /* less than was asked for, if the pool cannot hold that many tokens */
     int max_running, prefill_chunk, threads;
+    uint64_t reserved[8];
 } wh_engine_info;
 
 /* WH_FULL if the pool cannot hold one page of tokens. */
@@ -81,6 +84,8 @@ typedef struct wh_sampling {
     double top_p;
     double min_p;  /* keep those that are at least this many times as likely as the likeliest */
     uint64_t seed; /* each choice has its own stream, which does not depend on `choices` */
+
+    uint64_t reserved[8];
 } wh_sampling;
 
 /* Submitting copies all of this but `snapshot`. */
@@ -112,6 +117,8 @@ typedef struct wh_request_desc {
     const char *snapshot_path;
 
     void *user; /* comes back in the request's events */
+
+    uint64_t reserved[8];
 } wh_request_desc;
 
 typedef struct wh_request wh_request;
@@ -145,6 +152,7 @@ typedef struct wh_request_usage {
     int prompt_tokens;
     int cached_tokens;        /* of those, the ones that it did not compute; 0 until all are done */
     int64_t generated_tokens; /* so far, by all its choices, with stop ids */
+    uint64_t reserved[2];
 } wh_request_usage;
 
 WH_API wh_request_usage wh_request_get_usage(const wh_request *request);
@@ -200,6 +208,8 @@ typedef struct wh_event {
     /* WH_EVENT_END */
     wh_status status;
     const char *error; /* the cause, unless the status is WH_OK */
+
+    uint64_t reserved[8];
 } wh_event;
 
 /* Takes the latest step's next event; false if there is none. Requests may be submitted, paused and
@@ -221,6 +231,8 @@ typedef struct wh_engine_stats {
     int64_t preemptions;     /* of a choice, which gave its pages to another */
     size_t peak_live_bytes;  /* of pages */
     double forward_seconds;  /* in the model, without scheduling, sampling or snapshots */
+
+    uint64_t reserved[8];
 } wh_engine_stats;
 
 WH_API wh_engine_stats wh_engine_get_stats(const wh_engine *engine);

@@ -23,6 +23,7 @@ typedef struct wh_weight {
     /* Optional, for data in a mapped file: called on each few megabytes once they are copied, so
      * that the matrix is never resident twice. They may be read again, and must stay readable. */
     void (*evict)(const void *data, size_t bytes);
+    uint64_t reserved[4];
 } wh_weight;
 
 /* A bottleneck:  RMSNorm(W x), with `rank` outputs. */
@@ -32,6 +33,7 @@ typedef struct wh_low_rank {
     const void *norm;  /* [rank]: the RMSNorm's weight */
     wh_type norm_type; /* 0: down.type */
     float epsilon;     /* 0: 1e-6 */
+    uint64_t reserved[2];
 } wh_low_rank;
 
 /* MLA, as in DeepSeek-V2 and V3. Every head's key and value are made from one latent a token, and
@@ -44,6 +46,7 @@ typedef struct wh_latent {
      * It has no bias. */
     wh_weight kv_up;
     wh_low_rank q; /* optional: W_Q then reads this, and is [heads * head_dim][q.rank] */
+    uint64_t reserved[8];
 } wh_latent;
 
 typedef struct wh_layer_desc {
@@ -79,6 +82,8 @@ typedef struct wh_layer_desc {
     /* For a fused matrix that keeps each KV head beside its queries: q, k and v point at the first
      * group's outputs, and each next group's lie this many outputs on. 0: each is in one piece. */
     int group_stride;
+
+    uint64_t reserved[8];
 } wh_layer_desc;
 
 typedef struct wh_layer wh_layer;
@@ -111,6 +116,8 @@ typedef struct wh_step_desc {
     const int32_t *positions;
 
     int threads;
+
+    uint64_t reserved[8];
 } wh_step_desc;
 
 WH_API wh_status wh_step_create(wh_step **step);

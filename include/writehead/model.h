@@ -22,6 +22,7 @@ typedef struct wh_model_desc {
     /* Optional. Called with progress_context and a count of weights while wh_model_load packs them.
      * A load that succeeds ends with exactly one call where done == total. */
     void (*load_progress)(void *context, int64_t done, int64_t total);
+    uint64_t reserved[8];
 } wh_model_desc;
 
 typedef struct wh_model_info {
@@ -44,6 +45,8 @@ typedef struct wh_model_info {
      * model's name or place. NULL unless the model was opened with `identify`. */
     const char *identity;
     wh_type kv_type, kv_value_type; /* the default types of the cache's keys and values */
+
+    uint64_t reserved[8];
 } wh_model_info;
 
 /* Reads the configuration alone, so that a model or a request can be refused before the weights
@@ -100,6 +103,8 @@ typedef struct wh_batch {
     float *logits;              /* [outputs][vocabulary], for the token after each of those rows */
 
     int threads;
+
+    uint64_t reserved[8];
 } wh_batch;
 
 /* Appends the tokens to their sequences and writes the logits. On one build and instruction set, a

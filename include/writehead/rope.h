@@ -18,6 +18,7 @@ typedef struct wh_rope {
     int dims;                 /* the leading dimensions that turn; even. 0: head_dim */
     float theta;              /* 0: 10000 */
     const float *frequencies; /* [dims / 2]; NULL: theta ^ (-2i / dims) */
+    uint64_t reserved[2];
 } wh_rope;
 
 /* The caller's own cosines and sines, each [positions][dims / 2]. They need no alignment. */
@@ -26,6 +27,7 @@ typedef struct wh_rope_tables {
     wh_type type;
     int positions;
     int stride; /* elements from one position to the next; 0: dims / 2 */
+    uint64_t reserved[2];
 } wh_rope_tables;
 
 typedef struct wh_rope_desc {
@@ -40,6 +42,8 @@ typedef struct wh_rope_desc {
      * no row in a table, turns backwards. */
     const int32_t *positions;
     int threads;
+
+    uint64_t reserved[8];
 } wh_rope_desc;
 
 /* x and out are [batch][tokens][heads][head_dim], each of any float type. They are the same

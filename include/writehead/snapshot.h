@@ -11,6 +11,7 @@ typedef struct wh_snapshot_desc {
     /* Text that changes whenever the same tokens would give other keys and values. NULL: "". */
     const char *model;
     const int32_t *tokens; /* [wh_sequence_length], or NULL */
+    uint64_t reserved[8];
 } wh_snapshot_desc;
 
 /* The file appears whole or not at all, and only its owner can read it. It may replace a snapshot
@@ -26,6 +27,7 @@ typedef struct wh_snapshot_info {
     const int32_t *tokens; /* [length], or NULL */
     int length;
     int min_length; /* as wh_sequence_min_length */
+    uint64_t reserved[8];
 } wh_snapshot_info;
 
 /* Reads and checks all but the pages. WH_NOT_FOUND if there is no such file, and WH_CORRUPT if it

@@ -23,21 +23,27 @@ ZEROS = b""  # for a packer, a nested struct that is left out
 STRUCTS: list[type[Structure]] = []  # A test compares each with the headers.
 
 
-def mirror(name: str, *groups: tuple[Any, str]) -> type[Structure]:
-    """Each group is a C type and the names of the next fields, which have it."""
+def mirror(name: str, *groups: tuple[Any, str], reserved: int = 8) -> type[Structure]:
+    """Each group is a C type and the names of the next fields, which have it. `reserved` counts
+    the words that end a public struct."""
     fields = [(field, kind) for kind, names in groups for field in names.split()]
+    if reserved:
+        fields.append(("reserved", c_int64 * reserved))
     STRUCTS.append(type(name, (Structure,), {"_fields_": fields}))
     return STRUCTS[-1]
 
 
 def packer(kind: type[Structure]) -> Callable[..., bytes]:
     """Makes a struct's bytes from its fields in order, which is several times quicker than filling
-    a Structure. A nested struct is given as its bytes, or as ZEROS."""
+    a Structure. A nested struct is given as its bytes, or as ZEROS. The reserved words are not
+    given, and come out as zeros."""
 
     def aligned(kind: Any) -> str:
         return {4: "0i", 8: "0q"}[ctypes.alignment(kind)]
 
     def code(kind: Any) -> str:
+        if issubclass(kind, ctypes.Array):
+            return f"{aligned(kind)}{ctypes.sizeof(kind)}x"
         is_nested = issubclass(kind, Structure)
         return f"{aligned(kind)}{ctypes.sizeof(kind)}s" if is_nested else str(kind._type_)
 
@@ -49,9 +55,13 @@ Tensor = mirror(
     (c_void_p, "data"),
     (c_int, "type"),
     (c_int64, "batch_stride token_stride head_stride"),
+    reserved=2,
 )
 KvShape = mirror(
-    "wh_kv_shape", (c_int, "kv_heads head_dim value_dim type value_type"), (c_bool, "latent")
+    "wh_kv_shape",
+    (c_int, "kv_heads head_dim value_dim type value_type"),
+    (c_bool, "latent"),
+    reserved=2,
 )
 NewTokens = mirror(
     "wh_new_tokens",
@@ -60,7 +70,7 @@ NewTokens = mirror(
     (Tensor, "k v"),
     (c_int, "threads"),
 )
-BatchLayer = mirror("wh_kvcache_layer", (c_void_p, "batch"), (c_int, "layer"))
+BatchLayer = mirror("wh_kvcache_layer", (c_void_p, "batch"), (c_int, "layer"), reserved=0)
 CacheDesc = mirror(
     "wh_cache_desc",
     (c_int, "layers"),
@@ -95,7 +105,7 @@ AttentionDesc = mirror(
     (c_int, "threads"),
     (c_void_p, "device"),
 )
-PageTable = mirror("wh_page_table", (c_void_p, "pages"), (c_int, "count"))
+PageTable = mirror("wh_page_table", (c_void_p, "pages"), (c_int, "count"), reserved=0)
 RowPages = mirror(
     "wh_row_pages", (Tensor, "k v"), (c_int, "page_tokens page_count"), (c_void_p, "tables")
 )
@@ -111,6 +121,7 @@ Mask = mirror(
     (c_void_p, "data"),
     (c_int, "type width"),
     (c_int64, "batch_stride head_stride query_stride"),
+    reserved=2,
 )
 Extras = mirror("wh_extras", (Mask, "mask"), (c_void_p, "alibi_slopes sinks lse"))
 Gradients = mirror(
@@ -120,7 +131,7 @@ Gradients = mirror(
     (Tensor, "d_q d_k d_v"),
     (c_void_p, "d_sinks"),
 )
-Partial = mirror("wh_partial", (c_void_p, "out"), (c_int, "type"), (c_void_p, "lse"))
+Partial = mirror("wh_partial", (c_void_p, "out"), (c_int, "type"), (c_void_p, "lse"), reserved=2)
 
 
 def _find() -> Path:

@@ -18,7 +18,13 @@ class TemplateError(Exception):
 
 
 class Message(ctypes.Structure):
-    _fields_ = [("role", c_char_p), ("content", c_char_p), ("length", c_size_t), ("name", c_char_p)]
+    _fields_ = [
+        ("role", c_char_p),
+        ("content", c_char_p),
+        ("length", c_size_t),
+        ("name", c_char_p),
+        ("reserved", c_int64 * 4),
+    ]
 
 
 class Chat(ctypes.Structure):
@@ -28,6 +34,7 @@ class Chat(ctypes.Structure):
         ("variables", c_char_p),
         ("no_reply", c_bool),
         ("time", c_int64),
+        ("reserved", c_int64 * 8),
     ]
 
 

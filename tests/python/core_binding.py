@@ -31,9 +31,9 @@ def borrowing(mirror):
     return type(mirror.__name__, (Borrowing, mirror), {})
 
 
-def struct(name, *groups):
+def struct(name, *groups, reserved=8):
     """One that the package has no use for."""
-    return borrowing(_abi.mirror(name, *groups))
+    return borrowing(_abi.mirror(name, *groups, reserved=reserved))
 
 
 Tensor, KvShape, NewTokens, CacheDesc = map(
@@ -42,8 +42,12 @@ Tensor, KvShape, NewTokens, CacheDesc = map(
 AttentionDesc, Kv, Mask, Extras = map(
     borrowing, (_abi.AttentionDesc, _abi.Kv, _abi.Mask, _abi.Extras)
 )
-Rope = struct("wh_rope", (c_int, "style dims"), (c_float, "theta"), (c_void_p, "frequencies"))
-RopeTables = struct("wh_rope_tables", (c_void_p, "cosines sines"), (c_int, "type positions stride"))
+Rope = struct(
+    "wh_rope", (c_int, "style dims"), (c_float, "theta"), (c_void_p, "frequencies"), reserved=2
+)
+RopeTables = struct(
+    "wh_rope_tables", (c_void_p, "cosines sines"), (c_int, "type positions stride"), reserved=2
+)
 RopeDesc = struct(
     "wh_rope_desc",
     (c_int, "batch tokens"),
@@ -62,6 +66,7 @@ Weight = struct(
     (c_void_p, "bias"),
     (c_int, "bias_type"),
     (c_void_p, "evict"),
+    reserved=4,
 )
 LowRank = struct(
     "wh_low_rank",
@@ -70,6 +75,7 @@ LowRank = struct(
     (c_void_p, "norm"),
     (c_int, "norm_type"),
     (c_float, "epsilon"),
+    reserved=2,
 )
 Latent = struct("wh_latent", (LowRank, "kv"), (Weight, "kv_up"), (LowRank, "q"))
 LayerDesc = struct(

@@ -16,6 +16,7 @@ class ModelDesc(Structure):
         ("progress_context", c_void_p),
         ("identify", c_bool),
         ("load_progress", c_void_p),
+        ("reserved", c_int64 * 8),
     ]
 
 
@@ -47,6 +48,7 @@ class Batch(Structure):
         ("output_rows", c_void_p),
         ("logits", c_void_p),
         ("threads", c_int),
+        ("reserved", c_int64 * 8),
     ]
 
 
@@ -56,6 +58,7 @@ class Usage(Structure):
         ("live_bytes", c_size_t),
         ("cached_and_total_bytes", c_size_t * 2),
         ("touched_bytes", c_size_t),
+        ("reserved", c_int64 * 8),
     ]
 
 

@@ -31,8 +31,9 @@ def test_the_mirrors_have_the_layout_and_the_constants_of_the_headers():
 @pytest.mark.parametrize("struct", [_abi.AttentionDesc, _abi.Kv, _abi.NewTokens, _abi.Gradients])
 def test_packed_bytes_are_the_struct(struct):
     nested = _abi.Tensor(1, 2, 3, 4, 5)
-    zeros = {name: _abi.ZEROS if kind is _abi.Tensor else 0 for name, kind in struct._fields_}
-    for name, kind in struct._fields_:
+    fields = [field for field in struct._fields_ if field[0] != "reserved"]
+    zeros = {name: _abi.ZEROS if kind is _abi.Tensor else 0 for name, kind in fields}
+    for name, kind in fields:
         value, given = (nested, bytes(nested)) if kind is _abi.Tensor else (1, 1)
         packed = _abi.packer(struct)(*(zeros | {name: given}).values())
         assert packed == bytes(struct(**{name: value}))
