@@ -67,7 +67,7 @@ static wh_status announce(const service *served, const listener_address *address
 
 /* The pool takes up to half of what is free, and reading a body takes some on top of this. */
 static size_t default_request_memory(int64_t body_bytes) {
-    return wh_min(wh_max(128 << 20, 32 * body_bytes), (int64_t)wh_available_memory() / 6);
+    return wh_min(wh_max(256 << 20, 64 * body_bytes), (int64_t)wh_available_memory() / 6);
 }
 
 static wh_status serve(serving *s, serve_options *o, listener_address *address) {
@@ -138,7 +138,7 @@ static bool parse(serve_options *o, int argc, const char **argv, int *code) {
                 {"max-body", "SIZE", "the longest request (default: 4MiB)", .bytes = &o->body_bytes,
                  .high = 1 << 30},
                 {"request-memory", "SIZE",
-                 "for all requests and replies; past it comes a 503 (default: 128MiB)",
+                 "for all requests and replies; past it comes a 503 (default: 256MiB)",
                  .bytes = &o->memory_bytes, .high = 1L << 40},
                 {"idle-timeout", "SECONDS", "to send a request, or to read on (default: 60)",
                  .integer = &o->server.limits.idle_seconds, .low = 1, .high = DAY},

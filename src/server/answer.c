@@ -201,7 +201,8 @@ static void take_token(answer *a, int index, const wh_event *event) {
     bool scored = a->request->common.logprobs && event->finish != WH_FINISH_STOP_ID;
     if (scored) {
         a->out_of_memory |= !logprobs_add(&c->logprobs, event, c->offset);
-        c->offset += count_characters(token_bytes(a, event->token.id));
+        if (!request_hides_token(a->request, a->service, event->token.id))
+            c->offset += count_characters(token_bytes(a, event->token.id));
     }
     bool stopped = event->finish == WH_FINISH_STOP_ID || event->finish == WH_FINISH_STOP_STRING;
     if (event->finish) c->finish_reason = stopped ? "stop" : "length";

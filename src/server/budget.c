@@ -22,6 +22,11 @@ static void on_trim(evutil_socket_t descriptor, short what, void *context) {
     malloc_trim(0);
 }
 
+static void trim_soon(budget *b) {
+    if (!evtimer_pending(b->trim, NULL))
+        evtimer_add(b->trim, &(struct timeval){.tv_sec = TRIM_SECONDS});
+}
+
 wh_status budget_create(size_t limit, struct event_base *base, metrics *m, budget **created) {
     budget *b = wh_calloc(1, sizeof *b, "the server");
     if (!b) return WH_NO_MEMORY;
@@ -49,14 +54,15 @@ void claim_open(claim *c, budget *b) {
 
 void claim_close(claim *c) {
     claim_set(c, 0);
+    if (c->was_large) trim_soon(c->budget); /* a request outlives its reply by up to a step */
     LIST_REMOVE(c, link);
 }
 
 void claim_set(claim *c, size_t bytes) {
     budget *b = c->budget;
     if (bytes == c->bytes) return;
-    if (bytes < c->bytes && c->bytes >= TRIM_BYTES && !evtimer_pending(b->trim, NULL))
-        evtimer_add(b->trim, &(struct timeval){.tv_sec = TRIM_SECONDS});
+    c->was_large |= bytes >= TRIM_BYTES;
+    if (bytes < c->bytes && c->bytes >= TRIM_BYTES) trim_soon(b);
     b->used = b->used - c->bytes + bytes;
     c->bytes = bytes;
     metrics_set_memory(b->metrics, b->used, b->limit);

@@ -19,6 +19,7 @@ typedef struct claim {
 
     budget *budget;
     size_t bytes;
+    bool was_large;
     LIST_ENTRY(claim) link;
 } claim;
 

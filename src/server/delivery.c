@@ -20,7 +20,7 @@ static bool claim_memory(delivery *d, size_t more) {
 
 wh_status delivery_open(delivery *d, const request *r, const service *s) {
     d->request = r;
-    d->request_bytes = footprint_of_request(r, s);
+    d->request_bytes = footprint_of_request(r);
     d->events = evbuffer_new();
     d->piece = evbuffer_new();
     if (!d->events || !d->piece) return WH_FAIL(WH_NO_MEMORY, "out of memory for the answer");

@@ -179,7 +179,7 @@ wh_status dispatcher_create(const service *s, struct event_base *base, metrics *
     if (!d) return WH_NO_MEMORY;
     d->max_held = wh_engine_get_info(s->engine)->max_running + max_queue;
     d->budget = b;
-    d->short_reader = d->long_reader = (reader){s, &d->mailbox, budget_limit(b)};
+    d->short_reader = d->long_reader = (reader){s, &d->mailbox, budget_limit(b) / 2};
     d->stepper.service = s;
     d->stepper.metrics = m;
     d->stepper.mailbox = &d->mailbox;

@@ -25,7 +25,7 @@ static bool repeats_are_penalised(const request *r) {
     return penalty != 0 && penalty != 1;
 }
 
-size_t footprint_of_request(const request *r, const service *s) {
+size_t footprint_of_request(const request *r) {
     const wh_request_desc *desc = &r->common;
     size_t settings = desc->prompt.salt_bytes + desc->sampling.bias_count * sizeof(wh_logit_bias);
     size_t longest_stop = 0; /* a choice holds back as much text, in up to three lists */
@@ -36,8 +36,7 @@ size_t footprint_of_request(const request *r, const service *s) {
     }
     size_t bytes = settings, choices = desc->prompt_only ? 1 : desc->choices;
     for (const prompt *p = r->prompts; p < r->prompts + r->prompt_count; p++) {
-        size_t counted =
-            repeats_are_penalised(r) ? wh_min((int64_t)p->count, s->model->vocabulary) : 0;
+        size_t counted = repeats_are_penalised(r) ? p->distinct : 0;
         bytes += p->text.capacity + 2 * p->count * sizeof *p->ids + settings;
         bytes +=
             choices * (CHOICE + 3 * longest_stop + p->count * TOKEN + counted * PENALISED_TOKEN);

@@ -9,7 +9,7 @@
 size_t footprint_of_json(wh_span text);
 
 /* Of a request that has been read, and of the engine's copies of its prompts and settings. */
-size_t footprint_of_request(const request *r, const service *s);
+size_t footprint_of_request(const request *r);
 
 /* What the engine adds to that for each token that it generates. */
 size_t footprint_of_token(const request *r);

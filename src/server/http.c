@@ -214,6 +214,9 @@ static void close_if_ended(http_connection *c) {
 static void on_readable(struct bufferevent *socket, void *context) {
     (void)socket;
     http_connection *c = context;
+    /* Many clients read a refusal only once they have sent their whole body. */
+    if (c->phase == CLOSING && wh_seconds() - c->since < c->http->desc.limits.idle_seconds)
+        event_add(c->deadline, &(struct timeval){.tv_sec = LINGER_SECONDS});
     if (c->phase == WAITING) read_request(c);
     else if (c->phase == REPLYING && !c->response.closes) hold_input(c);
     else evbuffer_drain(c->input, evbuffer_get_length(c->input));

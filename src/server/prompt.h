@@ -9,9 +9,9 @@
 
 /* A zeroed prompt may be freed, as may one whose reading failed. */
 typedef struct prompt {
-    int32_t *ids; /* [count], at least one */
-    size_t count;
-    wh_list text; /* as the client would read it; empty for a chat */
+    int32_t *ids;           /* [count], at least one */
+    size_t count, distinct; /* the second only under a repetition penalty */
+    wh_list text;           /* as the client would read it; empty for a chat */
 } prompt;
 
 /* How many prompts the `prompt` field holds, and one of them: a string or a list of ids. */

@@ -21,7 +21,7 @@ static problem read_body(const reader *r, job *j) {
     size_t tree_bytes = footprint_of_json(wh_list_span(&j->body));
     if (tree_bytes > r->json_bytes) {
         wh_set_error("the body has so many JSON values that they need %zu bytes of memory, but "
-                     "this server's limit is %zu (--request-memory)",
+                     "this server's limit is %zu (half of --request-memory)",
                      tree_bytes, r->json_bytes);
         return PROBLEM_MEMORY;
     }

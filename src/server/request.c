@@ -11,6 +11,7 @@
 #include "base/sizes.h"
 #include "checkpoint/files.h"
 #include "engine/answer_text.h"
+#include "engine/history.h"
 #include "server/fields.h"
 
 enum {
@@ -307,8 +308,17 @@ static wh_status check_fit(const request *r, const service *s) {
                    (long long)logprobs, MAX_LOGPROBS);
 }
 
+static wh_status count_distinct(const request *r, prompt *p) {
+    wh_history history = {0};
+    wh_status status = wh_history_add(&history, &r->common.sampling, p->ids, (int)p->count, false);
+    p->distinct = history.count;
+    wh_history_free(&history);
+    return status;
+}
+
 static wh_status read_and_check(request *r, const service *s, const char *body, size_t length) {
     WH_TRY(parse(r, s, body, length));
+    for (int i = 0; i < r->prompt_count; i++) WH_TRY(count_distinct(r, &r->prompts[i]));
     uint64_t *seed = &r->common.sampling.seed;
     if (!r->has_seed && getrandom(seed, sizeof *seed, 0) < 0)
         return WH_FAIL(WH_IO, "cannot draw a seed: %s", strerror(errno));
