@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
+from pathlib import Path
 from urllib.parse import urlsplit
 
 MODEL = "tiny"
@@ -25,6 +26,12 @@ TEMPLATE = (
 ENDLESS = {"prompt": "x", "n": 128, "max_tokens": MODEL_CONTEXT - 1, "ignore_eos": True}
 # Soon fills every buffer between the server and a client that does not read.
 WORDY = ENDLESS | {"n": 1, "max_tokens": 1500, "logprobs": 20, "stream": True, "seed": 1}
+# Over 100 MB of JSON, for one prefill's work.
+HUGE_REPLY = {"prompt": "x" * 1500, "n": 128, "max_tokens": 1, "logprobs": 20, "echo": True}
+# Valid, and nearly as long as a body may be by default.
+HUGE_BODY = json.dumps({"prompt": "x", "max_tokens": 1, "user": "x" * 4_000_000}).encode()
+# Parsed, it would take ninety times its length.
+EMPTY_OBJECTS = b'{"prompt": "x", "max_tokens": 1, "metadata": [' + b"{}," * 1_000_000 + b"{}]}"
 
 
 def save_served_model(folder):
@@ -66,14 +73,16 @@ def parse_events(body):
 
 
 class Server:
-    """Leaving the `with` block checks that it exits cleanly on SIGTERM, and logged no request."""
+    """Leaving the `with` block checks that it exits cleanly on SIGTERM, and logged no request.
+    `cap` limits its address space, in bytes."""
 
-    def __init__(self, program, folder, *options, key=None, environment=None):
+    def __init__(self, program, folder, *options, key=None, environment=None, cap=None):
         self.key = key
         self.errors = tempfile.TemporaryFile()  # noqa: SIM115
         inherited = {name: v for name, v in os.environ.items() if name != "WRITEHEAD_API_KEY"}
+        capped = ["prlimit", f"--as={cap}"] if cap else []
         self.process = subprocess.Popen(
-            [program, "serve", folder, "--port=0", f"--model-name={MODEL}", *options],
+            [*capped, program, "serve", folder, "--port=0", f"--model-name={MODEL}", *options],
             stdout=subprocess.PIPE,
             stderr=self.errors,
             env=inherited | (environment or {}),
@@ -99,6 +108,11 @@ class Server:
 
     def log(self):
         return os.pread(self.errors.fileno(), 1 << 20, 0).decode(errors="replace")
+
+    def memory_mib(self, kind="VmRSS"):
+        """What is resident, or with "VmHWM" the most that ever was."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition(kind + ":")[2].split()[0]) / 1024
 
     def client(self, **options):
         import openai

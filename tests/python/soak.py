@@ -1,5 +1,6 @@
 """Keeps `writehead serve` under honest, rude and malformed load on loopback, then checks that every
-answer was right, no page is in use, memory stayed flat and the exit was clean.
+answer was right, no page is in use, memory went back and the exit was clean. The server has 500 MB
+of address space, unless it was built with a sanitizer, which needs terabytes.
 
     python tests/python/soak.py build/writehead --seconds 600
 """
@@ -9,7 +10,6 @@ import contextlib
 import json
 import random
 import socket
-import statistics
 import struct
 import tempfile
 import time
@@ -17,12 +17,25 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from serving import CHAT, COMPLETIONS, WORDY, Server, parse_events, read_reply, save_served_model
+from serving import (
+    CHAT,
+    COMPLETIONS,
+    EMPTY_OBJECTS,
+    HUGE_BODY,
+    HUGE_REPLY,
+    WORDY,
+    Server,
+    parse_events,
+    read_reply,
+    save_served_model,
+    wait_until,
+)
 
-CLIENTS, MAX_BODY = 16, 100_000
+CLIENTS, CAP = 16, 500_000_000
 OPTIONS = ["--kv-memory=1MiB", "--max-running=8", "--max-queue=2", "--max-connections=40"]
-OPTIONS += ["--idle-timeout=3", f"--max-body={MAX_BODY}"]
+OPTIONS += ["--idle-timeout=3", "--threads=2"]
 BUSY = {429, 503}
+LONG_PROMPT = {"prompt": "x " * 200_000}
 ODD_VALUES = [
     None,
     True,
@@ -83,7 +96,8 @@ class Clients:
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def stop_reading(self, rng):
-        with self.server.send(COMPLETIONS, WORDY | {"n": 4}):
+        body = rng.choice([WORDY | {"n": 4}, HUGE_REPLY, HUGE_REPLY | {"stream": True}])
+        with self.server.send(COMPLETIONS, body):
             time.sleep(rng.choice([0.5, 4]))
 
     def send_odd_field(self, rng):
@@ -104,10 +118,19 @@ class Clients:
             connection.recv(1 << 16)
 
     def send_huge(self, rng):
-        length = rng.choice([MAX_BODY - 100, 3 * MAX_BODY])
-        status = self.server.error(COMPLETIONS, {"prompt": "x" * length})[0]
-        assert status in BUSY | {400, 413}
+        body, expected = rng.choice(
+            [(HUGE_BODY, 200), (HUGE_BODY * 2, 413), (EMPTY_OBJECTS, 503), (LONG_PROMPT, 400)]
+        )
+        status = self.server.fetch(COMPLETIONS, body)[0]
+        assert status in BUSY | {expected}
         return status
+
+    def send_unfinished(self, _):
+        data = self.server.format(COMPLETIONS, HUGE_BODY)[:-1]
+        with contextlib.ExitStack() as held:
+            for _ in range(20):
+                held.enter_context(self.server.connect()).sendall(data)
+            time.sleep(0.5)
 
     def crowd(self, _):
         with contextlib.ExitStack() as held:
@@ -116,7 +139,8 @@ class Clients:
 
     def run(self, seed, end):
         weights = {self.ask: 40, self.stream: 20, self.leave: 20, self.send_odd_field: 10}
-        weights |= {self.send_garbled: 10, self.send_huge: 3, self.stop_reading: 1, self.crowd: 1}
+        weights |= {self.send_garbled: 10, self.send_huge: 3, self.stop_reading: 2, self.crowd: 1}
+        weights |= {self.send_unfinished: 0.3}
         rng, outcomes = random.Random(seed), Counter()
         while time.monotonic() < end:
             act = rng.choices(list(weights), list(weights.values()))[0]
@@ -130,28 +154,19 @@ class Clients:
         return outcomes
 
 
-def resident_mib(server):
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(status.partition("VmRSS:")[2].split()[0]) / 1024
-
-
 def open_files(server):
     return len(list(Path(f"/proc/{server.process.pid}/fd").iterdir()))
 
 
-def soak(server, seconds):
-    """Gives the memory in use, ten times a second."""
-    clients, memory, end = Clients(server), [], time.monotonic() + seconds
+def soak(clients, seconds, seeds):
+    end = time.monotonic() + seconds
     with ThreadPoolExecutor(CLIENTS) as threads:
-        runs = [threads.submit(clients.run, seed, end) for seed in range(CLIENTS)]
-        while time.monotonic() < end:
-            assert server.process.poll() is None, server.log()
-            memory.append(resident_mib(server))
-            time.sleep(0.1)
+        runs = [threads.submit(clients.run, seed, end) for seed in seeds]
+    assert clients.server.process.poll() is None, clients.server.log()
     outcomes = sum((run.result() for run in runs), Counter())
-    print(*(f"{count:8} {outcome}" for outcome, count in sorted(outcomes.items())), sep="\n")
-    assert outcomes["ask 200"] and outcomes["ask 429"], "the load was too light to prove anything"
-    return memory
+    clients.server.wait_idle()
+    clients.server.wait_for(connections=1, request_memory_bytes=0)
+    return outcomes
 
 
 def main():
@@ -159,27 +174,32 @@ def main():
     parser.add_argument("program", type=Path)
     parser.add_argument("--seconds", type=float, default=600)
     options = parser.parse_args()
+    program = options.program.resolve()
+    sanitized = any(name in program.read_bytes() for name in [b"__asan_init", b"__tsan_init"])
+    arguments, cap = ([*OPTIONS, "--request-memory=64MiB"], None) if sanitized else (OPTIONS, CAP)
     with (
         tempfile.TemporaryDirectory() as folder,
-        Server(options.program.resolve(), save_served_model(Path(folder)), *OPTIONS) as server,
+        Server(program, save_served_model(Path(folder)), *arguments, cap=cap) as server,
     ):
-        files = open_files(server)
-        memory = soak(server, options.seconds)
-        totals = server.wait_idle()
-        server.wait_for(connections=1)
-        assert open_files(server) <= files + 1, "a socket was left open"
-        assert totals['replies_total{status="500",code="internal_error"}'] == 0
+        files, clients = open_files(server), Clients(server)
+        outcomes = soak(clients, options.seconds / 4, range(CLIENTS))
+        time.sleep(2)  # Freed memory goes back to the system within a second.
+        early = server.memory_mib()
+        outcomes += soak(clients, options.seconds * 3 / 4, range(CLIENTS, 2 * CLIENTS))
+        print(*(f"{count:8} {outcome}" for outcome, count in sorted(outcomes.items())), sep="\n")
+        assert outcomes["ask 200"] and outcomes["ask 429"], "the load was too light"
 
-    for name in ["generated_tokens", "prefix_hit_tokens", "preemptions", "disconnects"]:
-        print(f"{totals[name + '_total']:8.0f} {name}")
-    quarter = len(memory) // 4
-    early, late = (
-        statistics.median(memory[quarter : 2 * quarter]),
-        statistics.median(memory[-quarter:]),
-    )
-    print(f"resident: {early:.1f} MiB in the second quarter, {late:.1f} MiB in the last")
-    # AddressSanitizer holds freed memory back, and finds leaks by itself at the exit.
-    assert b"__asan_init" in options.program.read_bytes() or late < early + 4, "memory grew"
+        # A sanitizer holds freed memory back, and AddressSanitizer finds leaks at the exit.
+        wait_until(lambda: sanitized or server.memory_mib() < early + 4)
+        wait_until(lambda: open_files(server) <= files)
+        totals = server.metrics()
+        assert totals['replies_total{status="500",code="internal_error"}'] == 0
+        for name in ["generated_tokens", "prefix_hit_tokens", "preemptions", "disconnects"]:
+            print(f"{totals[name + '_total']:8.0f} {name}")
+        print(
+            f"resident: {early:.1f} MiB after the first quarter, {server.memory_mib():.1f} MiB at"
+            f" the end, {server.memory_mib('VmHWM'):.1f} MiB at most"
+        )
     print("passed: no page in use, and a clean exit")
 
 

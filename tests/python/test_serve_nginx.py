@@ -1,6 +1,7 @@
 """examples/nginx.conf, in a private nginx before two replicas on loopback."""
 
 import contextlib
+import json
 import os
 import shutil
 import socket
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import openai
 import pytest
-from serving import ENDLESS, MODEL, Server, wait_until
+from http_cases import CHUNKED, ILL_FRAMED, POST, WELL_FRAMED, chunks, request
+from serving import COMPLETIONS, ENDLESS, MODEL, Server, read_reply, wait_until
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples" / "nginx.conf"
 KEY = "sk-replicas"
@@ -114,3 +116,40 @@ def test_streams_keys_and_departures_pass_through_and_a_lost_replica_is_skipped(
     replicas[0].process.wait()
     for number in range(12):
         assert chat(client, [{"role": "user", "content": str(number)}]).choices
+
+
+def requests_inside_bodies():
+    """If a server took one of these bodies for a request, the connection's next user would get the
+    slow one's reply, or become the rest of the unfinished one."""
+    body = json.dumps({"prompt": "other", "max_tokens": 500, "ignore_eos": True}).encode()
+    slow = request(POST, b"Content-Length: %d" % len(body)) + body
+    for inner in [slow, slow[:-10]]:
+        for method in [b"HEAD", b"GET", b"OPTIONS", b"DELETE"]:
+            yield request(method + b" /v1/models", b"Content-Length: %d" % len(inner)) + inner
+            yield request(method + b" /v1/models", CHUNKED) + chunks(inner)
+
+
+def test_no_ill_framed_request_changes_another_clients_reply(program, served_model, tmp_path):
+    cases = [*ILL_FRAMED.values(), *(data for data, _ in WELL_FRAMED.values())]
+    for i, data in enumerate(cases):  # nginx passes on only /v1/.
+        line, end, rest = data.partition(b" HTTP/")
+        cases[i] = line.replace(b"/health", b"/v1/models") + end + rest
+
+    def send(data, timeout):
+        connection = socket.create_connection(("127.0.0.1", port), timeout)
+        connection.sendall(data)
+        return connection
+
+    with (
+        Server(program.path, served_model, "--threads=1") as server,
+        run_nginx(tmp_path, [server, server]) as port,
+    ):
+        for number, data in enumerate([*requests_inside_bodies(), *cases]):
+            # nginx waits for the rest of a few, and resets a few.
+            with contextlib.suppress(TimeoutError, ConnectionError), send(data, 1) as connection:
+                connection.recv(1)
+            own = {"prompt": f"client {number}", "echo": True, "max_tokens": 0}
+            with send(server.format(COMPLETIONS, own), 60) as connection:
+                status, _, reply = read_reply(connection)
+            assert status == 200 and json.loads(reply)["choices"][0]["text"] == own["prompt"], data
+        assert server.metrics()["connections"] > 1, "nginx shared no connection"
