@@ -1,10 +1,12 @@
 """A C cache, which a KVCache and its forks share: its layers and its room."""
 
+import mmap
 import os
 import resource
 import weakref
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_int32
+from pathlib import Path
 from typing import Any
 
 from writehead import _abi
@@ -13,17 +15,25 @@ from writehead._layers import Layer
 
 MOST_DEFAULT_TOKENS = 2**24  # Even unused room costs a list entry for each page.
 ADDRESS_BUDGET = 2**42
+_STATM_COLUMNS = {resource.RLIMIT_AS: 0, resource.RLIMIT_DATA: 5}  # the pages that each limits
 _pools: "set[weakref.ref[Pool]]" = set()  # A WeakSet's callback would swallow a Ctrl-C.
+
+
+def _address_budget() -> int:
+    """The bytes of address space for all default pools: at most an eighth of `ulimit -v` or `-d`,
+    and a quarter of what the process has left of it."""
+    budget = ADDRESS_BUDGET
+    for kind, column in _STATM_COLUMNS.items():
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            used = int(Path("/proc/self/statm").read_text().split()[column]) * mmap.PAGESIZE
+            budget = min(budget, limit // 8, max(limit - used, 0) // 4)
+    return budget
 
 
 def _default_bytes() -> int:
     """Room is address space until it is used, so take enough to fill the machine's memory. The nth
-    live pool takes at most 1/n of a budget, so that thousands still leave most addresses free."""
-    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
-    budget = min([ADDRESS_BUDGET, *(n // 8 for n in limits if n != resource.RLIM_INFINITY)])
-    return min(
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), budget // (len(_pools) + 1)
-    )
+    live pool takes at most 1/n of the budget, so that thousands still leave most addresses free."""
+    return min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, _address_budget() // (len(_pools) + 1))
 
 
 def _set_default_room(desc: Any) -> None:

@@ -315,9 +315,11 @@ def test_a_models_caches_keep_within_a_limit_on_address_space(monkeypatch):
 
 
 @pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
-def test_default_caches_work_under_a_limit_on_memory(limit):
+@pytest.mark.parametrize("taken", [1, 2**34], ids=["most left", "most taken"])
+def test_default_caches_work_under_a_limit_on_memory(limit, taken):
     script = f"""
-import resource, numpy as np, writehead
+import mmap, resource, numpy as np, writehead
+taken = mmap.mmap(-1, {taken}, flags=mmap.MAP_PRIVATE | 0x4000)  # MAP_NORESERVE
 field = dict(RLIMIT_AS=0, RLIMIT_DATA=5)["{limit}"]
 limit = int(open("/proc/self/statm").read().split()[field]) * resource.getpagesize() + 2**30
 resource.setrlimit(resource.{limit}, (limit, limit))
