@@ -114,17 +114,6 @@ class Call(Arguments):
         self.kv = pack_kv(ZEROS, ZEROS, 0, 0, 0, self.keep(array("B", pages)))
         self.describe(kv_heads, v_shape[3], max(counts, default=0), counts)
 
-    def read_sequences(
-        self, sequences: "array[int]", layer: int, lengths: "array[int]", shape: Any
-    ) -> None:
-        """C compares the widths of q with the cache's."""
-        if not len(sequences) == len(lengths) == self.batch:
-            raise ValueError(
-                f"q has a batch of {self.batch}, but the cache has {len(sequences)} sequences"
-            )
-        self.kv = pack_kv(ZEROS, ZEROS, address_of(sequences), layer, 0, 0)
-        self.describe(shape.kv_heads, shape.value_dim, max(lengths) if lengths else 0, lengths)
-
     def check_pair(self, k: Shape, v: Shape) -> None:
         if k[0] != v[0] or k[1] != v[1] or k[2] != v[2]:
             raise ValueError(f"k has shape {tuple(k)} and v {tuple(v)}; only dim may differ")

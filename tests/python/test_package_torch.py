@@ -305,14 +305,14 @@ def test_a_sequence_of_parameters_is_trained_or_refused_as_a_tensor_is(kind, sha
         writehead.attention(q, k, v, alibi_slopes=kind(sinks))
 
 
+@pytest.mark.parametrize("kind", [list, iter])
 @pytest.mark.parametrize("name", ["sinks", "alibi_slopes"])
-def test_inference_does_not_detach_a_list_of_parameters(name):
+def test_inference_does_not_detach_a_list_of_parameters(name, kind):
     q, k, v = random_qkv()
     cache = writehead.KVCache(k.shape[1], k.shape[3])
     cache.append(k, v)
-    options = {name: parameters()}
-    pages = {"page_table": [[0], [1]], "key_counts": [70, 70]}
-    for out in cache.attend(q, **options), writehead.attention(q, k, v, **pages, **options):
+    pages = {"page_table": [[0], [1]], "key_counts": [70, 70], name: kind(parameters())}
+    for out in cache.attend(q, **{name: kind(parameters())}), writehead.attention(q, k, v, **pages):
         with pytest.raises(NotImplementedError, match="has no gradient"):
             out.sum().backward()
 
