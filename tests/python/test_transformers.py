@@ -175,6 +175,24 @@ def test_a_step_that_cannot_be_taken_back_is_not_built_upon(name, spoil):
     assert_same(generate(ours, batch(9), past_key_values=cache), generate(theirs, batch(9)))
 
 
+@pytest.mark.parametrize("method", ["reorder_cache", "batch_select_indices"])
+def test_a_reordering_that_stops_half_way_is_not_built_upon(method, monkeypatch):
+    def stop(indices):
+        raise KeyboardInterrupt
+
+    _, model = pair("llama")
+    ids, cache = batch(5, 5)["input_ids"], PagedCache(model.config)
+    model(ids, past_key_values=cache)
+    with pytest.raises(IndexError):
+        getattr(cache, method)(torch.tensor([2, 0]))
+    model(ids, past_key_values=cache)
+    monkeypatch.setattr(cache.layers[1], "batch_select_indices", stop)
+    with pytest.raises(KeyboardInterrupt):
+        getattr(cache, method)(torch.tensor([1, 0]))
+    with pytest.raises(RuntimeError, match="half-way"):
+        model(ids, past_key_values=cache)
+
+
 @pytest.mark.parametrize("trained", ["q_proj", "k_proj", "v_proj"])
 def test_no_gradient_is_lost_silently_in_the_pages(trained):
     _, model = pair("llama")

@@ -1,5 +1,6 @@
 """A transformers Cache whose attention layers are held in pages."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -103,6 +104,23 @@ class PagedCache(Cache):
         for layer in self._paged_layers():  # Any refusal comes before the first layer is cut.
             layer.length_after_crop(tokens_to_remove)
         super().crop(tokens_to_remove)
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        self._change_every_layer(super().reorder_cache, beam_idx)
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._change_every_layer(super().batch_select_indices, indices)
+
+    def _change_every_layer(self, change: Callable[[Any], None], indices: Any) -> None:
+        """Layers whose sequences are in different orders have the same lengths, so no later step
+        would notice that Ctrl-C had stopped the change half-way."""
+        was_torn, self._is_torn = self._is_torn, True
+        try:
+            change(indices)
+        except IndexError:  # The first layer raises it, before any has changed.
+            self._is_torn = was_torn
+            raise
+        self._is_torn = was_torn
 
     def reset(self) -> None:
         super().reset()  # type: ignore[no-untyped-call]

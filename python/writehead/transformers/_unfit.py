@@ -8,6 +8,8 @@ import torch
 from transformers import PreTrainedModel
 
 NAME = "writehead"
+# These give their text encoder a boolean mask, which sdpa hides with and eager attention adds.
+AMBIGUOUS_MASKS = ("grounding-dino", "mm-grounding-dino")
 
 
 def refuse(model_type: str, *ignored: Any, **keywords: Any) -> NoReturn:
@@ -52,6 +54,11 @@ def needs_its_own_attention(config_module: str) -> bool:
 
 
 def _prepare(model: PreTrainedModel) -> None:
+    if model.config.model_type in AMBIGUOUS_MASKS:
+        raise ValueError(
+            f"{model.config.model_type} models give different results under eager and sdpa, so "
+            f'they cannot take attn_implementation="{NAME}"'
+        )
     names = _globals_of(type(model).__module__)
     # Some models, such as GPT-Neo, look the name up in a table of their own attention classes, and
     # would fail with a bare KeyError.
