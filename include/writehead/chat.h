@@ -43,6 +43,8 @@ typedef struct wh_chat {
     const char *variables;
     bool no_reply; /* leave out the opening of the assistant's turn (add_generation_prompt=False) */
     int64_t time;  /* for strftime_now, in seconds since 1970; 0: now */
+    /* End the prompt inside the last message, for the model to go on with. Implies no_reply. */
+    bool continue_final_message;
     uint64_t reserved[8];
 } wh_chat;
 
@@ -56,12 +58,6 @@ typedef struct wh_chat {
 WH_API wh_status wh_chat_encode(const wh_chat_template *chat_template,
                                 const wh_tokenizer *tokenizer, const wh_chat *chat, int32_t **ids,
                                 size_t *count);
-
-/* The same, but the prompt ends inside the last message, so that the model goes on with it, as with
- * transformers' continue_final_message. no_reply is implied. */
-WH_API wh_status wh_chat_encode_continuation(const wh_chat_template *chat_template,
-                                             const wh_tokenizer *tokenizer, const wh_chat *chat,
-                                             int32_t **ids, size_t *count);
 
 /* wh_chat_encode's prompt as text, even if it lacks a message, for showing: wh_tokenizer_encode
  * would turn any special token's spelling in it into that token. A NUL follows *text, which the

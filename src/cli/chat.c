@@ -169,7 +169,7 @@ static wh_status obey(session *s, const char *text) {
     if (is_only(text, "/exit")) s->done = true;
     else if (is_only(text, "/clear"))
         conversation_remove(&s->conversation, 0, s->conversation.count);
-    else if (s->editor && is_only(text, "/help")) fputs(help, stderr);
+    else if (is_only(text, "/help")) fputs(help, stderr);
     else if (!is_only(text, "")) return take_turn(s, text);
     return WH_OK;
 }

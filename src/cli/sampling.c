@@ -69,7 +69,7 @@ void sampling_mention_checkpoint(const sampling_options *options, const wh_model
     bool cuts = s.top_k || s.top_p < 1 || s.min_p > 0;
     bool asked = json_is_true(wh_config_get(&model->generation.settings, "do_sample"));
     bool samples = s.temperature > 0 && (asked || cuts || s.temperature != 1);
-    bool penalizes = s.repetition_penalty > 1 && options->repetition_penalty < 0;
+    bool penalizes = asked && s.repetition_penalty > 1 && options->repetition_penalty < 0;
     if (!samples && !penalizes) return;
     fputs("taking the likeliest tokens; the checkpoint suggests", stderr);
     if (samples) fprintf(stderr, " --temperature %.10g", s.temperature);

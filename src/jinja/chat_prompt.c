@@ -104,7 +104,7 @@ static wh_value make_messages(wh_job *job, const wh_full_chat *full) {
     for (size_t i = 0; i < full->chat.count; i++) {
         const wh_message *m = &full->chat.messages[i];
         wh_value text = wh_string(job, content_of(m), m == question ? QUOTED | QUESTION : QUOTED);
-        if (full->continues && i == full->chat.count - 1)
+        if (full->chat.continue_final_message && i == full->chat.count - 1)
             wh_value_append(job, &text, wh_word(job, CUT_TAG));
         wh_value dict = make_dict(job, full->keys ? full->keys[i] : NULL, QUOTED);
         wh_dict_set(job, &dict, role, wh_word(job, m->role));
@@ -125,7 +125,7 @@ static void render(wh_job *job, void *context) {
     wh_scope own = {job, make_dict(job, r->template->constants, 0), &callers};
     wh_dict_set(job, &own.variables, wh_word(job, "messages"), make_messages(job, r->full));
     wh_dict_set(job, &own.variables, wh_word(job, "add_generation_prompt"),
-                wh_boolean(!r->full->chat.no_reply && !r->full->continues));
+                wh_boolean(!r->full->chat.no_reply && !r->full->chat.continue_final_message));
     for (size_t i = 0; i < own.variables.length; i += 2) {
         const char *name = wh_string_text(job, own.variables.items[i]).data;
         if (json_object_get(r->variables, name))
@@ -157,29 +157,6 @@ static bool shows_question(wh_value prompt) {
     return false;
 }
 
-/* *lost is whether the template left the user's last message out. */
-static wh_status make_prompt(const wh_chat_template *chat_template, const wh_full_chat *full,
-                             wh_draft *draft, bool *lost) {
-    WH_REQUIRE(chat_template);
-    size_t size;
-    WH_TRY(check_chat(full, &size));
-    rendering r = {chat_template, full};
-    WH_TRY(wh_chat_parse_object(full->chat.variables, "variables", &r.variables));
-    wh_job job = {.time = full->chat.time ? full->chat.time : time(NULL)};
-    wh_status status = wh_job_run(&job, size, render, &r);
-    if (status == WH_OK) status = write_prompt(r.prompt, draft);
-    *lost = status == WH_OK && find_question(&full->chat) && !shows_question(r.prompt);
-    wh_job_free(&job);
-    json_decref(r.variables);
-    return status;
-}
-
-static wh_status refuse_lost_message(void) {
-    return WH_FAIL(WH_UNSUPPORTED,
-                   "the chat template leaves the user's message out; it must print the content of "
-                   "each of `messages`, which is a string and not a list of parts");
-}
-
 static wh_status cut_at_tag(wh_draft *draft, const wh_chat *chat) {
     wh_span text = wh_list_span(&draft->text), tag = span_of(CUT_TAG, 0), word = trim_end(tag);
     wh_span message = trim(content_of(&chat->messages[chat->count - 1]));
@@ -193,6 +170,31 @@ static wh_status cut_at_tag(wh_draft *draft, const wh_chat *chat) {
     if (!wh_span_starts_with((wh_span){last, end - last}, tag)) kept = trim_end(kept);
     draft->text.bytes = draft->quoted.bytes = kept.length;
     return WH_OK;
+}
+
+/* *lost is whether the template left the user's last message out. */
+static wh_status make_prompt(const wh_chat_template *chat_template, const wh_full_chat *full,
+                             wh_draft *draft, bool *lost) {
+    WH_REQUIRE(chat_template);
+    size_t size;
+    WH_TRY(check_chat(full, &size));
+    rendering r = {chat_template, full};
+    WH_TRY(wh_chat_parse_object(full->chat.variables, "variables", &r.variables));
+    wh_job job = {.time = full->chat.time ? full->chat.time : time(NULL)};
+    wh_status status = wh_job_run(&job, size, render, &r);
+    if (status == WH_OK) status = write_prompt(r.prompt, draft);
+    *lost = status == WH_OK && find_question(&full->chat) && !shows_question(r.prompt);
+    if (status == WH_OK && full->chat.continue_final_message)
+        status = cut_at_tag(draft, &full->chat);
+    wh_job_free(&job);
+    json_decref(r.variables);
+    return status;
+}
+
+static wh_status refuse_lost_message(void) {
+    return WH_FAIL(WH_UNSUPPORTED,
+                   "the chat template leaves the user's message out; it must print the content of "
+                   "each of `messages`, which is a string and not a list of parts");
 }
 
 /* ---- The calls ---- */
@@ -213,7 +215,6 @@ wh_status wh_chat_encode_full(const wh_chat_template *chat_template, const wh_to
     bool lost = false;
     wh_status status = make_prompt(chat_template, full, &draft, &lost);
     if (lost) status = refuse_lost_message();
-    if (status == WH_OK && full->continues) status = cut_at_tag(&draft, &full->chat);
     if (status == WH_OK)
         status =
             wh_tokenizer_encode_passage(tokenizer, wh_draft_passage(&draft), false, ids, count);
@@ -225,14 +226,6 @@ wh_status wh_chat_encode(const wh_chat_template *chat_template, const wh_tokeniz
                          const wh_chat *chat, int32_t **ids, size_t *count) {
     WH_REQUIRE(chat);
     return wh_chat_encode_full(chat_template, tokenizer, &(wh_full_chat){*chat}, ids, count);
-}
-
-wh_status wh_chat_encode_continuation(const wh_chat_template *chat_template,
-                                      const wh_tokenizer *tokenizer, const wh_chat *chat,
-                                      int32_t **ids, size_t *count) {
-    WH_REQUIRE(chat);
-    wh_full_chat full = {*chat, .continues = true};
-    return wh_chat_encode_full(chat_template, tokenizer, &full, ids, count);
 }
 
 wh_status wh_chat_render(const wh_chat_template *chat_template, const wh_chat *chat, char **text,

@@ -32,7 +32,6 @@ typedef struct wh_full_chat {
     /* Optional: [chat.count], each NULL or an object of a message's other keys, which are quoted.
      */
     json_t *const *keys;
-    bool continues; /* as in wh_chat_encode_continuation */
 } wh_full_chat;
 
 wh_status wh_chat_encode_full(const wh_chat_template *chat_template, const wh_tokenizer *tokenizer,

@@ -2,6 +2,7 @@
 #include "jinja/chat_template.h"
 
 #include <strings.h>
+#include <unistd.h>
 
 #include "checkpoint/files.h"
 #include "checkpoint/json_file.h"
@@ -58,9 +59,13 @@ static wh_status open_file(const char *path, json_t *tokens, wh_chat_template **
 static wh_status open_own(wh_checkpoint *checkpoint, const wh_config *config, json_t *tokens,
                           wh_chat_template **made) {
     /* transformers never saves this one, so the hub is not asked for it. */
-    const char *file = "additional_chat_templates/default.jinja", *path;
-    if (!wh_checkpoint_has_locally(checkpoint, file)) file = "chat_template.jinja";
-    wh_status status = wh_checkpoint_file(checkpoint, file, &path);
+    const char *path;
+    char named[PATH_MAX];
+    WH_TRY(wh_checkpoint_file(checkpoint, "config.json", &path));
+    WH_TRY(wh_path_format(named, "%.*s/additional_chat_templates/default.jinja",
+                          (int)(strrchr(path, '/') - path), path));
+    if (access(named, F_OK) == 0) return open_file(named, tokens, made);
+    wh_status status = wh_checkpoint_file(checkpoint, "chat_template.jinja", &path);
     if (status == WH_OK) return open_file(path, tokens, made);
     if (status != WH_NOT_FOUND) return status;
     if (wh_config_get(config, "chat_template")) return open_in_json(config, tokens, made);

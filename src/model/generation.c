@@ -80,7 +80,6 @@ static const unimplemented other_cuts[] = {
 
 static const unimplemented other_rules[] = {
     {"num_beams", 1},
-    {"penalty_alpha", 0},
     {"dola_layers", NAN},
     {"guidance_scale", 1},
     {"constraints", NAN},
@@ -119,7 +118,7 @@ wh_status wh_model_read_sampling(const wh_model *model, wh_sampling *sampling) {
     bool samples = false;
     WH_TRY(wh_config_bool(config, "do_sample", &samples));
     bool greedy = json_is_false(wh_config_get(config, "do_sample"));
-    if (!greedy) WH_TRY(refuse_any(config, other_cuts, WH_COUNT(other_cuts)));
+    if (samples) WH_TRY(refuse_any(config, other_cuts, WH_COUNT(other_cuts)));
 
     wh_sampling s = *sampling;
     s.temperature = s.top_p = s.repetition_penalty = 1;
@@ -202,7 +201,14 @@ static wh_status list_stop_strings(wh_generation *g, int *count) {
 wh_status wh_model_read_rules(wh_model *model, wh_request_desc *request) {
     wh_generation *g = &model->generation;
     int stop_count, max_tokens = 0;
+    double penalty = 1;
     WH_TRY(refuse_any(&g->settings, other_rules, WH_COUNT(other_rules)));
+    /* Without sampling, transformers' answer is one that a greedy command can match exactly. */
+    if (!json_is_true(wh_config_get(&g->settings, "do_sample"))) {
+        WH_TRY(refuse_any(&g->settings, &(unimplemented){"penalty_alpha", 0}, 1));
+        WH_TRY(wh_config_positive(&g->settings, "repetition_penalty", &penalty));
+        request->sampling.repetition_penalty = penalty;
+    }
     WH_TRY(wh_config_int(&g->settings, "max_new_tokens", 0, INT32_MAX, &max_tokens));
     WH_TRY(list_stop_strings(g, &stop_count));
     WH_TRY(list_bans(model));

@@ -10,7 +10,7 @@
 
 /* ---- The class ---- */
 
-enum { PLAIN, GPT2, GPT_NEOX, QWEN2, LLAMA, GEMMA, CLASSES };
+enum { PLAIN, GPT2, GPT_NEOX, QWEN2, LLAMA, GEMMA, CODEGEN, QWEN3_5, CODE_LLAMA, CLASSES };
 
 #define END "\"<|endoftext|>\""
 static const wh_tokenizer_class classes[CLASSES] = {
@@ -27,6 +27,12 @@ static const wh_tokenizer_class classes[CLASSES] = {
     [GEMMA] = {"GemmaTokenizer", WH_NO_STAGE,
                "{\"bos_token\": \"<bos>\", \"eos_token\": \"<eos>\", \"unk_token\": \"<unk>\", "
                "\"pad_token\": \"<pad>\", \"mask_token\": \"<mask>\"}"},
+    [CODEGEN] = {"CodeGenTokenizer", WH_ONLY_BYTE_LEVEL,
+                 "{\"bos_token\": " END ", \"eos_token\": " END ", \"unk_token\": " END "}"},
+    [QWEN3_5] = {"Qwen3_5Tokenizer", WH_LAST_BYTE_LEVEL,
+                 "{\"eos_token\": " END ", \"unk_token\": " END ", \"pad_token\": " END "}"},
+    [CODE_LLAMA] = {"CodeLlamaTokenizer", WH_METASPACE,
+                    "{\"bos_token\": \"<s>\", \"eos_token\": \"</s>\", \"unk_token\": \"<unk>\"}"},
 };
 
 static int class_named(const char *name) {
@@ -90,9 +96,12 @@ static wh_status read_named(wh_tokenizer_config *c, const wh_config *file) {
         if (standard || (wh_text_ends_with(key, "_token") && wh_token_content(value)))
             WH_TRY(name_token(c, key, value));
     }
-    json_object_foreach(json_object_get(file->object, "extra_special_tokens"), key, value) {
-        WH_TRY(check_token(file, "extra_special_tokens", value));
-        WH_TRY(name_token(c, key, value));
+    static const char *const groups[] = {"extra_special_tokens", "model_specific_special_tokens"};
+    for (size_t i = 0; i < WH_COUNT(groups); i++) {
+        json_object_foreach(json_object_get(file->object, groups[i]), key, value) {
+            WH_TRY(check_token(file, groups[i], value));
+            WH_TRY(name_token(c, key, value));
+        }
     }
     return WH_OK;
 }
@@ -152,11 +161,13 @@ static wh_status read_special_tokens(wh_tokenizer_config *c, const wh_config *ma
 /* ---- The files ---- */
 
 /* added_tokens_decoder took the place of the two older files. The map is read even so, since its
- * eos_token still ends an answer. */
+ * eos_token still ends an answer, but then it is no fault if it cannot be parsed. */
 static wh_status read_files(wh_model *model, wh_tokenizer_config *c) {
     WH_TRY(wh_config_read_optional(model->checkpoint, "tokenizer_config.json", &c->file));
-    WH_TRY(wh_config_read_optional(model->checkpoint, "special_tokens_map.json", &c->map));
     bool older = !wh_config_get(&c->file, "added_tokens_decoder");
+    wh_status status =
+        wh_config_read_optional(model->checkpoint, "special_tokens_map.json", &c->map);
+    if (older || status != WH_CORRUPT) WH_TRY(status);
     if (older) WH_TRY(wh_config_read_optional(model->checkpoint, "added_tokens.json", &c->added));
     c->class = &classes[find_class(model, &c->file)];
     c->named = json_object();

@@ -43,11 +43,13 @@ static wh_status prefix_byte_level(const wh_tokenizer_config *config, json_t *se
 }
 
 /* LlamaTokenizer puts a space before the text, and with `legacy` after each added token too. */
-static wh_status prefix_metaspace(const wh_config *file, json_t *settings) {
+static wh_status prefix_metaspace(const wh_tokenizer_config *config, json_t *settings) {
+    const wh_config *file = &config->file;
     if (!wh_config_get(file, "add_prefix_space") && !wh_config_get(file, "legacy")) return WH_OK;
     bool prefix = true, legacy = false;
     WH_TRY(wh_config_bool(file, "add_prefix_space", &prefix));
-    WH_TRY(wh_config_bool(file, "legacy", &legacy));
+    if (strcmp(config->class->name, "LlamaTokenizer") == 0)
+        WH_TRY(wh_config_bool(file, "legacy", &legacy));
     const char *scheme = !prefix ? "never" : legacy ? "always" : "first";
     WH_TRY(set(settings, "normalizer", json_null()));
     WH_TRY(set(settings, "pre_tokenizer",
@@ -110,7 +112,7 @@ wh_status wh_amend_stages(const wh_tokenizer_config *config, const wh_config *mo
     const wh_config *file = &config->file;
     WH_TRY(refuse_unimplemented(file));
     if (config->class->prefixed_stage && wh_tokenizer_class_fits(config->class, settings))
-        WH_TRY(config->class->prefixed_stage == WH_METASPACE ? prefix_metaspace(file, settings)
+        WH_TRY(config->class->prefixed_stage == WH_METASPACE ? prefix_metaspace(config, settings)
                                                              : prefix_byte_level(config, settings));
     bool fix = false;
     WH_TRY(wh_config_bool(file, "fix_mistral_regex", &fix));

@@ -222,7 +222,8 @@ wh_status prompt_read_chat(const service *s, const prompt_chat *chat, prompt *p)
     wh_status status = list && joined && keys ? WH_OK : WH_NO_MEMORY;
     for (size_t i = 0; i < count && status == WH_OK; i++)
         status = read_message(json_array_get(chat->messages, i), i, &list[i], &joined[i], &keys[i]);
-    wh_full_chat full = {{list, count, .no_reply = chat->no_reply}, keys, chat->continues};
+    wh_full_chat full = {
+        {list, count, .no_reply = chat->no_reply, .continue_final_message = chat->continues}, keys};
     if (status == WH_OK) status = apply_template(s, chat, full, p);
     for (size_t i = 0; joined && keys && i < count; i++) {
         free(joined[i].data);

@@ -15,8 +15,9 @@ static const char usual_variables[] =
 static void check_ids(const wh_chat_template *template, const wh_chat *chat, wh_span text) {
     int32_t *ids;
     size_t count;
-    if (ACCEPTS(wh_chat_encode_continuation(template, fuzz_tokenizer(), chat, &ids, &count)))
-        free(ids);
+    wh_chat continued = *chat;
+    continued.continue_final_message = true;
+    if (ACCEPTS(wh_chat_encode(template, fuzz_tokenizer(), &continued, &ids, &count))) free(ids);
     if (!ACCEPTS(wh_chat_encode(template, fuzz_tokenizer(), chat, &ids, &count))) {
         CHECK(strstr(wh_last_error(), "leaves the user's message out"));
         return;

@@ -34,17 +34,19 @@ class Chat(ctypes.Structure):
         ("variables", c_char_p),
         ("no_reply", c_bool),
         ("time", c_int64),
+        ("continue_final_message", c_bool),
         ("reserved", c_int64 * 8),
     ]
 
 
-def make_chat(messages, add_generation_prompt=True, **variables):
+def make_chat(messages, add_generation_prompt=True, continue_final_message=False, **variables):
     array = (Message * len(messages))()
     for slot, message in zip(array, messages, strict=True):
         slot.role, slot.content = message["role"].encode(), message["content"].encode()
         slot.length = len(message["content"].encode())
         slot.name = message["name"].encode() if "name" in message else None
-    return Chat(array, len(array), json.dumps(variables).encode(), not add_generation_prompt)
+    text = json.dumps(variables).encode()
+    return Chat(array, len(array), text, not add_generation_prompt, 0, continue_final_message)
 
 
 class Template:

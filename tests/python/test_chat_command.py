@@ -8,7 +8,9 @@ import select
 import signal
 import subprocess
 
+import jinja2
 import pytest
+from chat_support import conversation
 from tiny_models import CONTEXT, END, edit_json, load_tokenizer
 
 TEMPLATE = (
@@ -100,6 +102,50 @@ def test_blanks_around_a_command_do_not_make_it_a_message(program, model):
         prompt_of(model, "a"),
         prompt_of(model, "/exits"),
     ]
+
+
+def test_help_is_no_message(program, model):
+    answers, notices = chat(program, model, "/help\n")
+    assert not answers and "/clear" in notices
+
+
+LONG_CHAT_TEMPLATES = [
+    TEMPLATE,
+    "{% for m in messages %}{{ loop.index }}:{{ m.content }}{% endfor %}",
+    "{{ messages|length }}{% for m in messages %}{{ m.content }};{% endfor %}",
+    "{% for m in messages %}{{ m.content if loop.revindex < 4 else m.content[:1] }};{% endfor %}",
+    "{% for m in messages %}{{ m.content }}{{ '!' if loop.index % 3 == 0 }}{% endfor %}",
+    "{% for m in messages %}{{ m.content }}{% endfor %}{{ messages[-1].content|length }}",
+    "{% for m in messages|reverse %}{{ m.content }};{% endfor %}",
+]
+
+
+@pytest.mark.parametrize("template", LONG_CHAT_TEMPLATES)
+def test_every_prompt_of_a_long_chat_is_the_whole_conversations(program, model, template):
+    edit_json(model / "tokenizer_config.json", chat_template=template)
+    edit_json(model / "config.json", max_position_embeddings=8192)
+    questions = [str(i % 7 * 11) for i in range(80)]
+    answers, _ = chat(program, model, "\n".join(questions), "--max-tokens=1")
+    oracle, tokenizer, texts = jinja2.Template(template), load_tokenizer(model), []
+    for question, answer in zip(questions, answers, strict=True):
+        messages = conversation(*texts, question)
+        prompt = oracle.render(messages=messages, eos_token="<|end|>", add_generation_prompt=True)
+        assert answer["prompt_tokens"] == tokenizer.encode(prompt).ids
+        texts += question, answer["text"]
+
+
+def test_a_turn_costs_no_more_in_a_longer_chat(program, model, monkeypatch):
+    """With this setting glibc maps each allocation, so page faults count the template's work."""
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "0")
+    edit_json(model / "config.json", max_position_embeddings=8192)
+
+    def faults(turns):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        program.run("chat", model, "--max-tokens=1", "--threads=1", stdin=b"a\n" * turns)
+        return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
+
+    short, middle, long = faults(40), faults(100), faults(160)
+    assert long - middle < 1.3 * (middle - short)
 
 
 @pytest.mark.parametrize("option", [b"--kv-memory=1k", b"--system=\xff"])

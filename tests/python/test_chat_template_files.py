@@ -58,6 +58,18 @@ def test_an_additional_template_named_default_comes_first_as_in_transformers(pro
         assert prompt_of(program, llama) == expected["input_ids"]
 
 
+@pytest.mark.parametrize("start", ["The answer is", "The answer is ", ""])
+@pytest.mark.parametrize("template", [GOOD, GOOD.replace("m.content", "m.content|trim")])
+def test_a_final_message_is_continued_as_in_transformers(engine, saved_llama, template, start):
+    from transformers import PreTrainedTokenizerFast
+
+    messages, options = conversation("Hi", start), {"continue_final_message": True}
+    expected = PreTrainedTokenizerFast.from_pretrained(saved_llama).apply_chat_template(
+        messages, chat_template=template, tokenize=False, **options
+    )
+    assert Template.from_source(engine, template).render(messages, **options) == expected
+
+
 def test_encoding_refuses_a_prompt_without_the_last_question(engine, saved_llama):
     tokenizer = Tokenizer(engine, saved_llama / "tokenizer.json")
     first_only = Template.from_source(engine, "{{ messages[0].content|upper|tojson }}")

@@ -133,6 +133,8 @@ SAMPLINGS = [
     ({"do_sample": True, "temperature": 2}, {"temperature": 2, "top_k": 50}),
     ({"do_sample": True, "top_k": 0, "top_p": 0.4}, {"top_p": 0.4}),
     ({"do_sample": False, "temperature": 2, "typical_p": 0.5}, {"temperature": 0}),
+    ({"do_sample": True, "top_k": 5, "penalty_alpha": 0.6}, {"top_k": 5}),
+    ({"typical_p": 0.5}, {}),
     ({"min_p": 0.5, "top_k": -1}, {"min_p": 0.5}),
     ({"repetition_penalty": 3}, {"repetition_penalty": 3}),
     ({"max_length": 20, "num_beams": 1, "suppress_tokens": None, "bad_words_ids": []}, {}),
@@ -181,6 +183,16 @@ def test_generate_stays_greedy_and_suggests_what_serve_does(program, model):
 # ---- Other settings ----
 
 
+def test_a_checkpoint_that_does_not_sample_gets_transformers_answer_everywhere(program, model):
+    usual = generate(program, model)
+    write(model, repetition_penalty=3.0)
+    prompt = torch.tensor([usual["prompt_tokens"]])
+    ids = load_reference(model).generate(prompt, max_new_tokens=24)[0, prompt.shape[1] :]
+    expected = load_tokenizer(model).decode(ids.tolist())
+    assert greedy_answers(program, model) == {expected} != {usual["text"]}
+    assert generate(program, model, "--repetition-penalty=1")["text"] == usual["text"]
+
+
 @pytest.mark.parametrize("key", ["suppress_tokens", "bad_words_ids"])
 def test_banned_tokens_are_those_of_transformers(program, model, key):
     usual = generate(program, model)
@@ -213,6 +225,7 @@ def test_max_new_tokens_lowers_only_a_default_length(program, model):
     [
         ("num_beams", 4),
         ("no_repeat_ngram_size", 3),
+        ("penalty_alpha", 0.6),
         ("bad_words_ids", [[1, 2]]),
         ("begin_suppress_tokens", [1]),
         ("forced_bos_token_id", 0),

@@ -88,6 +88,7 @@ ADDITIONS = {
     "named": {"tokenizer_config": {"pad_token": "<d>", "eos_token": TYPED, "unk_token": "x"}},
     "own_names": {"tokenizer_config": {"image_token": "<d>", "mask_token": "<b>"}},
     "extra_by_name": {"tokenizer_config": {"extra_special_tokens": {"boi": "<d>", "eoi": "<b>"}}},
+    "model_specific": {"tokenizer_config": {"model_specific_special_tokens": {"boi": "<d>"}}},
     "extra": {"tokenizer_config": {"extra_special_tokens": ["<d>", TYPED], "pad_token": "the"}},
     "additional": {
         "tokenizer_config": {"additional_special_tokens": ["<d>"], "extra_special_tokens": {}}
@@ -144,6 +145,12 @@ def test_a_file_saved_on_windows_gives_the_same_ids(engine, tmp_path, encoding):
     assert open_tokenizer(engine, tmp_path).encode("<a>注") == [256, 257]
 
 
+def test_a_broken_file_that_transformers_does_not_read_is_no_fault(engine, tmp_path):
+    save(tmp_path, with_tokens(A), tokenizer_config=decoder(A, B))
+    (tmp_path / "special_tokens_map.json").write_text("")
+    assert_as_transformers(engine, tmp_path)
+
+
 def test_a_chat_uses_them_and_its_messages_cannot(program, llama):
     tokens = decoder(flagged("<|end|>", "special"), flagged("[turn]", "special"), flagged("[t]"))
     control = {"sanitize_control_tokens": True, "chat_control_tokens": ["[t]"]}
@@ -165,6 +172,7 @@ def test_a_chat_uses_them_and_its_messages_cannot(program, llama):
         ("llama", "GPT2TokenizerFast"),
         ("llama", "PreTrainedTokenizerFast"),
         ("llama", "LlamaTokenizerFast"),
+        ("llama", "CodeGenTokenizer"),
         ("gpt2", None),
         ("gpt_bigcode", "GPT2Tokenizer"),
         ("falcon", "GPTNeoXTokenizer"),
@@ -186,7 +194,10 @@ def test_add_prefix_space_in_qwen2(engine, tmp_path):
     assert ours.decode(ours.encode("a")) == " a"
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("llama", "LlamaTokenizer"), ("mistral", "LlamaTokenizer"), ("llama", "CodeLlamaTokenizer")],
+)
 @pytest.mark.parametrize(
     "keys",
     [
@@ -197,10 +208,10 @@ def test_add_prefix_space_in_qwen2(engine, tmp_path):
     ],
     ids=str,
 )
-def test_legacy_and_add_prefix_space_in_llama(engine, tmp_path, family, keys):
-    tokenizer = sentencepiece_style()
+def test_legacy_and_add_prefix_space_in_llama(engine, tmp_path, family, name, keys):
+    tokenizer = sentencepiece_style() | {"post_processor": opening_with(1)}
     numbered = [token | {"id": i} for i, token in enumerate(tokenizer["added_tokens"])]
-    config = {"tokenizer_class": "LlamaTokenizer"} | keys
+    config = {"tokenizer_class": name} | keys
     save(tmp_path, tokenizer | {"added_tokens": numbered}, family, tokenizer_config=config)
     ours, oracle = assert_as_transformers(engine, tmp_path)
     for text in "the", " the a", "<s>a":
