@@ -5,6 +5,7 @@ within each array, and what keeps an empty axis from becoming a default.
 """
 
 import operator
+import sys
 from array import array
 from typing import Any
 
@@ -12,12 +13,28 @@ import numpy as np
 
 from writehead import _abi
 from writehead._abi import BROADCAST, ZEROS, packer
-from writehead._arrays import Arrays, Shape
+from writehead._arrays import NUMPY, Arrays, Shape
 
 INT_MAX = 2**31 - 1
 pack_tensor = packer(_abi.Tensor)
 pack_mask = packer(_abi.Mask)
 pack_page_table = packer(_abi.PageTable)
+
+
+def arrays_of(name: str, x: Any) -> Arrays:
+    """The array library that x belongs to. PyTorch is imported only if the program has done so."""
+    if isinstance(x, np.ndarray):
+        return NUMPY
+    if "torch" in sys.modules:
+        import writehead._tensors as tensors
+
+        if isinstance(x, tensors.Tensor):
+            if not x.is_cuda:
+                return tensors.TORCH
+            import writehead._gpu as gpu
+
+            return gpu.GpuArrays(x.device)
+    raise TypeError(f"{name} is a {type(x).__name__}; it must be a NumPy array or a PyTorch tensor")
 
 
 def integer(name: str, value: Any, least: int = 0, most: int = INT_MAX) -> int:

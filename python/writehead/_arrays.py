@@ -78,8 +78,9 @@ class Arrays(ABC):
         """An option with a number for each head, in a form that keeps its entries' gradients."""
         return values
 
-    def operator(self, inputs: Sequence[Any]) -> Callable[..., Any] | None:
-        """The form of attention to call instead of C, if the library must see this call."""
+    def operator_route(self, inputs: Sequence[Any]) -> int | None:
+        """The route for _operators.attention if the array library must see this call, as for
+        autograd. None means that C can be called directly."""
         return None
 
     def copy_rows(self, name: str, x: Any, strides: Shape) -> Any:
@@ -164,14 +165,3 @@ class NumPyArrays(Arrays):
 
 
 NUMPY = NumPyArrays()
-
-
-def arrays_of(name: str, x: Any) -> Arrays:
-    if isinstance(x, np.ndarray):
-        return NUMPY
-    if "torch" in sys.modules:
-        import writehead._tensors as tensors
-
-        if isinstance(x, tensors.Tensor):
-            return tensors.arrays_for(x)
-    raise TypeError(f"{name} is a {type(x).__name__}; it must be a NumPy array or a PyTorch tensor")

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 
-from writehead._arrays import Arrays, arrays_of
+from writehead._arguments import arrays_of
+from writehead._arrays import Arrays
 from writehead._call import Call, Options, check_factors
 
 
@@ -124,8 +125,10 @@ def attention(
     if page_table is not None:
         on_pages = partial(_on_pages, arrays, q, k, v, page_table, options, return_lse)
         return arrays.run("attention with page_table", on_pages, inputs)
-    if (operator := arrays.operator(inputs)) is not None:
-        return operator(q, k, v, options, return_lse)
+    if (route := arrays.operator_route(inputs)) is not None:
+        import writehead._operators as operators
+
+        return operators.attention(route, q, k, v, options, return_lse)
     call = Call(arrays, q, options)
     call.read_tensors(k, v)
     return call.forward(return_lse)

@@ -8,8 +8,16 @@ from typing import Any, Literal, NamedTuple, NoReturn, Self, Unpack, overload
 
 from writehead import _abi, _snapshots
 from writehead._abi import ZEROS, check, library, packer
-from writehead._arguments import Arguments, address_of, as_list, check_shape, integer, vector
-from writehead._arrays import Arrays, arrays_of
+from writehead._arguments import (
+    Arguments,
+    address_of,
+    arrays_of,
+    as_list,
+    check_shape,
+    integer,
+    vector,
+)
+from writehead._arrays import Arrays
 from writehead._attention import AnyArray, Array, Integers, QueryKeywords
 from writehead._batch import Batch, BatchCall
 from writehead._call import Options, check_factors

@@ -7,8 +7,8 @@ from typing import Any
 
 from writehead import _abi
 from writehead._abi import check, library, packer
-from writehead._arguments import integer
-from writehead._arrays import Arrays, arrays_of, row_major
+from writehead._arguments import arrays_of, integer
+from writehead._arrays import Arrays, row_major
 from writehead._attention import Array
 
 _pack_partial = packer(_abi.Partial)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 
-from writehead._arrays import arrays_of
+from writehead._arguments import arrays_of
 from writehead._call import Call, Options, lse_strides, row_strides
 from writehead._tensors import (
     AUTOGRAD,

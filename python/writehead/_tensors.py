@@ -1,7 +1,6 @@
 """PyTorch's tensors as the binding's arrays."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -172,13 +171,9 @@ class TorchArrays(Arrays):
             values = list(values)  # such as module.parameters()
         return stacked(values)
 
-    def operator(self, inputs: Sequence[Any]) -> Callable[..., Any] | None:
+    def operator_route(self, inputs: Sequence[Any]) -> int | None:
         way = route(inputs)
-        if way == DIRECT and not _is_any_autocast_enabled():
-            return None
-        import writehead._operators as operators
-
-        return partial(operators.attention, way)
+        return None if way == DIRECT and not _is_any_autocast_enabled() else way
 
     def threads(self) -> int:
         threads = torch.get_num_threads()
@@ -201,11 +196,3 @@ class TorchArrays(Arrays):
 
 
 TORCH = TorchArrays()
-
-
-def arrays_for(x: Tensor) -> TorchArrays:
-    if not x.is_cuda:
-        return TORCH
-    import writehead._gpu as gpu
-
-    return gpu.GpuArrays(x.device)

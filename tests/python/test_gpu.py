@@ -20,7 +20,7 @@ def on_model(build, monkeypatch):
         pytest.skip("the host model is built with the C tests")
     monkeypatch.setattr(_gpu, "CUDA_LIBRARY_PATH", library)
     monkeypatch.setattr(_gpu, "current_stream", lambda place: 0)
-    monkeypatch.setattr(_tensors, "arrays_for", lambda x: _gpu.GpuArrays(CPU))
+    monkeypatch.setattr(_tensors, "TORCH", _gpu.GpuArrays(CPU))
     monkeypatch.setattr(_cache, "_device", lambda name: name and _gpu.GpuArrays(CPU).device() or 0)
 
 

@@ -29,7 +29,7 @@ def c_calls(monkeypatch):
         calls.append([kind.from_buffer_copy(packed) for kind, packed in pairs])
         return function(*arguments)
 
-    monkeypatch.setattr(_abi.library, "wh_attention", record)
+    monkeypatch.setattr("writehead._call.Call.c_function", staticmethod(record))
     return calls
 
 

@@ -301,6 +301,19 @@ assert resident() - before < 2000, resident() - before
     subprocess.run([sys.executable, "-c", script], cwd=PACKAGE, env=os.environ | heap, check=True)
 
 
+def test_small_caches_take_little_memory():
+    script = """
+import resource, numpy as np, writehead
+def resident(): return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+x, before = np.ones((1, 1, 3, 64), np.float32), resident()
+caches = [writehead.KVCache(1, 64) for _ in range(100)]
+for cache in caches:
+    cache.append(x, x)
+assert resident() - before < 100 * cache.usage.touched_bytes <= 100 * 2**18, resident() - before
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=PACKAGE, check=True)
+
+
 def test_a_thousand_caches_leave_most_of_the_address_space(monkeypatch):
     monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 2**28, "SC_PAGE_SIZE": 4096}.get)
     caches = [KVCache(32, 1024) for _ in range(1000)]
