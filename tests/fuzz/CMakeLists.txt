@@ -1,5 +1,6 @@
 # Each fuzz_NAME.c is a program: libFuzzer's with WRITEHEAD_FUZZ, and otherwise a short blind run.
 set(sources_safetensors checkpoint/safetensors.c)
+set(sources_adapter model/adapter*.c)
 set(sources_config model/*.c planner/*.c)
 set(sources_tokenizer tokenizer/*.c model/tokenizer*.c)
 set(sources_template jinja/*.c)
@@ -12,7 +13,7 @@ target_link_libraries(fuzz_support PUBLIC PkgConfig::ENGINE PkgConfig::CMOCKA)
 add_library(blind_driver OBJECT blind_driver.c)
 add_custom_target(fuzz)
 
-foreach(name safetensors config tokenizer template snapshot request framing)
+foreach(name safetensors adapter config tokenizer template snapshot request framing)
   # The mutator's words are the string literals of the code under test.
   list(TRANSFORM sources_${name} PREPEND ${PROJECT_SOURCE_DIR}/src/)
   file(GLOB sources ${sources_${name}})
