@@ -18,6 +18,7 @@ typedef struct kept_path {
 struct wh_checkpoint {
     char model[PATH_MAX];
     wh_remote remote;
+    bool local_only;
     kept_path *paths;
 };
 
@@ -68,6 +69,8 @@ wh_status wh_checkpoint_file(wh_checkpoint *checkpoint, const char *file, const 
                        file);
     char found[PATH_MAX];
     const wh_remote *remote = &checkpoint->remote;
+    if (remote->hub && checkpoint->local_only && !remote->is_cached(remote->hub, file))
+        return WH_FAIL(WH_NOT_FOUND, "%s of %s is not cached", file, checkpoint->model);
     wh_status status = remote->hub ? remote->fetch(remote->hub, file, found)
                                    : find_in_folder(checkpoint->model, file, found);
     if (status == WH_NOT_FOUND && strcmp(file, "config.json") == 0)
@@ -81,6 +84,10 @@ wh_status wh_checkpoint_file(wh_checkpoint *checkpoint, const char *file, const 
     checkpoint->paths = kept;
     *path = kept->text;
     return WH_OK;
+}
+
+void wh_checkpoint_allow_downloads(wh_checkpoint *checkpoint, bool allowed) {
+    checkpoint->local_only = !allowed;
 }
 
 bool wh_checkpoint_has_locally(const wh_checkpoint *checkpoint, const char *file) {

@@ -35,6 +35,9 @@ struct wh_hub *wh_checkpoint_hub(const wh_checkpoint *checkpoint);
 WH_PRIVATE_API wh_status wh_checkpoint_file(wh_checkpoint *checkpoint, const char *file,
                                             const char **path);
 
+/* Downloads are allowed at first. While they are not, the model has only what is cached. */
+void wh_checkpoint_allow_downloads(wh_checkpoint *checkpoint, bool allowed);
+
 /* Whether a file is in the folder, or in the cache already. Never uses the network. */
 bool wh_checkpoint_has_locally(const wh_checkpoint *checkpoint, const char *file);
 

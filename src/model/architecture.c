@@ -15,6 +15,8 @@ static wh_status refuse_unsupported(const wh_config *config) {
     } settings[] = {
         {"quantization_config", JSON_NULL, WH_QUANTIZED_RULE},
         {"quantization", JSON_NULL, WH_QUANTIZED_RULE},
+        {"configuration_files", JSON_NULL,
+         "copy the newest of those files over config.json, without this key"},
         {"per_layer_config", JSON_NULL},
         {"attention_chunk_size", JSON_NULL},
         {"dual_chunk_attention_config", JSON_NULL},

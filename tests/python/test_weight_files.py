@@ -122,3 +122,8 @@ def test_a_file_that_changes_while_it_loads_is_an_error(
 def test_a_file_that_is_only_unlinked_still_loads(build, llama):
     path = llama / "model.safetensors"
     assert load_while_changing(build, path, 0, "os.unlink(path)") == "loaded\n"
+
+
+def test_a_config_that_points_to_another_is_refused(program, llama):
+    edit_json(llama / "config.json", configuration_files=["config.4.0.0.json"])
+    assert "configuration_files is" in program.failure("generate", llama, "--prompt=a")
