@@ -41,10 +41,12 @@ typedef struct wh_model_info {
     /* Zero until the model is loaded. */
     wh_type checkpoint_type, weight_type;
     size_t weight_bytes;
-    /* For snapshots: it changes with the weights, config.json and weight_type, but not with the
-     * model's name or place. NULL unless the model was opened with `identify`. */
+    /* For snapshots: it changes with the weights, any adapter, config.json and weight_type, but
+     * not with the model's name or place. NULL unless the model was opened with `identify`. */
     const char *identity;
-    wh_type kv_type, kv_value_type; /* the default types of the cache's keys and values */
+    /* The default types of the cache's keys and values: checkpoint_type, but f32 for keys with a
+     * bias so large that 16 bits would round them too coarsely. */
+    wh_type kv_type, kv_value_type;
 
     uint64_t reserved[8];
 } wh_model_info;
@@ -70,13 +72,15 @@ struct wh_request_desc; /* in writehead/engine.h */
 WH_API wh_status wh_model_describe_request(wh_model *model, struct wh_request_desc *desc);
 
 /* Fetches the weights and packs them as weight_type (0: the checkpoint's type), which is f32, f16,
- * bf16 or int8. WH_NO_MEMORY, before anything is fetched, if they would not fit in the memory that
- * is available to the process, unless the environment has WRITEHEAD_OVERCOMMIT=1. */
+ * bf16 or int8. A LoRA adapter beside them is merged in. WH_NO_MEMORY, before anything is fetched,
+ * if they would not fit in the memory that is available to the process, unless the environment has
+ * WRITEHEAD_OVERCOMMIT=1. */
 WH_API wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads);
 
 /* The layers, shapes and windows of the model's cache, for wh_cache_measure and wh_cache_create.
- * Keys are of `type` (0: the checkpoint's, which needs a loaded model) and values of value_type (0:
- * type). The room and max_rewind are left 0. desc borrows the model's arrays. */
+ * Keys are of `type` and values of value_type (0: type). A type of 0 asks for the defaults in the
+ * model's info, which need a loaded model. The room and max_rewind are left 0. desc borrows the
+ * model's arrays. */
 WH_API wh_status wh_model_describe_cache(const wh_model *model, wh_type type, wh_type value_type,
                                          wh_cache_desc *desc);
 

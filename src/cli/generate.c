@@ -108,6 +108,7 @@ static wh_status generate(generation *g, const options *o) {
     int64_t longest = (int64_t)g->answer.request.prompt.count + o->answer.max_tokens;
     r->options.context = (int)wh_min(longest, r->info->context);
     r->options.max_running = 1;
+    r->options.snapshot = g->answer.request.snapshot;
     WH_TRY(runner_start_engine(r));
     answer_mention_suggestions(r, &o->answer);
     WH_TRY(answer_print(&g->answer, r, &o->answer));

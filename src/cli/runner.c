@@ -13,10 +13,11 @@ cli_option runner_weights_option(runner_options *options) {
 }
 
 cli_option runner_kv_option(runner_options *options) {
-    return (cli_option){"kv", "TYPE",
-                        "the cache's type: f32, f16, bf16, int8 or int4, or KEYS,VALUES such as "
-                        "int8,int4 (default: the checkpoint's)",
-                        .kv_types = &options->kv};
+    return (cli_option){
+        "kv", "TYPE",
+        "the cache's type: f32, f16, bf16, int8 or int4, or KEYS,VALUES such as "
+        "int8,int4 (default: the checkpoint's, with f32 for keys that have a large bias)",
+        .kv_types = &options->kv};
 }
 
 cli_option runner_chunk_option(runner_options *options) {
@@ -69,7 +70,15 @@ wh_status runner_encode(const runner *r, const char *text, const char *source, i
 wh_status runner_load(runner *r) {
     runner_options *o = &r->options;
     WH_TRY(wh_model_load(r->model, o->weights, o->threads));
-    if (!o->kv.keys) o->kv.keys = o->kv.values = r->info->checkpoint_type;
+    if (o->kv.keys) return WH_OK;
+    o->kv.keys = r->info->kv_type;
+    o->kv.values = r->info->kv_value_type;
+    if (!o->snapshot || !wh_snapshot_has_coarse_keys(o->snapshot, r->info)) return WH_OK;
+    o->kv.keys = o->kv.values = r->info->checkpoint_type;
+    fprintf(stderr,
+            "the cache has the snapshot's %s keys; delete the snapshot to get f32 keys, which suit "
+            "this model's large key bias\n",
+            wh_type_name(o->kv.keys));
     return WH_OK;
 }
 

@@ -12,7 +12,8 @@ typedef struct runner_options {
     wh_type weights;
     cli_kv_types kv;
     int threads, prefill_chunk;
-    bool identify; /* as in wh_model_desc */
+    bool identify;               /* as in wh_model_desc */
+    const wh_snapshot *snapshot; /* that the cache is to be filled from, if any */
 
     /* As in wh_engine_desc. */
     int64_t kv_memory;

@@ -152,8 +152,9 @@ static wh_status convert_layers(wh_conversion *c) {
     return WH_OK;
 }
 
-static wh_status score(wh_conversion *c, const char *name, wh_quality *qualities, int count) {
-    wh_type types[] = {c->model->info.checkpoint_type, WH_INT8, WH_INT4};
+static wh_status score(wh_conversion *c, const char *name, wh_type exact, wh_quality *qualities,
+                       int count) {
+    wh_type types[] = {exact, WH_INT8, WH_INT4};
     for (int i = 0; i < count; i++) {
         char stage[32];
         snprintf(stage, sizeof stage, "scoring %s, %s", name, wh_type_name(types[i]));
@@ -171,7 +172,7 @@ wh_status wh_conversion_write(wh_conversion *c, const char *folder, wh_conversio
     if (calibrates(c)) WH_TRY(wh_calibration_check_fit(c->model, c->texts.wanted));
     WH_TRY(wh_rewrite_create(c->model, d->kv_heads, folder, &c->rewrite));
     WH_TRY(wh_texts_complete(&c->texts));
-    WH_TRY(score(c, "original", report->original, WH_ORIGINAL_CACHES));
+    WH_TRY(score(c, "original", c->model->info.kv_type, report->original, WH_ORIGINAL_CACHES));
     if (d->kv_heads != report->kv_heads_before) WH_TRY(convert_layers(c));
     return wh_rewrite_finish(c->rewrite);
 }
@@ -189,5 +190,5 @@ wh_status wh_conversion_score(wh_conversion *c, const char *folder, wh_conversio
     report->text = c->texts.report_text;
     report->scored_tokens = wh_judge_tokens(&c->judge);
     report->decode_context = c->texts.report.lengths[0];
-    return score(c, "result", report->converted, WH_CONVERTED_CACHES);
+    return score(c, "result", report->original[0].kv_type, report->converted, WH_CONVERTED_CACHES);
 }

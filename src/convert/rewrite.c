@@ -144,7 +144,7 @@ static wh_status copy_tensor(wh_rewrite *r, int index) {
 static wh_status start(wh_rewrite *r, wh_checkpoint *checkpoint, const char *folder) {
     char path[PATH_MAX];
     WH_TRY(wh_path_format(path, "%s/model.safetensors", folder));
-    WH_TRY(wh_tensors_open(r->architecture, checkpoint, &r->modules));
+    WH_TRY(wh_tensors_open(r->architecture, checkpoint, NULL, &r->modules));
     if (r->modules.enlarged)
         return WH_FAIL(
             WH_UNSUPPORTED,

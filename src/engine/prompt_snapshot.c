@@ -2,6 +2,16 @@
 #include "engine/prompt_snapshot.h"
 
 #include "base/sizes.h"
+#include "model/model.h"
+
+/* A snapshot with coarser keys than the default ones that the engine has is not refused: its prompt
+ * is computed again, and saved in its place. */
+static bool has_snapshot_to_load(const wh_request *request) {
+    const wh_engine *engine = request->engine;
+    const wh_snapshot *snapshot = request->desc.snapshot;
+    return snapshot && !(engine->info.kv_type == engine->model_info->kv_type &&
+                         wh_snapshot_has_coarse_keys(snapshot, engine->model_info));
+}
 
 /* The longest start of the prompt, up to `most` tokens, that can be loaded. */
 static int usable_length(const wh_request_desc *desc, int most) {
@@ -15,7 +25,7 @@ static int usable_length(const wh_request_desc *desc, int most) {
 
 wh_status wh_prompt_restore(const wh_request *request, int most, wh_sequence **sequence) {
     const wh_request_desc *desc = &request->desc;
-    if (!desc->snapshot) return WH_OK;
+    if (!has_snapshot_to_load(request)) return WH_OK;
     int length = usable_length(desc, most);
     /* A load of no tokens still refuses another model's file, which a save would replace. */
     bool gains = length > wh_sequence_length(*sequence);
@@ -35,7 +45,7 @@ wh_status wh_prompt_save(const wh_request *request, const wh_sequence *sequence)
     const wh_request_desc *desc = &request->desc;
     int count = desc->prompt.count;
     if (!desc->snapshot_path) return WH_OK;
-    if (desc->snapshot && usable_length(desc, count) == count &&
+    if (has_snapshot_to_load(request) && usable_length(desc, count) == count &&
         count > wh_snapshot_get_info(desc->snapshot)->min_length)
         return WH_OK;
     wh_snapshot_desc saved = {request->engine->model_info->identity, desc->prompt.tokens};

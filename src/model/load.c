@@ -14,7 +14,7 @@ static wh_status check_fit(const wh_model *model, double weights, wh_type type) 
 }
 
 typedef struct loading {
-    const wh_model *model;
+    const wh_model_desc *desc;
     int64_t done, total; /* weights */
 } loading;
 
@@ -22,24 +22,26 @@ typedef struct loading {
 static void report_packed(void *context, int64_t weights) {
     loading *l = context;
     l->done += weights;
-    if (l->done < l->total) l->model->load_progress(l->model->progress_context, l->done, l->total);
+    if (l->done < l->total) l->desc->load_progress(l->desc->progress_context, l->done, l->total);
 }
 
 static wh_status pack(wh_model *model, wh_tensors *tensors, wh_type type, int threads) {
     const wh_architecture *a = &model->architecture;
-    wh_type checkpoint_type = a->declared_type == WH_F32 ? WH_F32 : tensors->type;
-    if (!type) type = checkpoint_type;
+    if (!type) type = tensors->type;
+    wh_type key_type = wh_default_key_type(a, tensors);
     bool untied = a->traits.tied && wh_module_exists(&tensors->head);
     WH_TRY(check_fit(model, a->parameters.total + (untied ? (double)a->vocabulary * a->hidden : 0),
                      type));
-    loading l = {model, .total = (int64_t)a->parameters.total};
-    wh_store store = {NULL, type, threads, model->load_progress ? report_packed : NULL, &l};
+    loading l = {&model->desc, .total = (int64_t)a->parameters.total};
+    wh_store store = {NULL, type, threads, model->desc.load_progress ? report_packed : NULL, &l};
     wh_weights *weights;
     WH_TRY(wh_weights_create(a, tensors, store, &weights));
-    if (model->load_progress) model->load_progress(model->progress_context, l.total, l.total);
+    if (model->desc.load_progress)
+        model->desc.load_progress(model->desc.progress_context, l.total, l.total);
     model->weights = weights;
-    model->info.checkpoint_type = checkpoint_type;
-    model->info.kv_type = model->info.kv_value_type = checkpoint_type;
+    model->info.checkpoint_type = tensors->type;
+    model->info.kv_type = key_type;
+    model->info.kv_value_type = a->latent.kv_rank ? key_type : tensors->type;
     model->info.weight_type = type;
     model->info.weight_bytes = weights->bytes;
     return WH_OK;
@@ -65,11 +67,12 @@ wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
 
     WH_TRY(wh_model_complete_stop_ids(model));
     wh_tensors tensors;
-    wh_status status = wh_tensors_open(&model->architecture, model->checkpoint, &tensors);
+    wh_status status =
+        wh_tensors_open(&model->architecture, model->checkpoint, &model->desc, &tensors);
     uint64_t hash = 0;
-    if (status == WH_OK && model->identify) status = wh_hash_weights(&tensors, threads, &hash);
+    if (status == WH_OK && model->desc.identify) status = wh_hash_weights(&tensors, threads, &hash);
     if (status == WH_OK) status = pack(model, &tensors, weight_type, threads);
-    if (status == WH_OK && model->identify) set_identity(model, hash);
+    if (status == WH_OK && model->desc.identify) set_identity(model, hash);
     wh_tensors_close(&tensors);
     return status;
 }
@@ -81,8 +84,8 @@ wh_status wh_model_describe_cache(const wh_model *model, wh_type type, wh_type v
     if (!type) WH_TRY(wh_model_check_loaded(model));
     const wh_cache_desc *own = &model->architecture.cache;
     *desc = (wh_cache_desc){own->layers, .shape = own->shapes[0], .windows = own->windows};
-    desc->shape.type = type ? type : model->info.checkpoint_type;
-    desc->shape.value_type = value_type;
+    desc->shape.type = type ? type : model->info.kv_type;
+    desc->shape.value_type = value_type || type ? value_type : model->info.kv_value_type;
     return WH_OK;
 }
 

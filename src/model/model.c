@@ -28,10 +28,9 @@ static wh_status open_checkpoint(wh_model *model, const wh_model_desc *desc) {
         wh_checkpoint_open(desc->name, desc->progress, desc->progress_context, &model->checkpoint));
     WH_TRY(wh_config_read(model->checkpoint, "config.json", &model->config));
     WH_TRY(read_settings(model));
-    model->identify = desc->identify;
-    model->load_progress = desc->load_progress;
-    model->progress_context = desc->progress_context;
-    return model->identify ? wh_hash_config(&model->config, &model->config_hash) : WH_OK;
+    model->desc = *desc;
+    model->desc.name = NULL;
+    return desc->identify ? wh_hash_config(&model->config, &model->config_hash) : WH_OK;
 }
 
 wh_status wh_model_open(const wh_model_desc *desc, wh_model **model) {

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
+#include "hub/hub.h"
 
 typedef struct label {
     char text[192];
@@ -369,13 +370,40 @@ static void read_stored(const void *source, const void *address, size_t bytes, v
         wh_safetensors_read(t->store, address, bytes, to);
 }
 
+/* On the hub an adapter goes on the base model that it names, as in transformers: the weights
+ * beside it there often have it merged in already. In a folder it goes on the folder's weights. */
+static wh_status open_files(const wh_architecture *a, wh_checkpoint *checkpoint,
+                            const wh_model_desc *downloads, wh_tensors *t) {
+    static const char key[] = "base_model_name_or_path";
+    WH_TRY(wh_adapter_open(checkpoint, a->family->model->prefix, &t->adapter));
+    const char *name = NULL;
+    if (t->adapter && wh_checkpoint_hub(checkpoint))
+        name = json_string_value(wh_config_get(wh_adapter_config(t->adapter), key));
+    if (!name || !*name)
+        return wh_safetensors_open_named(checkpoint, *a->weights_file ? a->weights_file : NULL,
+                                         &t->store);
+    wh_checkpoint *base = NULL;
+    wh_model_desc desc = downloads ? *downloads : (wh_model_desc){0};
+    wh_status status = wh_checkpoint_open(name, desc.progress, desc.progress_context, &base);
+    if (status == WH_OK) {
+        wh_checkpoint_allow_downloads(base, downloads != NULL);
+        status = wh_safetensors_open(base, &t->store);
+    }
+    wh_checkpoint_destroy(base);
+    if (status == WH_OK) return WH_OK;
+    return WH_FAIL(status, "the adapter of %s needs the weights that its %s names: %s",
+                   wh_checkpoint_name(checkpoint), key, wh_last_error());
+}
+
 wh_status wh_tensors_open(const wh_architecture *architecture, wh_checkpoint *checkpoint,
-                          wh_tensors *tensors) {
+                          const wh_model_desc *downloads, wh_tensors *tensors) {
     *tensors = (wh_tensors){.reader = {read_stored, tensors}};
-    const char *file = architecture->weights_file[0] ? architecture->weights_file : NULL;
-    WH_TRY(wh_adapter_open(checkpoint, architecture->family->model->prefix, &tensors->adapter));
-    WH_TRY(wh_safetensors_open_named(checkpoint, file, &tensors->store));
-    wh_status status = refuse_unmerged(tensors->store);
+    if (architecture->declared_type == WH_F32) tensors->type = WH_F32;
+    wh_checkpoint_allow_downloads(checkpoint, downloads != NULL);
+    wh_status status = open_files(architecture, checkpoint, downloads, tensors);
+    wh_checkpoint_allow_downloads(checkpoint, true);
+    WH_TRY(status);
+    status = refuse_unmerged(tensors->store);
     if (status == WH_OK) status = find_all(architecture, tensors);
     if (status == WH_OK && tensors->adapter) status = wh_adapter_check_applied(tensors->adapter);
     if (status != WH_CORRUPT) return status;

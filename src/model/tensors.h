@@ -4,6 +4,7 @@
 
 #include "model/adapter.h"
 #include "model/architecture.h"
+#include "writehead/model.h"
 
 /* A matrix or a norm's vector, with its bias. Both are stored addresses. A zeroed one is a module
  * that the family lacks. */
@@ -39,13 +40,14 @@ typedef struct wh_tensors {
     wh_module head; /* absent if it is the embedding table */
     int layers;
     wh_block_tensors *blocks; /* [layers] */
-    wh_type type;             /* the one type of the matrices, routers apart, or else f32 */
+    wh_type type; /* of the matrices, routers apart; f32 if they differ or the config says so */
 } wh_tensors;
 
-/* Fetches the weights and any adapter. The tensors must stay where they are, and borrow the
+/* Opens the weights and any adapter. `downloads` has the progress callback; if it is NULL, only
+ * files that are on this machine count. The tensors must stay where they are, and borrow the
  * checkpoint. The caller closes them, even after a failure. */
 wh_status wh_tensors_open(const wh_architecture *architecture, wh_checkpoint *checkpoint,
-                          wh_tensors *tensors);
+                          const wh_model_desc *downloads, wh_tensors *tensors);
 void wh_tensors_close(wh_tensors *tensors);
 
 /* As wh_safetensors_check, for all their files. */

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from mock_hub import REPO
 from model_binding import BF16, F16, F32, INT8, assert_matches, our_logits, random_ids
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -247,3 +248,22 @@ def test_convert_refuses_an_adapter_that_needs_new_tensors(program, tmp_path, ad
         "convert", folder, tmp_path / "out", "--kv-heads=1", "--method=mean"
     )
     assert not (tmp_path / "out").exists()
+
+
+def test_on_the_hub_an_adapter_goes_on_the_base_model_that_it_names(
+    program, hub, tuned, saved_llama
+):
+    """As in transformers. The weights beside it there often have it merged in already."""
+    expected = logprobs(program, tuned)
+    edit_tensors(tuned, lambda t: {k: 2 * x for k, x in t.items()})
+    edit_json(tuned / CONFIG, base_model_name_or_path=str(saved_llama))
+    hub.publish(tuned)
+    assert logprobs(program, REPO) == expected
+    assert logprobs(program, tuned) != expected
+
+
+def test_on_the_hub_a_missing_base_model_is_named(program, hub, tuned):
+    edit_json(tuned / CONFIG, base_model_name_or_path="owner/gone")
+    hub.publish(tuned)
+    message = program.failure("generate", REPO, "--prompt=a")
+    assert "base_model_name_or_path" in message and "owner/gone" in message

@@ -85,5 +85,10 @@ def test_a_key_bias_is_survived(program, biased, kv):
     assert rise < MOST_RISE[kv]
 
 
+def test_the_default_cache_survives_a_key_bias(program, biased):
+    text = LICENCE.read_bytes()[:4000]
+    assert program.json("perplexity", biased, "-", "--baseline-kv=f32", stdin=text)["kl"] < 0.003
+
+
 if __name__ == "__main__":
     save_biased(*map(Path, sys.argv[1:]))
