@@ -1,11 +1,10 @@
-/* writehead bench attention: chooses the cases from the command line and measures them. */
+/* writehead bench attention: chooses the cases from the command line, and prints their times. */
 #include <string.h>
 
 #include "base/error.h"
 #include "base/sizes.h"
-#include "cli/bench_report.h"
+#include "benchmark/benchmark.h"
 #include "cli/cli.h"
-#include "cli/commands.h"
 
 typedef struct options {
     bench_case shape; /* a size that was not given is 0 */
@@ -13,6 +12,14 @@ typedef struct options {
     bench_method method;
     bool list, compare, json;
 } options;
+
+typedef struct bench_report {
+    bench_method method;
+    const char *isa; /* NULL if the cases are only listed, and have no results */
+    int count;
+    bench_case cases[BENCH_CASES];
+    bench_result results[BENCH_CASES];
+} bench_report;
 
 static bool parse(options *o, int argc, const char **argv, int *code) {
     bench_case *s = &o->shape;
@@ -56,10 +63,24 @@ static bool parse(options *o, int argc, const char **argv, int *code) {
 
 /* ---- Choosing the cases ---- */
 
+static wh_status check_shape(const bench_case *shape) {
+    WH_TRY(wh_check_range("--kv-heads", shape->kv_heads, 1, shape->heads));
+    WH_TRY(wh_check_range("--queries", shape->queries, 1, shape->tokens));
+    if (shape->heads % shape->kv_heads)
+        return WH_FAIL(WH_INVALID, "--kv-heads is %d; it must divide --heads, which is %d",
+                       shape->kv_heads, shape->heads);
+    WH_TRY(wh_check_range("--shared", shape->shared, 0, shape->tokens - shape->queries));
+    if (shape->shared && shape->window)
+        return WH_FAIL(WH_INVALID, "give --shared or --window, not both");
+    wh_kv_shape kv = bench_case_kv_shape(shape);
+    return wh_page_bytes(&kv, &(size_t){0});
+}
+
 static wh_status add_case(bench_report *report, const options *o, bench_case shape) {
     shape.type = o->shape.type;
+    WH_TRY(check_shape(&shape));
     if (o->shape.layers) shape.layers = o->shape.layers;
-    WH_TRY(bench_case_complete(&shape));
+    if (!shape.layers) shape.layers = bench_case_usual_layers(&shape);
     report->cases[report->count++] = shape;
     return WH_OK;
 }
@@ -115,21 +136,135 @@ static wh_status add_cases(bench_report *report, const options *o) {
     return add_case(report, o, given_shape(o->shape, "custom", o->shape.kv_heads));
 }
 
+/* ---- JSON ---- */
+
+static const char *binding_limit(const bench_result *result) {
+    return result->memory_binds ? "memory" : "arithmetic";
+}
+
+static json_t *shape_json(const bench_case *shape) {
+    return json_pack("{ss si si si si si si si si sb si si ss sI sf}", "name", shape->name, "batch",
+                     shape->batch, "heads", shape->heads, "kv_heads", shape->kv_heads, "head_dim",
+                     shape->head_dim, "value_dim", shape->value_dim, "queries", shape->queries,
+                     "tokens", shape->tokens, "layers", shape->layers, "latent", shape->latent,
+                     "window", shape->window, "shared", shape->shared, "kv",
+                     wh_type_name(shape->type), "cache_bytes", (json_int_t)bench_case_bytes(shape),
+                     "operations", bench_case_operations(shape));
+}
+
+static json_t *result_json(const bench_report *report, const bench_result *result) {
+    /* The error is null if the output is not finite. */
+    return json_pack("{sf sf ss sf sf si so? sb ss si}", "microseconds", result->microseconds,
+                     "floor_microseconds", result->floor_microseconds, "bound",
+                     binding_limit(result), "bytes_per_second", result->bytes_per_second,
+                     "operations_per_second", result->operations_per_second, "passes",
+                     result->passes, "relative_error", json_real(result->relative_error), "plain",
+                     report->method.plain, "isa", report->isa, "threads", report->method.threads);
+}
+
+static json_t *case_json(const bench_report *report, int index) {
+    json_t *shape = shape_json(&report->cases[index]);
+    return report->isa ? cli_json_merge(shape, result_json(report, &report->results[index]))
+                       : shape;
+}
+
+static json_t *report_json(const bench_report *report) {
+    if (report->count == 1 && report->isa) return case_json(report, 0);
+    json_t *cases = json_array();
+    for (int i = 0; i < report->count; i++) cases = cli_json_append(cases, case_json(report, i));
+    return json_pack("{so}", "cases", cases);
+}
+
+/* ---- Tables ---- */
+
+static void print_method(const bench_report *report) {
+    int threads = report->method.threads;
+    printf("%s %s, %s, %d thread%s\n\n", wh_type_name(report->cases[0].type),
+           report->method.plain ? "plain tensors" : "paged cache", report->isa, threads,
+           cli_plural(threads));
+}
+
+static void print_shape(const bench_case *shape) {
+    char heads[32], dims[32], tokens[32];
+    snprintf(heads, sizeof heads, "%d/%d", shape->heads, shape->kv_heads);
+    snprintf(dims, sizeof dims, "%d/%d", shape->head_dim, shape->value_dim);
+    snprintf(tokens, sizeof tokens, "%d x %d", shape->queries, shape->tokens);
+    printf("%-11s %5d %8s %8s %14s %6d %10s", shape->name, shape->batch, heads, dims, tokens,
+           shape->layers, cli_format_size((double)bench_case_bytes(shape)).text);
+}
+
+static void print_result(const bench_result *result) {
+    printf(" %10.1f %10.1f %4.0f%% %8.1e  %s, ", result->microseconds, result->floor_microseconds,
+           100 * result->floor_microseconds / result->microseconds, result->relative_error,
+           binding_limit(result));
+    if (result->memory_binds) printf("%.0f GB/s", result->bytes_per_second * 1e-9);
+    else printf("%.0f Gop/s", result->operations_per_second * 1e-9);
+}
+
+static void print_table(const bench_report *report) {
+    if (report->isa) {
+        printf("One layer's attention: ");
+        print_method(report);
+    }
+    printf("%-11s %5s %8s %8s %14s %6s %10s", "case", "batch", "heads/KV", "K/V dim",
+           "queries x keys", "layers", "cache");
+    if (report->isa)
+        printf(" %10s %10s %5s %8s  bound by", "time us", "floor us", "share", "error");
+    putchar('\n');
+    for (int i = 0; i < report->count; i++) {
+        print_shape(&report->cases[i]);
+        if (report->isa) print_result(&report->results[i]);
+        putchar('\n');
+    }
+}
+
+/* In the largest unit that needs no rounding. */
+static void print_exact_size(size_t bytes) {
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+    size_t unit = 0;
+    for (; bytes % 1024 == 0 && unit + 1 < WH_COUNT(units); unit++) bytes /= 1024;
+    printf("%8zu %-3s", bytes, units[unit]);
+}
+
+/* Cases that differ only in their KV heads, as a whole model and relative to the first. */
+static void print_comparison(const bench_report *report) {
+    enum { MODEL_LAYERS = 32 };
+    const bench_case *first = &report->cases[0];
+    printf("Attention for one new token in a %d-layer model: %d heads of %d, %d tokens of context",
+           MODEL_LAYERS, first->heads, first->head_dim, first->tokens);
+    if (first->batch > 1) printf(", %d sequences", first->batch);
+    printf("\nMeasured here: ");
+    print_method(report);
+    printf("%-4s %8s %12s %8s %12s %7s %12s\n", "", "KV heads", "KV cache", "smaller", "time",
+           "faster", "floor");
+    for (int i = 0; i < report->count; i++) {
+        const bench_case *shape = &report->cases[i];
+        const bench_result *result = &report->results[i];
+        printf("%-4s %8d ", shape->name, shape->kv_heads);
+        print_exact_size(MODEL_LAYERS * bench_case_bytes(shape));
+        printf(" %7.3gx %9.2f ms %6.1fx %9.2f ms (%s)\n", (double)first->kv_heads / shape->kv_heads,
+               MODEL_LAYERS * result->microseconds * 1e-3,
+               report->results[0].microseconds / result->microseconds,
+               MODEL_LAYERS * result->floor_microseconds * 1e-3, binding_limit(result));
+    }
+    printf(
+        "\nThe floor is this machine's time just to read the cache or just to do the arithmetic,\n"
+        "whichever is longer.\n");
+}
+
 /* ---- The command ---- */
 
 static wh_status run(bench_report *report, const options *o) {
-    if (!o->list) {
-        WH_TRY(wh_isa(&report->isa));
-        for (int i = 0; i < report->count; i++)
-            WH_TRY(bench_measure(&report->cases[i], &report->method, &report->results[i]));
+    if (!o->list) WH_TRY(wh_isa(&report->isa));
+    for (int i = 0; !o->list && i < report->count; i++) {
+        wh_status status = bench_attention(&report->cases[i], &o->method, &report->results[i]);
+        if (status == WH_NO_MEMORY)
+            return WH_FAIL(status, "%s; lower --batch, --tokens or --queries", wh_last_error());
+        WH_TRY(status);
     }
-    if (o->json) {
-        bool single = report->count == 1 && !o->list;
-        return cli_print_json(single ? bench_report_case_json(report, 0)
-                                     : bench_report_json(report));
-    }
-    if (o->compare) bench_report_print_comparison(report);
-    else bench_report_print(report);
+    if (o->json) return cli_print_json(report_json(report));
+    if (o->compare) print_comparison(report);
+    else print_table(report);
     return WH_OK;
 }
 

@@ -1,12 +1,11 @@
 /* writehead bench model: a model's tokens a second, for each context and batch. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/sizes.h"
-#include "cli/bench_model_measure.h"
-#include "cli/commands.h"
-#include "cli/quantity.h"
+#include "benchmark/benchmark.h"
+#include "cli/runner.h"
 #include "model/model.h"
 
 enum { MAX_LISTED = 16, MAX_BATCH = 4096 };
@@ -103,7 +102,7 @@ static void print_heading(const runner *r, const char *isa) {
     int threads = r->options.threads;
     printf("%s: %s of %s weights, %s cache, %s, %d thread%s\n\n", r->options.model,
            cli_format_size((double)r->info->weight_bytes).text, wh_type_name(r->info->weight_type),
-           cli_format_kv_types(r->options.kv).text, isa, threads, threads == 1 ? "" : "s");
+           cli_format_kv_types(r->options.kv).text, isa, threads, cli_plural(threads));
     printf("%5s %8s %12s %12s %12s %6s  %s\n", "batch", "tokens", "prefill /s", "decode /s",
            "bound /s", "share", "a step reads");
 }
@@ -140,6 +139,16 @@ static json_t *report_json(const runner *r, const char *isa, json_t *cases) {
 
 /* ---- The command ---- */
 
+static wh_status measure(bench_model_case *c) {
+    WH_TRY(bench_model_size(c));
+    double available = (double)wh_available_memory();
+    if (c->memory_bytes <= available) return bench_model_time(c);
+    return WH_FAIL(WH_NO_MEMORY,
+                   "the cache and the logits need %s, but only %s is available; lower --batch "
+                   "or --tokens",
+                   cli_format_size(c->memory_bytes).text, cli_format_size(available).text);
+}
+
 /* A table's rows are printed as they are measured. */
 static wh_status run(runner *r, options *o, json_t *cases) {
     const char *isa;
@@ -151,9 +160,16 @@ static wh_status run(runner *r, options *o, json_t *cases) {
     if (!o->json) print_heading(r, isa);
     for (int i = 0; i < o->batches.count * o->tokens.count; i++) {
         WH_TRY(cli_flush());
-        bench_model_case c = {o->batches.values[i / o->tokens.count],
-                              o->tokens.values[i % o->tokens.count], o->decode, o->seconds};
-        WH_TRY(bench_model_measure(r, &c));
+        bench_model_case c = {r->model,
+                              r->options.kv.keys,
+                              r->options.kv.values,
+                              r->options.threads,
+                              r->options.prefill_chunk,
+                              o->batches.values[i / o->tokens.count],
+                              o->tokens.values[i % o->tokens.count],
+                              o->decode,
+                              o->seconds};
+        WH_TRY(measure(&c));
         if (!o->json) print_case(&c);
         else if (json_array_append_new(cases, case_json(&c)) != 0) return cli_print_json(NULL);
     }

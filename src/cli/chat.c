@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/sizes.h"
 #include "cli/answer.h"
-#include "cli/commands.h"
 #include "cli/conversation.h"
 #include "cli/editor.h"
 

@@ -1,16 +1,16 @@
-/* Reads a command's options, through popt. The program never leaves the "C" locale. */
+/* Reads a command's options, through getopt_long. The program never leaves the "C" locale. */
 #include "cli/cli.h"
 
 #include <errno.h>
+#include <getopt.h>
 #include <inttypes.h>
-#include <popt.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/error.h"
 #include "base/sizes.h"
-#include "cli/quantity.h"
 
 cli_option cli_threads_option(int *threads) {
     return (cli_option){
@@ -89,29 +89,33 @@ static wh_status store_another(const cli_option *option, const char *text) {
     return WH_OK;
 }
 
-/* word is the last word that the option took: "--name", "--name=value" or the value alone. */
-static wh_status store(const cli_option *option, const char *word) {
-    size_t length = strlen(option->name);
-    bool joined = strncmp(word, "--", 2) == 0 && strncmp(word + 2, option->name, length) == 0 &&
-                  word[2 + length] == '=';
-    const char *text = joined ? word + 3 + length : word;
+static wh_status store_quantity(const cli_option *o, const char *text) {
+    if (o->bytes) return quantity_parse(o->name, text, QUANTITY_BYTES, o->high, o->bytes);
+    if (o->bandwidth)
+        return quantity_parse(o->name, text, QUANTITY_BANDWIDTH, o->high, o->bandwidth);
+    if (o->arithmetic)
+        return quantity_parse(o->name, text, QUANTITY_ARITHMETIC, o->high, o->arithmetic);
+    int64_t count;
+    WH_TRY(quantity_parse(o->name, text, QUANTITY_COUNT, o->high, &count));
+    *o->count = (int)count;
+    return WH_OK;
+}
 
+static wh_status store(const cli_option *option, const char *text) {
     if (option->flag) *option->flag = true;
     else if (option->text_count) return store_another(option, text);
     else if (option->text) *option->text = text;
     else if (option->type) return find_type(option, text, strlen(text), WH_INT4, option->type);
     else if (option->weight_type)
         return find_type(option, text, strlen(text), WH_INT8, option->weight_type);
-    else if (option->bytes)
-        return quantity_parse(option->name, text, QUANTITY_BYTES, option->high, option->bytes);
-    else return option->kv_types ? store_kv_types(option, text) : store_number(option, text);
+    else if (option->kv_types) return store_kv_types(option, text);
+    else if (option->integer || option->long_integer || option->real)
+        return store_number(option, text);
+    else return store_quantity(option, text);
     return WH_OK;
 }
 
-/* ---- Parsing ---- */
-
-/* What popt returns: 0 for an operand, i + 1 for option i, and this. */
-enum { HELP = CLI_MAX_OPTIONS + 1 };
+/* ---- Help ---- */
 
 static int count_operands(const cli_syntax *syntax) {
     int count = 0;
@@ -119,81 +123,87 @@ static int count_operands(const cli_syntax *syntax) {
     return count;
 }
 
-/* popt reads "!#:+" in a value as an alias's placeholder, and may loop for ever on it. So it parses
- * a copy of the words that has no "!", and the values come from the originals. */
-static const char **disarm(int count, const char **words) {
-    const char **copy = NULL;
-    if (poptDupArgv(count, words, NULL, &copy) != 0) return NULL;
-    for (int i = 0; i < count; i++)
-        for (char *mark = strchr(copy[i], '!'); mark; mark = strchr(mark, '!')) *mark = '_';
-    return copy;
+static int count_options(const cli_syntax *syntax) {
+    int count = 0;
+    while (count < CLI_MAX_OPTIONS && syntax->options[count].name) count++;
+    return count;
 }
 
-static wh_status read_words(const cli_syntax *syntax, poptContext popt, const char **argv,
-                            const char **copy, bool *help) {
-    int operands = 0, at = 0;
-    for (int found; (found = poptGetNextOpt(popt)) != -1;) {
-        while (copy[at + 1] && copy[at] != poptBadOption(popt, POPT_BADOPTION_NOALIAS)) at++;
-        const char *word = argv[at]; /* the last one that popt took */
-        free(poptGetOptArg(popt));
-        if (found < 0) return WH_FAIL(WH_INVALID, "%s: %s", word, poptStrerror(found));
-        *help = found == HELP;
-        if (*help) return WH_OK;
-
-        if (found > 0) WH_TRY(store(&syntax->options[found - 1], word));
-        else if (operands < count_operands(syntax)) *syntax->operands[operands++].text = word;
-        else return WH_FAIL(WH_INVALID, "unexpected argument '%s'", word);
+/* Prints an option's help from column `indent` on, and breaks its lines at spaces. */
+static void print_wrapped(int column, int indent, const char *text) {
+    enum { COLUMNS = 79 };
+    for (int room = COLUMNS - indent; *text; column = 0) {
+        const char *space = (int)strlen(text) > room ? memrchr(text, ' ', room) : NULL;
+        int length = space ? (int)(space - text) : (int)strlen(text);
+        printf("%*s%.*s\n", indent - column, "", length, text);
+        text += length + (space != NULL);
     }
+}
+
+static void print_help(const cli_syntax *syntax, const char *command) {
+    enum { MARGINS = sizeof "  -h, --     " - 1 };
+    const cli_option *end = syntax->options + count_options(syntax);
+    printf("Usage: writehead %s", command);
+    for (int i = 0; i < count_operands(syntax); i++)
+        printf(syntax->operands[i].optional ? " [%s]" : " %s", syntax->operands[i].name);
+    printf(" [OPTION...]\n\n%s\n\n", syntax->about);
+    int indent = 0;
+    for (const cli_option *o = syntax->options; o < end; o++)
+        indent =
+            (int)wh_max(indent, MARGINS + strlen(o->name) + (o->value ? 1 + strlen(o->value) : 0));
+    for (const cli_option *o = syntax->options; o < end; o++)
+        print_wrapped(printf(o->value ? "      --%s=%s" : "      --%s", o->name, o->value), indent,
+                      o->help);
+    print_wrapped(printf("  -h, --help"), indent, "show this help");
+    printf("\nExample:\n  %s\n", syntax->example);
+}
+
+/* ---- Parsing ---- */
+
+static wh_status store_operand(const cli_syntax *syntax, int *count, const char *word) {
+    if (*count == count_operands(syntax))
+        return WH_FAIL(WH_INVALID, "unexpected argument '%s'", word);
+    *syntax->operands[(*count)++].text = word;
+    return WH_OK;
+}
+
+static wh_status read_arguments(const cli_syntax *syntax, int argc, const char **argv, bool *help) {
+    enum { OPERAND = 1, FIRST = 256 }; /* getopt_long returns FIRST + i for option i */
+    struct option table[CLI_MAX_OPTIONS + 2] = {{"help", no_argument, NULL, 'h'}};
+    for (int i = 0; i < count_options(syntax); i++) {
+        const cli_option *o = &syntax->options[i];
+        table[i + 1] =
+            (struct option){o->name, o->flag ? no_argument : required_argument, NULL, FIRST + i};
+    }
+    int operands = 0;
+    /* "-" keeps the words in their order, so argv[at] is the one that was read. */
+    for (int at = 1, found; (found = getopt_long(argc, (char **)argv, "-:h", table, NULL)) != -1;
+         at = optind) {
+        const char *word = argv[at];
+        int id = found == '?' || found == ':' ? optopt : found;
+        const cli_option *option = id >= FIRST ? &syntax->options[id - FIRST] : NULL;
+        /* An abbreviation is refused, since a new option could change its meaning. */
+        bool known = option && strcspn(word + 2, "=") == strlen(option->name);
+        *help = strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+        if (*help) return WH_OK;
+        if (found == OPERAND) WH_TRY(store_operand(syntax, &operands, word));
+        else if (!known) return WH_FAIL(WH_INVALID, "%s: unknown option", word);
+        else if (found >= FIRST) WH_TRY(store(option, optarg));
+        else
+            return WH_FAIL(WH_INVALID, "%s: %s", word,
+                           option->flag ? "option does not take an argument" : "missing argument");
+    }
+    for (int i = optind; i < argc; i++)
+        WH_TRY(store_operand(syntax, &operands, argv[i])); /* after -- */
     if (operands < count_operands(syntax) && !syntax->operands[operands].optional)
         return WH_FAIL(WH_INVALID, "%s is missing", syntax->operands[operands].name);
     return WH_OK;
 }
 
-static void print_help(const cli_syntax *syntax, const char *command, poptContext popt) {
-    char *usage = NULL;
-    size_t length;
-    FILE *stream = open_memstream(&usage, &length);
-    if (stream) {
-        fprintf(stream, "writehead %s", command);
-        for (int i = 0; i < count_operands(syntax); i++)
-            fprintf(stream, syntax->operands[i].optional ? " [%s]" : " %s",
-                    syntax->operands[i].name);
-        fprintf(stream, " [OPTION...]\n\n%s\n", syntax->about);
-        if (fclose(stream) == 0) poptSetOtherOptionHelp(popt, usage);
-        free(usage);
-    }
-    poptPrintHelp(popt, stdout, 0);
-    printf("\nExample:\n  %s\n", syntax->example);
-}
-
 bool cli_parse(const cli_syntax *syntax, int argc, const char **argv, int *code) {
-    struct poptOption table[CLI_MAX_OPTIONS + 2] = {0};
-    int count = 0;
-    for (; count < CLI_MAX_OPTIONS && syntax->options[count].name; count++) {
-        const cli_option *option = &syntax->options[count];
-        table[count] = (struct poptOption){
-            .longName = option->name,
-            .argInfo = option->flag ? POPT_ARG_NONE : POPT_ARG_STRING,
-            .val = count + 1,
-            .descrip = option->help,
-            .argDescrip = option->value,
-        };
-    }
-    table[count] = (struct poptOption){"help", 'h', .val = HELP, .descrip = "show this help"};
-
-    const char **copy = disarm(argc, argv);
-    if (!copy) {
-        *code = cli_finish(WH_FAIL(WH_NO_MEMORY, "out of memory for the command line"));
-        return false;
-    }
-    poptContext popt =
-        poptGetContext(NULL, argc - 1, copy + 1, table,
-                       POPT_CONTEXT_KEEP_FIRST | POPT_CONTEXT_ARG_OPTS | POPT_CONTEXT_NO_EXEC);
     bool help = false;
-    wh_status status = read_words(syntax, popt, argv, copy, &help);
-    if (help) print_help(syntax, argv[0], popt);
-    poptFreeContext(popt);
-    free(copy);
+    wh_status status = read_arguments(syntax, argc, argv, &help);
+    if (help) print_help(syntax, argv[0]);
     *code = status == WH_OK ? cli_finish(WH_OK) : cli_usage_error(argv[0], "%s", wh_last_error());
     return status == WH_OK && !help;
 }

@@ -6,10 +6,7 @@
 
 #include "base/sizes.h"
 #include "cli/cli.h"
-#include "cli/commands.h"
 #include "cli/convert_report.h"
-#include "cli/progress.h"
-#include "cli/text_file.h"
 #include "convert/staging.h"
 
 enum { MOST_TOKENS = 1 << 22 };

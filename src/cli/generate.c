@@ -8,9 +8,7 @@
 #include "base/sizes.h"
 #include "checkpoint/files.h"
 #include "cli/answer.h"
-#include "cli/commands.h"
 #include "cli/conversation.h"
-#include "cli/text_file.h"
 
 typedef struct options {
     runner_options runner;

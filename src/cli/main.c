@@ -6,8 +6,6 @@
 #include <unistd.h>
 
 #include "cli/cli.h"
-#include "cli/commands.h"
-#include "cli/progress.h"
 #include "hub/hub.h"
 
 typedef struct command {
@@ -92,8 +90,7 @@ static void hold_standard_descriptors(void) {
 
 static bool returned; /* from the command */
 
-/* The program never calls exit, but OpenMP and popt do, with messages that do not name the cause.
- */
+/* The program never calls exit, but OpenMP does, with a message that does not name the cause. */
 static void explain_exit(void) {
     if (!returned)
         fputs("writehead: out of memory, or of threads; raise that limit, or use fewer --threads\n",

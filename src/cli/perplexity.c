@@ -4,9 +4,7 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "cli/commands.h"
 #include "cli/runner.h"
-#include "cli/text_file.h"
 #include "eval/score.h"
 
 enum { DEFAULT_CONTEXT = 2048, MAX_LOGIT_BYTES = 64 << 20 };

@@ -4,8 +4,7 @@
 
 #include "base/sizes.h"
 #include "checkpoint/files.h"
-#include "cli/cli.h"
-#include "cli/plan_report.h"
+#include "cli/plan.h"
 
 enum { WIDTH = 860, HEIGHT = 520, LEFT = 92, RIGHT = 650, TOP = 76, BOTTOM = 456 };
 enum { POINTS = 241, LABEL_HEIGHT = 17, MAX_TICKS = 11, MAX_TITLE_BYTES = 56 };
@@ -16,17 +15,17 @@ typedef struct axis {
 } axis;
 
 typedef struct curve {
-    wh_kind kind;
+    wh_variant kind;
     const wh_layer_outline *layer;
     double bytes[POINTS];
     double label_y;
 } curve;
 
 typedef struct chart {
-    const plan_report *report;
+    const wh_estimate *e;
     axis x, y;
     int tokens[POINTS];
-    curve curves[WH_KINDS];
+    curve curves[WH_VARIANTS];
     int curve_count;
 } chart;
 
@@ -39,18 +38,18 @@ static double y_of(const chart *c, double bytes) { return place(c->y, bytes, BOT
 
 /* ---- The data ---- */
 
-static wh_status add_curve(chart *c, wh_kind kind) {
-    const wh_outline *outline = &c->report->variants[kind].outline;
+static wh_status add_curve(chart *c, wh_variant kind) {
+    const wh_outline *outline = &c->e->alternatives[kind].outline;
     curve *added = &c->curves[c->curve_count++];
     *added = (curve){kind, wh_typical_layer(outline)};
-    wh_workload one = c->report->workload;
+    wh_workload one = c->e->workload;
     one.batch = 1;
     if (kind == WH_MLA) one.value_type = one.type;
     for (int i = 0; i < POINTS; i++) {
         wh_footprint footprint;
         one.tokens = c->tokens[i];
         WH_TRY(wh_footprint_of(outline, &one, &footprint));
-        added->bytes[i] = (double)footprint.total_bytes * c->report->workload.batch;
+        added->bytes[i] = (double)footprint.total_bytes * c->e->workload.batch;
     }
     return WH_OK;
 }
@@ -71,16 +70,15 @@ static void place_labels(chart *c) {
 
 static wh_status lay_out(chart *c) {
     enum { FIRST = 7, LEAST_LAST = 12 };
-    const plan_report *report = c->report;
-    double tokens = log2(report->workload.tokens), context = log2(fmax(report->outline.context, 1));
+    const wh_estimate *e = c->e;
+    double tokens = log2(e->workload.tokens), context = log2(fmax(e->outline.context, 1));
     c->x = (axis){(int)fmin(FIRST, tokens), (int)ceil(fmax(LEAST_LAST, fmax(tokens, context)))};
     for (int i = 0; i < POINTS; i++)
         c->tokens[i] = (int)lround(exp2(c->x.low + (c->x.high - c->x.low) * i / (POINTS - 1.0)));
-    for (wh_kind kind = 0; kind < WH_KINDS; kind++)
-        if (report->variants[kind].outline.layer_count) WH_TRY(add_curve(c, kind));
+    for (wh_variant kind = 0; kind < WH_VARIANTS; kind++)
+        if (e->alternatives[kind].outline.layer_count) WH_TRY(add_curve(c, kind));
 
-    double least = report->memory ? (double)report->memory : INFINITY,
-           most = (double)report->memory;
+    double least = e->memory ? (double)e->memory : INFINITY, most = (double)e->memory;
     for (int i = 0; i < c->curve_count; i++) {
         least = fmin(least, c->curves[i].bytes[0]);
         most = fmax(most, c->curves[i].bytes[POINTS - 1]);
@@ -101,8 +99,7 @@ static void open_text(FILE *svg, double x, double y, const char *style) {
     fprintf(svg, "<text x='%.1f' y='%.1f' %s>", x, y, style);
 }
 
-static void draw_title(FILE *svg, const plan_report *report) {
-    const char *name = report->name;
+static void draw_title(FILE *svg, const wh_estimate *e, const char *name) {
     open_text(svg, LEFT, 32, "font-size='18' font-weight='bold' fill='#111'");
     fputs(name ? "KV cache of " : "KV cache", svg);
     if (name && strlen(name) > MAX_TITLE_BYTES) { /* a path's end says the most */
@@ -113,13 +110,12 @@ static void draw_title(FILE *svg, const plan_report *report) {
     if (name) plan_write_text(svg, name, true);
     fputs("</text>\n", svg);
 
-    const wh_workload *w = &report->workload;
+    const wh_workload *w = &e->workload;
     open_text(svg, LEFT, 54, "");
     fprintf(svg,
             "%s sequence%s in %s. The bold line is the model as it is. Both scales are "
             "logarithmic.</text>\n",
-            plan_format_number(w->batch).text, w->batch == 1 ? "" : "s",
-            cli_format_kv_types((cli_kv_types){w->type, w->value_type}).text);
+            plan_format_number(w->batch).text, cli_plural(w->batch), plan_format_types(w).text);
 }
 
 static int tick_step(axis a) { return (int)wh_ceil_div(a.high - a.low, MAX_TICKS); }
@@ -152,7 +148,7 @@ static void draw_axes(FILE *svg, const chart *c) {
 }
 
 static void draw_curve(FILE *svg, const chart *c, const curve *line, bool own) {
-    static const char *const colours[WH_KINDS] = {"#c44e00", "#0068a8", "#007f5c", "#a3489b"};
+    static const char *const colours[WH_VARIANTS] = {"#c44e00", "#0068a8", "#007f5c", "#a3489b"};
     const char *colour = colours[line->kind];
     fprintf(svg,
             "<polyline fill='none' stroke='%s' stroke-width='%s' stroke-linejoin='round' points='",
@@ -166,25 +162,25 @@ static void draw_curve(FILE *svg, const chart *c, const curve *line, bool own) {
 
 /* The memory that was given, and the point that the report is about. */
 static void draw_marks(FILE *svg, const chart *c) {
-    const plan_report *report = c->report;
-    if (report->memory) {
-        double y = y_of(c, (double)report->memory);
+    const wh_estimate *e = c->e;
+    if (e->memory) {
+        double y = y_of(c, (double)e->memory);
         draw_line(svg, LEFT, y, RIGHT, y, "stroke='#444' stroke-dasharray='6 4'");
         open_text(svg, LEFT + 8, y + (y < TOP + LABEL_HEIGHT ? 16 : -6), "");
-        fprintf(svg, "memory: %s</text>\n", cli_format_size((double)report->memory).text);
+        fprintf(svg, "memory: %s</text>\n", cli_format_size((double)e->memory).text);
     }
-    double bytes = (double)report->footprint.total_bytes;
+    double bytes = (double)e->footprint.total_bytes;
     fprintf(svg, "<circle cx='%.1f' cy='%.1f' r='5' fill='#fff' stroke='#111' stroke-width='2'/>\n",
-            x_of(c, report->workload.tokens), y_of(c, bytes));
+            x_of(c, e->workload.tokens), y_of(c, bytes));
     fprintf(svg, "<circle cx='%d' cy='%d' r='5' fill='#fff' stroke='#111' stroke-width='2'/>\n",
             RIGHT + 15, BOTTOM + 40);
     open_text(svg, RIGHT + 26, BOTTOM + 44, "");
     fprintf(svg, "%s at %s</text>\n", cli_format_size(bytes).text,
-            plan_format_number(report->workload.tokens).text);
+            plan_format_number(e->workload.tokens).text);
 }
 
-wh_status plan_save_chart(const plan_report *report, const char *path) {
-    chart c = {report};
+wh_status plan_save_chart(const wh_estimate *e, const char *name, const char *path) {
+    chart c = {e};
     WH_TRY(lay_out(&c));
     FILE *svg = fopen(path, "we");
     if (!svg) return wh_path_fail("write", path);
@@ -193,9 +189,9 @@ wh_status plan_save_chart(const plan_report *report, const char *path) {
             "font-family='Helvetica, Arial, sans-serif' font-size='13' fill='#444'>\n"
             "<rect width='100%%' height='100%%' fill='#fff'/>\n",
             WIDTH, HEIGHT, WIDTH, HEIGHT);
-    draw_title(svg, report);
+    draw_title(svg, e, name);
     draw_axes(svg, &c);
-    wh_kind own = wh_kind_of(wh_typical_layer(&report->outline));
+    wh_variant own = wh_variant_of(wh_typical_layer(&e->outline));
     for (int i = 0; i < c.curve_count; i++)
         draw_curve(svg, &c, &c.curves[i], c.curves[i].kind == own);
     draw_marks(svg, &c);

@@ -1,5 +1,4 @@
 /* Draws progress bars. */
-#include "cli/progress.h"
 
 #include <unistd.h>
 
@@ -34,7 +33,7 @@ void progress_warn(const char *message) {
 }
 
 void progress_download(void *bar, const char *file, int64_t done, int64_t total) {
-    char detail[48];
+    char detail[72];
     snprintf(detail, sizeof detail, "%s of %s", cli_format_size((double)done).text,
              total > 0 ? cli_format_size((double)total).text : "?");
     progress_show(bar, file, done, total, detail);

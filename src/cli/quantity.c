@@ -1,5 +1,5 @@
 /* Parses numbers with units in integers, so that no rounding creeps in. */
-#include "cli/quantity.h"
+#include "cli/cli.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -79,7 +79,6 @@ wh_status quantity_parse(const char *option, const char *text, quantity_kind kin
         [QUANTITY_BANDWIDTH] = "a rate, such as 50GB/s",
         [QUANTITY_ARITHMETIC] = "a rate, such as 2TFLOPS",
     };
-    if (!text) return WH_OK;
     decimal number = {0};
     const char *unit = read_decimal(text + strspn(text, " "), &number);
     int64_t factor = unit ? unit_factor(unit + strspn(unit, " "), kind) : 0;
@@ -93,6 +92,10 @@ wh_status quantity_parse(const char *option, const char *text, quantity_kind kin
     if (amount < 1 || amount > (wide)high)
         return WH_FAIL(WH_INVALID, "--%s is '%s'; it must come to a number from 1 to %" PRId64,
                        option, text, high);
+    if ((kind == QUANTITY_BANDWIDTH || kind == QUANTITY_ARITHMETIC) && amount < 1000000)
+        return WH_FAIL(WH_INVALID,
+                       "--%s is '%s', under a million a second; give a unit, such as %s", option,
+                       text, kind == QUANTITY_BANDWIDTH ? "GB/s" : "TFLOPS");
     *value = (int64_t)amount;
     return WH_OK;
 }

@@ -85,7 +85,7 @@ wh_status runner_load(runner *r) {
 static void warn_about_pool(const runner *r, size_t free_bytes) {
     const wh_engine_info *engine = wh_engine_get_info(r->engine);
     const runner_options *o = &r->options;
-    cli_size pool = cli_format_size((double)engine->kv_bytes);
+    cli_label pool = cli_format_size((double)engine->kv_bytes);
     if (engine->context < (o->context ? o->context : r->info->context))
         fprintf(stderr, "a cache of %s holds a context of %d tokens; --kv-memory gives it more\n",
                 pool.text, engine->context);

@@ -3,7 +3,6 @@
 #define WH_CLI_RUNNER_H
 
 #include "cli/cli.h"
-#include "cli/progress.h"
 #include "writehead/engine.h"
 
 /* Zero means the default. */

@@ -7,10 +7,8 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "cli/commands.h"
 #include "cli/runner.h"
 #include "cli/sampling.h"
-#include "cli/text_file.h"
 #include "server/listener.h"
 #include "server/server.h"
 #include "tokenizer/text.h"

@@ -1,5 +1,5 @@
 /* Reads a text file so that the editor which saved it does not change its tokens. */
-#include "cli/text_file.h"
+#include "cli/cli.h"
 
 #include <errno.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* Sizes an outline's cache with the allocator's own arithmetic. */
-#include "planner/footprint.h"
+#include "planner/planner.h"
 
 #include <stdlib.h>
 
@@ -8,12 +8,12 @@
 
 /* ---- Kinds ---- */
 
-const char *wh_kind_name(wh_kind kind) {
-    static const char *const names[WH_KINDS] = {"MHA", "GQA", "MQA", "MLA"};
+const char *wh_variant_name(wh_variant kind) {
+    static const char *const names[WH_VARIANTS] = {"MHA", "GQA", "MQA", "MLA"};
     return names[kind];
 }
 
-wh_kind wh_kind_of(const wh_layer_outline *layer) {
+wh_variant wh_variant_of(const wh_layer_outline *layer) {
     if (layer->latent) return WH_MLA;
     return layer->kv_heads == layer->heads ? WH_MHA : layer->kv_heads == 1 ? WH_MQA : WH_GQA;
 }
@@ -25,7 +25,7 @@ static int grouped_kv_heads(int heads) {
     return kv_heads;
 }
 
-static void change_kind(wh_layer_outline *layer, wh_kind kind, const wh_latent_outline *latent) {
+static void change_kind(wh_layer_outline *layer, wh_variant kind, const wh_latent_outline *latent) {
     if (kind == WH_MLA) {
         layer->head_dim = WH_USUAL_KV_RANK + WH_USUAL_ROPE_DIM;
         layer->value_dim = WH_USUAL_KV_RANK;
@@ -39,18 +39,18 @@ static void change_kind(wh_layer_outline *layer, wh_kind kind, const wh_latent_o
                                        : 1;
 }
 
-wh_status wh_outline_as_kind(const wh_outline *outline, wh_kind kind, wh_outline *variant) {
+wh_status wh_outline_as_kind(const wh_outline *outline, wh_variant kind, wh_outline *variant) {
     *variant = (wh_outline){0};
     variant->layers = wh_calloc(outline->layer_count, sizeof *variant->layers, "a model's layers");
     if (!variant->layers) return WH_NO_MEMORY;
-    bool own = wh_kind_of(wh_typical_layer(outline)) == kind;
+    bool own = wh_variant_of(wh_typical_layer(outline)) == kind;
     for (int i = 0; i < outline->layer_count; i++) {
         wh_layer_outline *layer = &variant->layers[i];
         *layer = outline->layers[i];
         if (!own && layer->kind != WH_LAYER_UNCACHED) change_kind(layer, kind, &outline->latent);
     }
     variant->layer_count = outline->layer_count;
-    if (wh_kind_of(wh_typical_layer(variant)) != kind) variant->layer_count = 0;
+    if (wh_variant_of(wh_typical_layer(variant)) != kind) variant->layer_count = 0;
     return WH_OK;
 }
 
@@ -124,8 +124,8 @@ static wh_status longest_sequence(const wh_outline *outline, const wh_workload *
     return WH_OK;
 }
 
-wh_status wh_fit_of(const wh_outline *outline, const wh_workload *workload, int64_t memory,
-                    wh_fit *fit) {
+wh_status wh_capacity_of(const wh_outline *outline, const wh_workload *workload, int64_t memory,
+                         wh_capacity *fit) {
     size_t room = wh_max(memory, 0);
     wh_cache_size size;
     WH_TRY(measure_sequence(outline, workload, workload->tokens, &size));

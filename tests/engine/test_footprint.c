@@ -2,7 +2,7 @@
 #include "scratch_folder.h"
 
 #include "base/sizes.h"
-#include "planner/footprint.h"
+#include "planner/planner.h"
 
 enum { LAYERS = 4, BATCH = 2, MAX_STEP = 100, MAX_ROW = 3 * 72 };
 

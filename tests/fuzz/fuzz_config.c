@@ -5,43 +5,34 @@
 #include "engine/sampler.h"
 #include "fuzz.h"
 #include "hub/hub.h"
-#include "planner/speed.h"
+#include "planner/planner.h"
 
-static void measure(const wh_outline *outline) {
-    static const wh_workload workloads[] = {{1, 1, 1, WH_BF16, WH_BF16},
-                                            {1 << 30, 1 << 20, 256, WH_INT8, WH_INT4}};
-    for (int i = 0; i < 2; i++) {
-        wh_footprint footprint;
-        if (!ACCEPTS(wh_footprint_of(outline, &workloads[i], &footprint))) continue;
-        CHECK(footprint.total_bytes >= 0 && footprint.total_bytes <= footprint.unwindowed_bytes);
-        wh_work work;
-        if (ACCEPTS(wh_attention_work(outline, &workloads[i], &work)))
-            CHECK(isfinite(work.bytes) && isfinite(work.operations));
+/* The fuzzer takes one of these by the config's size, since an estimate covers every cache type. */
+static const wh_workload workloads[] = {{1, 1, 1, WH_BF16, WH_BF16},
+                                        {1 << 30, 1 << 20, 256, WH_INT8, WH_INT4}};
+
+static void estimate(const wh_config *config, wh_estimate *e) {
+    e->workload = workloads[json_object_size(config->object) % 2];
+    if (ACCEPTS(wh_parameters_count(config, &e->outline, &e->parameters))) {
+        CHECK(e->parameters.total > 0 && wh_parameters_active(&e->parameters, 1) > 0);
+        e->weight_type = WH_BF16;
     }
-    (void)ACCEPTS(wh_fit_of(outline, &workloads[0], (int64_t)1 << 33, &(wh_fit){0}));
-}
-
-static void plan_outline(const wh_config *config, wh_outline *outline) {
-    measure(outline);
-    wh_parameters parameters;
-    if (ACCEPTS(wh_parameters_count(config, outline, &parameters)))
-        CHECK(parameters.total > 0 && wh_parameters_active(&parameters, 1) > 0);
-    wh_outline variant;
-    wh_kind kind = (wh_kind)(json_object_size(config->object) % WH_KINDS);
-    if (ACCEPTS(wh_outline_as_kind(outline, kind, &variant)) && variant.layer_count)
-        measure(&variant);
-    wh_outline_free(&variant);
+    if (!ACCEPTS(wh_estimate_complete(e))) return;
+    CHECK(e->footprint.total_bytes >= 0 &&
+          e->footprint.total_bytes <= e->footprint.unwindowed_bytes);
+    for (int i = 0; i < WH_STEP_PARTS; i++)
+        CHECK(isfinite(e->parts[i].work.bytes) && isfinite(e->parts[i].work.operations));
 }
 
 static bool plan(void) {
     wh_checkpoint *checkpoint;
     CHECK(wh_checkpoint_open(".", NULL, NULL, &checkpoint) == WH_OK);
     wh_config config;
-    wh_outline outline = {0};
+    wh_estimate e = {.memory = (int64_t)1 << 33};
     bool accepted = ACCEPTS(wh_config_read(checkpoint, "config.json", &config)) &&
-                    ACCEPTS(wh_outline_read(&config, &outline));
-    if (accepted) plan_outline(&config, &outline);
-    wh_outline_free(&outline);
+                    ACCEPTS(wh_outline_read(&config, &e.outline));
+    if (accepted) estimate(&config, &e);
+    wh_estimate_free(&e);
     wh_config_close(&config);
     wh_checkpoint_destroy(checkpoint);
     return accepted;

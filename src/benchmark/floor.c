@@ -1,13 +1,11 @@
 /* Times the kernels' bare read and multiply loops. A limit is the best of several rounds. */
-#include "cli/floor.h"
-
 #include <math.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/parallel.h"
-#include "cli/cli.h"
+#include "benchmark/benchmark.h"
 #include "kernels/kernels.h"
 
 typedef struct probe {

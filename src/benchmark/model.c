@@ -1,14 +1,11 @@
 /* Runs a model's forward passes and nothing else: no tokenizer, no sampling and no prefix hits. */
-#include "cli/bench_model_measure.h"
-
 #include <math.h>
-#include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/median.h"
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "cli/floor.h"
+#include "benchmark/benchmark.h"
 #include "model/model.h"
 
 enum { MAX_RUNS = 1000, WARM_UP_TOKENS = 16 };
@@ -17,10 +14,11 @@ enum { MAX_RUNS = 1000, WARM_UP_TOKENS = 16 };
 #define MAX_PROBE_BYTES 0x1p30
 
 typedef struct workload {
-    const runner *runner;
-    int batch, chunk;
+    const bench_model_case *c;
+    int batch, chunk, vocabulary;
     wh_cache *cache;
     wh_pass *pass;
+    wh_arena arena;
     wh_sequence **sequences;       /* [batch] */
     int32_t *counts, *output_rows; /* [batch] */
     int32_t *ids;                  /* [the larger of batch and chunk] */
@@ -28,63 +26,45 @@ typedef struct workload {
     uint64_t random;
 } workload;
 
-/* Also finds the bytes that a step reads, half-way through the decoding. */
-static wh_status create_cache(workload *w, bench_model_case *c) {
-    const runner *r = w->runner;
-    wh_cache_desc desc;
-    wh_cache_size size, midway;
-    WH_TRY(wh_model_describe_cache(r->model, r->options.kv.keys, r->options.kv.values, &desc));
-    WH_TRY(wh_cache_measure(&desc, c->tokens + c->decode, w->chunk, &size));
-    WH_TRY(wh_cache_measure(&desc, c->tokens + (c->decode + 1) / 2, w->chunk, &midway));
-    size_t weights = (size_t)wh_parameters_active(&r->model->architecture.parameters, c->batch);
-    c->step_bytes = (double)wh_weight_bytes(r->info->weight_type, weights) +
-                    (double)midway.exact_bytes * c->batch;
-
-    double needed = ((double)size.peak_bytes + r->info->vocabulary * 4.0) * c->batch;
-    double available = (double)wh_available_memory();
-    if (needed > available)
-        return WH_FAIL(WH_NO_MEMORY,
-                       "the cache and the logits need %s, but only %s is available; lower --batch "
-                       "or --tokens",
-                       cli_format_size(needed).text, cli_format_size(available).text);
-    desc.max_tokens = size.max_tokens * c->batch;
-    desc.max_window_tokens = size.max_window_tokens * c->batch;
-    return wh_cache_create(&desc, &w->cache);
+static int chunk_of(const bench_model_case *c) {
+    return (int)wh_max(1, wh_min(c->prefill_chunk, c->tokens));
 }
 
-/* w gives the runner. */
-static wh_status create_workload(workload *w, bench_model_case *c) {
+wh_status bench_model_size(bench_model_case *c) {
+    const wh_model_info *info = &c->model->info;
+    wh_cache_size size, midway;
+    WH_TRY(wh_model_describe_cache(c->model, c->kv_type, c->kv_value_type, &c->cache));
+    WH_TRY(wh_cache_measure(&c->cache, c->tokens + c->decode, chunk_of(c), &size));
+    WH_TRY(wh_cache_measure(&c->cache, c->tokens + (c->decode + 1) / 2, chunk_of(c), &midway));
+    size_t weights = (size_t)wh_parameters_active(&c->model->architecture.parameters, c->batch);
+    c->step_bytes =
+        (double)wh_weight_bytes(info->weight_type, weights) + (double)midway.exact_bytes * c->batch;
+    c->memory_bytes = ((double)size.peak_bytes + info->vocabulary * 4.0) * c->batch;
+    c->cache.max_tokens = size.max_tokens * c->batch;
+    c->cache.max_window_tokens = size.max_window_tokens * c->batch;
+    return WH_OK;
+}
+
+static wh_status allocate(workload *w) {
     const char *what = "the benchmark's batch";
-    w->batch = c->batch;
-    w->chunk = (int)wh_max(1, wh_min(w->runner->options.prefill_chunk, c->tokens));
-    WH_TRY(create_cache(w, c));
+    WH_TRY(wh_cache_create(&w->c->cache, &w->cache));
     WH_TRY(wh_pass_create(&w->pass));
-    w->sequences = wh_calloc(w->batch, sizeof(wh_sequence *), what);
-    w->counts = wh_calloc(w->batch, sizeof *w->counts, what);
-    w->output_rows = wh_calloc(w->batch, sizeof *w->output_rows, what);
-    w->ids = wh_calloc(wh_max(w->batch, w->chunk), sizeof *w->ids, what);
-    w->logits = wh_calloc(w->batch, w->runner->info->vocabulary * sizeof *w->logits, what);
+    w->sequences = wh_arena_take(&w->arena, w->batch * sizeof(wh_sequence *), what);
+    w->counts = wh_arena_take(&w->arena, w->batch * sizeof *w->counts, what);
+    w->output_rows = wh_arena_take(&w->arena, w->batch * sizeof *w->output_rows, what);
+    w->ids = wh_arena_take(&w->arena, wh_max(w->batch, w->chunk) * sizeof *w->ids, what);
+    w->logits = wh_arena_take(&w->arena, w->batch * sizeof *w->logits * w->vocabulary, what);
     if (!w->sequences || !w->counts || !w->output_rows || !w->ids || !w->logits)
         return WH_NO_MEMORY;
     for (int b = 0; b < w->batch; b++) WH_TRY(wh_sequence_create(w->cache, &w->sequences[b]));
     return WH_OK;
 }
 
-static void destroy_workload(workload *w) {
-    wh_cache_destroy(w->cache);
-    wh_pass_destroy(w->pass);
-    free(w->sequences);
-    free(w->counts);
-    free(w->output_rows);
-    free(w->ids);
-    free(w->logits);
-}
-
 /* One pass, of `tokens` random ones for each of `count` sequences from `first` on. */
 static wh_status feed(workload *w, int first, int count, int tokens, bool wants_logits) {
     for (int i = 0; i < count * tokens; i++) {
         w->random = w->random * 6364136223846793005U + 1;
-        w->ids[i] = (int32_t)((w->random >> 33) % w->runner->info->vocabulary);
+        w->ids[i] = (int32_t)((w->random >> 33) % w->vocabulary);
     }
     for (int b = 0; b < count; b++) {
         w->counts[b] = tokens;
@@ -97,8 +77,8 @@ static wh_status feed(workload *w, int first, int count, int tokens, bool wants_
                       .outputs = wants_logits ? count : 0,
                       .output_rows = w->output_rows,
                       .logits = w->logits,
-                      .threads = w->runner->options.threads};
-    return wh_model_forward(w->runner->model, w->pass, &batch);
+                      .threads = w->c->threads};
+    return wh_model_forward(w->c->model, w->pass, &batch);
 }
 
 /* Each sequence is prefilled alone, and then they are decoded together. */
@@ -127,8 +107,8 @@ static wh_status warm_up(workload *w, int length) {
             wh_new_tokens tokens = {.tokens = (int)wh_min(left, w->chunk),
                                     .k = same,
                                     .v = same,
-                                    .threads = w->runner->options.threads};
-            for (int layer = 0; layer < w->runner->info->layers; layer++)
+                                    .threads = w->c->threads};
+            for (int layer = 0; layer < w->c->model->info.layers; layer++)
                 WH_TRY(wh_cache_append(&w->sequences[b], layer, &tokens));
         }
     }
@@ -146,14 +126,16 @@ static wh_status time_runs(workload *w, bench_model_case *c) {
     return WH_OK;
 }
 
-wh_status bench_model_measure(const runner *r, bench_model_case *c) {
-    workload w = {r};
-    wh_status status = create_workload(&w, c);
+wh_status bench_model_time(bench_model_case *c) {
+    workload w = {c, c->batch, chunk_of(c), c->model->info.vocabulary};
+    wh_status status = allocate(&w);
     if (status == WH_OK) status = time_runs(&w, c);
-    destroy_workload(&w);
+    wh_cache_destroy(w.cache);
+    wh_pass_destroy(w.pass);
+    wh_arena_free(&w.arena);
     WH_TRY(status);
     double bytes = fmin(fmin(c->step_bytes, MAX_PROBE_BYTES), (double)wh_available_memory() / 2);
-    WH_TRY(floor_bandwidth((size_t)bytes, r->options.threads, &c->bytes_per_second));
+    WH_TRY(floor_bandwidth((size_t)bytes, c->threads, &c->bytes_per_second));
     c->decode_bound = c->batch * c->bytes_per_second / c->step_bytes;
     return WH_OK;
 }

@@ -1,13 +1,13 @@
-/* Fills a benchmark case's tensors and cache, runs attention over them and checks a row. */
-#include "cli/bench_workload.h"
-
+/* Fills a benchmark case's tensors and cache, times attention over them and checks a row. */
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
+#include "base/median.h"
 #include "base/memory.h"
 #include "base/sizes.h"
+#include "benchmark/benchmark.h"
 #include "writehead/attention.h"
 
 /* Tensors repeat a random pattern, which is far quicker than drawing every value. Its length is
@@ -24,7 +24,7 @@ typedef struct array {
     wh_type type;
 } array;
 
-struct bench_workload {
+typedef struct workload {
     bench_case shape;
     wh_attention_desc desc;
     array q, out; /* a block for each sequence */
@@ -34,7 +34,7 @@ struct bench_workload {
     wh_cache *cache;
     wh_sequence **sequences; /* [batch] */
     wh_plan *plan;
-};
+} workload;
 
 /* ---- Arrays ---- */
 
@@ -69,7 +69,7 @@ static void array_row(const array *a, int back, float *row) {
     wh_convert(row, WH_F32, a->data + a->bytes - (back + 1) * row_bytes, a->type, a->dim);
 }
 
-static const array *values_of(const bench_workload *w) { return w->shape.latent ? &w->k : &w->v; }
+static const array *values_of(const workload *w) { return w->shape.latent ? &w->k : &w->v; }
 
 /* ---- Memory ---- */
 
@@ -82,7 +82,7 @@ static wh_cache_desc cache_desc(const bench_case *shape) {
     };
 }
 
-static wh_status check_memory(const bench_workload *w, bool plain) {
+static wh_status check_memory(const workload *w, bool plain) {
     double needed = (double)w->q.bytes + (double)w->out.bytes + (double)w->k.bytes + w->v.bytes;
     if (!plain) {
         wh_cache_desc desc = cache_desc(&w->shape);
@@ -93,14 +93,13 @@ static wh_status check_memory(const bench_workload *w, bool plain) {
     double available = (double)wh_available_memory();
     if (needed <= 0.9 * available) return WH_OK;
     return WH_FAIL(WH_NO_MEMORY,
-                   "this shape needs %.1f GiB of memory, over 90%% of the %.1f GiB available; "
-                   "lower --batch, --tokens or --queries",
+                   "this shape needs %.1f GiB of memory, over 90%% of the %.1f GiB available",
                    needed / GIB, available / GIB);
 }
 
 /* ---- The workload ---- */
 
-static wh_status append(const bench_workload *w, wh_sequence *sequence, int begin, int end) {
+static wh_status append(const workload *w, wh_sequence *sequence, int begin, int end) {
     wh_new_tokens tokens = {.tokens = end - begin,
                             .k = array_tensor(&w->k, 0),
                             .v = array_tensor(values_of(w), 0),
@@ -113,7 +112,7 @@ static wh_status append(const bench_workload *w, wh_sequence *sequence, int begi
     return WH_OK;
 }
 
-static wh_status fill_cache(bench_workload *w) {
+static wh_status fill_cache(workload *w) {
     const bench_case *shape = &w->shape;
     wh_cache_desc desc = cache_desc(shape);
     WH_TRY(wh_cache_create(&desc, &w->cache));
@@ -128,7 +127,7 @@ static wh_status fill_cache(bench_workload *w) {
     return WH_OK;
 }
 
-static wh_status fill(bench_workload *w, bool plain) {
+static wh_status fill(workload *w, bool plain) {
     WH_TRY(check_memory(w, plain));
     WH_TRY(array_fill(&w->q, 1));
     WH_TRY(array_fill(&w->k, 2));
@@ -140,31 +139,23 @@ static wh_status fill(bench_workload *w, bool plain) {
     return wh_plan_prepare(w->plan, &w->desc, &(wh_kv){.sequences = w->sequences});
 }
 
-wh_status bench_workload_create(const bench_case *shape, bool plain, int threads,
-                                bench_workload **workload) {
-    bench_workload *w = wh_calloc(1, sizeof *w, "the benchmark");
-    if (!w) return WH_NO_MEMORY;
-    size_t kv_blocks = plain ? (size_t)shape->layers * shape->batch : 1;
-    wh_type type = bench_case_tensor_type(shape);
-    *w = (bench_workload){
+static workload describe(const bench_case *shape, const bench_method *method) {
+    size_t kv_blocks = method->plain ? (size_t)shape->layers * shape->batch : 1;
+    wh_type type = wh_is_float(shape->type) ? shape->type : WH_BF16;
+    return (workload){
         .shape = *shape,
         .desc = {shape->batch, shape->heads, shape->kv_heads, shape->head_dim, shape->value_dim,
                  .queries = shape->queries, .keys = shape->tokens, .causal = true,
-                 .window = shape->window, .threads = threads},
+                 .window = shape->window, .threads = method->threads},
         .q = array_shaped(shape->batch, shape->heads, shape->queries, shape->head_dim, type),
         .out = array_shaped(shape->batch, shape->heads, shape->queries, shape->value_dim, type),
         .k = array_shaped(kv_blocks, shape->kv_heads, shape->tokens, shape->head_dim, type),
         .v = array_shaped(shape->latent ? 0 : kv_blocks, shape->kv_heads, shape->tokens,
                           shape->value_dim, type),
     };
-    wh_status status = fill(w, plain);
-    if (status == WH_OK) *workload = w;
-    else bench_workload_destroy(w);
-    return status;
 }
 
-void bench_workload_destroy(bench_workload *w) {
-    if (!w) return;
+static void release(workload *w) {
     wh_plan_destroy(w->plan);
     wh_cache_destroy(w->cache);
     free(w->sequences);
@@ -172,10 +163,10 @@ void bench_workload_destroy(bench_workload *w) {
     wh_unmap(w->k.data, w->k.bytes);
     wh_unmap(w->v.data, w->v.bytes);
     wh_unmap(w->out.data, w->out.bytes);
-    free(w);
 }
 
-wh_status bench_workload_run(bench_workload *w) {
+/* Attention over each layer in turn. */
+static wh_status run(workload *w) {
     wh_tensor q = array_tensor(&w->q, 0), out = array_tensor(&w->out, 0);
     for (int layer = 0; layer < w->shape.layers; layer++) {
         if (w->plan) {
@@ -191,7 +182,7 @@ wh_status bench_workload_run(bench_workload *w) {
 }
 
 /* The last query sees the last `tokens` rows of k and v. Its scores are too small to overflow. */
-double bench_workload_error(const bench_workload *w) {
+static double last_row_error(const workload *w) {
     float query[WH_MAX_DIM], row[WH_MAX_DIM];
     double weighted[WH_MAX_DIM] = {0}, total = 0;
     array_row(&w->q, 0, query);
@@ -211,4 +202,51 @@ double bench_workload_error(const bench_workload *w) {
         norm += pow(weighted[d] / total, 2);
     }
     return sqrt(error / norm);
+}
+
+/* ---- Timing ---- */
+
+enum { MIN_PASSES = 3, MAX_PASSES = 1 << 20 };
+
+#define WARM_UP_SHARE 0.25 /* of the timed seconds */
+
+/* Runs at least min_passes, for at least this long, and notes the seconds that each took. */
+static wh_status time_passes(workload *w, double seconds, int min_passes, double times[MAX_PASSES],
+                             int *passes) {
+    double start = wh_seconds(), deadline = start + seconds;
+    for (*passes = 0; *passes < min_passes || (start < deadline && *passes < MAX_PASSES);) {
+        WH_TRY(run(w));
+        double end = wh_seconds();
+        times[(*passes)++] = end - start;
+        start = end;
+    }
+    return WH_OK;
+}
+
+static wh_status measure_floor(const bench_case *shape, int threads, bench_result *result) {
+    size_t bytes = bench_case_bytes(shape);
+    WH_TRY(floor_bandwidth(bytes * shape->layers, threads, &result->bytes_per_second));
+    WH_TRY(floor_arithmetic(shape->type, threads, &result->operations_per_second));
+    double reading = (double)bytes / result->bytes_per_second;
+    double arithmetic = bench_case_operations(shape) / result->operations_per_second;
+    result->floor_microseconds = 1e6 * fmax(reading, arithmetic);
+    result->memory_binds = reading >= arithmetic;
+    return WH_OK;
+}
+
+wh_status bench_attention(const bench_case *shape, const bench_method *method,
+                          bench_result *result) {
+    workload w = describe(shape, method);
+    double *times = wh_calloc(MAX_PASSES, sizeof *times, "the benchmark's times");
+    int *passes = &result->passes;
+    wh_status status = times ? fill(&w, method->plain) : WH_NO_MEMORY;
+    if (!status) status = time_passes(&w, WARM_UP_SHARE * method->seconds, 1, times, passes);
+    if (!status) status = time_passes(&w, method->seconds, MIN_PASSES, times, passes);
+    if (!status) {
+        result->microseconds = 1e6 * wh_median(times, *passes) / shape->layers;
+        result->relative_error = last_row_error(&w);
+    }
+    release(&w);
+    free(times);
+    return status == WH_OK ? measure_floor(shape, method->threads, result) : status;
 }

@@ -1,10 +1,8 @@
 /* The table of standard benchmark cases, and their arithmetic. */
-#include "cli/bench_case.h"
-
 #include <math.h>
 
-#include "base/error.h"
 #include "base/sizes.h"
+#include "benchmark/benchmark.h"
 
 /* Between two reads of one layer's cache, a model reads all the others. Rotating through this much
  * makes the keys come from memory, as they do there, and not from the CPU's caches. */
@@ -29,30 +27,10 @@ const bench_case bench_cases[BENCH_CASES] = {
 };
 // clang-format on
 
-static int rotation_layers(const bench_case *shape) {
+int bench_case_usual_layers(const bench_case *shape) {
     if (shape->queries >= PREFILL_QUERIES) return 1;
     size_t bytes = bench_case_bytes(shape);
     return (int)wh_min(BENCH_MAX_LAYERS, wh_max(1, (ROTATION_BYTES + bytes / 2) / bytes));
-}
-
-wh_status bench_case_complete(bench_case *shape) {
-    WH_TRY(wh_check_range("--batch", shape->batch, 1, WH_MAX_BATCH));
-    WH_TRY(wh_check_range("--heads", shape->heads, 1, WH_MAX_HEADS));
-    WH_TRY(wh_check_range("--kv-heads", shape->kv_heads, 1, shape->heads));
-    WH_TRY(wh_check_range("--head-dim", shape->head_dim, 1, WH_MAX_DIM));
-    WH_TRY(wh_check_range("--value-dim", shape->value_dim, 1, WH_MAX_DIM));
-    WH_TRY(wh_check_range("--tokens", shape->tokens, 1, WH_MAX_TOKENS));
-    WH_TRY(wh_check_range("--queries", shape->queries, 1, shape->tokens));
-    if (shape->heads % shape->kv_heads)
-        return WH_FAIL(WH_INVALID, "--kv-heads is %d; it must divide --heads, which is %d",
-                       shape->kv_heads, shape->heads);
-    WH_TRY(wh_check_range("--shared", shape->shared, 0, shape->tokens - shape->queries));
-    if (shape->shared && shape->window)
-        return WH_FAIL(WH_INVALID, "give --shared or --window, not both");
-    wh_kv_shape kv = bench_case_kv_shape(shape);
-    WH_TRY(wh_page_bytes(&kv, &(size_t){0}));
-    if (!shape->layers) shape->layers = rotation_layers(shape);
-    return wh_check_range("--layers", shape->layers, 1, BENCH_MAX_LAYERS);
 }
 
 wh_kv_shape bench_case_kv_shape(const bench_case *shape) {
@@ -60,11 +38,7 @@ wh_kv_shape bench_case_kv_shape(const bench_case *shape) {
                          .latent = shape->latent};
 }
 
-wh_type bench_case_tensor_type(const bench_case *shape) {
-    return wh_is_float(shape->type) ? shape->type : WH_BF16;
-}
-
-/* Padding is no part of a float type's floor. A coded type's scales and anchors are. */
+/* Padding is no part of a float type's floor. A quantised type's scales and anchors are. */
 static size_t token_bytes(const bench_case *shape) {
     size_t width = shape->head_dim + (shape->latent ? 0 : shape->value_dim), page_bytes = 0;
     if (wh_is_float(shape->type)) return shape->kv_heads * width * wh_type_bytes(shape->type);

@@ -1,0 +1,102 @@
+/* Puts a model's sizes together, and bounds a decode step by its bytes and its operations. */
+#include <stdlib.h>
+
+#include "base/memory.h"
+#include "base/sizes.h"
+#include "nn/linear.h"
+#include "planner/planner.h"
+
+static bool are_alike(const wh_layer_outline *a, const wh_layer_outline *b) {
+    return a->kind == b->kind && a->recurrent == b->recurrent && a->cross == b->cross &&
+           a->heads == b->heads && a->kv_heads == b->kv_heads && a->head_dim == b->head_dim &&
+           a->value_dim == b->value_dim && a->latent == b->latent && a->window == b->window &&
+           a->chunked == b->chunked;
+}
+
+static wh_status group_layers(wh_estimate *e) {
+    const wh_outline *outline = &e->outline;
+    e->groups = wh_calloc(outline->layer_count, sizeof *e->groups, "a model's layers");
+    if (!e->groups) return WH_NO_MEMORY;
+    for (int i = 0; i < outline->layer_count; i++) {
+        wh_alike_layers *group = e->groups;
+        while (group->layer && !are_alike(group->layer, &outline->layers[i])) group++;
+        e->group_count += !group->layer;
+        *group = (wh_alike_layers){&outline->layers[i], group->count + 1};
+    }
+    return WH_OK;
+}
+
+static wh_status size_alternative(wh_estimate *e, wh_variant kind) {
+    wh_alternative *other = &e->alternatives[kind];
+    WH_TRY(wh_outline_as_kind(&e->outline, kind, &other->outline));
+    wh_workload workload = e->workload;
+    for (wh_type type = WH_F32; other->outline.layer_count && type <= WH_INT4; type++) {
+        workload.type = workload.value_type = type;
+        wh_status status = wh_footprint_of(&other->outline, &workload, &other->footprints[type]);
+        if (status != WH_OK)
+            return WH_FAIL(status, "as %s in %s, %s", wh_variant_name(kind), wh_type_name(type),
+                           wh_last_error());
+        WH_TRY(wh_capacity_of(&other->outline, &workload, e->memory, &other->fits[type]));
+    }
+    return WH_OK;
+}
+
+/* Q K^T and P V in every layer, for the last token of each sequence. */
+static wh_status count_attention(const wh_outline *outline, const wh_workload *workload,
+                                 wh_work *work) {
+    for (int i = 0; i < outline->layer_count; i++) {
+        wh_layer_outline layer = outline->layers[i];
+        if (layer.kind == WH_LAYER_UNCACHED) continue;
+        layer.kind = WH_LAYER_CACHED; /* a layer that borrows a cache reads it again */
+        wh_footprint read;
+        WH_TRY(wh_footprint_of(&(wh_outline){.layer_count = 1, .layers = &layer}, workload, &read));
+        double keys =
+            (double)(layer.window ? wh_min(workload->tokens, layer.window) : workload->tokens);
+        work->bytes += (double)read.total_bytes;
+        work->operations +=
+            2 * keys * workload->batch * layer.heads * (layer.head_dim + layer.value_dim);
+    }
+    return WH_OK;
+}
+
+/* The weights are read once for the whole batch. */
+static void count_weights(wh_estimate *e, wh_work *work) {
+    wh_parameters p = e->parameters;
+    int batch = e->workload.batch;
+    if (!e->weight_bytes)
+        e->weight_bytes = (int64_t)wh_weight_bytes(e->weight_type, (size_t)p.total);
+    if (p.total == 0) p.total = (double)e->weight_bytes / wh_type_bytes(e->weight_type);
+    work->bytes = (double)e->weight_bytes * (wh_parameters_active(&p, batch) / p.total);
+    work->operations = 2 * wh_parameters_active(&p, 1) * batch;
+}
+
+static void bound_time(wh_step_part *part) {
+    double reading = part->work.bytes / part->rates.bytes;
+    double arithmetic =
+        part->rates.operations > 0 ? part->work.operations / part->rates.operations : 0;
+    part->bytes_bind = reading >= arithmetic;
+    part->seconds = part->bytes_bind ? reading : arithmetic;
+}
+
+wh_status wh_estimate_complete(wh_estimate *e) {
+    const wh_outline *outline = &e->outline;
+    WH_TRY(group_layers(e));
+    WH_TRY(wh_footprint_of(outline, &e->workload, &e->footprint));
+    for (wh_variant kind = 0; kind < WH_VARIANTS; kind++) WH_TRY(size_alternative(e, kind));
+    if (e->weight_type) count_weights(e, &e->parts[WH_STEP_WEIGHTS].work);
+    WH_TRY(count_attention(outline, &e->workload, &e->parts[WH_STEP_ATTENTION].work));
+    for (wh_step_part *part = e->parts; part < e->parts + WH_STEP_PARTS; part++) {
+        if (part->rates.bytes > 0) bound_time(part);
+        e->step_seconds += part->seconds;
+    }
+    WH_TRY(wh_capacity_of(outline, &e->workload, e->memory, &e->fit));
+    return wh_capacity_of(outline, &e->workload, e->memory - e->weight_bytes,
+                          &e->fit_after_weights);
+}
+
+void wh_estimate_free(wh_estimate *e) {
+    for (wh_variant kind = 0; kind < WH_VARIANTS; kind++)
+        wh_outline_free(&e->alternatives[kind].outline);
+    free(e->groups);
+    wh_outline_free(&e->outline);
+}
