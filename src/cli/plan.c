@@ -12,7 +12,7 @@
 #include "checkpoint/json_file.h"
 #include "cli/runner.h"
 #include "hub/hub.h"
-#include "model/rope.h"
+#include "model/model.h"
 
 enum { DEFAULT_TOKENS = 4096 };
 
@@ -199,6 +199,19 @@ static wh_status choose_cache_type(const plan_options *o, wh_outline *outline, w
                            outline->type ? "it" : "an f32 checkpoint");
 }
 
+/* The other commands keep keys with a large bias in f32, which only the weights can tell. */
+static wh_status heed_key_bias(wh_checkpoint *checkpoint, const wh_config *config, wh_estimate *e) {
+    wh_key_bias bias = wh_find_key_bias(checkpoint, config);
+    if (bias == WH_KEY_BIAS_UNKNOWN && wh_checkpoint_hub(checkpoint))
+        return wh_outline_note(&e->outline,
+                               "The weights have not been downloaded. If the keys' bias is large, "
+                               "as in Qwen2, the other commands default to f32 keys.");
+    if (bias != WH_KEY_BIAS_LARGE) return WH_OK;
+    e->workload.type = WH_F32;
+    if (e->outline.latent.kv_rank) e->workload.value_type = WH_F32;
+    return wh_outline_note(&e->outline, "The keys have a large bias, so they default to f32.");
+}
+
 static wh_status choose_workload(const plan_options *o, wh_estimate *e) {
     wh_outline *outline = &e->outline;
     wh_workload *w = &e->workload;
@@ -253,12 +266,14 @@ static wh_status choose_rates(const plan_options *o, wh_estimate *e) {
 
 /* ---- The command ---- */
 
-/* config has no object for plain numbers. */
-static wh_status run(const plan_options *o, const wh_config *config, wh_estimate *e) {
+/* config has no object for plain numbers. checkpoint is NULL for those, and for a lone config. */
+static wh_status run(const plan_options *o, wh_checkpoint *checkpoint, const wh_config *config,
+                     wh_estimate *e) {
     wh_outline *outline = &e->outline;
     WH_TRY(o->model ? wh_outline_read(config, outline) : outline_numbers(o->plain, outline));
     if (o->model) outline->context = wh_rope_context(&outline->text, outline->context);
     WH_TRY(choose_workload(o, e));
+    if (checkpoint && !o->run.kv.keys) WH_TRY(heed_key_bias(checkpoint, config, e));
     if (o->model) WH_TRY(count_parameters(o, config, e));
     if (e->parameters.total > 0 || o->weight_bytes)
         WH_TRY(choose_type(outline, "--weights", o->run.weights, outline->type, &e->weight_type));
@@ -283,7 +298,7 @@ int cli_plan(int argc, const char **argv) {
     wh_config config = {0};
     wh_estimate e = {.memory = o.memory, .weight_bytes = o.weight_bytes};
     wh_status status = o.model ? read_config(o.model, &checkpoint, &config) : WH_OK;
-    code = cli_finish(status == WH_OK ? run(&o, &config, &e) : status);
+    code = cli_finish(status == WH_OK ? run(&o, checkpoint, &config, &e) : status);
     wh_estimate_free(&e);
     wh_config_close(&config);
     wh_checkpoint_destroy(checkpoint);

@@ -44,7 +44,8 @@ wh_key_bias wh_find_key_bias(wh_checkpoint *checkpoint, const wh_config *config)
     wh_architecture a;
     wh_tensors tensors = {0};
     wh_key_bias found = WH_KEY_BIAS_SMALL;
-    if (wh_architecture_read(config, &a) == WH_OK && a.traits.qkv_bias) {
+    if (wh_architecture_read(config, &a) == WH_OK && a.traits.qkv_bias &&
+        a.declared_type != WH_F32) {
         if (wh_tensors_open(&a, checkpoint, NULL, &tensors) != WH_OK) found = WH_KEY_BIAS_UNKNOWN;
         else if (wh_default_key_type(&a, &tensors) != tensors.type) found = WH_KEY_BIAS_LARGE;
     }

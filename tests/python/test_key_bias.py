@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from mock_hub import REPO
 from model_binding import DEFAULT, F32, our_logits, random_ids
 from tiny_models import VOCABULARY, edit_tensors, save_model
 
@@ -69,6 +70,17 @@ MLA = {"family": "deepseek_v3", "name": K.replace("k_proj", "kv_a_proj_with_mqa"
 )
 def test_only_a_large_bias_of_the_keys_widens_them(program, tmp_path, size, settings, kv):
     assert generate(program, save_biased(tmp_path, size, **settings))["kv"] == kv
+    if settings.get("dtype") != torch.float32:  # which is planned in 16 bits
+        assert program.json("plan", tmp_path)["kv"] == kv
+
+
+def test_plan_downloads_no_weights_to_find_the_bias(program, hub, tmp_path):
+    hub.publish(save_biased(tmp_path / "model", 600))
+    before = program.json("plan", REPO)
+    assert before["kv"] == "bf16" and "f32 keys" in before["notes"][0]
+    assert [r.path.split("/")[-1] for r in hub.downloads()] == ["config.json"]
+    generate(program, REPO)
+    assert program.json("plan", REPO)["kv"] == "f32,bf16"
 
 
 def test_a_snapshot_with_16_bit_keys_is_still_used(program, tmp_path):
