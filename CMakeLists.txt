@@ -80,21 +80,26 @@ if(WRITEHEAD_ENGINE)
   add_public_library(writehead-engine engine)
   target_link_libraries(writehead-engine PUBLIC writehead)
 
-  # Only the headers: the converter loads these two itself, so that no other command starts them.
-  pkg_check_modules(ALGEBRA REQUIRED openblas lapacke)
-  add_objects(convert eval convert)
-  target_include_directories(convert SYSTEM PRIVATE ${ALGEBRA_INCLUDE_DIRS})
-  target_link_libraries(convert PUBLIC PkgConfig::ENGINE ${CMAKE_DL_LIBS})
-
   include(cmake/llhttp.cmake)
   add_objects(server server)
   target_link_libraries(server PUBLIC PkgConfig::ENGINE PkgConfig::PROGRAM llhttp::llhttp)
 
-  file(GLOB program_sources CONFIGURE_DEPENDS src/benchmark/*.c src/cli/*.c)
-  add_executable(program ${program_sources})
-  target_link_libraries(program PRIVATE server convert engine core PkgConfig::PROGRAM)
+  # An archive, so that each of the two programs takes only the files that it calls.
+  file(GLOB cli_sources CONFIGURE_DEPENDS src/eval/*.c src/benchmark/*.c src/cli/*.c)
+  list(FILTER cli_sources EXCLUDE REGEX "/cli/(main|convert)\\.c$")
+  add_library(cli STATIC ${cli_sources})
+  target_link_libraries(cli PRIVATE server)
+
+  pkg_check_modules(ALGEBRA REQUIRED IMPORTED_TARGET openblas lapacke)
+  file(GLOB convert_sources CONFIGURE_DEPENDS src/convert/*.c)
+  add_executable(writehead-convert src/cli/convert.c ${convert_sources})
+  target_link_libraries(writehead-convert PRIVATE cli engine core PkgConfig::ALGEBRA)
+
+  add_executable(program src/cli/main.c)
+  target_link_libraries(program PRIVATE cli engine core)
   set_target_properties(program PROPERTIES OUTPUT_NAME writehead)
-  install(TARGETS program)
+  add_dependencies(program writehead-convert)
+  install(TARGETS program writehead-convert)
 endif()
 
 include(CMakePackageConfigHelpers)

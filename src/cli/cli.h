@@ -12,8 +12,11 @@ enum { CLI_OK = 0, CLI_FAILED = 1, CLI_USAGE = 2 };
 /* argv[0] is the command's whole name, such as "bench model". */
 typedef int cli_command(int argc, const char **argv);
 
-cli_command cli_generate, cli_chat, cli_perplexity, cli_serve, cli_plan, cli_convert,
-    cli_bench_attention, cli_bench_model;
+cli_command cli_generate, cli_chat, cli_perplexity, cli_serve, cli_plan, cli_bench_attention,
+    cli_bench_model;
+
+/* The body of a program's main. */
+int cli_main(cli_command *run, int argc, const char **argv);
 
 /* ---- Options ---- */
 

@@ -1,12 +1,30 @@
 /* The writehead program: finds the command and runs it. */
-#include <fcntl.h>
-#include <signal.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "checkpoint/files.h"
 #include "cli/cli.h"
-#include "hub/hub.h"
+
+/* The converter is a program of its own beside this one, because OpenBLAS would add 48 MiB and some
+ * milliseconds to every command. OpenBLAS reads its settings as it loads: its own threads would
+ * compete with ours, and it gives narrow vectors to a CPU that is newer than its table of models.
+ */
+static int run_converter(int argc, const char **argv) {
+    (void)argc;
+    const char *isa = "";
+    setenv("OPENBLAS_NUM_THREADS", "1", true);
+    if (wh_isa(&isa) == WH_OK && strstr(isa, "avx"))
+        setenv("OPENBLAS_CORETYPE", strstr(isa, "avx512") ? "SkylakeX" : "Haswell", false);
+    char self[PATH_MAX], path[PATH_MAX] = "writehead-convert";
+    if (realpath("/proc/self/exe", self) &&
+        wh_path_format(path, "%s/writehead-convert", dirname(self)) == WH_OK) {
+        argv[0] = path;
+        execv(path, (char **)argv);
+    }
+    return cli_finish(wh_path_fail("run", path));
+}
 
 typedef struct command {
     const char *name; /* one word, or two with a space between */
@@ -20,7 +38,7 @@ static const command commands[] = {
     {"serve", cli_serve, "answer OpenAI clients over HTTP"},
     {"perplexity", cli_perplexity, "measure how well a model predicts a text"},
     {"plan", cli_plan, "size a model's KV cache, and say what fits in memory"},
-    {"convert", cli_convert, "give a checkpoint fewer KV heads, and show what that costs"},
+    {"convert", run_converter, "give a checkpoint fewer KV heads, and show what that costs"},
     {"bench attention", cli_bench_attention, "time attention against this machine's limits"},
     {"bench model", cli_bench_model, "time a model's prefill and decode"},
     {0},
@@ -80,29 +98,4 @@ static int run_command(int argc, const char **argv) {
     return help ? cli_finish(WH_OK) : CLI_USAGE;
 }
 
-/* The next file to be opened would get the number of a closed stdin, stdout or stderr, and with it
- * what is printed. A descriptor made with O_PATH holds the number, and still fails every read and
- * write. */
-static void hold_standard_descriptors(void) {
-    for (int number = STDIN_FILENO; number <= STDERR_FILENO; number++)
-        if (fcntl(number, F_GETFD) < 0 && open("/", O_PATH) != number) _exit(CLI_FAILED);
-}
-
-static bool returned; /* from the command */
-
-/* The program never calls exit, but OpenMP does, with a message that does not name the cause. */
-static void explain_exit(void) {
-    if (!returned)
-        fputs("writehead: out of memory, or of threads; raise that limit, or use fewer --threads\n",
-              stderr);
-}
-
-int main(int argc, const char **argv) {
-    hold_standard_descriptors();
-    signal(SIGXFSZ, SIG_IGN); /* a write past `ulimit -f` then fails, and its file is removed */
-    atexit(explain_exit);
-    wh_hub_hooks.warn = progress_warn;
-    int code = run_command(argc, argv);
-    returned = true;
-    return code;
-}
+int main(int argc, const char **argv) { return cli_main(run_command, argc, argv); }

@@ -1,12 +1,10 @@
 /* Gathers a layer's statistics, fits it, and refits its W_O to bring the residual back to the
  * original model's. */
-#include "convert/calibration.h"
-
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "convert/fit.h"
+#include "convert/steps.h"
 #include "model/model.h"
 #include "model/stages.h"
 #include "nn/layer.h"
@@ -15,38 +13,24 @@
 enum { LEAST_BATCH_ROWS = 1024 };
 
 /* The part of all attention that is taken to go to texts' first tokens. */
-static const double OPENING_SHARE = 0.1;
-
-struct wh_calibration {
-    const wh_model *model;
-    const wh_corpus *corpus;
-    int threads, hidden, batch_rows;
-    int layer;  /* the next to convert */
-    bool exact; /* no layer so far has lost anything */
-
-    wh_pass *pass;
-    wh_step *step;
-    wh_arena arena;
-    float *original, *converted; /* [tokens][hidden]: each model's residual */
-    float *branch, *target;      /* [batch_rows][hidden] */
-};
+static const double FIRST_TOKEN_SHARE = 0.1;
 
 /* Neighbouring windows that run together. A zeroed one comes before the first. */
-typedef struct batch {
+typedef struct window_batch {
     int first, count;
     int64_t first_row;
     int rows;
-} batch;
+} window_batch;
 
-static bool next_batch(const wh_calibration *c, batch *b) {
-    *b = (batch){.first = b->first + b->count, .first_row = b->first_row + b->rows};
+static bool next_batch(const wh_calibration *c, window_batch *b) {
+    *b = (window_batch){.first = b->first + b->count, .first_row = b->first_row + b->rows};
     const int32_t *lengths = c->corpus->lengths + b->first;
     while (b->first + b->count < c->corpus->count && b->rows + lengths[b->count] <= c->batch_rows)
         b->rows += lengths[b->count++];
     return b->count > 0;
 }
 
-static float *rows_of(const wh_calibration *c, float *residual, const batch *b) {
+static float *rows_of(const wh_calibration *c, float *residual, const window_batch *b) {
     return residual + b->first_row * c->hidden;
 }
 
@@ -56,8 +40,10 @@ static wh_status take_rows(wh_calibration *c, int64_t rows, float **floats) {
     return *floats ? WH_OK : WH_NO_MEMORY;
 }
 
-static wh_status start(wh_calibration *c) {
-    const wh_corpus *corpus = c->corpus;
+wh_status wh_calibration_start(wh_calibration *c, const wh_model *model, const wh_corpus *corpus,
+                               int threads) {
+    *c = (wh_calibration){model,        corpus, threads, model->info.hidden, LEAST_BATCH_ROWS,
+                          .exact = true};
     for (int i = 0; i < corpus->count; i++)
         c->batch_rows = (int)wh_max(c->batch_rows, corpus->lengths[i]);
     WH_TRY(wh_pass_create(&c->pass));
@@ -66,7 +52,7 @@ static wh_status start(wh_calibration *c) {
     WH_TRY(take_rows(c, corpus->tokens, &c->converted));
     WH_TRY(take_rows(c, c->batch_rows, &c->branch));
     WH_TRY(take_rows(c, c->batch_rows, &c->target));
-    for (batch b = {0}; next_batch(c, &b);) {
+    for (window_batch b = {0}; next_batch(c, &b);) {
         wh_batch tokens = {.count = b.count,
                            .token_counts = corpus->lengths + b.first,
                            .ids = corpus->ids + b.first_row,
@@ -91,24 +77,10 @@ wh_status wh_calibration_check_fit(const wh_model *model, int64_t tokens) {
                    layer >> 20, residuals >> 20, (long long)tokens, available >> 20);
 }
 
-wh_status wh_calibration_create(const wh_model *model, const wh_corpus *corpus, int threads,
-                                wh_calibration **calibration) {
-    wh_calibration *c = wh_calloc(1, sizeof *c, "a calibration");
-    if (!c) return WH_NO_MEMORY;
-    *c = (wh_calibration){model,        corpus, threads, model->info.hidden, LEAST_BATCH_ROWS,
-                          .exact = true};
-    wh_status status = start(c);
-    if (status == WH_OK) *calibration = c;
-    else wh_calibration_destroy(c);
-    return status;
-}
-
-void wh_calibration_destroy(wh_calibration *calibration) {
-    if (!calibration) return;
-    wh_arena_free(&calibration->arena);
-    wh_step_destroy(calibration->step);
-    wh_pass_destroy(calibration->pass);
-    free(calibration);
+void wh_calibration_close(wh_calibration *c) {
+    wh_arena_free(&c->arena);
+    wh_step_destroy(c->step);
+    wh_pass_destroy(c->pass);
 }
 
 /* ---- Running a layer ---- */
@@ -118,13 +90,14 @@ static const wh_block *block_of(const wh_calibration *c) {
 }
 
 /* Puts attention's input in the branch. */
-static void normalize(wh_calibration *c, float *residual, const batch *b) {
+static void normalize(wh_calibration *c, float *residual, const window_batch *b) {
     wh_add_and_normalize(&block_of(c)->attention_norm, rows_of(c, residual, b), NULL, b->rows,
                          c->branch, c->threads);
 }
 
 /* Puts attention's output in the branch. What its W_O read stays in the step. */
-static wh_status attend(wh_calibration *c, const wh_layer *layer, float *residual, const batch *b) {
+static wh_status attend(wh_calibration *c, const wh_layer *layer, float *residual,
+                        const window_batch *b) {
     wh_step_desc desc = {.batch = b->count,
                          .token_counts = c->corpus->lengths + b->first,
                          .causal = true,
@@ -134,7 +107,7 @@ static wh_status attend(wh_calibration *c, const wh_layer *layer, float *residua
     return wh_layer_forward(layer, c->step, 0, c->branch, c->branch);
 }
 
-static wh_status finish_layer(wh_calibration *c, float *residual, const batch *b) {
+static wh_status finish_layer(wh_calibration *c, float *residual, const window_batch *b) {
     return wh_pass_finish_layer(c->model, c->pass, c->layer, rows_of(c, residual, b), c->branch,
                                 b->rows, c->threads);
 }
@@ -148,14 +121,15 @@ static void widen_row(wh_matrix to, int row, const float *from, double weight) {
 
 /* ---- Statistics ---- */
 
-/* Divides a sum of x x^T by its count, and trusts its correlations as far as the tokens go. */
+/* Divides a sum of x x^T by its count. Its variances then grow by 0.1 hidden / tokens of
+ * themselves, since correlations from few tokens are noisy. */
 static void finish_moment(const wh_calibration *c, wh_matrix sum) {
     int last = sum.rows - 1;
     wh_matrix_scale(sum, 1 / fmax(1, wh_matrix_row(sum, last)[last]));
-    double doubt = 0.1 * c->hidden / (double)c->corpus->tokens;
+    double shrinkage = 0.1 * c->hidden / (double)c->corpus->tokens;
     for (int i = 0; i < last; i++) {
         double mean = wh_matrix_row(sum, last)[i];
-        wh_matrix_row(sum, i)[i] += doubt * (wh_matrix_row(sum, i)[i] - mean * mean);
+        wh_matrix_row(sum, i)[i] += shrinkage * (wh_matrix_row(sum, i)[i] - mean * mean);
     }
 }
 
@@ -164,7 +138,7 @@ static wh_status gather_moments(wh_calibration *c, wh_workspace *w, wh_layer_sta
     WH_TRY(wh_matrix_create(w, c->batch_rows, c->hidden + 1, &x));
     WH_TRY(wh_matrix_create(w, x.columns, x.columns, &s->query_moment));
     WH_TRY(wh_matrix_create(w, x.columns, x.columns, &s->key_moment));
-    for (batch b = {0}; next_batch(c, &b);) {
+    for (window_batch b = {0}; next_batch(c, &b);) {
         normalize(c, c->converted, &b);
         const float *row = c->branch;
         for (int i = 0, later = b.count; i < b.count; i++)
@@ -175,15 +149,15 @@ static wh_status gather_moments(wh_calibration *c, wh_workspace *w, wh_layer_sta
     }
     finish_moment(c, s->query_moment);
     finish_moment(c, s->key_moment);
-    wh_matrix_scale(s->key_moment, OPENING_SHARE);
-    wh_matrix_add(s->key_moment, 1 - OPENING_SHARE, s->query_moment);
+    wh_matrix_scale(s->key_moment, FIRST_TOKEN_SHARE);
+    wh_matrix_add(s->key_moment, 1 - FIRST_TOKEN_SHARE, s->query_moment);
     return WH_OK;
 }
 
-/* One batch is enough for a number a head. */
+/* The variance that each head adds to the residual, from the first batch alone. */
 static wh_status gather_importances(wh_calibration *c, wh_workspace *w, const wh_projections *p,
                                     wh_layer_statistics *s) {
-    batch b = {0};
+    window_batch b = {0};
     next_batch(c, &b);
     WH_TRY(attend(c, block_of(c)->attention, c->original, &b));
     wh_matrix mixed, added, mean;
@@ -214,39 +188,39 @@ static wh_status gather(wh_calibration *c, wh_workspace *w, const wh_projections
     if (!desc.rope.style) return WH_OK;
     int context = c->model->info.context;
     int span = desc.window ? (int)wh_min(desc.window, context) : context;
-    return wh_turning_create(w, desc.rope.frequencies, p->dim / 2, span, &s->turning);
+    return wh_rope_average_create(w, desc.rope.frequencies, p->dim / 2, span, &s->rope);
 }
 
 /* ---- Refitting W_O ---- */
 
 /* The regression of what the converted model's residual lacks after attention on what W_O reads. */
 typedef struct regression {
-    wh_matrix mixed, lacking; /* [batch_rows][width + 1] and [batch_rows][hidden] */
-    wh_matrix moment, cross;  /* the sums of mixed mixed^T, and of lacking mixed^T */
+    wh_matrix mixed, deficit; /* [batch_rows][width + 1] and [batch_rows][hidden] */
+    wh_matrix moment, cross;  /* the sums of mixed mixed^T, and of deficit mixed^T */
 } regression;
 
 /* Each token counts relative to its residual, as the next norm will see it. Otherwise the few
  * whose residual is hundreds of times the usual size would be all that counted. */
-static void add_to_regression(const wh_calibration *c, const wh_workspace *w, const batch *b,
+static void add_to_regression(const wh_calibration *c, const wh_workspace *w, const window_batch *b,
                               const regression *r) {
     wh_matrix mixed = wh_rows_of(r->mixed, 0, b->rows),
-              lacking = wh_rows_of(r->lacking, 0, b->rows);
+              deficit = wh_rows_of(r->deficit, 0, b->rows);
     const float *residual = rows_of(c, c->converted, b);
     for (int t = 0; t < b->rows; t++) {
         int64_t at = (int64_t)t * c->hidden;
         double squares = 1e-30;
         for (int j = 0; j < c->hidden; j++)
             squares += (double)c->target[at + j] * c->target[at + j];
-        double weight = 1 / sqrt(squares), *row = wh_matrix_row(lacking, t);
+        double weight = 1 / sqrt(squares), *row = wh_matrix_row(deficit, t);
         for (int j = 0; j < c->hidden; j++)
             row[j] = weight * (c->target[at + j] - residual[at + j] - c->branch[at + j]);
         widen_row(mixed, t, c->step->mixed + (int64_t)t * (mixed.columns - 1), weight);
     }
     wh_add_moment(w, r->moment, mixed);
-    wh_multiply(w, r->cross, wh_transposed(lacking), mixed, 1);
+    wh_multiply(w, r->cross, wh_transposed(deficit), mixed, 1);
 }
 
-/* The ridge holds W_O to its fitted value as firmly as one token for each input would. */
+/* A ridge regression for the change of W_O. Its penalty weighs as much as `width` tokens. */
 static wh_status solve_regression(const wh_calibration *c, const regression *r, wh_matrix o) {
     int width = o.columns - 1, solved = width + c->model->architecture.traits.o_bias;
     wh_matrix weights = wh_columns_of(wh_rows_of(r->moment, 0, width), 0, width);
@@ -271,10 +245,10 @@ static wh_status refit_output(wh_calibration *c, wh_workspace *w, const wh_proje
     wh_layer *fitted;
     WH_TRY(pack(c, w, p, &fitted));
     WH_TRY(wh_matrix_create(w, c->batch_rows, p->o.columns, &r.mixed));
-    WH_TRY(wh_matrix_create(w, c->batch_rows, c->hidden, &r.lacking));
+    WH_TRY(wh_matrix_create(w, c->batch_rows, c->hidden, &r.deficit));
     WH_TRY(wh_matrix_create(w, p->o.columns, p->o.columns, &r.moment));
     WH_TRY(wh_matrix_create(w, c->hidden, p->o.columns, &r.cross));
-    for (batch b = {0}; next_batch(c, &b);) {
+    for (window_batch b = {0}; next_batch(c, &b);) {
         WH_TRY(attend(c, block_of(c)->attention, c->original, &b));
         memcpy(c->target, rows_of(c, c->original, &b), (size_t)b.rows * c->hidden * sizeof(float));
         wh_add_rows(c->target, c->branch, b.rows, c->hidden, c->threads);
@@ -286,7 +260,7 @@ static wh_status refit_output(wh_calibration *c, wh_workspace *w, const wh_proje
 }
 
 static wh_status advance(wh_calibration *c, const wh_layer *layer, float *residual) {
-    for (batch b = {0}; next_batch(c, &b);) {
+    for (window_batch b = {0}; next_batch(c, &b);) {
         WH_TRY(attend(c, layer, residual, &b));
         WH_TRY(finish_layer(c, residual, &b));
     }

@@ -1,14 +1,11 @@
 /* The steps of a conversion, in order. */
-#include "convert/conversion.h"
-
+#include <float.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
-#include "base/parallel.h"
-#include "convert/calibration.h"
-#include "convert/rewrite.h"
-#include "convert/side_files.h"
+#include "convert/steps.h"
 #include "model/model.h"
 
 enum {
@@ -17,15 +14,15 @@ enum {
     ROPE_WINDOW = 1024, /* longer distances are fitted from RoPE's frequencies */
 };
 
-struct wh_conversion {
-    wh_conversion_desc desc;
+typedef struct conversion {
+    wh_conversion_desc desc; /* with its defaults filled in */
+    wh_conversion_report *report;
     wh_model *model; /* the original, and in the end the result */
     wh_tokenizer *tokenizer;
     wh_texts texts;
-    wh_judge judge;
     wh_rewrite *rewrite;
-    wh_calibration *calibration;
-};
+    float *head_inputs; /* the original's, as wh_score saves them */
+} conversion;
 
 /* ---- Before the weights ---- */
 
@@ -64,18 +61,18 @@ static wh_status check_kv_heads(const wh_architecture *a, int kv_heads) {
                    a->heads, a->kv_heads, kv_heads, objection, list);
 }
 
-static bool calibrates(const wh_conversion *c) {
+static bool calibrates(const conversion *c) {
     return !c->desc.mean && c->desc.kv_heads != c->model->info.kv_heads;
 }
 
 /* Without text to encode, a tokenizer that is missing or unsupported is only copied. */
-static wh_status open_tokenizer(wh_conversion *c) {
+static wh_status open_tokenizer(conversion *c) {
     wh_status status = wh_model_open_tokenizer(c->model, &c->tokenizer);
     bool needed = c->desc.calibration.text || c->desc.evaluation.text;
     return !needed && (status == WH_NOT_FOUND || status == WH_UNSUPPORTED) ? WH_OK : status;
 }
 
-static wh_status open_conversion(wh_conversion *c) {
+static wh_status open_conversion(conversion *c) {
     wh_conversion_desc *d = &c->desc;
     WH_TRY(wh_resolve_threads(d->threads, &d->threads));
     WH_TRY(wh_model_open(&d->model, &c->model));
@@ -87,108 +84,128 @@ static wh_status open_conversion(wh_conversion *c) {
     WH_TRY(wh_check_range("the context", d->context, 2, a->context));
     if (!d->tokens)
         d->tokens = (int)wh_min((int64_t)TOKENS_PER_HIDDEN * a->hidden, MOST_DEFAULT_TOKENS);
-    if (calibrates(c)) WH_TRY(wh_matrix_load_libraries());
+    if (calibrates(c)) WH_TRY(wh_matrix_reserve_buffer());
+    else d->tokens = 0;
     WH_TRY(open_tokenizer(c));
-    c->texts = (wh_texts){
-        .source = {c->model, c->tokenizer, .threads = d->threads, .watcher = d->watcher},
-        .window = d->context,
-        .wanted = calibrates(c) ? d->tokens : 0,
-    };
-    c->judge = (wh_judge){&c->texts.report, d->threads, d->watcher};
-    return wh_texts_read(&c->texts, d->calibration, d->evaluation);
-}
-
-wh_status wh_conversion_open(const wh_conversion_desc *desc, wh_conversion **conversion) {
-    wh_conversion *c = wh_calloc(1, sizeof *c, "a conversion");
-    if (!c) return WH_NO_MEMORY;
-    c->desc = *desc;
-    wh_status status = open_conversion(c);
-    if (status == WH_OK) *conversion = c;
-    else wh_conversion_destroy(c);
-    return status;
-}
-
-static void close_model(wh_conversion *c) {
-    wh_calibration_destroy(c->calibration);
-    wh_rewrite_destroy(c->rewrite);
-    wh_model_destroy(c->model);
-    c->calibration = NULL;
-    c->rewrite = NULL;
-    c->model = NULL;
-}
-
-void wh_conversion_destroy(wh_conversion *conversion) {
-    if (!conversion) return;
-    close_model(conversion);
-    free(conversion->judge.reference);
-    wh_texts_free(&conversion->texts);
-    wh_tokenizer_destroy(conversion->tokenizer);
-    free(conversion);
+    *c->report = (wh_conversion_report){c->model->info.heads, c->model->info.kv_heads, d->kv_heads};
+    c->texts = (wh_texts){d, c->model, c->tokenizer, c->report};
+    return wh_texts_read(&c->texts);
 }
 
 /* ---- Converting ---- */
 
-static wh_status convert_layer(wh_conversion *c, wh_workspace *w, int layer) {
+static wh_status convert_layer(conversion *c, wh_calibration *calibration, wh_workspace *w,
+                               int layer) {
     wh_projections p;
     WH_TRY(wh_rewrite_read_layer(c->rewrite, w, layer, &p));
     if (c->desc.mean) wh_projections_pool(&p, c->desc.kv_heads);
-    else WH_TRY(wh_calibration_convert_layer(c->calibration, w, c->desc.kv_heads, &p));
+    else WH_TRY(wh_calibration_convert_layer(calibration, w, c->desc.kv_heads, &p));
     return wh_rewrite_write_layer(c->rewrite, w, layer, &p);
 }
 
-static wh_status convert_layers(wh_conversion *c) {
+static wh_status convert_layers(conversion *c, wh_calibration *calibration) {
     const wh_conversion_desc *d = &c->desc;
     if (calibrates(c))
-        WH_TRY(wh_calibration_create(c->model, &c->texts.calibration, d->threads, &c->calibration));
+        WH_TRY(wh_calibration_start(calibration, c->model, &c->texts.calibration, d->threads));
     int layers = c->model->info.layers;
-    wh_watcher_show(d->watcher, "converting layers", 0, layers);
+    d->progress.show(d->progress.context, "converting layers", 0, layers);
     for (int layer = 0; layer < layers; layer++) {
         wh_workspace w = {.threads = d->threads};
-        wh_status status = convert_layer(c, &w, layer);
+        wh_status status = convert_layer(c, calibration, &w, layer);
         wh_arena_free(&w.arena);
         if (status != WH_OK) return WH_FAIL(status, "layer %d: %s", layer, wh_last_error());
-        wh_watcher_show(d->watcher, "converting layers", layer + 1, layers);
+        d->progress.show(d->progress.context, "converting layers", layer + 1, layers);
     }
     return WH_OK;
 }
 
-static wh_status score(wh_conversion *c, const char *name, wh_type exact, wh_quality *qualities,
+/* The first row of the report becomes the reference for the others. */
+static wh_status score_row(conversion *c, const char *name, wh_type type, wh_quality *row) {
+    enum { CHUNK = 64 };
+    char stage[32];
+    snprintf(stage, sizeof stage, "scoring %s, %s", name, wh_type_name(type));
+    wh_score_desc desc = {c->model,
+                          &c->texts.evaluation,
+                          type,
+                          type,
+                          CHUNK,
+                          c->desc.threads,
+                          stage,
+                          c->desc.progress,
+                          .time_decoding = true,
+                          .reference_head_inputs = c->head_inputs};
+    if (!c->head_inputs)
+        desc.saved_head_inputs = c->head_inputs = wh_calloc(
+            c->report->scored_tokens, c->model->info.hidden * sizeof(float), "the scores");
+    wh_scores sums;
+    wh_status status = c->head_inputs ? wh_score(&desc, &sums) : WH_NO_MEMORY;
+    if (status != WH_OK) return WH_FAIL(status, "%s: %s", stage, wh_last_error());
+
+    wh_cache_desc cache;
+    wh_cache_size size;
+    WH_TRY(wh_model_describe_cache(c->model, type, type, &cache));
+    WH_TRY(wh_cache_measure(&cache, 1, 0, &size));
+    double tokens = (double)sums.tokens;
+    *row = (wh_quality){type, size.token_bytes, fmin(exp(sums.loss / tokens), DBL_MAX),
+                        sums.divergence / tokens, 1 / fmax(sums.step_seconds, 1e-9)};
+    return WH_OK;
+}
+
+static wh_status score(conversion *c, const char *name, wh_type exact, wh_quality *rows,
                        int count) {
     wh_type types[] = {exact, WH_INT8, WH_INT4};
-    for (int i = 0; i < count; i++) {
-        char stage[32];
-        snprintf(stage, sizeof stage, "scoring %s, %s", name, wh_type_name(types[i]));
-        WH_TRY(wh_judge_score(&c->judge, stage, c->model, types[i], &qualities[i]));
-    }
+    for (int i = 0; i < count; i++) WH_TRY(score_row(c, name, types[i], &rows[i]));
     return WH_OK;
 }
 
-wh_status wh_conversion_write(wh_conversion *c, const char *folder, wh_conversion_report *report) {
-    wh_conversion_desc *d = &c->desc;
-    *report = (wh_conversion_report){c->model->info.heads, c->model->info.kv_heads, d->kv_heads};
+/* Writes the new checkpoint into an empty folder, all the way to the disk. */
+static wh_status write_result(conversion *c, const char *folder) {
+    const wh_conversion_desc *d = &c->desc;
     WH_TRY(wh_write_side_files(c->model, d->kv_heads, folder));
     WH_TRY(wh_model_load(c->model, 0, d->threads));
-    if (calibrates(c)) WH_TRY(wh_matrix_reserve_buffer());
-    if (calibrates(c)) WH_TRY(wh_calibration_check_fit(c->model, c->texts.wanted));
+    if (calibrates(c)) WH_TRY(wh_calibration_check_fit(c->model, d->tokens));
     WH_TRY(wh_rewrite_create(c->model, d->kv_heads, folder, &c->rewrite));
     WH_TRY(wh_texts_complete(&c->texts));
-    WH_TRY(score(c, "original", c->model->info.kv_type, report->original, WH_ORIGINAL_CACHES));
-    if (d->kv_heads != report->kv_heads_before) WH_TRY(convert_layers(c));
-    return wh_rewrite_finish(c->rewrite);
+    WH_TRY(score(c, "original", c->model->info.kv_type, c->report->original, WH_ORIGINAL_CACHES));
+    wh_calibration calibration = {0};
+    wh_status status =
+        d->kv_heads == c->report->kv_heads_before ? WH_OK : convert_layers(c, &calibration);
+    wh_calibration_close(&calibration);
+    return status == WH_OK ? wh_rewrite_finish(c->rewrite) : status;
 }
 
-wh_status wh_conversion_score(wh_conversion *c, const char *folder, wh_conversion_report *report) {
+static void close_model(conversion *c) {
+    wh_rewrite_destroy(c->rewrite);
+    wh_model_destroy(c->model);
+    c->rewrite = NULL;
+    c->model = NULL;
+}
+
+static wh_status convert(conversion *c, wh_staging *staging) {
     wh_conversion_desc *d = &c->desc;
+    wh_conversion_report *report = c->report;
+    WH_TRY(open_conversion(c));
+    WH_TRY(wh_staging_open(staging, d->folder, d->model.name));
+    WH_TRY(write_result(c, staging->path));
+    WH_TRY(wh_staging_publish(staging));
+
+    /* The result is scored as users will load it: from its folder. */
     close_model(c);
-    d->model.name = folder;
+    d->model.name = staging->target;
     WH_TRY(wh_model_open(&d->model, &c->model));
     c->model->knows_tokenizer = true; /* scoring needs none, so loading need not open it */
     WH_TRY(wh_model_load(c->model, 0, d->threads));
-    report->family = c->model->info.family;
-    report->given_tokens = c->texts.given_tokens;
-    report->sampled_tokens = c->texts.sampled_tokens;
-    report->text = c->texts.report_text;
-    report->scored_tokens = wh_judge_tokens(&c->judge);
-    report->decode_context = c->texts.report.lengths[0];
+    snprintf(report->family, sizeof report->family, "%s", c->model->info.family);
     return score(c, "result", report->original[0].kv_type, report->converted, WH_CONVERTED_CACHES);
+}
+
+wh_status wh_convert_model(const wh_conversion_desc *desc, wh_staging *staging,
+                           wh_conversion_report *report) {
+    conversion c = {*desc, report};
+    wh_status status = convert(&c, staging);
+    close_model(&c);
+    free(c.head_inputs);
+    wh_texts_free(&c.texts);
+    wh_tokenizer_destroy(c.tokenizer);
+    return status;
 }

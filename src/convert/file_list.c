@@ -1,6 +1,4 @@
 /* Finds the files of a checkpoint other than its weights, in a folder or on the hub. */
-#include "convert/file_list.h"
-
 #include <dirent.h>
 #include <errno.h>
 #include <fnmatch.h>
@@ -10,6 +8,7 @@
 #include "checkpoint/config.h"
 #include "checkpoint/files.h"
 #include "checkpoint/json_file.h"
+#include "convert/steps.h"
 #include "hub/hub.h"
 
 const char *const wh_inner_folders[] = {"additional_chat_templates/", "custom_generate/", NULL};

@@ -3,10 +3,6 @@
 
 #include <math.h>
 
-#include "convert/grouping.h"
-#include "convert/head_norms.h"
-#include "convert/sharing.h"
-
 /* A smaller part of the heads' energy is what rounding to 16 bits loses. */
 static const double NEGLIGIBLE = 1e-4;
 
@@ -69,9 +65,9 @@ static wh_status prepare_sides(fitting *f) {
     const wh_projections *p = f->old;
     wh_sharing *keys = &f->sides[KEYS], *values = &f->sides[VALUES];
     wh_matrix moment = f->statistics->key_moment;
-    *keys = (wh_sharing){w, p->dim, p->k, .moment = moment, .turning = f->statistics->turning};
+    *keys = (wh_sharing){w, p->dim, p->k, .moment = moment, .rope = f->statistics->rope};
     *values = (wh_sharing){w, p->dim, p->v, .moment = moment};
-    if (!wh_turns(&keys->turning)) WH_TRY(center(w, moment, &keys->moment));
+    if (!wh_has_rope(&keys->rope)) WH_TRY(center(w, moment, &keys->moment));
     WH_TRY(wh_matrix_create(w, p->heads * p->dim, p->dim, &keys->metrics));
     WH_TRY(wh_matrix_create(w, p->heads * p->dim, p->dim, &values->metrics));
     WH_TRY(weigh_keys(f, keys->metrics));
@@ -82,7 +78,8 @@ static wh_status prepare_sides(fitting *f) {
 
 /* ---- Groups ---- */
 
-/* Keys and values get an equal say, unless one of them costs nothing wherever it goes. */
+/* Each side's errors are divided by their sum, so that keys and values weigh the same. NEGLIGIBLE
+ * keeps a side whose errors are only rounding from weighing at all. */
 static wh_status add_costs(fitting *f, wh_sharing *side) {
     int heads = f->old->heads;
     wh_matrix errors;
@@ -155,7 +152,7 @@ static wh_status refine_group(fitting *f, int group) {
     wh_matrix value = wh_head_of(f->shared[VALUES], group, values->dim);
     WH_TRY(wh_sharing_refine(keys, heads, f->members, key));
     WH_TRY(wh_sharing_refine(values, heads, f->members, value));
-    if (!wh_turns(&keys->turning)) WH_TRY(wh_sharing_balance(keys, heads, f->members, key));
+    if (!wh_has_rope(&keys->rope)) WH_TRY(wh_sharing_balance(keys, heads, f->members, key));
     return wh_sharing_whiten(values, heads, f->members, value);
 }
 

@@ -1,8 +1,8 @@
 /* Groups heads greedily, and then swaps pairs while that lowers the cost inside the groups. */
-#include "convert/grouping.h"
-
 #include <math.h>
 #include <stdlib.h>
+
+#include "convert/fit.h"
 
 /* The cost, in both directions, between a head and heads[count], among which `absent` is not. */
 static double cost_with(wh_matrix costs, int head, const int *heads, int count, int absent) {

@@ -1,7 +1,7 @@
 /* Folds the norms of queries and keys into their projections, and takes them out again. */
-#include "convert/head_norms.h"
-
 #include <math.h>
+
+#include "convert/fit.h"
 
 /* The mean square of each of m's outputs, as [heads][dim]. */
 static wh_status measure(wh_workspace *w, const wh_head_norm *norm, wh_matrix m,
@@ -33,7 +33,8 @@ wh_status wh_head_norm_absorb(wh_workspace *w, wh_head_norm *norm, wh_matrix m) 
     return WH_OK;
 }
 
-/* A rotary pair with equal gains may have been turned, so its two dimensions are taken together. */
+/* A rotary pair with equal gains may have been rotated, so its two dimensions are taken together.
+ */
 static double new_gain(const wh_head_norm *norm, wh_matrix squares, int j) {
     const double *gain = norm->gain.data;
     int partner = (j + squares.columns / 2) % squares.columns;

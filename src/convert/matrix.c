@@ -2,23 +2,14 @@
 #include "convert/matrix.h"
 
 #include <cblas.h>
-#include <dlfcn.h>
 #include <lapacke.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
 #include "base/sizes.h"
 
 #define NOT_FINITE "the weights or their activations are not all finite"
-
-static struct {
-    __typeof__(cblas_dgemm) *multiply;
-    __typeof__(cblas_dtrsm) *solve_triangle;
-    __typeof__(LAPACKE_dpotrf_work) *cholesky;
-    __typeof__(LAPACKE_dsyev_work) *eigenvectors;
-} library;
 
 /* OpenBLAS maps a buffer of up to 128 MiB and a page for each thread that is inside it at once, and
  * keeps them. If that fails it tries again for ever, so it is only called where there is room. */
@@ -32,42 +23,13 @@ static bool has_room(int64_t buffers) {
     return trial != MAP_FAILED && munmap(trial, bytes) == 0;
 }
 
-static wh_status check_room(void) {
-    if (has_room(1)) return WH_OK;
-    return WH_FAIL(WH_NO_MEMORY,
-                   "out of memory: calibration needs %d MiB of address space for OpenBLAS; raise "
-                   "the limit on memory, or use --method mean",
-                   BUFFER_MIB);
-}
-
-/* function points to a function pointer. The library stays loaded. */
-static wh_status load(const char *file, const char *name, void *function) {
-    void *handle = dlopen(file, RTLD_LAZY), *address = handle ? dlsym(handle, name) : NULL;
-    memcpy(function, &address, sizeof address);
-    if (address) return WH_OK;
-    return WH_FAIL(WH_NOT_FOUND,
-                   "calibration needs OpenBLAS and LAPACKE (in Debian, libopenblas0 and "
-                   "liblapacke): %s",
-                   dlerror());
-}
-
-wh_status wh_matrix_load_libraries(void) {
-    /* OpenBLAS's own threads would compete with ours, and it gives narrow vectors to a CPU that is
-     * newer than its table of models. */
-    const char *isa;
-    WH_TRY(wh_isa(&isa));
-    WH_TRY(check_room()); /* or a failure to map the libraries would look like their absence */
-    setenv("OPENBLAS_NUM_THREADS", "1", true);
-    if (strstr(isa, "avx"))
-        setenv("OPENBLAS_CORETYPE", strstr(isa, "avx512") ? "SkylakeX" : "Haswell", false);
-    WH_TRY(load("libopenblas.so.0", "cblas_dgemm", &library.multiply));
-    WH_TRY(load("libopenblas.so.0", "cblas_dtrsm", &library.solve_triangle));
-    WH_TRY(load("liblapacke.so.3", "LAPACKE_dsyev_work", &library.eigenvectors));
-    return load("liblapacke.so.3", "LAPACKE_dpotrf_work", &library.cholesky);
-}
-
 wh_status wh_matrix_reserve_buffer(void) {
-    WH_TRY(check_room());
+    if (!has_room(1))
+        return WH_FAIL(
+            WH_NO_MEMORY,
+            "out of memory: calibration needs %d MiB of address space for OpenBLAS; raise "
+            "the limit on memory, or use --method mean",
+            BUFFER_MIB);
     /* Unlike a small product, a factorisation of any size uses the buffer. */
     return wh_matrix_factor((wh_matrix){&(double){1}, 1, 1, 1});
 }
@@ -130,12 +92,12 @@ static void multiply_tile(void *context, int64_t tile, int worker) {
     int row = (int)(tile / across) * TILE, column = (int)(tile % across) * TILE;
     int rows = (int)wh_min(TILE, c.rows - row), columns = (int)wh_min(TILE, c.columns - column);
     if (p->symmetric && row > column) return;
-    library.multiply(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
-                     b.transposed ? CblasTrans : CblasNoTrans, rows, columns,
-                     a.transposed ? a.rows : a.columns, 1,
-                     a.transposed ? a.data + row : wh_matrix_row(a, row), a.stride,
-                     b.transposed ? wh_matrix_row(b, column) : b.data + column, b.stride, p->keep,
-                     wh_matrix_row(c, row) + column, c.stride);
+    cblas_dgemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
+                b.transposed ? CblasTrans : CblasNoTrans, rows, columns,
+                a.transposed ? a.rows : a.columns, 1,
+                a.transposed ? a.data + row : wh_matrix_row(a, row), a.stride,
+                b.transposed ? wh_matrix_row(b, column) : b.data + column, b.stride, p->keep,
+                wh_matrix_row(c, row) + column, c.stride);
     for (int j = column; p->symmetric && row < column && j < column + columns; j++)
         for (int i = row; i < row + rows; i++) wh_matrix_row(c, j)[i] = wh_matrix_row(c, i)[j];
 }
@@ -163,7 +125,7 @@ void wh_add_moment(const wh_workspace *w, wh_matrix sum, wh_matrix x) {
 
 wh_status wh_matrix_factor(wh_matrix s) {
     /* By columns, our lower triangle is the upper one. */
-    if (library.cholesky(LAPACK_COL_MAJOR, 'U', s.rows, s.data, s.stride) != 0)
+    if (LAPACKE_dpotrf_work(LAPACK_COL_MAJOR, 'U', s.rows, s.data, s.stride) != 0)
         return WH_FAIL(WH_INVALID, NOT_FINITE);
     for (int i = 0; i < s.rows; i++)
         memset(wh_matrix_row(s, i) + i + 1, 0, (s.rows - i - 1) * sizeof(double));
@@ -171,9 +133,9 @@ wh_status wh_matrix_factor(wh_matrix s) {
 }
 
 static void solve_triangle(wh_matrix b, wh_matrix factor, wh_side side, bool transposed) {
-    library.solve_triangle(CblasRowMajor, side == WH_LEFT ? CblasLeft : CblasRight, CblasLower,
-                           transposed ? CblasTrans : CblasNoTrans, CblasNonUnit, b.rows, b.columns,
-                           1, factor.data, factor.stride, b.data, b.stride);
+    cblas_dtrsm(CblasRowMajor, side == WH_LEFT ? CblasLeft : CblasRight, CblasLower,
+                transposed ? CblasTrans : CblasNoTrans, CblasNonUnit, b.rows, b.columns, 1,
+                factor.data, factor.stride, b.data, b.stride);
 }
 
 void wh_matrix_divide(wh_matrix b, wh_matrix factor, wh_side side) {
@@ -189,8 +151,8 @@ wh_status wh_matrix_raise(wh_workspace *w, wh_matrix s, double power) {
     WH_TRY(wh_matrix_create(w, 1, s.rows, &values));
     WH_TRY(wh_matrix_create(w, 3, s.rows, &scratch));
     wh_matrix_copy(vectors, s);
-    if (library.eigenvectors(LAPACK_COL_MAJOR, 'V', 'U', s.rows, vectors.data, s.rows, values.data,
-                             scratch.data, 3 * s.rows) != 0)
+    if (LAPACKE_dsyev_work(LAPACK_COL_MAJOR, 'V', 'U', s.rows, vectors.data, s.rows, values.data,
+                           scratch.data, 3 * s.rows) != 0)
         return WH_FAIL(WH_INVALID, NOT_FINITE);
     for (int i = 0; i < s.rows; i++)
         wh_matrix_scale(wh_rows_of(vectors, i, 1), pow(fmax(values.data[i], 0), power / 2));

@@ -5,11 +5,6 @@
 #include "base/parallel.h"
 #include "nn/arena.h"
 
-/* Loads the two libraries, which all that multiplies or divides needs. They are not linked,
- * because every command would then wait for them to start. This sets environment variables, so no
- * other thread may be reading those. */
-wh_status wh_matrix_load_libraries(void);
-
 /* Has OpenBLAS take the memory that it needs to run on one thread. Call it before any algebra. */
 wh_status wh_matrix_reserve_buffer(void);
 

@@ -2,14 +2,13 @@
  *
  * A module is matched to its tensor by the address of its data, so no family's names appear here
  * but for the step from gpt2 to gpt_bigcode. That stores a layer's matrices the other way round. */
-#include "convert/rewrite.h"
-
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/memory.h"
 #include "checkpoint/safetensors_writer.h"
+#include "convert/steps.h"
 #include "model/model.h"
 
 typedef struct origin {

@@ -1,7 +1,7 @@
 /* Fits a shared key or value by alternating least squares. */
-#include "convert/sharing.h"
-
 #include <math.h>
+
+#include "convert/fit.h"
 
 /* Enough to make a singular system solvable, and too little to show in f32. */
 static const double DAMPING = 1e-10;
@@ -10,9 +10,9 @@ static const double DAMPING = 1e-10;
 static const double SETTLED = 3e-4;
 
 /* The mean of R a C b^T R^T, given a C. */
-static void turned_moment(const wh_sharing *s, wh_matrix to, wh_matrix correlated, wh_matrix b) {
+static void rotated_moment(const wh_sharing *s, wh_matrix to, wh_matrix correlated, wh_matrix b) {
     wh_multiply(s->workspace, to, correlated, wh_transposed(b), 0);
-    wh_turning_average(&s->turning, to, false);
+    wh_rope_average_apply(&s->rope, to, false);
 }
 
 wh_status wh_sharing_prepare(wh_sharing *s) {
@@ -28,7 +28,7 @@ wh_status wh_sharing_prepare(wh_sharing *s) {
     WH_TRY(wh_matrix_create(w, 1, heads, &s->errors));
     wh_multiply(w, s->correlated, s->own, s->moment, 0);
     for (int h = 0; h < heads; h++) {
-        turned_moment(s, s->square, wh_head_of(s->correlated, h, dim), wh_head_of(s->own, h, dim));
+        rotated_moment(s, s->square, wh_head_of(s->correlated, h, dim), wh_head_of(s->own, h, dim));
         s->energies.data[h] = wh_matrix_dot(wh_head_of(s->metrics, h, dim), s->square);
     }
     return WH_OK;
@@ -42,25 +42,25 @@ static wh_status factor_square(const wh_sharing *s) {
 /* Puts the factor of the shared outputs' moment in s->square. */
 static wh_status factor_moment(const wh_sharing *s, wh_matrix shared) {
     wh_multiply(s->workspace, s->wide, shared, s->moment, 0);
-    turned_moment(s, s->square, s->wide, shared);
+    rotated_moment(s, s->square, s->wide, shared);
     return factor_square(s);
 }
 
-typedef struct regression {
+typedef struct map_solver {
     wh_sharing sharing; /* with a workspace of one thread */
     const int *heads;
     wh_matrix shared;
-} regression;
+} map_solver;
 
 /* A map is the regression of the head's own outputs on the shared ones. */
 static void solve_map(void *context, int64_t index, int worker) {
     (void)worker;
-    const regression *r = context;
+    const map_solver *r = context;
     const wh_sharing *s = &r->sharing;
     int h = r->heads[index];
     wh_matrix map = wh_head_of(s->maps, h, s->dim), cross = wh_head_of(s->cross, h, s->dim);
     wh_matrix weighted = wh_head_of(s->weighted, h, s->dim);
-    turned_moment(s, cross, wh_head_of(s->correlated, h, s->dim), r->shared);
+    rotated_moment(s, cross, wh_head_of(s->correlated, h, s->dim), r->shared);
     wh_matrix_copy(map, cross);
     wh_matrix_divide(map, s->square, WH_RIGHT);
     wh_multiply(s->workspace, weighted, wh_head_of(s->metrics, h, s->dim), map, 0);
@@ -70,7 +70,7 @@ static void solve_map(void *context, int64_t index, int worker) {
 wh_status wh_sharing_solve_maps(wh_sharing *s, const int *heads, int count, wh_matrix shared,
                                 double *total) {
     WH_TRY(factor_moment(s, shared));
-    regression r = {*s, heads, shared};
+    map_solver r = {*s, heads, shared};
     r.sharing.workspace = &(wh_workspace){.threads = 1};
     wh_matrix_loop(s->workspace, count, solve_map, &r);
     *total = 0;
@@ -94,10 +94,10 @@ static wh_status solve_shared(wh_sharing *s, const int *heads, int count, wh_mat
     for (int i = 0; i < count; i++) {
         int h = heads[i];
         wh_matrix weighted = add_metric(s, h, i == 0);
-        wh_turning_average(&s->turning, weighted, true);
+        wh_rope_average_apply(&s->rope, weighted, true);
         wh_multiply(w, shared, weighted, wh_head_of(s->own, h, s->dim), i > 0);
     }
-    wh_turning_average(&s->turning, s->square, true);
+    wh_rope_average_apply(&s->rope, s->square, true);
     WH_TRY(factor_square(s));
     wh_matrix_divide(shared, s->square, WH_LEFT);
     return WH_OK;

@@ -1,6 +1,4 @@
 /* Writes a converted checkpoint's config, and copies its other small files. */
-#include "convert/side_files.h"
-
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -8,7 +6,7 @@
 #include <unistd.h>
 
 #include "checkpoint/json_file.h"
-#include "convert/file_list.h"
+#include "convert/steps.h"
 #include "model/model.h"
 
 /* from may be a file or a text in memory. It is closed. */

@@ -1,6 +1,4 @@
 /* Fills a folder under a hidden name. A lock on it tells a live run's from a killed one's. */
-#include "convert/staging.h"
-
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -12,6 +10,8 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "convert/convert.h"
 
 #define PREFIX ".writehead-partial-"
 

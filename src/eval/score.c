@@ -1,48 +1,161 @@
-/* Scores rows of logits on all threads. */
+/* Runs a model over a corpus, and scores each row of logits against the token that came. */
 #include "eval/score.h"
 
 #include <math.h>
-#include <stdlib.h>
+#include <string.h>
 
-#include "base/memory.h"
+#include "base/clock.h"
+#include "base/median.h"
 #include "base/parallel.h"
 #include "engine/sampler.h"
 #include "kernels/kernels.h"
+#include "model/model.h"
+#include "model/stages.h"
 
-typedef struct scoring {
-    const wh_predictions *p;
-    const wh_logit_kernels *kernels;
-    wh_scores *rows;
-} scoring;
+enum { MAX_LOGIT_BYTES = 64 << 20, TIMED_STEPS = 15 };
+enum { MODEL, REFERENCE, SIDES };
+
+typedef struct scorer {
+    const wh_score_desc *desc;
+    const wh_model_info *info;
+    const wh_kernels *kernels;
+    wh_scores *sums;
+    int sides; /* 1 without a reference */
+    int chunk;
+
+    wh_cache *caches[SIDES]; /* the reference has one only if it is a baseline */
+    wh_sequence *sequences[SIDES];
+    wh_pass *pass;
+    wh_arena arena;
+    float *logits;        /* [sides][chunk][vocabulary] */
+    int32_t *output_rows; /* [chunk]: 0, 1, 2... */
+    wh_scores *rows;      /* [chunk] */
+    void *head_scratch;
+    const int32_t *targets; /* [chunk]: the tokens that came */
+
+    int steps;
+    double step_seconds[TIMED_STEPS];
+} scorer;
+
+static float *logits_of(const scorer *s, int side, int64_t row) {
+    return s->logits + ((int64_t)side * s->chunk + row) * s->info->vocabulary;
+}
 
 static void score_row(void *context, int64_t row, int worker) {
     (void)worker;
-    const scoring *s = context;
-    const wh_predictions *p = s->p;
-    const float *logits = p->logits + row * p->vocabulary;
-    double total = s->kernels->log_sum_exp(logits, p->vocabulary);
-    s->rows[row].loss = total - logits[p->ids[row]];
-    if (!p->reference) return;
-    const float *reference = p->reference + row * p->vocabulary;
-    double reference_total = s->kernels->log_sum_exp(reference, p->vocabulary);
-    s->rows[row].reference_loss = reference_total - reference[p->ids[row]];
-    double divergence =
-        s->kernels->divergence(reference, logits, p->vocabulary, reference_total, total);
+    const scorer *s = context;
+    const wh_logit_kernels *kernels = s->kernels->logits;
+    int vocabulary = s->info->vocabulary;
+    const float *logits = logits_of(s, MODEL, row);
+    double total = kernels->log_sum_exp(logits, vocabulary);
+    s->rows[row].loss = total - logits[s->targets[row]];
+    if (s->sides == 1) return;
+    const float *reference = logits_of(s, REFERENCE, row);
+    double reference_total = kernels->log_sum_exp(reference, vocabulary);
+    s->rows[row].reference_loss = reference_total - reference[s->targets[row]];
+    double divergence = kernels->divergence(reference, logits, vocabulary, reference_total, total);
     s->rows[row].divergence = fmax(divergence, 0); /* rounding can leave it just below */
 }
 
-wh_status wh_score_predictions(const wh_predictions *p, int threads, wh_scores *sums) {
-    const wh_kernels *kernels;
-    WH_TRY(wh_get_kernels(&kernels));
-    scoring s = {p, kernels->logits, wh_calloc(p->rows, sizeof *s.rows, "the scores")};
-    if (!s.rows) return WH_NO_MEMORY;
-    wh_parallel_for(threads, p->rows, score_row, &s);
-    for (int row = 0; row < p->rows; row++, sums->tokens++) {
-        sums->loss += s.rows[row].loss;
-        sums->reference_loss += s.rows[row].reference_loss;
-        sums->divergence += s.rows[row].divergence;
+static wh_status forward(const scorer *s, int side, const int32_t *ids, int32_t count) {
+    wh_batch batch = {.count = 1,
+                      .sequences = &s->sequences[side],
+                      .token_counts = &count,
+                      .ids = ids,
+                      .outputs = count,
+                      .output_rows = s->output_rows,
+                      .logits = logits_of(s, side, 0),
+                      .threads = s->desc->threads};
+    return wh_model_forward(s->desc->model, s->pass, &batch);
+}
+
+/* Appends ids[count] in one pass, and scores the token after each. */
+static wh_status score_chunk(scorer *s, const int32_t *ids, int count, bool timed) {
+    const wh_score_desc *d = s->desc;
+    wh_scores *sums = s->sums;
+    double start = wh_seconds();
+    WH_TRY(forward(s, MODEL, ids, count));
+    if (timed) s->step_seconds[s->steps++] = wh_seconds() - start;
+
+    int64_t at = sums->tokens * s->info->hidden;
+    if (d->saved_head_inputs)
+        memcpy(d->saved_head_inputs + at, wh_pass_head_inputs(s->pass),
+               count * sizeof(float) * s->info->hidden);
+    if (d->reference_head_inputs)
+        wh_linear_apply(d->model->weights->head, d->reference_head_inputs + at, count,
+                        logits_of(s, REFERENCE, 0), s->head_scratch, d->threads);
+    if (s->caches[REFERENCE]) WH_TRY(forward(s, REFERENCE, ids, count));
+
+    s->targets = ids + 1;
+    wh_parallel_for(d->threads, count, score_row, s);
+    for (int row = 0; row < count; row++, sums->tokens++) {
+        sums->loss += s->rows[row].loss;
+        sums->reference_loss += s->rows[row].reference_loss;
+        sums->divergence += s->rows[row].divergence;
     }
-    free(s.rows);
-    if (isfinite(sums->loss) && isfinite(sums->reference_loss)) return WH_OK;
-    return WH_FAIL(WH_INVALID, "a logit is not a finite number; " WH_NOT_FINITE_CAUSES);
+    if (!isfinite(sums->loss) || !isfinite(sums->reference_loss))
+        return WH_FAIL(WH_INVALID, "a logit is not a finite number; " WH_NOT_FINITE_CAUSES);
+    d->progress.show(d->progress.context, d->stage, sums->tokens, wh_predicted_tokens(d->corpus));
+    return WH_OK;
+}
+
+static wh_status score_window(scorer *s, const int32_t *ids, int length) {
+    for (int side = 0; side < SIDES && s->caches[side]; side++)
+        WH_TRY(wh_sequence_truncate(s->sequences[side], 0));
+    int timed = s->desc->time_decoding && !s->steps ? TIMED_STEPS : 0;
+    int prefilled = (int)wh_max(0, length - 1 - timed);
+    for (int done = 0; done < prefilled; done += s->chunk)
+        WH_TRY(score_chunk(s, ids + done, (int)wh_min(s->chunk, prefilled - done), false));
+    for (int done = prefilled; done < length - 1; done++)
+        WH_TRY(score_chunk(s, ids + done, 1, true));
+    return WH_OK;
+}
+
+static wh_status allocate(scorer *s) {
+    const wh_score_desc *d = s->desc;
+    int64_t longest = 0, row_bytes = (int64_t)sizeof(float) * s->sides * s->info->vocabulary;
+    for (int i = 0; i < d->corpus->count; i++) longest = wh_max(longest, d->corpus->lengths[i]);
+    s->chunk = (int)wh_min(wh_min(d->chunk, longest), wh_max(1, MAX_LOGIT_BYTES / row_bytes));
+    WH_TRY(
+        wh_model_create_cache(d->model, d->kv_type, d->kv_value_type, longest, &s->caches[MODEL]));
+    if (d->baseline_type)
+        WH_TRY(wh_model_create_cache(d->model, d->baseline_type, d->baseline_value_type, longest,
+                                     &s->caches[REFERENCE]));
+    for (int side = 0; side < SIDES && s->caches[side]; side++)
+        WH_TRY(wh_sequence_create(s->caches[side], &s->sequences[side]));
+
+    const char *what = "the logits";
+    s->logits = wh_arena_take(&s->arena, s->chunk * row_bytes, what);
+    s->output_rows = wh_arena_take(&s->arena, s->chunk * sizeof *s->output_rows, what);
+    s->rows = wh_arena_take(&s->arena, s->chunk * sizeof *s->rows, what);
+    s->head_scratch =
+        wh_arena_take(&s->arena, wh_linear_scratch_bytes(s->info->hidden, s->chunk), what);
+    if (!s->logits || !s->output_rows || !s->rows || !s->head_scratch) return WH_NO_MEMORY;
+    for (int row = 0; row < s->chunk; row++) s->output_rows[row] = row;
+    return wh_pass_create(&s->pass);
+}
+
+static wh_status score_corpus(scorer *s) {
+    WH_TRY(wh_get_kernels(&s->kernels));
+    WH_TRY(allocate(s));
+    const wh_corpus *corpus = s->desc->corpus;
+    const int32_t *ids = corpus->ids;
+    for (int i = 0; i < corpus->count; ids += corpus->lengths[i++])
+        WH_TRY(score_window(s, ids, corpus->lengths[i]));
+    if (s->steps) s->sums->step_seconds = wh_median(s->step_seconds, s->steps);
+    if (s->caches[REFERENCE])
+        s->sums->bytes_ratio = (double)wh_cache_get_usage(s->caches[MODEL]).total_bytes /
+                               (double)wh_cache_get_usage(s->caches[REFERENCE]).total_bytes;
+    return WH_OK;
+}
+
+wh_status wh_score(const wh_score_desc *desc, wh_scores *scores) {
+    *scores = (wh_scores){0};
+    scorer s = {desc, &desc->model->info, .sums = scores,
+                .sides = desc->baseline_type || desc->reference_head_inputs ? SIDES : 1};
+    wh_status status = score_corpus(&s);
+    for (int side = 0; side < SIDES; side++) wh_cache_destroy(s.caches[side]);
+    wh_pass_destroy(s.pass);
+    wh_arena_free(&s.arena);
+    return status;
 }

@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 from conversions import convert, prose
+from program import Program
 from tiny_models import edit_json, edit_tensors, save_model
 
 
@@ -288,3 +289,10 @@ def test_other_commands_do_not_load_the_linear_algebra(program, build):
     for path in program.path, build / "libwritehead-engine.so":
         libraries = subprocess.run(["ldd", path], check=True, capture_output=True).stdout
         assert b"jansson" in libraries and b"blas" not in libraries and b"lapack" not in libraries
+
+
+def test_the_converter_is_found_through_a_link_and_named_if_absent(program, tmp_path):
+    (tmp_path / "link").symlink_to(program.path)
+    assert b"Usage: writehead convert" in Program(tmp_path / "link").run("convert", "-h").stdout
+    alone = Program(shutil.copy(program.path, tmp_path))
+    assert f"cannot run {tmp_path}/writehead-convert" in alone.failure("convert", "-h")

@@ -134,6 +134,7 @@ def test_each_header_stands_alone(prefix, language):
 def test_the_program_and_the_package_give_one_version(prefix, libdir):
     version = run("pkg-config", "--modversion", libdir / "pkgconfig/writehead.pc")
     assert run(prefix / "bin/writehead", "--version") == f"writehead {version}"
+    assert "--kv-heads" in run(prefix / "bin/writehead", "convert", "--help")
 
 
 def test_the_libraries_export_all_their_headers_declare_and_only_wh_names(prefix, libdir):

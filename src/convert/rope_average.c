@@ -1,10 +1,10 @@
 /* Averages second moments over RoPE's angles. */
-#include "convert/turning.h"
-
 #include <math.h>
 
+#include "convert/fit.h"
+
 /* A distance counts as its inverse up to here, and as its inverse square beyond. The far ones must
- * count a little: pairs that were mixed for near ones alone would turn apart in a long text. */
+ * count a little: pairs that were mixed for near ones alone would drift apart in a long text. */
 enum { NEAR = 1024 };
 
 /* Far distances are sampled ever more thinly. */
@@ -15,8 +15,8 @@ static double weight_of(int64_t distance) {
     return step_after(distance) * inverse * fmin(1, NEAR * inverse);
 }
 
-wh_status wh_turning_create(wh_workspace *w, const float *frequencies, int pairs, int span,
-                            wh_turning *t) {
+wh_status wh_rope_average_create(wh_workspace *w, const float *frequencies, int pairs, int span,
+                                 wh_rope_average *t) {
     int samples = 0;
     for (int64_t distance = 0; distance < span; distance += step_after(distance)) samples++;
     wh_matrix waves, products; /* a row of waves is [cosines][sines] */
@@ -35,18 +35,18 @@ wh_status wh_turning_create(wh_workspace *w, const float *frequencies, int pairs
     wh_multiply(w, products, wh_transposed(waves), waves, 0);
     wh_matrix_scale(products, 1 / total);
     wh_matrix cosines = wh_head_of(products, 0, pairs), sines = wh_head_of(products, 1, pairs);
-    *t = (wh_turning){wh_columns_of(cosines, 0, pairs), wh_columns_of(cosines, pairs, pairs),
-                      wh_columns_of(sines, 0, pairs), wh_columns_of(sines, pairs, pairs)};
+    *t = (wh_rope_average){wh_columns_of(cosines, 0, pairs), wh_columns_of(cosines, pairs, pairs),
+                           wh_columns_of(sines, 0, pairs), wh_columns_of(sines, pairs, pairs)};
     return WH_OK;
 }
 
-void wh_turning_average(const wh_turning *t, wh_matrix m, bool inverse) {
+void wh_rope_average_apply(const wh_rope_average *t, wh_matrix m, bool inverse) {
     int pairs = t->cos_cos.rows;
     double sign = inverse ? -1 : 1;
     for (int i = 0; i < pairs; i++) {
         double *top = wh_matrix_row(m, i), *bottom = wh_matrix_row(m, pairs + i);
         for (int j = 0; j < pairs; j++) {
-            /* The block of pairs i and j is [a b; c d], and a pair turns by [cos -sin; sin cos]. */
+            /* The block of pairs i and j is [a b; c d], and R is [cos -sin; sin cos] on each. */
             double a = top[j], b = top[pairs + j], c = bottom[j], d = bottom[pairs + j];
             double cc = wh_matrix_row(t->cos_cos, i)[j],
                    cs = sign * wh_matrix_row(t->cos_sin, i)[j];
