@@ -106,7 +106,7 @@ static bool splice(conversation *c, prompt before, prompt after) {
  * than any number that the template could count them by. */
 static bool encode_new_messages(conversation *c) {
     enum { SPARE_TURNS = 3 };
-    double turns = SPARE_TURNS + wh_chat_template_largest_number(c->chat_template);
+    double turns = SPARE_TURNS + c->chat_template->parse.largest_number;
     if (16 * turns > (double)c->encoded) return false; /* it would save too little */
     size_t kept = 2 * (size_t)turns, begin = c->encoded / 2 * 2 - kept;
     prompt before = {0}, after = {0};

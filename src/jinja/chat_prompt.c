@@ -1,17 +1,17 @@
-/* Gives a conversation to a template, and what that prints to the tokenizer. */
+/* Renders a conversation through a chat template, and encodes the prompt. */
 #include <stdlib.h>
 #include <time.h>
 
 #include "base/sizes.h"
+#include "checkpoint/json_file.h"
 #include "jinja/chat_template.h"
-#include "jinja/render.h"
-#include "tokenizer/text.h"
 #include "tokenizer/tokenizer.h"
 #include "tokenizer/unicode.h"
 
 enum {
     MAX_ROLE_BYTES = 64,
-    MESSAGE_SIZE = 256, /* what a message adds to the limits of a job, beside its bytes */
+    MESSAGE_SIZE =
+        256, /* what a message adds to the input size that sets the limits, beside its bytes */
 };
 
 #define ROLE_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-"
@@ -31,20 +31,11 @@ static wh_span content_of(const wh_message *message) {
 }
 
 static wh_span trim_end(wh_span text) {
-    for (size_t at = text.length; at && wh_unicode_is_python_space(wh_utf8_previous(text, &at));)
-        text.length = at;
-    return text;
-}
-
-static wh_span trim(wh_span text) {
-    size_t start = 0;
-    for (size_t at = 0; at < text.length && wh_unicode_is_python_space(wh_utf8_next(text, &at));)
-        start = at;
-    return trim_end(wh_span_slice(text, start, text.length));
+    return wh_span_slice(text, 0, wh_utf8_skip_back(text, text.length, wh_unicode_is_python_space));
 }
 
 /* The user's last message, which the prompt must show; NULL if there is none or it is blank. */
-static const wh_message *find_question(const wh_chat *chat) {
+static const wh_message *last_user_message(const wh_chat *chat) {
     for (size_t i = chat->count; i--;) {
         const wh_message *m = &chat->messages[i];
         if (strcmp(m->role, "user") == 0) return trim_end(content_of(m)).length ? m : NULL;
@@ -63,7 +54,7 @@ static wh_status check_text(wh_span text, size_t index, const char *field, size_
                    valid);
 }
 
-/* *size is what the limits of its job grow with. */
+/* *size is the input size, with which the limits of the rendering grow. */
 static wh_status check_chat(const wh_full_chat *full, size_t *size) {
     const wh_chat *chat = &full->chat;
     WH_TRY(wh_check_range("the number of messages", chat->count, 1, WH_MAX_MESSAGES));
@@ -84,6 +75,20 @@ static wh_status check_chat(const wh_full_chat *full, size_t *size) {
     return WH_OK;
 }
 
+wh_status wh_chat_parse_object(const char *text, const char *what, json_t **object) {
+    *object = NULL;
+    if (!text) return WH_OK;
+    json_error_t error;
+    json_t *value = wh_json_parse(text, strlen(text), JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
+    if (!value) return WH_FAIL(WH_INVALID, "the template's %s are not JSON: %s", what, error.text);
+    if (!json_is_object(value)) {
+        json_decref(value);
+        return WH_FAIL(WH_INVALID, "the template's %s must be a JSON object, in { and }", what);
+    }
+    *object = value;
+    return WH_OK;
+}
+
 /* ---- Rendering ---- */
 
 typedef struct rendering {
@@ -93,73 +98,76 @@ typedef struct rendering {
     wh_value prompt;
 } rendering;
 
-static wh_value make_dict(wh_job *job, json_t *object, wh_letter mark) {
-    return object ? wh_value_from_json(job, object, mark) : (wh_value){DICT};
+static wh_value make_dict(wh_vm *vm, json_t *object, wh_char mark) {
+    return object ? wh_value_from_json(vm, object, mark) : (wh_value){DICT};
 }
 
-static wh_value make_messages(wh_job *job, const wh_full_chat *full) {
-    wh_value role = wh_word(job, "role"), content = wh_word(job, "content");
-    wh_value name = wh_word(job, "name"), list = {LIST};
-    const wh_message *question = find_question(&full->chat);
+static wh_value make_messages(wh_vm *vm, const wh_full_chat *full) {
+    wh_value role = wh_literal(vm, "role"), content = wh_literal(vm, "content");
+    wh_value name = wh_literal(vm, "name"), list = {LIST};
+    const wh_message *last_user = last_user_message(&full->chat);
     for (size_t i = 0; i < full->chat.count; i++) {
         const wh_message *m = &full->chat.messages[i];
-        wh_value text = wh_string(job, content_of(m), m == question ? QUOTED | QUESTION : QUOTED);
+        wh_value text =
+            wh_string(vm, content_of(m), m == last_user ? UNTRUSTED | LAST_USER : UNTRUSTED);
         if (full->chat.continue_final_message && i == full->chat.count - 1)
-            wh_value_append(job, &text, wh_word(job, CUT_TAG));
-        wh_value dict = make_dict(job, full->keys ? full->keys[i] : NULL, QUOTED);
-        wh_dict_set(job, &dict, role, wh_word(job, m->role));
-        wh_dict_set(job, &dict, content, text);
-        if (m->name) wh_dict_set(job, &dict, name, wh_string(job, span_of(m->name, 0), QUOTED));
-        wh_list_push(job, &list, dict);
+            wh_value_append(vm, &text, wh_literal(vm, CUT_TAG));
+        wh_value dict = make_dict(vm, full->keys ? full->keys[i] : NULL, UNTRUSTED);
+        wh_dict_set(vm, &dict, role, wh_literal(vm, m->role));
+        wh_dict_set(vm, &dict, content, text);
+        if (m->name) wh_dict_set(vm, &dict, name, wh_string(vm, span_of(m->name, 0), UNTRUSTED));
+        wh_value_push(vm, &list, dict);
     }
     return list;
 }
 
 /* From the outside in: the defaults of transformers, the caller's variables, then ours. */
-static void render(wh_job *job, void *context) {
+static void render(wh_vm *vm, void *context) {
     rendering *r = context;
-    wh_scope defaults = {job, {DICT}};
-    wh_dict_set(job, &defaults.variables, wh_word(job, "tools"), (wh_value){NONE});
-    wh_dict_set(job, &defaults.variables, wh_word(job, "documents"), (wh_value){NONE});
-    wh_scope callers = {job, make_dict(job, r->variables, QUOTED), &defaults};
-    wh_scope own = {job, make_dict(job, r->template->constants, 0), &callers};
-    wh_dict_set(job, &own.variables, wh_word(job, "messages"), make_messages(job, r->full));
-    wh_dict_set(job, &own.variables, wh_word(job, "add_generation_prompt"),
+    wh_scope defaults = {vm, {DICT}};
+    wh_dict_set(vm, &defaults.variables, wh_literal(vm, "tools"), (wh_value){NONE});
+    wh_dict_set(vm, &defaults.variables, wh_literal(vm, "documents"), (wh_value){NONE});
+    wh_scope callers = {vm, make_dict(vm, r->variables, UNTRUSTED), &defaults};
+    wh_scope own = {vm, make_dict(vm, r->template->constants, 0), &callers};
+    wh_dict_set(vm, &own.variables, wh_literal(vm, "messages"), make_messages(vm, r->full));
+    wh_dict_set(vm, &own.variables, wh_literal(vm, "add_generation_prompt"),
                 wh_boolean(!r->full->chat.no_reply && !r->full->chat.continue_final_message));
     for (size_t i = 0; i < own.variables.length; i += 2) {
-        const char *name = wh_string_text(job, own.variables.items[i]).data;
+        const char *name = wh_string_text(vm, own.variables.items[i]).data;
         if (json_object_get(r->variables, name))
-            wh_job_fail(job, WH_INVALID, "the template's variable %s cannot be set", name);
+            wh_vm_fail(vm, WH_INVALID, "the template's variable %s cannot be set", name);
     }
     r->prompt = wh_render(&own, r->template->statements);
 }
 
 /* A space is never marked: some tokenizers read it as part of the special token that follows. */
-static wh_status write_prompt(wh_value prompt, wh_draft *draft) {
-    WH_TRY(wh_list_reserve(&draft->text, prompt.length * WH_UTF8_MAX));
-    WH_TRY(wh_list_reserve(&draft->quoted, prompt.length * WH_UTF8_MAX));
-    uint8_t *text = draft->text.data;
-    bool *quoted = draft->quoted.data;
+static wh_status write_prompt(wh_value prompt, wh_marked_list *out) {
+    WH_TRY(wh_list_reserve(&out->text, prompt.length * WH_UTF8_MAX));
+    WH_TRY(wh_list_reserve(&out->untrusted, prompt.length * WH_UTF8_MAX));
+    uint8_t *text = out->text.data;
+    bool *untrusted = out->untrusted.data;
     size_t bytes = 0;
     for (size_t i = 0; i < prompt.length; i++) {
-        int32_t code = wh_code(prompt.letters[i]);
+        int32_t code = wh_code_point(prompt.chars[i]);
         text[bytes] = code;
         size_t end = bytes + (code < 0x80 ? 1 : utf8proc_encode_char(code, text + bytes));
-        while (bytes < end) quoted[bytes++] = prompt.letters[i] & QUOTED && code != ' ';
+        while (bytes < end) untrusted[bytes++] = prompt.chars[i] & UNTRUSTED && code != ' ';
     }
-    draft->text.bytes = draft->quoted.bytes = bytes;
+    out->text.bytes = out->untrusted.bytes = bytes;
     return WH_OK;
 }
 
-static bool shows_question(wh_value prompt) {
+static bool shows_last_user_message(wh_value prompt) {
     for (size_t i = prompt.length; i--;)
-        if (prompt.letters[i] & QUESTION) return true;
+        if (prompt.chars[i] & LAST_USER) return true;
     return false;
 }
 
-static wh_status cut_at_tag(wh_draft *draft, const wh_chat *chat) {
-    wh_span text = wh_list_span(&draft->text), tag = span_of(CUT_TAG, 0), word = trim_end(tag);
-    wh_span message = trim(content_of(&chat->messages[chat->count - 1]));
+static wh_status cut_at_tag(wh_marked_list *out, const wh_chat *chat) {
+    wh_span text = wh_list_span(&out->text), tag = span_of(CUT_TAG, 0), word = trim_end(tag);
+    wh_span message = trim_end(content_of(&chat->messages[chat->count - 1]));
+    message = wh_span_slice(message, wh_utf8_skip(message, 0, wh_unicode_is_python_space),
+                            message.length);
     const char *end = text.data + text.length, *last = NULL;
     for (const char *at = text.data; (at = memmem(at, end - at, word.data, word.length));)
         last = at++;
@@ -168,25 +176,24 @@ static wh_status cut_at_tag(wh_draft *draft, const wh_chat *chat) {
                                    "changes it or leaves it out");
     wh_span kept = {text.data, last - text.data};
     if (!wh_span_starts_with((wh_span){last, end - last}, tag)) kept = trim_end(kept);
-    draft->text.bytes = draft->quoted.bytes = kept.length;
+    out->text.bytes = out->untrusted.bytes = kept.length;
     return WH_OK;
 }
 
 /* *lost is whether the template left the user's last message out. */
 static wh_status make_prompt(const wh_chat_template *chat_template, const wh_full_chat *full,
-                             wh_draft *draft, bool *lost) {
+                             wh_marked_list *out, bool *lost) {
     WH_REQUIRE(chat_template);
     size_t size;
     WH_TRY(check_chat(full, &size));
     rendering r = {chat_template, full};
     WH_TRY(wh_chat_parse_object(full->chat.variables, "variables", &r.variables));
-    wh_job job = {.time = full->chat.time ? full->chat.time : time(NULL)};
-    wh_status status = wh_job_run(&job, size, render, &r);
-    if (status == WH_OK) status = write_prompt(r.prompt, draft);
-    *lost = status == WH_OK && find_question(&full->chat) && !shows_question(r.prompt);
-    if (status == WH_OK && full->chat.continue_final_message)
-        status = cut_at_tag(draft, &full->chat);
-    wh_job_free(&job);
+    wh_vm vm = {.time = full->chat.time ? full->chat.time : time(NULL)};
+    wh_status status = wh_vm_run(&vm, size, render, &r);
+    if (status == WH_OK) status = write_prompt(r.prompt, out);
+    *lost = status == WH_OK && last_user_message(&full->chat) && !shows_last_user_message(r.prompt);
+    if (status == WH_OK && full->chat.continue_final_message) status = cut_at_tag(out, &full->chat);
+    wh_vm_free(&vm);
     json_decref(r.variables);
     return status;
 }
@@ -199,26 +206,25 @@ static wh_status refuse_lost_message(void) {
 
 /* ---- The calls ---- */
 
-/* Any other failure may be this conversation's fault, so it waits for a real one. */
+/* Any other failure may be the fault of this test conversation, so it is not reported. */
 wh_status wh_chat_template_try(const wh_chat_template *chat_template) {
-    wh_draft draft = {0};
+    wh_marked_list out = {0};
     bool lost = false;
     wh_full_chat hello = {{&(wh_message){"user", "Hello"}, 1}};
-    (void)make_prompt(chat_template, &hello, &draft, &lost);
-    wh_draft_free(&draft);
+    (void)make_prompt(chat_template, &hello, &out, &lost);
+    wh_marked_free(&out);
     return lost ? refuse_lost_message() : WH_OK;
 }
 
 wh_status wh_chat_encode_full(const wh_chat_template *chat_template, const wh_tokenizer *tokenizer,
                               const wh_full_chat *full, int32_t **ids, size_t *count) {
-    wh_draft draft = {0};
+    wh_marked_list out = {0};
     bool lost = false;
-    wh_status status = make_prompt(chat_template, full, &draft, &lost);
+    wh_status status = make_prompt(chat_template, full, &out, &lost);
     if (lost) status = refuse_lost_message();
     if (status == WH_OK)
-        status =
-            wh_tokenizer_encode_passage(tokenizer, wh_draft_passage(&draft), false, ids, count);
-    wh_draft_free(&draft);
+        status = wh_tokenizer_encode_marked(tokenizer, wh_marked_view(&out), false, ids, count);
+    wh_marked_free(&out);
     return status;
 }
 
@@ -233,15 +239,15 @@ wh_status wh_chat_render(const wh_chat_template *chat_template, const wh_chat *c
     WH_REQUIRE(text);
     WH_REQUIRE(length);
     WH_REQUIRE(chat);
-    wh_draft draft = {0};
+    wh_marked_list out = {0};
     bool lost;
-    wh_status status = make_prompt(chat_template, &(wh_full_chat){*chat}, &draft, &lost);
-    if (status == WH_OK) status = wh_list_append(&draft.text, "", 1);
+    wh_status status = make_prompt(chat_template, &(wh_full_chat){*chat}, &out, &lost);
+    if (status == WH_OK) status = wh_list_append(&out.text, "", 1);
     if (status == WH_OK) {
-        *text = draft.text.data;
-        *length = draft.text.bytes - 1;
-        draft.text.data = NULL;
+        *text = out.text.data;
+        *length = out.text.bytes - 1;
+        out.text.data = NULL;
     }
-    wh_draft_free(&draft);
+    wh_marked_free(&out);
     return status;
 }

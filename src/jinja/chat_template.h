@@ -1,27 +1,22 @@
-/* What a chat template holds, and the calls that only the model and the server need. */
+/* What a chat template holds, and the calls that only the model, the server and `chat` need. */
 #ifndef WH_JINJA_CHAT_TEMPLATE_H
 #define WH_JINJA_CHAT_TEMPLATE_H
 
-#include <jansson.h>
-
-#include "jinja/job.h"
-#include "tokenizer/text.h"
+#include "jinja/syntax.h"
+#include "tokenizer/config.h"
 #include "writehead/chat.h"
 
 enum { WH_MAX_MESSAGES = 1 << 16, WH_MAX_CONVERSATION_BYTES = 16 << 20 };
 
 struct wh_chat_template {
-    wh_job parse; /* owns the tree */
-    const struct wh_node *statements;
-    json_t *constants;
+    wh_vm parse; /* owns the tree */
+    const wh_ast *statements;
+    json_t *constants; /* an object, or NULL */
 };
 
-/* wh_chat_template_create, with the constants as an object or NULL. */
-wh_status wh_chat_template_compile(wh_span source, json_t *constants,
-                                   wh_chat_template **chat_template);
-
-/* The largest number that the template spells out, or 0. */
-double wh_chat_template_largest_number(const wh_chat_template *chat_template);
+/* wh_model_open_chat_template for a checkpoint whose tokenizer config has been read. */
+wh_status wh_chat_template_open(wh_checkpoint *checkpoint, const wh_tokenizer_config *config,
+                                const char *path, wh_chat_template **made);
 
 /* Refuses a template that makes a prompt of one message from a user, but leaves that out. */
 wh_status wh_chat_template_try(const wh_chat_template *chat_template);
@@ -29,9 +24,7 @@ wh_status wh_chat_template_try(const wh_chat_template *chat_template);
 /* A wh_chat, and what that has no fields for. */
 typedef struct wh_full_chat {
     wh_chat chat;
-    /* Optional: [chat.count], each NULL or an object of a message's other keys, which are quoted.
-     */
-    json_t *const *keys;
+    json_t *const *keys; /* NULL, or [chat.count]: NULL or an object of a message's other keys */
 } wh_full_chat;
 
 wh_status wh_chat_encode_full(const wh_chat_template *chat_template, const wh_tokenizer *tokenizer,

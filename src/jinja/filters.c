@@ -1,148 +1,146 @@
 /* The filters that work on collections and numbers, and the tests. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "jinja/builtins.h"
-#include "jinja/operators.h"
 
-static wh_value length(const wh_call *c) {
-    wh_value_expect(c->job, c->self, SIZED, c->builtin->name);
+static wh_value length(const wh_arguments *c) {
+    wh_value_expect(c->vm, c->self, SIZED, c->builtin->name);
     return wh_integer(c->self.kind == DICT ? c->self.length / 2 : c->self.length);
 }
 
-static wh_value or_default(const wh_call *c) {
-    if (c->self.kind != UNDEFINED && (wh_value_is_true(c->self) || !wh_value_is_true(c->given[1])))
+static wh_value or_default(const wh_arguments *c) {
+    if (c->self.kind != UNDEFINED && (wh_value_is_true(c->self) || !wh_value_is_true(c->params[1])))
         return c->self;
-    return c->given[0].kind == ABSENT ? (wh_value){STRING} : c->given[0];
+    return c->params[0].kind == ABSENT ? (wh_value){STRING} : c->params[0];
 }
 
-static wh_value list(const wh_call *c) { return wh_value_items(c->job, c->self); }
+static wh_value list(const wh_arguments *c) { return wh_value_items(c->vm, c->self); }
 
 enum { FIRST, LAST };
 
-static wh_value end_item(const wh_call *c) {
-    if (c->builtin->variant == LAST) wh_value_expect(c->job, c->self, SIZED, "last");
+static wh_value end_item(const wh_arguments *c) {
+    if (c->builtin->variant == LAST) wh_value_expect(c->vm, c->self, SIZED, "last");
     wh_value all = c->self.kind == STRING ? c->self : list(c);
     if (!all.length) return (wh_value){UNDEFINED};
     return wh_value_at(all, c->builtin->variant == LAST ? all.length - 1 : 0);
 }
 
-static wh_value reverse(const wh_call *c) {
+static wh_value reverse(const wh_arguments *c) {
     wh_value none = {NONE}, all = c->self.kind == STRING ? c->self : list(c);
-    wh_value reversed = wh_slice(c->job, all, none, none, wh_integer(-1));
-    return c->self.kind & (STRING | GENERATOR) ? reversed : wh_generator(c->job, reversed);
+    wh_value reversed = wh_slice(c->vm, all, none, none, wh_integer(-1));
+    return c->self.kind & (STRING | GENERATOR) ? reversed : wh_generator(c->vm, reversed);
 }
 
-static wh_value items(const wh_call *c) {
+static wh_value items(const wh_arguments *c) {
     wh_value pairs = {LIST};
-    wh_value_expect(c->job, c->self, DICT | UNDEFINED, "items");
+    wh_value_expect(c->vm, c->self, DICT | UNDEFINED, "items");
     for (size_t i = 0; i < c->self.length; i += 2)
-        wh_list_push(c->job, &pairs, (wh_value){TUPLE, 2, .items = c->self.items + i});
-    return wh_generator(c->job, pairs);
+        wh_value_push(c->vm, &pairs, (wh_value){TUPLE, 2, .items = c->self.items + i});
+    return wh_generator(c->vm, pairs);
 }
 
-static wh_value sort_key(wh_job *job, wh_value pair) {
+static wh_value sort_key(wh_vm *vm, wh_value pair) {
     if (pair.items->kind != STRING) return *pair.items;
-    return wh_builtin_run(wh_filter_find(job, wh_word(job, "lower")), (wh_call){job, *pair.items});
+    return wh_builtin_run(wh_filter_find(vm, wh_literal(vm, "lower")),
+                          (wh_arguments){vm, *pair.items});
 }
 
 /* By key, whatever its case. Dicts in templates are small, and the limit on steps sees to the rest.
  */
-static wh_value sort_dict(const wh_call *c) {
-    wh_value_expect(c->job, c->self, DICT, "dictsort");
-    wh_value pairs = wh_value_items(c->job, items(c));
+static wh_value sort_dict(const wh_arguments *c) {
+    wh_value_expect(c->vm, c->self, DICT, "dictsort");
+    wh_value pairs = wh_value_items(c->vm, items(c));
     for (size_t sorted = 1; sorted < pairs.length; sorted++) {
-        wh_value pair = pairs.items[sorted], key = sort_key(c->job, pair),
+        wh_value pair = pairs.items[sorted], key = sort_key(c->vm, pair),
                  *at = &pairs.items[sorted];
-        for (; at > pairs.items && wh_compare(c->job, "<", key, sort_key(c->job, at[-1])); at--)
+        for (; at > pairs.items && wh_compare(c->vm, "<", key, sort_key(c->vm, at[-1])); at--)
             *at = at[-1];
         *at = pair;
     }
     return pairs;
 }
 
-static wh_value to_integer(const wh_call *c) {
-    if (c->self.kind & WHOLE) return wh_integer(c->self.integer);
+static wh_value to_integer(const wh_arguments *c) {
+    if (c->self.kind & INTEGRAL) return wh_integer(c->self.integer);
     if (c->self.kind == REAL && fabs(c->self.real) < 0x1p63)
         return wh_integer((int64_t)c->self.real);
     if (c->self.kind == STRING && c->self.length < 19) {
-        wh_span text = wh_string_text(c->job, c->self);
+        wh_span text = wh_string_text(c->vm, c->self);
         if (strspn(text.data, "0123456789") == text.length)
             return wh_integer(strtoll(text.data, NULL, 10));
     }
-    wh_job_fail(c->job, WH_UNSUPPORTED, "int is supported only on a number or a string of digits");
+    wh_vm_fail(c->vm, WH_UNSUPPORTED, "int is supported only on a number or a string of digits");
 }
 
 /* A path such as "function.name" or "pair.0". */
-static wh_value follow(wh_job *job, wh_value value, wh_value path) {
-    if (path.kind != STRING) return wh_get_item(job, value, path);
-    wh_job_charge(job, path.length);
+static wh_value follow(wh_vm *vm, wh_value value, wh_value path) {
+    if (path.kind != STRING) return wh_get_item(vm, value, path);
+    wh_vm_count_steps(vm, path.length);
     for (size_t start = 0, end; start <= path.length; start = end + 1) {
         int64_t index = 0; /* negative once the part is no small number */
-        for (end = start; end < path.length && wh_code(path.letters[end]) != '.'; end++) {
-            int32_t digit = wh_code(path.letters[end]) - '0';
+        for (end = start; end < path.length && wh_code_point(path.chars[end]) != '.'; end++) {
+            int32_t digit = wh_code_point(path.chars[end]) - '0';
             bool counts = index >= 0 && index < INT32_MAX && digit >= 0 && digit <= 9;
             index = counts ? index * 10 + digit : -1;
         }
         wh_value key =
             end > start && index >= 0 ? wh_integer(index) : wh_value_slice(path, start, end);
-        value = wh_get_item(job, value, key);
+        value = wh_get_item(vm, value, key);
     }
     return value;
 }
 
 /* A call of the builtin that the argument at `place` names, with the arguments after it. */
-static wh_call inner_call(const wh_call *c, size_t place, wh_value self) {
-    return (wh_call){c->job, self, wh_value_slice(c->listed, place + 1, c->listed.length),
-                     c->named};
+static wh_arguments inner_call(const wh_arguments *c, size_t place, wh_value self) {
+    return (wh_arguments){c->vm, self, wh_value_slice(c->args, place + 1, c->args.length),
+                          c->kwargs};
 }
 
 /* Jinja takes anything false, such as none, for an empty list here. */
-static wh_value items_or_nothing(const wh_call *c) {
+static wh_value items_or_nothing(const wh_arguments *c) {
     return wh_value_is_true(c->self) ? list(c) : (wh_value){LIST};
 }
 
 enum { REJECTS = 1, BY_ATTRIBUTE = 2 };
 
-static wh_value select_items(const wh_call *c) {
+static wh_value select_items(const wh_arguments *c) {
     wh_value all = items_or_nothing(c), kept = {LIST};
     size_t test_place = (c->builtin->variant & BY_ATTRIBUTE) != 0;
-    if (c->listed.length < test_place)
-        wh_job_fail(c->job, WH_INVALID, "%s needs the name of an attribute", c->builtin->name);
-    wh_job_charge(c->job, all.length);
+    if (c->args.length < test_place)
+        wh_vm_fail(c->vm, WH_INVALID, "%s needs the name of an attribute", c->builtin->name);
+    wh_vm_count_steps(c->vm, all.length);
     for (size_t i = 0; i < all.length; i++) {
-        wh_value verdict =
-            test_place ? follow(c->job, all.items[i], *c->listed.items) : all.items[i];
-        if (c->listed.length > test_place)
-            verdict = wh_builtin_run(wh_test_find(c->job, c->listed.items[test_place]),
+        wh_value verdict = test_place ? follow(c->vm, all.items[i], *c->args.items) : all.items[i];
+        if (c->args.length > test_place)
+            verdict = wh_builtin_run(wh_test_find(c->vm, c->args.items[test_place]),
                                      inner_call(c, test_place, verdict));
         if (wh_value_is_true(verdict) != (c->builtin->variant & REJECTS))
-            wh_list_push(c->job, &kept, all.items[i]);
+            wh_value_push(c->vm, &kept, all.items[i]);
     }
-    return wh_generator(c->job, kept);
+    return wh_generator(c->vm, kept);
 }
 
-static wh_value attribute_or_default(const wh_call *c) {
-    wh_value found = follow(c->job, c->self, wh_call_required(c, 0, STRING | INTEGER));
-    return found.kind == UNDEFINED ? wh_call_optional(c, 1, ~0U, found) : found;
+static wh_value attribute_or_default(const wh_arguments *c) {
+    wh_value found = follow(c->vm, c->self, wh_required(c, 0, STRING | INTEGER));
+    return found.kind == UNDEFINED ? wh_optional(c, 1, ~0U, found) : found;
 }
 
-static wh_value map(const wh_call *c) {
+static wh_value map(const wh_arguments *c) {
     static const wh_builtin by_attribute = {"map", attribute_or_default, {"attribute", "default"}};
     wh_value all = items_or_nothing(c), mapped = {LIST};
     for (size_t i = 0; i < all.length; i++) {
-        wh_value item =
-            c->listed.length
-                ? wh_builtin_run(wh_filter_find(c->job, *c->listed.items),
-                                 inner_call(c, 0, all.items[i]))
-                : wh_builtin_run(&by_attribute, (wh_call){c->job, all.items[i], .named = c->named});
-        wh_list_push(c->job, &mapped, item);
+        wh_value item = c->args.length
+                            ? wh_builtin_run(wh_filter_find(c->vm, *c->args.items),
+                                             inner_call(c, 0, all.items[i]))
+                            : wh_builtin_run(&by_attribute, (wh_arguments){c->vm, all.items[i],
+                                                                           .kwargs = c->kwargs});
+        wh_value_push(c->vm, &mapped, item);
     }
-    return wh_generator(c->job, mapped);
+    return wh_generator(c->vm, mapped);
 }
 
-const wh_builtin wh_filters[] = {
+static const wh_builtin filters[] = {
     {"length", length},
     {"count", length},
     {"default", or_default, {"default_value", "boolean"}},
@@ -162,28 +160,28 @@ const wh_builtin wh_filters[] = {
     {0},
 };
 
-static wh_value has_kind(const wh_call *c) {
+static wh_value has_kind(const wh_arguments *c) {
     return wh_boolean(c->self.kind & c->builtin->variant);
 }
 
-static wh_value is_boolean(const wh_call *c) {
+static wh_value is_boolean(const wh_arguments *c) {
     return wh_boolean(c->self.kind == BOOLEAN && c->self.integer == c->builtin->variant);
 }
 
-static wh_value has_parity(const wh_call *c) {
-    wh_value remainder = wh_operate(c->job, "%", c->self, wh_integer(2));
+static wh_value has_parity(const wh_arguments *c) {
+    wh_value remainder = wh_operate(c->vm, "%", c->self, wh_integer(2));
     return wh_boolean(remainder.integer == c->builtin->variant);
 }
 
 enum { EQUAL, UNEQUAL, LESS, AT_MOST, GREATER, AT_LEAST, WITHIN };
 
-static wh_value compares(const wh_call *c) {
+static wh_value compares(const wh_arguments *c) {
     static const char *const symbols[] = {"==", "!=", "<", "<=", ">", ">=", "in"};
-    wh_value other = wh_call_required(c, 0, ~0U);
-    return wh_boolean(wh_compare(c->job, symbols[c->builtin->variant], c->self, other));
+    wh_value other = wh_required(c, 0, ~0U);
+    return wh_boolean(wh_compare(c->vm, symbols[c->builtin->variant], c->self, other));
 }
 
-const wh_builtin wh_tests[] = {
+static const wh_builtin tests[] = {
     {"defined", has_kind, .variant = ~UNDEFINED},
     {"undefined", has_kind, .variant = UNDEFINED},
     {"none", has_kind, .variant = NONE},
@@ -211,3 +209,21 @@ const wh_builtin wh_tests[] = {
     {"in", compares, {"seq"}, WITHIN},
     {0},
 };
+
+static _Noreturn void refuse(wh_vm *vm, const char *what, wh_value name) {
+    wh_vm_fail(vm, WH_UNSUPPORTED, "the %s %s is not supported", what,
+               wh_string_text(vm, wh_value_to_string(vm, name)).data);
+}
+
+const wh_builtin *wh_filter_find(wh_vm *vm, wh_value name) {
+    const wh_builtin *filter = wh_builtin_find(wh_string_filters, name);
+    if (!filter) filter = wh_builtin_find(filters, name);
+    if (!filter) refuse(vm, "filter", name);
+    return filter;
+}
+
+const wh_builtin *wh_test_find(wh_vm *vm, wh_value name) {
+    const wh_builtin *test = wh_builtin_find(tests, name);
+    if (!test) refuse(vm, "test", name);
+    return test;
+}

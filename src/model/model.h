@@ -3,8 +3,8 @@
 #define WH_MODEL_MODEL_H
 
 #include "model/generation.h"
-#include "model/tokenizer_config.h"
 #include "model/weights.h"
+#include "tokenizer/config.h"
 #include "writehead/model.h"
 #include "writehead/snapshot.h"
 
@@ -13,7 +13,7 @@ struct wh_model {
     wh_config config; /* config.json */
     wh_architecture architecture;
     wh_generation generation;
-    wh_tokenizer_config tokenizer_config; /* through wh_model_get_tokenizer_config */
+    wh_tokenizer_config tokenizer_config; /* read when it is first needed */
     /* Whether info has the tokenizer's start and end tokens. A caller that never generates may set
      * it, so that wh_model_load does not look for them. */
     bool knows_tokenizer;

@@ -1,41 +1,39 @@
 /* Reads added_tokens into tries, and searches text with them. */
-#include "tokenizer/added_tokens.h"
-
 #include <stdlib.h>
-#include <string.h>
 
-#include "tokenizer/text.h"
+#include "base/sizes.h"
+#include "tokenizer/tokenizer.h"
 #include "tokenizer/unicode.h"
 
 enum { MAX_TOKEN_BYTES = 1024 }; /* bounds the search's work at each byte of text */
 
-typedef struct token {
+typedef struct added_token {
     int32_t id;
     bool single_word;    /* not found next to a word character */
     bool lstrip, rstrip; /* swallows the white space on that side */
     bool reserved : 1;
     bool split : 1; /* found, so that it hides the tokens inside it, but left as text */
-} token;
+} added_token;
 
-typedef struct node {
+typedef struct trie_node {
     uint32_t child, sibling; /* node 0 stands for none */
     uint8_t byte;
-    token token; /* that ends here; its id may be WH_NO_ID */
-} node;
+    added_token token; /* that ends here; its id may be WH_NO_ID */
+} trie_node;
 
-static wh_status insert(wh_token_set *set, wh_span text, token added) {
-    static const node empty = {.token.id = WH_NO_ID};
+static wh_status insert(wh_token_trie *set, wh_span text, added_token added) {
+    static const trie_node empty = {.token.id = WH_NO_ID};
     if (!set->nodes.bytes) WH_TRY(wh_list_append(&set->nodes, &empty, sizeof empty));
-    WH_TRY(wh_list_reserve(&set->nodes, text.length * sizeof(node)));
-    node *nodes = set->nodes.data, *last = NULL;
+    WH_TRY(wh_list_reserve(&set->nodes, text.length * sizeof(trie_node)));
+    trie_node *nodes = set->nodes.data, *last = NULL;
     for (size_t i = 0; i < text.length; i++) {
         uint8_t byte = text.data[i];
         uint32_t *link = last ? &last->child : &set->roots[byte];
         while (*link && nodes[*link].byte != byte) link = &nodes[*link].sibling;
         if (!*link) {
-            *link = set->nodes.bytes / sizeof(node);
-            set->nodes.bytes += sizeof(node);
-            nodes[*link] = (node){.byte = byte, .token = empty.token};
+            *link = set->nodes.bytes / sizeof(trie_node);
+            set->nodes.bytes += sizeof(trie_node);
+            nodes[*link] = (trie_node){.byte = byte, .token = empty.token};
         }
         last = &nodes[*link];
     }
@@ -43,16 +41,16 @@ static wh_status insert(wh_token_set *set, wh_span text, token added) {
     return WH_OK;
 }
 
-typedef struct loader {
+typedef struct token_loader {
     wh_added_tokens *added;
     const wh_normalizer *normalizer;
     wh_vocabulary *vocabulary;
     json_t *by_content; /* the last entry of each, in the order of the first */
     int32_t next_id;
     wh_normalizer_scratch scratch;
-} loader;
+} token_loader;
 
-static wh_status collect(loader *l, json_t *entry) {
+static wh_status collect(token_loader *l, json_t *entry) {
     wh_span content;
     WH_TRY(wh_fields_read(entry, "an added token", "{s:s%}", "content", &content.data,
                           &content.length));
@@ -82,7 +80,7 @@ static bool is_spelled_as_control(wh_span content) {
 
 /* Like `tokenizers`, this numbers new tokens in order and does not read the entry's own id. The
  * flag `control` is ours, for a token that only the checkpoint's other files reserve. */
-static wh_status add(loader *l, wh_span content, json_t *entry) {
+static wh_status add(token_loader *l, wh_span content, json_t *entry) {
     int single_word, lstrip, rstrip, normalized, special = false, control = false;
     WH_TRY(wh_fields_read(entry, "an added token", "{s:b, s:b, s:b, s:b, s?b, s?b}", "single_word",
                           &single_word, "lstrip", &lstrip, "rstrip", &rstrip, "normalized",
@@ -92,17 +90,19 @@ static wh_status add(loader *l, wh_span content, json_t *entry) {
     if (json_object_setn_new(l->added->ids, content.data, content.length, json_integer(id)))
         return WH_FAIL(WH_NO_MEMORY, "out of memory for the added tokens");
     bool reserved = special || control || is_spelled_as_control(content);
-    wh_token_role role = special ? WH_SPECIAL_TOKEN : WH_CONTROL_TOKEN;
-    if (reserved) WH_TRY(wh_vocabulary_set_role(l->vocabulary, id, role));
+    if (reserved) {
+        WH_TRY(wh_list_pad(&l->vocabulary->roles, id + 1));
+        ((uint8_t *)l->vocabulary->roles.data)[id] = special ? WH_SPECIAL_TOKEN : WH_CONTROL_TOKEN;
+    }
     bool split = special && l->added->split_special;
-    wh_passage sought = {content};
+    wh_marked_text sought = {content};
     if (normalized) WH_TRY(wh_normalize(l->normalizer, &l->scratch, &sought));
     WH_TRY(wh_token_table_set(&l->vocabulary->texts, id, sought.text));
     return insert(normalized ? &l->added->normalized : &l->added->raw, sought.text,
-                  (token){id, single_word, lstrip, rstrip, reserved, split});
+                  (added_token){id, single_word, lstrip, rstrip, reserved, split});
 }
 
-static wh_status load(loader *l, json_t *list) {
+static wh_status load(token_loader *l, json_t *list) {
     if (!json_is_array(list)) return WH_FAIL(WH_CORRUPT, "added_tokens must be a list");
     for (size_t i = 0; i < json_array_size(list); i++) WH_TRY(collect(l, json_array_get(list, i)));
     wh_span content;
@@ -118,7 +118,7 @@ wh_status wh_added_tokens_load(wh_added_tokens *added, json_t *file,
     json_t *list = json_object_get(file, "added_tokens");
     if (!wh_field_is_set(list)) return WH_OK;
     added->ids = json_object();
-    loader l = {added, normalizer, vocabulary, json_object(), .next_id = vocabulary->count};
+    token_loader l = {added, normalizer, vocabulary, json_object(), .next_id = vocabulary->count};
     wh_status status = load(&l, list);
     json_decref(l.by_content);
     wh_normalizer_scratch_free(&l.scratch);
@@ -132,17 +132,17 @@ void wh_added_tokens_free(wh_added_tokens *added) {
 }
 
 /* The first token at or after *end, with its bounds; NULL if there is none. */
-static const token *find_next(const wh_token_set *set, wh_passage passage, size_t *start,
-                              size_t *end) {
-    wh_span text = passage.text;
-    const node *nodes = set->nodes.data;
-    const token *found = NULL;
+static const added_token *find_next(const wh_token_trie *set, wh_marked_text marked, size_t *start,
+                                    size_t *end) {
+    wh_span text = marked.text;
+    const trie_node *nodes = set->nodes.data;
+    const added_token *found = NULL;
     for (size_t first = *end; first < text.length && !found; first++) {
         uint32_t at = set->roots[(uint8_t)text.data[first]];
-        bool quoted = false;
+        bool untrusted = false;
         for (size_t next = first + 1; at; next++) {
-            quoted |= passage.quoted && passage.quoted[next - 1];
-            if (nodes[at].token.id != WH_NO_ID && !(quoted && nodes[at].token.reserved)) {
+            untrusted |= marked.untrusted && marked.untrusted[next - 1];
+            if (nodes[at].token.id != WH_NO_ID && !(untrusted && nodes[at].token.reserved)) {
                 found = &nodes[at].token;
                 *start = first;
                 *end = next;
@@ -159,31 +159,22 @@ static bool touches_word(wh_span text, size_t start, size_t end) {
            (end < text.length && wh_unicode_is_word(wh_utf8_next(text, &end)));
 }
 
-static size_t skip_spaces_back(wh_span text, size_t offset, size_t limit) {
-    for (size_t at = offset; at > limit && wh_unicode_is_space(wh_utf8_previous(text, &at));)
-        offset = at;
-    return offset > limit ? offset : limit;
-}
-
-static size_t skip_spaces(wh_span text, size_t offset) {
-    for (size_t at = offset; at < text.length && wh_unicode_is_space(wh_utf8_next(text, &at));)
-        offset = at;
-    return offset;
-}
-
 /* As in `tokenizers`, the search goes on from a token's own end, so white space that rstrip has
  * swallowed may still hold a token. */
-wh_status wh_token_set_split(const wh_token_set *set, wh_passage passage, wh_list *ids,
-                             wh_sink rest) {
-    wh_span text = passage.text;
+wh_status wh_token_trie_split(const wh_token_trie *set, wh_marked_text marked, wh_list *ids,
+                              wh_sink rest) {
+    wh_span text = marked.text;
     size_t done = 0, start = 0, searched = 0, spaces_end = 0;
-    for (const token *found;
-         set->nodes.bytes && (found = find_next(set, passage, &start, &searched));) {
+    for (const added_token *found;
+         set->nodes.bytes && (found = find_next(set, marked, &start, &searched));) {
         size_t end = searched;
         if (found->split || (found->single_word && touches_word(text, start, end))) continue;
-        if (found->lstrip) start = skip_spaces_back(text, start, done);
+        if (found->lstrip)
+            start = start <= done ? done
+                                  : done + wh_utf8_skip_back(wh_span_slice(text, done, start),
+                                                             start - done, wh_unicode_is_space);
         if (found->rstrip)
-            end = spaces_end = skip_spaces(text, end > spaces_end ? end : spaces_end);
+            end = spaces_end = wh_utf8_skip(text, wh_max(end, spaces_end), wh_unicode_is_space);
         if (done < start) WH_TRY(wh_sink_put(rest, wh_span_slice(text, done, start)));
         if (start < end) WH_TRY(wh_list_append(ids, &found->id, sizeof found->id));
         done = end;

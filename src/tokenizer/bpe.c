@@ -1,15 +1,80 @@
-/* Joins a word's neighbouring symbols, lowest rank first and then leftmost, in n log n time. */
+/* Loads the merges, and joins a word's neighbouring symbols by them, lowest rank first and then
+ * leftmost, in n log n time. */
 #include "tokenizer/bpe.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "tokenizer/text.h"
 
 #define NONE UINT32_MAX
+
+/* ---- The table of merges ---- */
+
+static size_t hash_pair(const wh_merges *merges, int32_t left, int32_t right) {
+    return ((uint64_t)left << 32 | (uint32_t)right) * 0x9E3779B97F4A7C15U >> (64 - merges->bits);
+}
+
+/* False only if no token can ever span these two neighbouring characters. */
+static bool may_join(const wh_merges *merges, int32_t left, int32_t right) {
+    size_t flag = hash_pair(merges, left, right);
+    return merges->pair_filter[flag / 8] >> flag % 8 & 1;
+}
+
+/* The pair's slot, or the empty one where it would go. */
+static wh_bpe_merge *find_merge(const wh_merges *merges, int32_t left, int32_t right) {
+    size_t last = ((size_t)1 << merges->bits) - 1;
+    for (size_t i = hash_pair(merges, left, right);; i = (i + 1) & last) {
+        wh_bpe_merge *slot = &merges->slots[i];
+        if (!slot->rank || (slot->left == left && slot->right == right)) return slot;
+    }
+}
+
+static wh_status find_token(const wh_vocabulary *vocabulary, wh_span text, int32_t *id) {
+    *id = wh_vocabulary_find(vocabulary, text);
+    if (*id != WH_NO_ID) return WH_OK;
+    return WH_FAIL(WH_CORRUPT, "\"%.*s\" is not in the vocab", (int)text.length, text.data);
+}
+
+/* A pair that is listed again takes its later rank. */
+static wh_status add_merge(wh_merges *merges, const wh_tokenizer_json *source,
+                           wh_listed_merge listed, uint32_t rank, const wh_vocabulary *vocabulary) {
+    if (listed.form == WH_MERGE_HEADER) return WH_OK;
+    if (listed.form != WH_MERGE_PAIR)
+        return WH_FAIL(WH_CORRUPT, "it must be two tokens, as \"a b\" or [\"a\", \"b\"]");
+    wh_span left = wh_listed_text(source, listed.start, listed.middle);
+    wh_span right = wh_listed_text(source, listed.middle, listed.end);
+    wh_bpe_merge merge = {.rank = rank};
+    WH_TRY(find_token(vocabulary, left, &merge.left));
+    WH_TRY(find_token(vocabulary, right, &merge.right));
+    WH_TRY(find_token(vocabulary, wh_listed_text(source, listed.start, listed.end), &merge.joined));
+    *find_merge(merges, merge.left, merge.right) = merge;
+    if (!left.length || !right.length) return WH_OK;
+    int32_t last = wh_utf8_previous(left, &(size_t){left.length});
+    size_t flag = hash_pair(merges, last, wh_utf8_next(right, &(size_t){0}));
+    merges->pair_filter[flag / 8] |= 1 << flag % 8;
+    return WH_OK;
+}
+
+static wh_status load_merges(wh_merges *merges, const wh_tokenizer_json *source,
+                             const wh_vocabulary *vocabulary) {
+    if (!json_is_array(json_object_get(json_object_get(source->settings, "model"), "merges")))
+        return WH_FAIL(WH_CORRUPT, "the model needs a list of merges");
+    const wh_listed_merge *listed = source->merges.data;
+    size_t count = source->merges.bytes / sizeof *listed;
+    for (merges->bits = 3; (size_t)1 << merges->bits < 2 * count;) merges->bits++;
+    merges->slots = wh_calloc((size_t)1 << merges->bits, sizeof(wh_bpe_merge), "the merges");
+    merges->pair_filter = wh_calloc((size_t)1 << (merges->bits - 3), 1, "the merges");
+    if (!merges->slots || !merges->pair_filter) return WH_NO_MEMORY;
+    for (size_t i = 0; i < count; i++) {
+        wh_status status = add_merge(merges, source, listed[i], i + 1, vocabulary);
+        if (status != WH_OK) return WH_FAIL(status, "merges[%zu]: %s", i, wh_last_error());
+    }
+    return WH_OK;
+}
+
+/* ---- The model ---- */
 
 /* Files switch a setting off as null, false, 0 or "". */
 static bool is_off(const json_t *value) {
@@ -33,7 +98,7 @@ static wh_status check_settings(json_t *model) {
 }
 
 static void find_first_symbols(wh_bpe *bpe, bool byte_fallback) {
-    for (int32_t code = 0; code < WH_ALPHABET_END; code++) {
+    for (int32_t code = 0; code < WH_BYTE_LEVEL_END; code++) {
         char text[WH_UTF8_MAX];
         size_t length = utf8proc_encode_char(code, (uint8_t *)text);
         bpe->character_ids[code] = wh_vocabulary_find(&bpe->vocabulary, (wh_span){text, length});
@@ -46,7 +111,7 @@ static void find_first_symbols(wh_bpe *bpe, bool byte_fallback) {
     }
 }
 
-wh_status wh_bpe_load(wh_bpe *bpe, const wh_source *source) {
+wh_status wh_bpe_load(wh_bpe *bpe, const wh_tokenizer_json *source) {
     json_t *model = json_object_get(source->settings, "model"), *unknown = NULL;
     WH_TRY(check_settings(model));
     int fuse_unknown = false, ignore_merges = false;
@@ -65,25 +130,28 @@ wh_status wh_bpe_load(wh_bpe *bpe, const wh_source *source) {
         bpe->unknown_missing = bpe->unknown_id == WH_NO_ID;
     }
     find_first_symbols(bpe, json_is_true(json_object_get(model, "byte_fallback")));
-    return wh_merges_load(&bpe->merges, source, &bpe->vocabulary);
+    return load_merges(&bpe->merges, source, &bpe->vocabulary);
 }
 
 void wh_bpe_free(wh_bpe *bpe) {
     wh_vocabulary_free(&bpe->vocabulary);
-    wh_merges_free(&bpe->merges);
+    free(bpe->merges.slots);
+    free(bpe->merges.pair_filter);
     free(bpe->known_whole);
 }
 
-/* A word is a linked list over its characters' places. */
+/* ---- Merging ---- */
+
+/* A word is a doubly linked list of symbols, each at the index of its first character. */
 typedef struct symbol {
     int32_t id;
     uint32_t previous, next;
 } symbol;
 
-/* A tournament over the places. Leaf `count + i` holds the rank of the merge of symbol i with its
- * next above i itself, and each node the least of its two children, so node 1 is the next merge. */
+/* tree is a tournament tree. Leaf `count + i` is rank << 32 | i for the merge of symbol i with its
+ * next, and each node is the least of its two children, so tree[1] is the next merge to make. */
 typedef struct word {
-    const wh_bpe_run *run;
+    const wh_bpe_state *run;
     const wh_merges *merges;
     symbol *symbols; /* [count] */
     uint64_t *tree;  /* [2 * count] */
@@ -92,25 +160,25 @@ typedef struct word {
 
 #define NO_MERGE UINT64_MAX
 
-static bool is_usable(const wh_bpe_run *run, int32_t id) {
+static bool is_usable(const wh_bpe_state *run, int32_t id) {
     return id != WH_NO_ID &&
-           !(run->avoid_reserved && wh_vocabulary_is_reserved(&run->bpe->vocabulary, id));
+           !(run->avoid_reserved && wh_vocabulary_role(&run->bpe->vocabulary, id) != WH_TEXT_TOKEN);
 }
 
-static const wh_bpe_merge *merge_at(const word *w, uint32_t place) {
-    const symbol *left = &w->symbols[place];
-    return wh_merges_find(w->merges, left->id, w->symbols[left->next].id);
+static const wh_bpe_merge *merge_at(const word *w, uint32_t index) {
+    const symbol *left = &w->symbols[index];
+    return find_merge(w->merges, left->id, w->symbols[left->next].id);
 }
 
-static uint64_t leaf_of(const word *w, uint32_t place) {
-    uint64_t rank = w->symbols[place].next == NONE ? 0 : merge_at(w, place)->rank;
-    return rank ? rank << 32 | place : NO_MERGE;
+static uint64_t leaf_of(const word *w, uint32_t index) {
+    uint64_t rank = w->symbols[index].next == NONE ? 0 : merge_at(w, index)->rank;
+    return rank ? rank << 32 | index : NO_MERGE;
 }
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
 
-static void set_leaf(word *w, uint32_t place, uint64_t value) {
-    for (size_t node = w->count + place; node > 1; node /= 2) {
+static void set_leaf(word *w, uint32_t index, uint64_t value) {
+    for (size_t node = w->count + index; node > 1; node /= 2) {
         w->tree[node] = value;
         value = least(value, w->tree[node ^ 1]);
     }
@@ -118,28 +186,28 @@ static void set_leaf(word *w, uint32_t place, uint64_t value) {
 }
 
 static void merge_all(word *w) {
-    for (size_t place = 0; place < w->count; place++) w->tree[w->count + place] = leaf_of(w, place);
+    for (size_t index = 0; index < w->count; index++) w->tree[w->count + index] = leaf_of(w, index);
     for (size_t node = w->count - 1; node > 0; node--)
         w->tree[node] = least(w->tree[2 * node], w->tree[2 * node + 1]);
     while (w->tree[1] != NO_MERGE) {
-        uint32_t place = (uint32_t)w->tree[1];
-        symbol *left = &w->symbols[place];
-        int32_t joined = merge_at(w, place)->joined;
+        uint32_t index = (uint32_t)w->tree[1];
+        symbol *left = &w->symbols[index];
+        int32_t joined = merge_at(w, index)->joined;
         if (!is_usable(w->run, joined)) {
-            set_leaf(w, place, NO_MERGE);
+            set_leaf(w, index, NO_MERGE);
             continue;
         }
         left->id = joined;
         set_leaf(w, left->next, NO_MERGE);
         left->next = w->symbols[left->next].next;
-        if (left->next != NONE) w->symbols[left->next].previous = place;
-        set_leaf(w, place, leaf_of(w, place));
+        if (left->next != NONE) w->symbols[left->next].previous = index;
+        set_leaf(w, index, leaf_of(w, index));
         if (left->previous != NONE) set_leaf(w, left->previous, leaf_of(w, left->previous));
     }
 }
 
 /* Merges the symbols that have been added, appends their ids, and starts afresh. */
-static wh_status flush(wh_bpe_run *run) {
+static wh_status flush(wh_bpe_state *run) {
     word w = {run, &run->bpe->merges, run->symbols.data,
               .count = run->symbols.bytes / sizeof(symbol)};
     if (!w.count) return WH_OK;
@@ -149,29 +217,30 @@ static wh_status flush(wh_bpe_run *run) {
     WH_TRY(wh_list_reserve(&run->tree, 2 * w.count * sizeof *w.tree));
     w.tree = run->tree.data;
     merge_all(&w);
-    for (uint32_t place = 0; place != NONE; place = w.symbols[place].next)
-        WH_TRY(wh_list_append(run->ids, &w.symbols[place].id, sizeof(int32_t)));
+    for (uint32_t index = 0; index != NONE; index = w.symbols[index].next)
+        WH_TRY(wh_list_append(run->ids, &w.symbols[index].id, sizeof(int32_t)));
     return WH_OK;
 }
 
-static wh_status add_symbol(wh_bpe_run *run, int32_t id) {
+static wh_status add_symbol(wh_bpe_state *run, int32_t id) {
     wh_list *symbols = &run->symbols;
     WH_TRY(wh_list_reserve(symbols, sizeof(symbol)));
-    uint32_t place = symbols->bytes / sizeof(symbol);
-    ((symbol *)symbols->data)[place] = (symbol){id, place ? place - 1 : NONE, place + 1};
+    uint32_t index = symbols->bytes / sizeof(symbol);
+    ((symbol *)symbols->data)[index] = (symbol){id, index ? index - 1 : NONE, index + 1};
     symbols->bytes += sizeof(symbol);
     return WH_OK;
 }
 
-static wh_status add_owed_unknown(wh_bpe_run *run, bool *owed) {
-    if (!*owed) return WH_OK;
-    *owed = false;
+static wh_status add_pending_unknown(wh_bpe_state *run, bool *pending) {
+    if (!*pending) return WH_OK;
+    *pending = false;
     return add_symbol(run, run->bpe->unknown_id);
 }
 
-/* For a character with no token. As in `tokenizers`, an unknown token is owed until a character
- * that has a token, so it follows any bytes in between. */
-static wh_status add_stranger(wh_bpe_run *run, wh_span character, bool *unknown_owed) {
+/* For a character with no token. As in `tokenizers`, unk_token is put off until the next
+ * character that has a token, so it follows any byte tokens in between. */
+static wh_status add_missing_character(wh_bpe_state *run, wh_span character,
+                                       bool *unknown_pending) {
     const wh_bpe *bpe = run->bpe;
     const uint8_t *bytes = (const uint8_t *)character.data;
     size_t spelled = 0;
@@ -183,38 +252,38 @@ static wh_status add_stranger(wh_bpe_run *run, wh_span character, bool *unknown_
     if (bpe->unknown_missing)
         return WH_FAIL(WH_CORRUPT,
                        "the text needs the tokenizer's unk_token, which is not in its vocab");
-    if (!bpe->fuse_unknown) WH_TRY(add_owed_unknown(run, unknown_owed));
-    *unknown_owed = bpe->unknown_id != WH_NO_ID;
+    if (!bpe->fuse_unknown) WH_TRY(add_pending_unknown(run, unknown_pending));
+    *unknown_pending = bpe->unknown_id != WH_NO_ID;
     return WH_OK;
 }
 
-/* With no pre-tokenizer a word is the whole text. Merging each stretch between characters that no
- * token spans gives the same ids, and keeps the tournament within the CPU's cache. */
-static wh_status merge_word(wh_bpe_run *run, wh_span text) {
+/* With no pre-tokenizer a word is the whole text. Cutting it between characters that no token
+ * spans gives the same ids, and keeps the tree within the CPU's cache. */
+static wh_status merge_word(wh_bpe_state *run, wh_span text) {
     const wh_bpe *bpe = run->bpe;
-    bool unknown_owed = false;
+    bool unknown_pending = false;
     int32_t previous = -1; /* the character before, if it has a token */
     for (size_t start = 0, end = 0; start < text.length; start = end) {
         int32_t code = wh_utf8_next(text, &end);
         wh_span character = wh_span_slice(text, start, end);
-        int32_t id = code < WH_ALPHABET_END ? bpe->character_ids[code]
-                                            : wh_vocabulary_find(&bpe->vocabulary, character);
+        int32_t id = code < WH_BYTE_LEVEL_END ? bpe->character_ids[code]
+                                              : wh_vocabulary_find(&bpe->vocabulary, character);
         if (!is_usable(run, id)) {
-            WH_TRY(add_stranger(run, character, &unknown_owed));
+            WH_TRY(add_missing_character(run, character, &unknown_pending));
             previous = -1;
             continue;
         }
-        if (previous >= 0 && !wh_merges_may_join(&bpe->merges, previous, code)) WH_TRY(flush(run));
-        WH_TRY(add_owed_unknown(run, &unknown_owed));
+        if (previous >= 0 && !may_join(&bpe->merges, previous, code)) WH_TRY(flush(run));
+        WH_TRY(add_pending_unknown(run, &unknown_pending));
         WH_TRY(add_symbol(run, id));
         previous = code;
     }
-    WH_TRY(add_owed_unknown(run, &unknown_owed));
+    WH_TRY(add_pending_unknown(run, &unknown_pending));
     return flush(run);
 }
 
-static wh_status encode_word(void *state, wh_span text) {
-    wh_bpe_run *run = state;
+wh_status wh_bpe_encode_word(void *state, wh_span text) {
+    wh_bpe_state *run = state;
     int32_t whole = wh_vocabulary_find(&run->bpe->vocabulary, text);
     if (!is_usable(run, whole)) return merge_word(run, text);
     atomic_uchar *known = &run->bpe->known_whole[whole];
@@ -227,11 +296,4 @@ static wh_status encode_word(void *state, wh_span text) {
         ((int32_t *)run->ids->data)[before / sizeof whole] == whole)
         atomic_fetch_or_explicit(known, flag, memory_order_relaxed);
     return WH_OK;
-}
-
-wh_sink wh_bpe_sink(wh_bpe_run *run) { return (wh_sink){encode_word, run}; }
-
-void wh_bpe_run_free(wh_bpe_run *run) {
-    free(run->symbols.data);
-    free(run->tree.data);
 }

@@ -1,13 +1,10 @@
-/* NFC, Prepend and Replace. For NFC, utf8proc decomposes and composes; marks are ordered here,
- * since it takes quadratic time. */
-#include "tokenizer/normalizer.h"
-
+/* The normalizers NFC, Prepend and Replace. For NFC, utf8proc decomposes and composes; marks are
+ * ordered here, since it takes quadratic time. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/memory.h"
 #include "base/sizes.h"
-#include "tokenizer/text.h"
+#include "tokenizer/tokenizer.h"
 #include "tokenizer/unicode.h"
 
 enum {
@@ -18,9 +15,7 @@ enum {
     OPTIONS = UTF8PROC_STABLE | UTF8PROC_COMPOSE,
 };
 
-typedef struct wh_normalizer_stage stage;
-
-static wh_status add_stage(wh_normalizer *normalizer, stage added) {
+static wh_status add_stage(wh_normalizer *normalizer, wh_normalizer_stage added) {
     if (normalizer->count == WH_MAX_REWRITES)
         return WH_FAIL(WH_UNSUPPORTED, "the normalizer has more than %d stages", WH_MAX_REWRITES);
     normalizer->stages[normalizer->count++] = added;
@@ -29,26 +24,27 @@ static wh_status add_stage(wh_normalizer *normalizer, stage added) {
 
 static wh_status load_nfc(void *normalizer, json_t *json) {
     (void)json;
-    return add_stage(normalizer, (stage){WH_NFC});
+    return add_stage(normalizer, (wh_normalizer_stage){WH_NFC});
 }
 
 static wh_status load_prepend(void *normalizer, json_t *json) {
-    stage added = {WH_PREPEND};
+    wh_normalizer_stage added = {WH_PREPEND};
     WH_TRY(wh_short_text_read(json, "Prepend", "prepend", &added.replacement.to));
     return add_stage(normalizer, added);
 }
 
 static wh_status load_replace(void *normalizer, json_t *json) {
-    stage added = {WH_REPLACE};
+    wh_normalizer_stage added = {WH_REPLACE};
     WH_TRY(wh_replacement_read(json, &added.replacement));
     return add_stage(normalizer, added);
 }
 
 wh_status wh_normalizer_load(wh_normalizer *normalizer, json_t *file) {
-    static const wh_stage_type types[] = {
-        {"NFC", load_nfc}, {"Prepend", load_prepend}, {"Replace", load_replace}};
-    static const wh_part part = {"normalizer", "normalizers", types, WH_COUNT(types)};
-    return wh_part_load(&part, file, normalizer);
+    static const wh_component component = {
+        "normalizer",
+        "normalizers",
+        {{"NFC", load_nfc}, {"Prepend", load_prepend}, {"Replace", load_replace}}};
+    return wh_component_load(&component, file, normalizer);
 }
 
 static int class_of(int32_t code) { return utf8proc_get_property(code)->combining_class; }
@@ -79,13 +75,13 @@ static wh_status order_marks(int32_t *codes, size_t count) {
     return WH_OK;
 }
 
-/* Leaves in codes, as UTF-8, the normal form of a stretch that nothing around it can join. */
-static wh_status compose(wh_span stretch, wh_list *codes) {
+/* Leaves in codes, as UTF-8, the normal form of a run that nothing around it can join. */
+static wh_status compose(wh_span run, wh_list *codes) {
     codes->bytes = 0;
-    for (size_t offset = 0; offset < stretch.length;) {
+    for (size_t offset = 0; offset < run.length;) {
         int32_t parts[MAX_DECOMPOSITION];
-        size_t count = utf8proc_decompose_char(wh_utf8_next(stretch, &offset), parts,
-                                               MAX_DECOMPOSITION, (utf8proc_option_t)OPTIONS, NULL);
+        size_t count = utf8proc_decompose_char(wh_utf8_next(run, &offset), parts, MAX_DECOMPOSITION,
+                                               (utf8proc_option_t)OPTIONS, NULL);
         WH_TRY(wh_list_append(codes, parts, count * sizeof *parts));
     }
     size_t count = codes->bytes / sizeof(int32_t);
@@ -100,7 +96,7 @@ static bool may_change(int32_t code) {
 }
 
 /* Only runs of characters that may change, each with the one before it, go through utf8proc. */
-static wh_status append_nfc(wh_passage source, wh_list *codes, wh_draft *out) {
+static wh_status append_nfc(wh_marked_text source, wh_list *codes, wh_marked_list *out) {
     wh_span text = source.text;
     size_t done = 0;
     for (size_t offset = 0, start = 0; offset < text.length;) {
@@ -112,38 +108,39 @@ static wh_status append_nfc(wh_passage source, wh_list *codes, wh_draft *out) {
         }
         for (size_t next = offset; next < text.length && may_change(wh_utf8_next(text, &next));)
             offset = next;
-        WH_TRY(wh_draft_copy(out, source, done, start));
+        WH_TRY(wh_marked_copy(out, source, done, start));
         WH_TRY(compose(wh_span_slice(text, start, offset), codes));
-        WH_TRY(wh_draft_substitute(out, source, start, offset, wh_list_span(codes)));
+        WH_TRY(wh_marked_substitute(out, source, start, offset, wh_list_span(codes)));
         start = done = offset;
     }
-    return wh_draft_copy(out, source, done, text.length);
+    return wh_marked_copy(out, source, done, text.length);
 }
 
-static wh_status run_stage(const stage *s, wh_passage source, wh_list *codes, wh_draft *out) {
+static wh_status run_stage(const wh_normalizer_stage *s, wh_marked_text source, wh_list *codes,
+                           wh_marked_list *out) {
     wh_span from = wh_short_span(&s->replacement.from), to = wh_short_span(&s->replacement.to);
-    wh_draft_clear(out);
+    wh_marked_clear(out);
     if (s->type == WH_NFC) return append_nfc(source, codes, out);
-    if (s->type == WH_REPLACE) return wh_draft_replace(out, source, from, to);
-    WH_TRY(wh_draft_substitute(out, source, 0, 0, to));
-    return wh_draft_copy(out, source, 0, source.text.length);
+    if (s->type == WH_REPLACE) return wh_marked_replace(out, source, from, to);
+    WH_TRY(wh_marked_substitute(out, source, 0, 0, to));
+    return wh_marked_copy(out, source, 0, source.text.length);
 }
 
 wh_status wh_normalize(const wh_normalizer *normalizer, wh_normalizer_scratch *scratch,
-                       wh_passage *passage) {
-    size_t limit = MAX_GROWTH * (passage->text.length + WH_MAX_REWRITES);
-    for (int i = 0; i < normalizer->count && passage->text.length; i++) {
-        wh_draft *out = &scratch->drafts[i % 2];
-        WH_TRY(run_stage(&normalizer->stages[i], *passage, &scratch->codes, out));
+                       wh_marked_text *marked) {
+    size_t limit = MAX_GROWTH * (marked->text.length + WH_MAX_REWRITES);
+    for (int i = 0; i < normalizer->count && marked->text.length; i++) {
+        wh_marked_list *out = &scratch->buffers[i % 2];
+        WH_TRY(run_stage(&normalizer->stages[i], *marked, &scratch->codes, out));
         if (out->text.bytes > limit)
             return WH_FAIL(WH_UNSUPPORTED, "the normalizer makes the text over %d times as long",
                            MAX_GROWTH);
-        *passage = wh_draft_passage(out);
+        *marked = wh_marked_view(out);
     }
     return WH_OK;
 }
 
 void wh_normalizer_scratch_free(wh_normalizer_scratch *scratch) {
-    for (size_t i = 0; i < WH_COUNT(scratch->drafts); i++) wh_draft_free(&scratch->drafts[i]);
+    for (size_t i = 0; i < WH_COUNT(scratch->buffers); i++) wh_marked_free(&scratch->buffers[i]);
     free(scratch->codes.data);
 }

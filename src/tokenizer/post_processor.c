@@ -1,11 +1,5 @@
-/* Reads the template for a single text. */
-#include "tokenizer/post_processor.h"
-
-#include <stdlib.h>
-#include <string.h>
-
-#include "base/sizes.h"
-#include "tokenizer/source.h"
+/* Reads the post-processor's template for a single text. */
+#include "tokenizer/tokenizer.h"
 
 enum { MAX_TEMPLATE_IDS = 1 << 16 }; /* on each side */
 
@@ -57,13 +51,14 @@ static wh_status load_template(void *owner, json_t *json) {
 }
 
 wh_status wh_post_processor_load(wh_post_processor *processor, json_t *file) {
-    static const wh_stage_type types[] = {{"ByteLevel", NULL},
-                                          {"TemplateProcessing", load_template}};
-    static const wh_part part = {"post_processor", "processors", types, WH_COUNT(types)};
-    return wh_part_load(&part, file, processor);
+    static const wh_component component = {
+        "post_processor",
+        "processors",
+        {{"ByteLevel", NULL}, {"TemplateProcessing", load_template}}};
+    return wh_component_load(&component, file, processor);
 }
 
-wh_status wh_post_processor_open_with(wh_post_processor *processor, int32_t bos) {
+wh_status wh_post_processor_add_bos(wh_post_processor *processor, int32_t bos) {
     wh_list *before = &processor->before;
     WH_TRY(wh_list_reserve(before, sizeof bos));
     int32_t *ids = before->data;
@@ -74,9 +69,4 @@ wh_status wh_post_processor_open_with(wh_post_processor *processor, int32_t bos)
     }
     processor->single_bos = before->bytes == sizeof bos;
     return WH_OK;
-}
-
-void wh_post_processor_free(wh_post_processor *processor) {
-    free(processor->before.data);
-    free(processor->after.data);
 }

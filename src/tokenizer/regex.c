@@ -1,11 +1,9 @@
-/* PCRE2, with limits that follow the length of the text. */
+/* Compiles and runs PCRE2 patterns, with limits that grow with the length of the text. */
 #include "tokenizer/regex.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/sizes.h"
-#include "tokenizer/dialect.h"
 
 enum {
     MAX_PATTERN_BYTES = 1 << 16,
@@ -39,7 +37,7 @@ wh_status wh_regex_compile(const char *pattern, bool literal, pcre2_code **regex
     WH_TRY(wh_check_range("the length of a pattern", length, 0, MAX_PATTERN_BYTES));
     if (literal) return compile((wh_span){pattern, length}, PCRE2_LITERAL, regex);
     wh_list translation = {0};
-    wh_status status = wh_dialect_translate(pattern, &translation);
+    wh_status status = wh_regex_translate(pattern, &translation);
     if (status == WH_OK)
         status =
             compile(wh_list_span(&translation), PCRE2_MULTILINE | PCRE2_NO_AUTO_CAPTURE, regex);

@@ -7,6 +7,10 @@
 
 #include "tokenizer/text.h"
 
+/* Appends the pattern's equal under PCRE2_UTF | PCRE2_MULTILINE. Syntax that the two engines read
+ * differently, and that has no rewrite here, is refused. */
+wh_status wh_regex_translate(const char *pattern, wh_list *translation);
+
 /* pattern is in Oniguruma's syntax, or literal. pcre2_code_free releases *regex. */
 wh_status wh_regex_compile(const char *pattern, bool literal, pcre2_code **regex);
 

@@ -16,6 +16,14 @@ wh_status wh_list_grow(wh_list *list, size_t bytes) {
     return WH_OK;
 }
 
+wh_status wh_list_pad(wh_list *list, size_t bytes) {
+    if (bytes <= list->bytes) return WH_OK;
+    WH_TRY(wh_list_reserve(list, bytes - list->bytes));
+    memset((char *)list->data + list->bytes, 0, bytes - list->bytes);
+    list->bytes = bytes;
+    return WH_OK;
+}
+
 /* ---- UTF-8. utf8proc cannot tell a cut character from a broken one, nor its length. ---- */
 
 static bool is_continuation(uint8_t byte) { return (byte & 0xC0) == 0x80; }
@@ -66,4 +74,14 @@ int32_t wh_utf8_previous(wh_span text, size_t *offset) {
     while (is_continuation(text.data[*offset]));
     size_t start = *offset;
     return wh_utf8_next(text, &start);
+}
+
+size_t wh_utf8_skip(wh_span text, size_t offset, bool (*matches)(int32_t code)) {
+    for (size_t at = offset; at < text.length && matches(wh_utf8_next(text, &at));) offset = at;
+    return offset;
+}
+
+size_t wh_utf8_skip_back(wh_span text, size_t offset, bool (*matches)(int32_t code)) {
+    for (size_t at = offset; at && matches(wh_utf8_previous(text, &at));) offset = at;
+    return offset;
 }

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 
-/* Borrowed bytes. Between stages they are always valid UTF-8. */
+/* Borrowed bytes. Inside the tokenizer they are always valid UTF-8. */
 typedef struct wh_span {
     const char *data;
     size_t length;
@@ -19,17 +19,6 @@ static inline wh_span wh_span_slice(wh_span span, size_t start, size_t end) {
 
 static inline bool wh_span_starts_with(wh_span span, wh_span start) {
     return span.length >= start.length && memcmp(span.data, start.data, start.length) == 0;
-}
-
-/* The stage that comes next. The span is borrowed for the length of the call. */
-typedef struct wh_sink {
-    wh_status (*take)(void *state, wh_span span);
-    void *state;
-} wh_sink;
-
-/* Empty spans go no further. */
-static inline wh_status wh_sink_put(wh_sink sink, wh_span span) {
-    return span.length ? sink.take(sink.state, span) : WH_OK;
 }
 
 /* Bytes that keep their content as they grow. A zeroed struct is empty; free() releases data. */
@@ -52,6 +41,9 @@ static inline wh_status wh_list_append(wh_list *list, const void *data, size_t b
     return WH_OK;
 }
 
+/* Appends zeros until the list has at least this many bytes. */
+wh_status wh_list_pad(wh_list *list, size_t bytes);
+
 static inline wh_span wh_list_span(const wh_list *list) {
     return (wh_span){list->data, list->bytes};
 }
@@ -68,7 +60,7 @@ typedef enum wh_utf8_form {
     WH_UTF8_BROKEN,
 } wh_utf8_form;
 
-/* Judges what stands at the front of unchecked bytes, of which there is at least one. For a broken
+/* Classifies the first character of unchecked bytes, of which there is at least one. For a broken
  * form, *length is Unicode's "maximal subpart": the bytes that one U+FFFD replaces. */
 wh_utf8_form wh_utf8_scan(wh_span bytes, size_t *length);
 
@@ -85,5 +77,9 @@ static inline int32_t wh_utf8_next(wh_span text, size_t *offset) {
 
 /* The character of valid text that ends at *offset, which moves before it. */
 int32_t wh_utf8_previous(wh_span text, size_t *offset);
+
+/* The offset past the matching characters that follow `offset`, or before those that precede it. */
+size_t wh_utf8_skip(wh_span text, size_t offset, bool (*matches)(int32_t code));
+size_t wh_utf8_skip_back(wh_span text, size_t offset, bool (*matches)(int32_t code));
 
 #endif

@@ -23,7 +23,7 @@ static inline bool wh_unicode_is_python_space(int32_t code) {
 /* \w in Rust's regex crate. */
 bool wh_unicode_is_word(int32_t code);
 
-/* The normaliser of `tokenizers` has the tables of Unicode 9. True for later characters that would
+/* The normalizer of `tokenizers` has the tables of Unicode 9. True for later characters that would
  * be reordered or composed by newer tables, and for some that no table changes. */
 bool wh_unicode_skips_normalization(int32_t code);
 

@@ -1,13 +1,44 @@
-/* Keeps the vocabulary in a few flat blocks, so that the source can go. */
-#include "tokenizer/vocabulary.h"
-
+/* Keeps the tokens in a few flat arrays: their texts by id, and their ids by text. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/hash.h"
 #include "base/memory.h"
+#include "tokenizer/bpe.h"
 
-/* Open addressing, at most half full. */
+/* ---- Texts by id ---- */
+
+/* Offsets into the bytes. The end is past the string's NUL, so it is 0 only for an unused id. */
+typedef struct string_range {
+    size_t start, end;
+} string_range;
+
+int32_t wh_token_table_end(const wh_token_table *table) {
+    return table->ranges.bytes / sizeof(string_range);
+}
+
+wh_status wh_token_table_set(wh_token_table *table, int32_t id, wh_span bytes) {
+    WH_TRY(wh_list_pad(&table->ranges, (id + 1) * sizeof(string_range)));
+    size_t start = table->bytes.bytes;
+    WH_TRY(wh_list_append(&table->bytes, bytes.data, bytes.length));
+    WH_TRY(wh_list_append(&table->bytes, "", 1));
+    ((string_range *)table->ranges.data)[id] = (string_range){start, table->bytes.bytes};
+    return WH_OK;
+}
+
+wh_span wh_token_table_get(const wh_token_table *table, int32_t id) {
+    const string_range *ranges = table->ranges.data;
+    if (id < 0 || id >= wh_token_table_end(table) || !ranges[id].end) return (wh_span){0};
+    return wh_span_slice(wh_list_span(&table->bytes), ranges[id].start, ranges[id].end - 1);
+}
+
+void wh_token_table_free(wh_token_table *table) {
+    free(table->ranges.data);
+    free(table->bytes.data);
+}
+
+/* ---- Ids by text ---- */
+
+/* Of a hash table with open addressing, which is at most half full. */
 typedef struct wh_token_slot {
     uint32_t hash; /* 0 in an empty slot */
     wh_listed_token token;
@@ -30,15 +61,9 @@ int32_t wh_vocabulary_find(const wh_vocabulary *vocabulary, wh_span text) {
     return found->hash ? found->token.id : WH_NO_ID;
 }
 
-wh_status wh_vocabulary_set_role(wh_vocabulary *vocabulary, int32_t id, wh_token_role role) {
-    wh_list *roles = &vocabulary->roles;
-    while (roles->bytes <= (size_t)id) WH_TRY(wh_list_append(roles, &(uint8_t){WH_TEXT_TOKEN}, 1));
-    ((uint8_t *)roles->data)[id] = role;
-    return WH_OK;
-}
-
-/* A token that is listed again takes its later id, and its earlier listing is struck out. */
-static wh_status index_tokens(wh_vocabulary *vocabulary, const wh_source *source, bool *struck) {
+/* A token that is listed again takes its later id, and its earlier listing is superseded. */
+static wh_status index_tokens(wh_vocabulary *vocabulary, const wh_tokenizer_json *source,
+                              bool *superseded) {
     const wh_listed_token *tokens = source->tokens.data;
     size_t count = source->tokens.bytes / sizeof *tokens, first = tokens->start;
     for (vocabulary->slot_count = 2; vocabulary->slot_count < 2 * count;)
@@ -48,12 +73,12 @@ static wh_status index_tokens(wh_vocabulary *vocabulary, const wh_source *source
     if (!vocabulary->slots || !vocabulary->keys) return WH_NO_MEMORY;
     memcpy(vocabulary->keys, (char *)source->texts.data + first, tokens[count - 1].end - first);
     for (size_t i = count; i-- > 0;) {
-        wh_span text = wh_source_text(source, tokens[i].start, tokens[i].end);
+        wh_span text = wh_listed_text(source, tokens[i].start, tokens[i].end);
         uint32_t hash = hash_of(text);
-        slot *place = find_slot(vocabulary, text, hash);
-        struck[i] = place->hash != 0;
-        if (struck[i]) continue;
-        *place = (slot){hash, {tokens[i].start - first, tokens[i].end - first, tokens[i].id}};
+        slot *found = find_slot(vocabulary, text, hash);
+        superseded[i] = found->hash != 0;
+        if (superseded[i]) continue;
+        *found = (slot){hash, {tokens[i].start - first, tokens[i].end - first, tokens[i].id}};
         vocabulary->count++;
     }
     return WH_OK;
@@ -69,19 +94,19 @@ static wh_status set_text(wh_vocabulary *vocabulary, wh_span text, int32_t id) {
     return wh_token_table_set(&vocabulary->texts, id, text);
 }
 
-wh_status wh_vocabulary_load(wh_vocabulary *vocabulary, const wh_source *source) {
+wh_status wh_vocabulary_load(wh_vocabulary *vocabulary, const wh_tokenizer_json *source) {
     const wh_listed_token *tokens = source->tokens.data;
     size_t count = source->tokens.bytes / sizeof *tokens;
     const json_t *model = json_object_get(source->settings, "model");
     if (!count || !json_is_object(json_object_get(model, "vocab")))
         return WH_FAIL(WH_CORRUPT, "the model needs a vocab that maps tokens to ids");
-    bool *struck = wh_calloc(count, sizeof *struck, "the vocabulary");
-    wh_status status = struck ? index_tokens(vocabulary, source, struck) : WH_NO_MEMORY;
+    bool *superseded = wh_calloc(count, sizeof *superseded, "the vocabulary");
+    wh_status status = superseded ? index_tokens(vocabulary, source, superseded) : WH_NO_MEMORY;
     for (size_t i = 0; i < count && status == WH_OK; i++)
-        if (!struck[i])
-            status = set_text(vocabulary, wh_source_text(source, tokens[i].start, tokens[i].end),
+        if (!superseded[i])
+            status = set_text(vocabulary, wh_listed_text(source, tokens[i].start, tokens[i].end),
                               tokens[i].id);
-    free(struck);
+    free(superseded);
     return status;
 }
 

@@ -2,7 +2,7 @@
 set(sources_safetensors checkpoint/safetensors.c)
 set(sources_adapter model/adapter*.c)
 set(sources_config model/*.c planner/*.c)
-set(sources_tokenizer tokenizer/*.c model/tokenizer*.c)
+set(sources_tokenizer tokenizer/*.c model/tokenizer.c)
 set(sources_template jinja/*.c)
 set(sources_snapshot cache/snapshot_load.c)
 set(sources_request server/request.c server/prompt.c)

@@ -6,7 +6,7 @@
 #include "base/hash.h"
 #include "base/sizes.h"
 #include "fuzz.h"
-#include "tokenizer/fields.h"
+#include "tokenizer/json.h"
 
 enum { MAX_LAYERS = 4, MAX_FILE_BYTES = 1 << 18, MAX_TOKENS = 512, MAX_WIDTH = 128, MAX_HEADS = 4 };
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "fuzz.h"
-#include "tokenizer/fields.h"
+#include "tokenizer/json.h"
 #include "writehead/chat.h"
 
 static const char constants[] = "{\"bos_token\": \"<s>\", \"eos_token\": \"</s>\"}";

@@ -25,41 +25,41 @@ static void decode(const wh_tokenizer *tokenizer, const int32_t *ids, size_t cou
     wh_decoder_destroy(decoder);
 }
 
-static void encode(const wh_tokenizer *tokenizer, wh_passage passage) {
+static void encode(const wh_tokenizer *tokenizer, wh_marked_text marked) {
     int32_t *ids;
     size_t count;
-    if (!ACCEPTS(wh_tokenizer_encode_passage(tokenizer, passage, !passage.quoted, &ids, &count)))
+    if (!ACCEPTS(wh_tokenizer_encode_marked(tokenizer, marked, !marked.untrusted, &ids, &count)))
         return;
     decode(tokenizer, ids, count);
     /* The second time, the tokenizer remembers which words are whole tokens. */
     int32_t *again;
     size_t count_again;
-    CHECK(wh_tokenizer_encode_passage(tokenizer, passage, !passage.quoted, &again, &count_again) ==
+    CHECK(wh_tokenizer_encode_marked(tokenizer, marked, !marked.untrusted, &again, &count_again) ==
           WH_OK);
     CHECK(count == count_again && memcmp(ids, again, count * sizeof *ids) == 0);
     free(again);
     free(ids);
 }
 
-/* As it is, and then with its second half quoted, which may start inside a character. */
+/* As it is, and then with its second half untrusted, which may start inside a character. */
 static void encode_both_ways(const wh_tokenizer *tokenizer, wh_span text) {
     char *exact = malloc(text.length);
-    bool *quoted = malloc(text.length);
-    CHECK(exact && quoted);
+    bool *untrusted = malloc(text.length);
+    CHECK(exact && untrusted);
     text.data = memcpy(exact, text.data, text.length);
-    for (size_t i = 0; i < text.length; i++) quoted[i] = 2 * i >= text.length;
-    encode(tokenizer, (wh_passage){text});
-    encode(tokenizer, (wh_passage){text, quoted});
-    encode(tokenizer, (wh_passage){wh_span_slice(text, 0, text.length / 2)});
+    for (size_t i = 0; i < text.length; i++) untrusted[i] = 2 * i >= text.length;
+    encode(tokenizer, (wh_marked_text){text});
+    encode(tokenizer, (wh_marked_text){text, untrusted});
+    encode(tokenizer, (wh_marked_text){wh_span_slice(text, 0, text.length / 2)});
     free(exact);
-    free(quoted);
+    free(untrusted);
 }
 
 /* Our reader of vocabularies must agree with jansson, which takes no NUL in a key. */
 static void compare_readers(wh_span bytes) {
-    wh_source source;
+    wh_tokenizer_json source;
     json_t *whole = NULL;
-    wh_status ours = wh_source_read("tokenizer.json", &source);
+    wh_status ours = wh_tokenizer_json_read("tokenizer.json", &source);
     wh_status theirs = wh_json_read_file("tokenizer.json", &whole);
     CHECK(ours == theirs || memmem(bytes.data, bytes.length, "\\u0000", 6));
     json_t *vocab = json_object_get(json_object_get(whole, "model"), "vocab"), *id;
@@ -72,7 +72,7 @@ static void compare_readers(wh_span bytes) {
         }
     }
     wh_vocabulary_free(&vocabulary);
-    if (ours == WH_OK) wh_source_free(&source);
+    if (ours == WH_OK) wh_tokenizer_json_free(&source);
     json_decref(whole);
 }
 

@@ -6,7 +6,7 @@
 #include "base/sizes.h"
 #include "fuzz.h"
 #include "libfuzzer.h"
-#include "tokenizer/fields.h"
+#include "tokenizer/json.h"
 
 enum { MAX_STRING = 2048, MAX_REPEATS = 300 };
 

@@ -3,10 +3,8 @@
  * that are still missing. A token that is listed again keeps its id, and takes the new flags. */
 #include <stdlib.h>
 
-#include "base/memory.h"
-#include "base/sizes.h"
-#include "model/tokenizer_config.h"
-#include "tokenizer/source.h"
+#include "tokenizer/config.h"
+#include "tokenizer/json.h"
 
 typedef struct merger {
     const wh_tokenizer_config *config;
@@ -14,22 +12,13 @@ typedef struct merger {
     bool takes_defaults;
     /* Sets of tokens, as objects whose keys are the contents. */
     json_t *listed, *named, *extra;
-    wh_list numbered; /* of numbered_token */
+    wh_list by_id; /* of json_t *, owned: the token that has each id, or NULL */
 } merger;
-
-typedef struct numbered_token {
-    int32_t id;
-    size_t arrival;
-    json_t *token; /* owned */
-} numbered_token;
-
-static wh_status check_memory(int failed) {
-    return failed ? WH_FAIL(WH_NO_MEMORY, "out of memory for the added tokens") : WH_OK;
-}
 
 static wh_status include(json_t *set, const json_t *token) {
     wh_span text = wh_field_span(wh_token_content(token));
-    return check_memory(text.data && json_object_setn(set, text.data, text.length, json_true()));
+    return wh_check_json_memory(text.data &&
+                                json_object_setn(set, text.data, text.length, json_true()));
 }
 
 static bool holds(const json_t *set, const json_t *token) {
@@ -50,17 +39,18 @@ static wh_status append(merger *m, const json_t *token) {
         json_pack("{sO sb sb sb sb sb}", "content", wh_token_content(token), "single_word",
                   flag(token, "single_word"), "lstrip", flag(token, "lstrip"), "rstrip",
                   flag(token, "rstrip"), "normalized", normalized, "special", special);
-    return check_memory(json_array_append_new(m->list, entry));
+    return wh_check_json_memory(json_array_append_new(m->list, entry));
 }
 
 /* ---- Numbered tokens ---- */
 
-/* Takes the token, where NULL stands for a lack of memory. */
+/* Takes the token, where NULL stands for a lack of memory. It replaces any other with this id. */
 static wh_status number(merger *m, int32_t id, json_t *token) {
-    numbered_token item = {id, m->numbered.bytes, token};
-    WH_TRY(check_memory(!token));
-    wh_status status = wh_list_append(&m->numbered, &item, sizeof item);
-    if (status != WH_OK) json_decref(token);
+    wh_status status =
+        token ? wh_list_pad(&m->by_id, (id + 1) * sizeof(json_t *)) : wh_check_json_memory(true);
+    json_t **tokens = m->by_id.data;
+    json_decref(status == WH_OK ? tokens[id] : token);
+    if (status == WH_OK) tokens[id] = token;
     return status;
 }
 
@@ -94,25 +84,9 @@ static wh_status read_older_files(merger *m) {
     }
     for (size_t i = 0; i < json_array_size(m->list); i++) {
         json_t *token = json_array_get(m->list, i);
-        WH_TRY(number(m, wh_id_from_json(json_object_get(token, "id")), json_incref(token)));
+        int32_t id = wh_id_from_json(json_object_get(token, "id"));
+        if (id != WH_NO_ID) WH_TRY(number(m, id, json_incref(token)));
     }
-    return WH_OK;
-}
-
-static int compare_numbered(const void *first, const void *second) {
-    const numbered_token *a = first, *b = second;
-    if (a->id != b->id) return a->id < b->id ? -1 : 1;
-    return (a->arrival > b->arrival) - (a->arrival < b->arrival);
-}
-
-static wh_status append_numbered(merger *m) {
-    bool has_decoder = wh_config_get(&m->config->file, "added_tokens_decoder") != NULL;
-    WH_TRY(has_decoder ? read_decoder(m) : read_older_files(m));
-    numbered_token *items = m->numbered.data;
-    size_t count = m->numbered.bytes / sizeof *items;
-    if (count) qsort(items, count, sizeof *items, compare_numbered);
-    for (size_t i = 0; i < count; i++)
-        if (i + 1 == count || items[i + 1].id != items[i].id) WH_TRY(append(m, items[i].token));
     return WH_OK;
 }
 
@@ -130,7 +104,7 @@ static wh_status mark_control_tokens(merger *m) {
     }
     json_array_foreach(m->list, i, token) {
         if (status == WH_OK && json_is_object(token) && holds(set, token))
-            status = check_memory(json_object_set(token, "control", json_true()));
+            status = wh_check_json_memory(json_object_set(token, "control", json_true()));
     }
     json_decref(set);
     return status;
@@ -143,7 +117,9 @@ static wh_status merge(merger *m) {
     json_t *token;
     json_object_foreach(c->named, name, token) WH_TRY(include(m->named, token));
     json_array_foreach(c->extra, i, token) WH_TRY(include(m->extra, token));
-    WH_TRY(append_numbered(m));
+    WH_TRY(wh_config_get(&c->file, "added_tokens_decoder") ? read_decoder(m) : read_older_files(m));
+    for (i = 0; i < m->by_id.bytes / sizeof(json_t *); i++)
+        if ((token = ((json_t **)m->by_id.data)[i])) WH_TRY(append(m, token));
     json_array_foreach(m->list, i, token) WH_TRY(include(m->listed, token));
     json_object_foreach(c->named, name, token) {
         if (!holds(m->listed, token)) WH_TRY(append(m, token));
@@ -154,18 +130,18 @@ static wh_status merge(merger *m) {
     return mark_control_tokens(m);
 }
 
-wh_status wh_amend_added_tokens(const wh_tokenizer_config *config, json_t *settings) {
+wh_status wh_amend_added_tokens(const wh_tokenizer_config *config, bool defaults,
+                                json_t *settings) {
     static const char key[] = "added_tokens";
     if (!wh_field_is_set(json_object_get(settings, key)))
-        WH_TRY(check_memory(json_object_set_new(settings, key, json_array())));
+        WH_TRY(wh_check_json_memory(json_object_set_new(settings, key, json_array())));
     json_t *list = json_object_get(settings, key);
     if (!json_is_array(list)) return WH_OK; /* the tokenizer refuses it */
-    merger m = {config,        list,          wh_tokenizer_class_fits(config->class, settings),
-                json_object(), json_object(), json_object()};
+    merger m = {config, list, defaults, json_object(), json_object(), json_object()};
     wh_status status = merge(&m);
-    const numbered_token *items = m.numbered.data;
-    for (size_t i = 0; i < m.numbered.bytes / sizeof *items; i++) json_decref(items[i].token);
-    free(m.numbered.data);
+    json_t **tokens = m.by_id.data;
+    for (size_t i = 0; i < m.by_id.bytes / sizeof(json_t *); i++) json_decref(tokens[i]);
+    free(tokens);
     json_decref(m.listed);
     json_decref(m.named);
     json_decref(m.extra);

@@ -1,11 +1,9 @@
-/* Rewrites a pattern one element at a time. Plain syntax errors are left for PCRE2 to find. */
-#include "tokenizer/dialect.h"
-
+/* Translates the regular expressions of tokenizer.json from Oniguruma's syntax to PCRE2's, one
+ * element at a time. Plain syntax errors are left for PCRE2 to find. */
 #include <stdio.h>
-#include <string.h>
 
 #include "base/sizes.h"
-#include "tokenizer/text.h"
+#include "tokenizer/regex.h"
 #include "tokenizer/unicode.h"
 
 #define DIGITS "0123456789"
@@ -172,7 +170,7 @@ static wh_status translate_element(translator *t) {
     }
 }
 
-wh_status wh_dialect_translate(const char *pattern, wh_list *translation) {
+wh_status wh_regex_translate(const char *pattern, wh_list *translation) {
     translator t = {.rest = pattern, .out = translation};
     WH_TRY(wh_list_reserve(translation, strlen(pattern)));
     while (*t.rest) WH_TRY(translate_element(&t));

@@ -1,17 +1,15 @@
-/* Walks the file's object and its model. Plain strings and ids are read here, and jansson gets
- * every other value. Any fault in the syntax is left for jansson to describe. */
-#include "tokenizer/source.h"
-
+/* Reads a tokenizer.json: walks its object and its model. Plain strings and ids are read here, and
+ * jansson gets every other value. Any fault in the syntax is left for jansson to describe. */
 #include <stdlib.h>
 
 #include "checkpoint/files.h"
 #include "checkpoint/json_file.h"
-#include "tokenizer/text.h"
+#include "tokenizer/json.h"
 
 /* The first failure sticks, and skips the rest of the file. */
 typedef struct reader {
     const char *at, *end;
-    wh_source *source;
+    wh_tokenizer_json *source;
     bool failed;
 } reader;
 
@@ -95,7 +93,7 @@ static int32_t take_id(reader *r) {
 /* ---- The tokenizer ---- */
 
 static json_t *take_vocab(reader *r) {
-    wh_source *s = r->source;
+    wh_tokenizer_json *s = r->source;
     s->tokens.bytes = 0;
     for (size_t i = 0; has_item(r, i, '}'); i++) {
         wh_listed_token token = {.start = s->texts.bytes};
@@ -121,7 +119,7 @@ static void take_pair(reader *r, wh_listed_merge *merge) {
 static void take_line(reader *r, wh_listed_merge *merge) {
     wh_list *texts = &r->source->texts;
     if (!take_text(r) || r->failed) return;
-    wh_span line = wh_source_text(r->source, merge->start, texts->bytes);
+    wh_span line = wh_listed_text(r->source, merge->start, texts->bytes);
     char *space = memchr(line.data, ' ', line.length);
     if (wh_span_starts_with(line, (wh_span){"#version", 8})) {
         merge->form = WH_MERGE_HEADER;
@@ -133,7 +131,7 @@ static void take_line(reader *r, wh_listed_merge *merge) {
 }
 
 static json_t *take_merges(reader *r) {
-    wh_source *s = r->source;
+    wh_tokenizer_json *s = r->source;
     s->merges.bytes = 0;
     for (size_t i = 0; has_item(r, i, ']'); i++) {
         wh_listed_merge merge = {.start = s->texts.bytes, .form = WH_MERGE_UNREADABLE};
@@ -164,7 +162,7 @@ static json_t *take_object(reader *r, bool is_model) {
     return object;
 }
 
-static bool take_file(const wh_mapped_file *file, wh_source *source) {
+static bool take_file(const wh_mapped_file *file, wh_tokenizer_json *source) {
     reader r = {file->data, file->data + file->bytes, source};
     r.at += wh_byte_order_mark_length(file->data, file->bytes);
     require(&r, file->bytes <= (size_t)WH_MAX_JSON_MIB << 20 &&
@@ -174,21 +172,21 @@ static bool take_file(const wh_mapped_file *file, wh_source *source) {
     return !peek(&r) && r.at == r.end && !r.failed;
 }
 
-wh_status wh_source_read(const char *path, wh_source *source) {
+wh_status wh_tokenizer_json_read(const char *path, wh_tokenizer_json *source) {
     wh_mapped_file file;
     WH_TRY(wh_file_map(path, &file));
-    *source = (wh_source){0};
+    *source = (wh_tokenizer_json){0};
     bool taken = take_file(&file, source);
     wh_file_unmap(&file);
     if (taken) return WH_OK;
-    wh_source_free(source);
+    wh_tokenizer_json_free(source);
     json_t *whole;
     WH_TRY(wh_json_read_file(path, &whole));
     json_decref(whole);
     return WH_FAIL(WH_NO_MEMORY, "out of memory for %s", path);
 }
 
-void wh_source_free(wh_source *source) {
+void wh_tokenizer_json_free(wh_tokenizer_json *source) {
     json_decref(source->settings);
     free(source->tokens.data);
     free(source->merges.data);
