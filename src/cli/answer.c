@@ -13,14 +13,10 @@
 
 /* ---- Options ---- */
 
-enum { UNSET = -1 };
-
-answer_options answer_defaults(int max_tokens) {
-    return (answer_options){sampling_unset(), .seed = UNSET, UNSET, max_tokens};
-}
-
-void answer_add_options(cli_syntax *syntax, answer_options *options) {
-    sampling_add_options(syntax, &options->given, SAMPLING_GREEDY);
+bool answer_parse(cli_syntax *syntax, answer_options *options, int argc, const char **argv,
+                  int *code) {
+    *options = (answer_options){sampling_unset(), .seed = -1, .max_tokens = -1};
+    sampling_add_options(syntax, &options->sampling, SAMPLING_GREEDY);
     const cli_option added[] = {
         {"seed", "N", "makes sampling repeatable (default: random)", .long_integer = &options->seed,
          .high = INT64_MAX},
@@ -30,52 +26,49 @@ void answer_add_options(cli_syntax *syntax, answer_options *options) {
         cli_json_option(&options->json),
     };
     cli_add_options(syntax, added, WH_COUNT(added));
-}
-
-int answer_resolve_options(answer_options *options, const char *command) {
+    if (!cli_parse(syntax, argc, argv, code)) return false;
     wh_request_desc stops = {.stop_strings = options->stops,
                              .stop_string_count = options->stop_count};
-    if (wh_check_stop_strings(&stops) != WH_OK)
-        return cli_usage_error(command, "--stop must be UTF-8 of 1 to %d bytes", WH_MAX_STOP_BYTES);
-    if (options->max_tokens == UNSET) options->max_tokens = options->default_max_tokens;
-    else options->default_max_tokens = 0;
-    sampling_override(&options->given, &options->sampling);
-    if (options->seed != UNSET) return CLI_OK;
+    if (wh_check_stop_strings(&stops) == WH_OK) return true;
+    *code = cli_usage_error(argv[0], "--stop must be UTF-8 of 1 to %d bytes", WH_MAX_STOP_BYTES);
+    return false;
+}
+
+wh_status answer_prepare(answer_options *options, const runner *r, int default_max_tokens) {
+    wh_request_desc *request = &options->request;
+    WH_TRY(sampling_describe(&options->sampling, r->model, SAMPLING_GREEDY, request));
+    if (options->max_tokens >= 0) request->max_tokens = options->max_tokens;
+    else if (!request->max_tokens || request->max_tokens > default_max_tokens)
+        request->max_tokens = default_max_tokens;
+    if (options->stop_count) {
+        request->stop_strings = options->stops;
+        request->stop_string_count = options->stop_count;
+    }
+    request->ignore_eos = options->ignore_eos;
+    request->logprobs = options->json;
+    if (options->seed >= 0) return WH_OK;
     uint32_t seed = 0;
-    if (options->sampling.temperature > 0 && getrandom(&seed, sizeof seed, 0) < 0)
-        return cli_finish(WH_FAIL(WH_IO, "cannot draw a seed: %s", strerror(errno)));
+    if (request->sampling.temperature > 0 && getrandom(&seed, sizeof seed, 0) < 0)
+        return WH_FAIL(WH_IO, "cannot draw a seed: %s", strerror(errno));
     options->seed = seed;
-    return CLI_OK;
-}
-
-wh_status answer_check_checkpoint(const runner *r, const answer_options *options) {
-    return sampling_describe(&options->given, r->model, SAMPLING_GREEDY, &(wh_request_desc){0});
-}
-
-void answer_mention_suggestions(const runner *r, const answer_options *options) {
-    sampling_mention_checkpoint(&options->given, r->model);
+    return WH_OK;
 }
 
 /* ---- Running ---- */
 
-typedef struct streams {
-    FILE *kept;  /* into the answer's text */
-    FILE *shown; /* NULL with --json */
-} streams;
-
-static wh_status show(FILE *stream, const char *text, size_t length) {
-    if (!stream || (fwrite(text, 1, length, stream) == length && fflush(stream) == 0)) return WH_OK;
+static wh_status show(const char *text, size_t length) {
+    if (fwrite(text, 1, length, stdout) == length && fflush(stdout) == 0) return WH_OK;
     return WH_FAIL(WH_IO, "cannot write the text: %s", strerror(errno));
 }
 
-static wh_status take_token(answer *a, streams to, const wh_event *event) {
+static wh_status take_token(answer *a, bool shown, const wh_event *event) {
     if (json_array_append_new(a->tokens, json_integer(event->token.id)) != 0 ||
         json_array_append_new(a->logprobs, json_real(event->token.logprob)) != 0)
         return WH_FAIL(WH_NO_MEMORY, "out of memory for the result");
     if (event->finish == WH_FINISH_STOP_ID || event->finish == WH_FINISH_STOP_STRING)
         a->finish_reason = "stop";
-    WH_TRY(show(to.kept, event->text, event->text_bytes));
-    return show(to.shown, event->text, event->text_bytes);
+    WH_TRY(wh_list_append(&a->text, event->text, event->text_bytes));
+    return shown ? show(event->text, event->text_bytes) : WH_OK;
 }
 
 /* The first token comes from the prefill's logits, so its step counts as prefill. */
@@ -87,39 +80,31 @@ static wh_status timed_step(answer *a, wh_engine *engine) {
     return WH_OK;
 }
 
-static wh_status step_to_end(answer *a, wh_engine *engine, streams to) {
+static wh_status step_to_end(answer *a, wh_engine *engine, bool shown) {
     while (!a->interrupted || !*a->interrupted) {
         WH_TRY(timed_step(a, engine));
         for (wh_event event; wh_engine_next_event(engine, &event);) {
             if (event.kind == WH_EVENT_END)
                 return event.status == WH_OK ? WH_OK : WH_FAIL(event.status, "%s", event.error);
-            WH_TRY(take_token(a, to, &event));
+            WH_TRY(take_token(a, shown, &event));
         }
     }
     a->finish_reason = "interrupted";
     return WH_OK;
 }
 
-static wh_status run(answer *a, const runner *r, const answer_options *options, streams to) {
-    wh_engine *engine = r->engine;
-    wh_request_desc desc = a->request, rules;
-    WH_TRY(sampling_describe(&options->given, r->model, SAMPLING_GREEDY, &rules));
-    int most = options->max_tokens, room = wh_engine_get_info(engine)->context - desc.prompt.count;
-    if (options->default_max_tokens && rules.max_tokens) most = (int)wh_min(most, rules.max_tokens);
-    desc.max_tokens = (int)wh_min(most, room);
+static wh_status run(answer *a, wh_engine *engine, const answer_options *options) {
+    wh_request_desc desc = options->request;
+    int room = wh_engine_get_info(engine)->context - a->prompt.count;
+    a->finish_reason = room < desc.max_tokens ? "context" : "length";
+    desc.prompt = a->prompt;
+    desc.max_tokens = (int)wh_min(desc.max_tokens, room);
     desc.prompt_only = desc.max_tokens == 0;
-    desc.sampling = rules.sampling;
     desc.sampling.seed = (uint64_t)options->seed;
-    desc.ignore_eos = options->ignore_eos;
-    if (options->ignore_eos) desc.stop_id_count = 0;
-    desc.stop_strings = options->stop_count ? options->stops : rules.stop_strings;
-    desc.stop_string_count = options->stop_count ? options->stop_count : rules.stop_string_count;
-    desc.logprobs = options->json;
-    a->finish_reason = room < most ? "context" : "length";
 
     wh_request *request;
     WH_TRY(wh_engine_submit(engine, &desc, &request));
-    wh_status status = step_to_end(a, engine, to);
+    wh_status status = step_to_end(a, engine, !options->json);
     a->reused_tokens = wh_request_get_usage(request).cached_tokens;
     wh_request_release(request);
     return status;
@@ -127,15 +112,15 @@ static wh_status run(answer *a, const runner *r, const answer_options *options, 
 
 static wh_status print_json(const answer *a, const runner *r, const answer_options *options) {
     json_t *prompt = json_array();
-    for (int i = 0; i < a->request.prompt.count; i++)
-        json_array_append_new(prompt, json_integer(a->request.prompt.tokens[i]));
+    for (int i = 0; i < a->prompt.count; i++)
+        json_array_append_new(prompt, json_integer(a->prompt.tokens[i]));
     /* clang-format off */
     return cli_print_json(json_pack("{so si sO sO ss% ss sI ss ss sI sI sf sf}",
         "prompt_tokens", prompt,
         "reused_tokens", a->reused_tokens,
         "tokens", a->tokens,
         "logprobs", a->logprobs,
-        "text", a->text, a->text_bytes,
+        "text", (char *)a->text.data, a->text.bytes,
         "finish_reason", a->finish_reason,
         "seed", (json_int_t)options->seed,
         "weights", wh_type_name(r->info->weight_type),
@@ -150,17 +135,14 @@ static wh_status print_json(const answer *a, const runner *r, const answer_optio
 wh_status answer_print(answer *a, const runner *r, const answer_options *options) {
     a->tokens = json_array();
     a->logprobs = json_array();
-    streams to = {open_memstream(&a->text, &a->text_bytes), options->json ? NULL : stdout};
-    wh_status status = a->tokens && a->logprobs && to.kept
-                           ? run(a, r, options, to)
-                           : WH_FAIL(WH_NO_MEMORY, "out of memory for the result");
-    if (to.kept) fclose(to.kept);
-    WH_TRY(status);
-    return options->json ? print_json(a, r, options) : show(stdout, "\n", 1);
+    if (!a->tokens || !a->logprobs) return WH_FAIL(WH_NO_MEMORY, "out of memory for the result");
+    WH_TRY(wh_list_reserve(&a->text, 1)); /* so that an empty text is not NULL */
+    WH_TRY(run(a, r->engine, options));
+    return options->json ? print_json(a, r, options) : show("\n", 1);
 }
 
 void answer_close(answer *a) {
-    free(a->text);
+    free(a->text.data);
     json_decref(a->tokens);
     json_decref(a->logprobs);
 }

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/sizes.h"
+#include "checkpoint/files.h"
 #include "cli/answer.h"
 #include "cli/conversation.h"
 #include "cli/editor.h"
@@ -20,14 +21,15 @@ static const char help[] = "Enter          sends the message; after a \\, it sta
                            "/exit, Ctrl-D  ends the chat\n"
                            "/help          shows this\n";
 
-typedef struct session {
+typedef struct chat_state {
     runner runner;
     conversation conversation;
     answer_options options;
     editor *editor; /* if a person types the input, and so can recover from a refused message */
-    bool has_read;  /* the input is past its first message */
+    wh_list message;
+    bool has_read; /* the input is past its first message */
     bool done;
-} session;
+} chat_state;
 
 /* ---- Ctrl-C ---- */
 
@@ -53,21 +55,21 @@ static int next_byte(void) {
 }
 
 /* Copies a line, without its ending. A backslash at its end joins the next line to it. */
-static wh_status copy_piped_message(FILE *to) {
+static wh_status copy_piped_message(wh_list *to) {
     int held = EOF; /* a byte whose meaning depends on the next */
     for (size_t bytes = 0; bytes <= MAX_MESSAGE_BYTES; bytes++) {
         int byte = next_byte();
         if (byte == '\0')
             return WH_FAIL(WH_CORRUPT, "the input holds a NUL byte; it must be UTF-8");
         bool joined = byte == '\n' && held == '\\';
-        if (held != EOF && !joined) putc(held, to);
+        if (held != EOF && !joined) WH_TRY(wh_list_append(to, &(char){held}, 1));
         if (byte == EOF || (byte == '\n' && !joined)) return WH_OK;
         held = byte;
     }
     return WH_FAIL(WH_INVALID, "a message is over the limit of %d MiB", MAX_MESSAGE_MIB);
 }
 
-static wh_status read_piped(session *s, FILE *to) {
+static wh_status read_piped(chat_state *s, wh_list *to) {
     on_interrupt(SIG_DFL, 0);
     WH_TRY(copy_piped_message(to));
     s->done = feof(stdin);
@@ -76,24 +78,20 @@ static wh_status read_piped(session *s, FILE *to) {
 }
 
 /* Ctrl-C leaves the message empty. */
-static wh_status read_typed(session *s, FILE *to) {
+static wh_status read_typed(chat_state *s, wh_list *to) {
     on_interrupt(note_interrupt, 0);
     wh_status status = editor_read(s->editor, to, &s->done);
     if (interrupted) fputs("(Ctrl-D ends the chat)\n", stderr);
     return status;
 }
 
-/* The caller frees *text, even after a failure. */
-static wh_status read_message(session *s, char **text) {
-    size_t length;
-    FILE *memory = open_memstream(text, &length);
-    if (!memory) return WH_FAIL(WH_NO_MEMORY, "out of memory for a message");
-    wh_status status = s->editor ? read_typed(s, memory) : read_piped(s, memory);
-    if (fclose(memory) != 0) status = WH_FAIL(WH_NO_MEMORY, "out of memory for a message");
-    WH_TRY(status);
-
-    if (!s->has_read && strncmp(*text, "\xEF\xBB\xBF", 3) == 0)
-        memmove(*text, *text + 3, length - 2);
+/* *text lasts until the next call. The input's first message loses its byte order mark. */
+static wh_status read_message(chat_state *s, const char **text) {
+    wh_list *to = &s->message;
+    to->bytes = 0;
+    WH_TRY(s->editor ? read_typed(s, to) : read_piped(s, to));
+    WH_TRY(wh_list_append(to, "", 1));
+    *text = (char *)to->data + (s->has_read ? 0 : wh_byte_order_mark_length(to->data, to->bytes));
     s->has_read = true;
     return WH_OK;
 }
@@ -102,10 +100,10 @@ static wh_status read_message(session *s, char **text) {
 
 /* Encodes the conversation, without as many of its first turns as keep an answer from fitting.
  * Whatever follows a dropped turn has to be computed again, so half of them go at a time. */
-static wh_status encode_what_fits(session *s) {
+static wh_status encode_what_fits(chat_state *s) {
     conversation *c = &s->conversation;
     size_t context = wh_engine_get_info(s->runner.engine)->context;
-    size_t answer_room = wh_min(s->options.max_tokens, (int64_t)context / 4);
+    size_t answer_room = wh_min(s->options.request.max_tokens, (int64_t)context / 4);
     size_t earlier = c->count / 2, kept = earlier;
     for (;; kept /= 2) {
         WH_TRY(conversation_encode(c, 2 * (earlier - kept)));
@@ -131,21 +129,22 @@ static void explain_ending(const answer *a) {
 }
 
 /* An answer that was cut off stays in the conversation, as far as it got. */
-static wh_status reply(session *s) {
+static wh_status reply(chat_state *s) {
     conversation *c = &s->conversation;
     WH_TRY(encode_what_fits(s));
-    answer a = {conversation_request(c), &interrupted};
+    answer a = {{c->ids, (int)c->id_count}, &interrupted};
     wh_status status = answer_print(&a, &s->runner, &s->options);
     if (status == WH_OK) explain_ending(&a);
     if (status == WH_OK && json_array_size(a.tokens))
-        status = conversation_add(c, a.text, a.text_bytes);
+        status = conversation_add(c, a.text.data, a.text.bytes);
     answer_close(&a);
     /* With one seed, every answer would draw the same random numbers. */
-    if (s->options.sampling.temperature > 0) s->options.seed = s->options.seed % INT64_MAX + 1;
+    if (s->options.request.sampling.temperature > 0)
+        s->options.seed = s->options.seed % INT64_MAX + 1;
     return status;
 }
 
-static wh_status take_turn(session *s, const char *text) {
+static wh_status take_turn(chat_state *s, const char *text) {
     conversation *c = &s->conversation;
     on_interrupt(note_interrupt, SA_RESTART);
     WH_TRY(conversation_add(c, text, strlen(text)));
@@ -164,7 +163,7 @@ static bool is_only(const char *text, const char *word) {
     return !text[strspn(text, blanks)];
 }
 
-static wh_status obey(session *s, const char *text) {
+static wh_status handle_message(chat_state *s, const char *text) {
     if (is_only(text, "/exit")) s->done = true;
     else if (is_only(text, "/clear"))
         conversation_remove(&s->conversation, 0, s->conversation.count);
@@ -173,36 +172,38 @@ static wh_status obey(session *s, const char *text) {
     return WH_OK;
 }
 
-static wh_status converse(session *s) {
+static wh_status converse(chat_state *s) {
     while (!s->done) {
-        char *text = NULL;
+        const char *text;
         wh_status status = read_message(s, &text);
-        if (status == WH_OK) status = obey(s, text);
-        free(text);
+        if (status == WH_OK) status = handle_message(s, text);
         if (status == WH_INVALID && s->editor) fprintf(stderr, "writehead: %s\n", wh_last_error());
         else WH_TRY(status);
     }
     return WH_OK;
 }
 
-static wh_status chat(session *s, const runner_options *model, const conversation_options *talk) {
+static wh_status chat(chat_state *s, const runner_options *model,
+                      const conversation_options *prompting) {
     /* First, so that a paste is whole even if it comes while the model loads. */
     if (isatty(STDIN_FILENO)) WH_TRY(editor_open(&interrupted, MAX_MESSAGE_BYTES, &s->editor));
     WH_TRY(runner_open(&s->runner, model));
-    WH_TRY(conversation_open(&s->conversation, &s->runner, talk));
-    WH_TRY(answer_check_checkpoint(&s->runner, &s->options));
+    WH_TRY(conversation_open(&s->conversation, &s->runner, prompting));
+    WH_TRY(answer_prepare(&s->options, &s->runner, 1024));
+    s->options.request.chat_reply = true;
     WH_TRY(runner_start_engine(&s->runner));
-    answer_mention_suggestions(&s->runner, &s->options);
-    if (s->options.sampling.temperature > 0) fprintf(stderr, "seed %" PRId64 "\n", s->options.seed);
+    sampling_mention_checkpoint(&s->options.sampling, s->runner.model);
+    if (s->options.request.sampling.temperature > 0)
+        fprintf(stderr, "seed %" PRId64 "\n", s->options.seed);
     if (s->editor)
         fputs("Ctrl-C stops an answer, Ctrl-D ends the chat, and /help tells more.\n", stderr);
     return converse(s);
 }
 
 int cli_chat(int argc, const char **argv) {
-    session s = {.options = answer_defaults(1024)};
+    chat_state s = {0};
     runner_options model = {.max_running = 1};
-    conversation_options talk = {0};
+    conversation_options prompting = {0};
     cli_syntax syntax = {
         .about =
             "Chats with an instruction-tuned model. Each line of standard input is a message,\n"
@@ -211,8 +212,8 @@ int cli_chat(int argc, const char **argv) {
         .operands = {{"MODEL", &model.model}},
         .options =
             {
-                conversation_system_option(&talk),
-                conversation_template_option(&talk),
+                conversation_system_option(&prompting),
+                conversation_template_option(&prompting),
                 runner_context_option(&model),
                 runner_kv_memory_option(&model),
                 runner_weights_option(&model),
@@ -223,14 +224,12 @@ int cli_chat(int argc, const char **argv) {
                  .integer = &s.options.max_tokens, .low = 1, .high = INT32_MAX},
             },
     };
-    answer_add_options(&syntax, &s.options);
     int code;
-    if (!cli_parse(&syntax, argc, argv, &code)) return code;
-    code = answer_resolve_options(&s.options, argv[0]);
-    if (code != CLI_OK) return code;
+    if (!answer_parse(&syntax, &s.options, argc, argv, &code)) return code;
 
-    wh_status status = chat(&s, &model, &talk);
+    wh_status status = chat(&s, &model, &prompting);
     editor_close(s.editor);
+    free(s.message.data);
     conversation_close(&s.conversation);
     runner_close(&s.runner);
     return cli_finish(status);

@@ -57,13 +57,13 @@ void conversation_remove(conversation *c, size_t begin, size_t end) {
 
 /* ---- Encoding ---- */
 
-typedef struct prompt {
+typedef struct id_list {
     int32_t *ids;
     size_t count;
-} prompt;
+} id_list;
 
-/* Of the system's message, the first `head` others, and those from begin to end - 1. */
-static wh_status encode(const conversation *c, size_t head, size_t begin, size_t end, prompt *p) {
+/* Encodes the system's message, the first `head` others, and those from begin to end - 1. */
+static wh_status encode(const conversation *c, size_t head, size_t begin, size_t end, id_list *p) {
     wh_message *messages = wh_calloc(1 + head + end - begin, sizeof *messages, "the conversation");
     if (!messages) return WH_NO_MEMORY;
     wh_chat chat = {messages};
@@ -75,18 +75,18 @@ static wh_status encode(const conversation *c, size_t head, size_t begin, size_t
     return status;
 }
 
-static size_t common_start(prompt a, prompt b) {
+static size_t common_start(id_list a, id_list b) {
     size_t count = 0;
     while (count < a.count && count < b.count && a.ids[count] == b.ids[count]) count++;
     return count;
 }
 
-/* `before` and `after` are the prompts of an excerpt, without and with the new messages. If
- * `before` is the latest prompt but for one gap, and `after` differs from it only past that gap,
- * this makes the same change to the latest prompt. */
-static bool splice(conversation *c, prompt before, prompt after) {
+/* An excerpt is the conversation without its middle messages. `before` is its prompt without the
+ * new messages, and `after` with them. If c->ids is `before` with one run of ids inserted, and the
+ * new messages change nothing ahead of that run, c->ids becomes `after` with the same run. */
+static bool splice(conversation *c, id_list before, id_list after) {
     if (before.count > c->id_count) return false;
-    size_t gap = common_start(before, (prompt){c->ids, c->id_count});
+    size_t gap = common_start(before, (id_list){c->ids, c->id_count});
     size_t gap_length = c->id_count - before.count, unchanged = common_start(before, after);
     if (unchanged < gap || !after.count) return false;
     for (size_t i = gap; i < before.count; i++)
@@ -109,7 +109,7 @@ static bool encode_new_messages(conversation *c) {
     double turns = SPARE_TURNS + c->chat_template->parse.largest_number;
     if (16 * turns > (double)c->encoded) return false; /* it would save too little */
     size_t kept = 2 * (size_t)turns, begin = c->encoded / 2 * 2 - kept;
-    prompt before = {0}, after = {0};
+    id_list before = {0}, after = {0};
     bool done = encode(c, kept, begin, c->encoded, &before) == WH_OK &&
                 encode(c, kept, begin, c->count, &after) == WH_OK && splice(c, before, after);
     free(before.ids);
@@ -119,7 +119,7 @@ static bool encode_new_messages(conversation *c) {
 
 wh_status conversation_encode(conversation *c, size_t first) {
     if (first || !encode_new_messages(c)) {
-        prompt whole;
+        id_list whole;
         WH_TRY(encode(c, 0, first, c->count, &whole));
         free(c->ids);
         c->ids = whole.ids;
@@ -127,8 +127,4 @@ wh_status conversation_encode(conversation *c, size_t first) {
     }
     c->encoded = first ? 0 : c->count;
     return WH_OK;
-}
-
-wh_request_desc conversation_request(const conversation *c) {
-    return (wh_request_desc){.prompt = {c->ids, (int)c->id_count}, .chat_reply = true};
 }

@@ -39,7 +39,4 @@ void conversation_remove(conversation *c, size_t begin, size_t end);
  * has only grown since the last call, the template's work does not grow with it. */
 wh_status conversation_encode(conversation *c, size_t first);
 
-/* A request for the reply to `ids`, which must not outnumber an int. It points into c. */
-wh_request_desc conversation_request(const conversation *c);
-
 #endif

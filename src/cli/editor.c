@@ -13,9 +13,6 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "cli/keyboard.h"
-#include "cli/terminal.h"
-#include "tokenizer/text.h"
 
 enum {
     HISTORY_ENTRIES = 1000,
@@ -58,16 +55,20 @@ static const wchar_t *enter(editor *e) {
     return insert(e, L"\n");
 }
 
-/* Before the history replaces a line that libedit could not bring back, the line joins it. */
+/* libedit would cut a long unsent line short while it shows an older one, so that line is moved
+ * into the history first. */
 static void keep_long_draft(editor *e) {
     const LineInfoW *line = el_wline(e->line);
     size_t length = length_of(line);
     if (length < DRAFT_CHARACTERS) return;
-    el_cursor(e->line, (int)(line->lastchar - line->cursor));
-    *(wchar_t *)line->lastchar = L'\0';
+    wchar_t *copy = wh_calloc(length + 1, sizeof *copy, "a message");
+    if (!copy) return;
+    wmemcpy(copy, line->buffer, length);
     HistEventW shown;
-    if (history_w(e->history, &shown, H_CURR) != 0 || wcsncmp(shown.str, line->buffer, length) != 0)
-        history_w(e->history, &shown, H_ENTER, line->buffer);
+    if (history_w(e->history, &shown, H_CURR) != 0 || wcsncmp(shown.str, copy, length) != 0)
+        history_w(e->history, &shown, H_ENTER, copy);
+    free(copy);
+    el_cursor(e->line, (int)(line->lastchar - line->cursor));
     el_wdeletestr(e->line, (int)length);
 }
 
@@ -176,7 +177,7 @@ void editor_close(editor *e) {
 
 /* ---- Reading ---- */
 
-wh_status editor_read(editor *e, FILE *to, bool *ended) {
+wh_status editor_read(editor *e, wh_list *to, bool *ended) {
     keyboard *k = &e->keyboard;
     k->status = WH_OK;
     e->is_searching = false;
@@ -191,7 +192,7 @@ wh_status editor_read(editor *e, FILE *to, bool *ended) {
     if (line[1]) history_w(e->history, &(HistEventW){0}, H_ENTER, line);
     for (; line[1]; line++) { /* all but the \n at its end */
         uint8_t bytes[WH_UTF8_MAX];
-        fwrite(bytes, 1, utf8proc_encode_char(*line, bytes), to);
+        WH_TRY(wh_list_append(to, bytes, utf8proc_encode_char(*line, bytes)));
     }
     return WH_OK;
 }

@@ -10,21 +10,21 @@
 #include "cli/answer.h"
 #include "cli/conversation.h"
 
-typedef struct options {
+typedef struct generate_options {
     runner_options runner;
     answer_options answer;
     const char *prompt, *prompt_file, *snapshot;
     bool chat;
     conversation_options conversation;
-} options;
+} generate_options;
 
-typedef struct generation {
+typedef struct generate_state {
     runner runner;
     char *file_text;
     int32_t *ids;
     conversation conversation; /* with --chat, which holds the ids itself */
     answer answer;
-} generation;
+} generate_state;
 
 static wh_status check_length(const runner *r, size_t count) {
     if (count <= (size_t)r->info->context) return WH_OK;
@@ -32,29 +32,28 @@ static wh_status check_length(const runner *r, size_t count) {
                    r->info->context);
 }
 
-static wh_status encode_text(generation *g, const char *text, const char *source) {
+static wh_status encode_text(generate_state *g, const char *text, const char *source) {
     const runner *r = &g->runner;
     size_t count;
     WH_TRY(runner_encode(r, text, source, &g->ids, &count));
     WH_TRY(check_length(r, count));
     if (count == 0 && r->info->start_id < 0)
         return WH_FAIL(WH_INVALID, "the prompt is empty, and the model has no bos_token_id");
-    g->answer.request.prompt =
-        count ? (wh_prompt){g->ids, (int)count} : (wh_prompt){&r->info->start_id, 1};
+    g->answer.prompt = count ? (wh_prompt){g->ids, (int)count} : (wh_prompt){&r->info->start_id, 1};
     return WH_OK;
 }
 
-static wh_status encode_chat(generation *g, const char *text, const options *o) {
+static wh_status encode_chat(generate_state *g, const char *text, const generate_options *o) {
     conversation *c = &g->conversation;
     WH_TRY(conversation_open(c, &g->runner, &o->conversation));
     WH_TRY(conversation_add(c, text, strlen(text)));
     WH_TRY(conversation_encode(c, 0));
     WH_TRY(check_length(&g->runner, c->id_count));
-    g->answer.request = conversation_request(c);
+    g->answer.prompt = (wh_prompt){c->ids, (int)c->id_count};
     return WH_OK;
 }
 
-static wh_status read_prompt(generation *g, const options *o) {
+static wh_status read_prompt(generate_state *g, const generate_options *o) {
     if (o->prompt_file) WH_TRY(text_file_read(o->prompt_file, &g->file_text));
     WH_TRY(runner_open(&g->runner, &o->runner));
     const char *text = o->prompt ? o->prompt : g->file_text;
@@ -78,13 +77,13 @@ static wh_status open_snapshot(wh_request_desc *request, const char *path) {
     return WH_FAIL(WH_INVALID, "the snapshot %s does not list its tokens; name another file", path);
 }
 
-static void print_summary(const runner *r, const answer *a, const options *o) {
+static void print_summary(const runner *r, const answer *a, const generate_options *o) {
     if (strcmp(a->finish_reason, "context") == 0)
         fprintf(stderr, "stopped at the end of the model's context of %d tokens\n",
                 r->info->context);
     if (o->snapshot)
         fprintf(stderr, "reused %d token%s, ", a->reused_tokens, cli_plural(a->reused_tokens));
-    int computed = a->request.prompt.count - a->reused_tokens;
+    int computed = a->prompt.count - a->reused_tokens;
     fprintf(stderr, "prefill %d token%s at %.1f/s, ", computed, cli_plural(computed),
             computed / a->prefill_seconds);
     size_t made = json_array_size(a->tokens);
@@ -93,37 +92,31 @@ static void print_summary(const runner *r, const answer *a, const options *o) {
     fprintf(stderr, ", cache %s (%s, %d query and %d KV heads)",
             cli_format_size((double)wh_engine_get_stats(r->engine).peak_live_bytes).text,
             cli_format_kv_types(r->options.kv).text, r->info->heads, r->info->kv_heads);
-    if (o->answer.sampling.temperature > 0) fprintf(stderr, ", seed %" PRId64, o->answer.seed);
+    if (o->answer.request.sampling.temperature > 0)
+        fprintf(stderr, ", seed %" PRId64, o->answer.seed);
     fputc('\n', stderr);
 }
 
 /* All that can be refused without the weights is refused before they are fetched. */
-static wh_status generate(generation *g, const options *o) {
+static wh_status generate(generate_state *g, generate_options *o) {
     runner *r = &g->runner;
     WH_TRY(read_prompt(g, o));
-    WH_TRY(answer_check_checkpoint(r, &o->answer));
-    if (o->snapshot) WH_TRY(open_snapshot(&g->answer.request, o->snapshot));
-    int64_t longest = (int64_t)g->answer.request.prompt.count + o->answer.max_tokens;
+    wh_request_desc *request = &o->answer.request;
+    WH_TRY(answer_prepare(&o->answer, r, 128));
+    request->chat_reply = o->chat;
+    if (o->snapshot) WH_TRY(open_snapshot(request, o->snapshot));
+    int64_t longest = (int64_t)g->answer.prompt.count + request->max_tokens;
     r->options.context = (int)wh_min(longest, r->info->context);
     r->options.max_running = 1;
-    r->options.snapshot = g->answer.request.snapshot;
+    r->options.snapshot = request->snapshot;
     WH_TRY(runner_start_engine(r));
-    answer_mention_suggestions(r, &o->answer);
+    sampling_mention_checkpoint(&o->answer.sampling, r->model);
     WH_TRY(answer_print(&g->answer, r, &o->answer));
     print_summary(r, &g->answer, o);
     return WH_OK;
 }
 
-static void close_generation(generation *g) {
-    wh_snapshot_destroy(g->answer.request.snapshot);
-    answer_close(&g->answer);
-    conversation_close(&g->conversation);
-    free(g->ids);
-    free(g->file_text);
-    runner_close(&g->runner);
-}
-
-static bool parse(options *o, int argc, const char **argv, int *code) {
+static bool parse(generate_options *o, int argc, const char **argv, int *code) {
     cli_syntax syntax = {
         .about =
             "Continues a prompt, taken as it is unless --chat is given. MODEL is a folder or a\n"
@@ -149,24 +142,26 @@ static bool parse(options *o, int argc, const char **argv, int *code) {
                  .integer = &o->answer.max_tokens, .high = INT32_MAX},
             },
     };
-    answer_add_options(&syntax, &o->answer);
-    return cli_parse(&syntax, argc, argv, code);
+    return answer_parse(&syntax, &o->answer, argc, argv, code);
 }
 
 int cli_generate(int argc, const char **argv) {
-    options o = {.answer = answer_defaults(128)};
+    generate_options o = {0};
     int code;
     if (!parse(&o, argc, argv, &code)) return code;
     if (!o.prompt == !o.prompt_file)
         return cli_usage_error(argv[0], "give either --prompt or --prompt-file");
     if (!o.chat && (o.conversation.system || o.conversation.template_path))
         return cli_usage_error(argv[0], "--system and --chat-template need --chat");
-    code = answer_resolve_options(&o.answer, argv[0]);
-    if (code != CLI_OK) return code;
     o.runner.identify = o.snapshot != NULL;
 
-    generation g = {0};
+    generate_state g = {0};
     wh_status status = generate(&g, &o);
-    close_generation(&g);
+    wh_snapshot_destroy(o.answer.request.snapshot);
+    answer_close(&g.answer);
+    conversation_close(&g.conversation);
+    free(g.ids);
+    free(g.file_text);
+    runner_close(&g.runner);
     return cli_finish(status);
 }

@@ -1,5 +1,5 @@
 /* Reads UTF-8, escape sequences and pastes from a terminal. */
-#include "cli/keyboard.h"
+#include "cli/editor.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "base/sizes.h"
-#include "tokenizer/text.h"
 
 enum { ESC = 0x1B, DEL = 0x7F, NO_BYTE = -1 };
 
@@ -76,12 +75,12 @@ void keyboard_flush(keyboard *k) {
 
 /* ---- Escape sequences ---- */
 
-typedef struct sequence {
+typedef struct escape {
     char text[16]; /* what follows the ESC, cut short if need be */
-} sequence;
+} escape;
 
 /* Takes the next byte of a sequence if it is printable ASCII, and otherwise gives 0. */
-static int extend(keyboard *k, sequence *s) {
+static int extend(keyboard *k, escape *s) {
     int byte = peek(k, SEQUENCE_GAP);
     if (byte < ' ' || byte >= DEL) return 0;
     size_t length = strlen(s->text);
@@ -90,8 +89,8 @@ static int extend(keyboard *k, sequence *s) {
 }
 
 /* The forms are ECMA-48's, but rxvt ends some keys with $, and Linux's F1 is ESC [ [ A. */
-static sequence take_sequence(keyboard *k) {
-    sequence s = {0};
+static escape take_sequence(keyboard *k) {
+    escape s = {0};
     take(k);
     int first = extend(k, &s), byte;
     if (first == '[' || first == 'O') {
@@ -107,7 +106,7 @@ static sequence take_sequence(keyboard *k) {
     return s;
 }
 
-static const wchar_t *editing_key(sequence s) {
+static const wchar_t *editing_key(escape s) {
     static const struct {
         const wchar_t *key;
         const char *sequences[6];
@@ -198,7 +197,7 @@ static key_kind finish_text(keyboard *k, key_kind kind) {
 }
 
 static key_kind take_escaped_key(keyboard *k) {
-    sequence s = take_sequence(k);
+    escape s = take_sequence(k);
     if (strcmp(s.text, "[200~") == 0) {
         take_bracketed_paste(k);
         return finish_text(k, KEY_TEXT);

@@ -30,14 +30,14 @@ void sampling_add_options(cli_syntax *syntax, sampling_options *options, samplin
     cli_add_options(syntax, added, WH_COUNT(added));
 }
 
-static bool asks_for_cut(const sampling_options *o) {
+/* Whether they narrow the choice of tokens, which implies sampling. */
+static bool asks_for_filter(const sampling_options *o) {
     return o->top_k > 0 || (o->top_p >= 0 && o->top_p < 1) || o->min_p > 0;
 }
 
-void sampling_override(const sampling_options *options, wh_sampling *sampling) {
-    const sampling_options *o = options;
+static void override(const sampling_options *o, wh_sampling *sampling) {
     if (o->temperature >= 0) sampling->temperature = o->temperature;
-    else if (sampling->temperature == 0 && asks_for_cut(o)) sampling->temperature = 1;
+    else if (sampling->temperature == 0 && asks_for_filter(o)) sampling->temperature = 1;
     if (o->top_k >= 0) sampling->top_k = o->top_k;
     if (o->top_p >= 0) sampling->top_p = o->top_p;
     if (o->top_p == 0) sampling->top_k = 1; /* the engine reads a top_p of 0 as 1 */
@@ -55,20 +55,20 @@ wh_status sampling_describe(const sampling_options *options, wh_model *model, sa
     if (status != WH_OK)
         return WH_FAIL(status, "%s; --" IGNORE_OPTION " runs the model without it",
                        wh_last_error());
-    sampling_override(options, &request->sampling);
+    override(options, &request->sampling);
     return WH_OK;
 }
 
 void sampling_mention_checkpoint(const sampling_options *options, const wh_model *model) {
-    if (options->ignore_checkpoint || options->temperature >= 0 || asks_for_cut(options)) return;
+    if (options->ignore_checkpoint || options->temperature >= 0 || asks_for_filter(options)) return;
     wh_sampling s = {0};
     if (wh_model_read_sampling(model, &s) != WH_OK) {
         fprintf(stderr, "taking the likeliest tokens; %s\n", wh_last_error());
         return;
     }
-    bool cuts = s.top_k || s.top_p < 1 || s.min_p > 0;
+    bool filters = s.top_k || s.top_p < 1 || s.min_p > 0;
     bool asked = json_is_true(wh_config_get(&model->generation.settings, "do_sample"));
-    bool samples = s.temperature > 0 && (asked || cuts || s.temperature != 1);
+    bool samples = s.temperature > 0 && (asked || filters || s.temperature != 1);
     bool penalizes = asked && s.repetition_penalty > 1 && options->repetition_penalty < 0;
     if (!samples && !penalizes) return;
     fputs("taking the likeliest tokens; the checkpoint suggests", stderr);

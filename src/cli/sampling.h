@@ -20,9 +20,6 @@ sampling_options sampling_unset(void);
 
 void sampling_add_options(cli_syntax *syntax, sampling_options *options, sampling_default base);
 
-/* Sets the fields of *sampling whose options were given. */
-void sampling_override(const sampling_options *options, wh_sampling *sampling);
-
 /* wh_model_describe_request under the options. Even SAMPLING_GREEDY takes the checkpoint's banned
  * tokens, stop strings and max_tokens. */
 wh_status sampling_describe(const sampling_options *options, wh_model *model, sampling_default base,

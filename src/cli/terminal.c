@@ -1,10 +1,8 @@
 /* Switches the terminal's modes from signal handlers. */
-#include "cli/terminal.h"
+#include "cli/editor.h"
 
 #include <errno.h>
-#include <signal.h>
 #include <stdlib.h>
-#include <string.h>
 #include <termios.h>
 #include <unistd.h>
 

@@ -70,15 +70,15 @@ void wh_generation_close(wh_generation *generation) {
 /* ---- Settings that are not implemented ---- */
 
 /* A setting does nothing if it is absent, null, false, an empty list or its neutral number. */
-typedef struct unimplemented {
+typedef struct neutral_setting {
     const char *key;
     double neutral; /* NAN if no number is */
-} unimplemented;
+} neutral_setting;
 
-static const unimplemented other_cuts[] = {
+static const neutral_setting unimplemented_filters[] = {
     {"typical_p", 1}, {"top_h", NAN}, {"epsilon_cutoff", 0}, {"eta_cutoff", 0}};
 
-static const unimplemented other_rules[] = {
+static const neutral_setting unimplemented_rules[] = {
     {"num_beams", 1},
     {"dola_layers", NAN},
     {"guidance_scale", 1},
@@ -98,13 +98,14 @@ static const unimplemented other_rules[] = {
     {"watermarking_config", NAN},
 };
 
-static wh_status refuse_any(const wh_config *config, const unimplemented *settings, size_t count) {
-    for (const unimplemented *s = settings; s < settings + count; s++) {
+static wh_status refuse_any(const wh_config *config, const neutral_setting *settings,
+                            size_t count) {
+    for (const neutral_setting *s = settings; s < settings + count; s++) {
         const json_t *value = wh_config_get(config, s->key);
-        bool idle = !value || json_is_false(value) ||
-                    (json_is_array(value) && !json_array_size(value)) ||
-                    (json_is_number(value) && json_number_value(value) == s->neutral);
-        if (!idle) return wh_config_refuse(config, WH_UNSUPPORTED, s->key, "it is not supported");
+        bool is_off = !value || json_is_false(value) ||
+                      (json_is_array(value) && !json_array_size(value)) ||
+                      (json_is_number(value) && json_number_value(value) == s->neutral);
+        if (!is_off) return wh_config_refuse(config, WH_UNSUPPORTED, s->key, "it is not supported");
     }
     return WH_OK;
 }
@@ -118,7 +119,7 @@ wh_status wh_model_read_sampling(const wh_model *model, wh_sampling *sampling) {
     bool samples = false;
     WH_TRY(wh_config_bool(config, "do_sample", &samples));
     bool greedy = json_is_false(wh_config_get(config, "do_sample"));
-    if (samples) WH_TRY(refuse_any(config, other_cuts, WH_COUNT(other_cuts)));
+    if (samples) WH_TRY(refuse_any(config, unimplemented_filters, WH_COUNT(unimplemented_filters)));
 
     wh_sampling s = *sampling;
     s.temperature = s.top_p = s.repetition_penalty = 1;
@@ -202,10 +203,10 @@ wh_status wh_model_read_rules(wh_model *model, wh_request_desc *request) {
     wh_generation *g = &model->generation;
     int stop_count, max_tokens = 0;
     double penalty = 1;
-    WH_TRY(refuse_any(&g->settings, other_rules, WH_COUNT(other_rules)));
+    WH_TRY(refuse_any(&g->settings, unimplemented_rules, WH_COUNT(unimplemented_rules)));
     /* Without sampling, transformers' answer is one that a greedy command can match exactly. */
     if (!json_is_true(wh_config_get(&g->settings, "do_sample"))) {
-        WH_TRY(refuse_any(&g->settings, &(unimplemented){"penalty_alpha", 0}, 1));
+        WH_TRY(refuse_any(&g->settings, &(neutral_setting){"penalty_alpha", 0}, 1));
         WH_TRY(wh_config_positive(&g->settings, "repetition_penalty", &penalty));
         request->sampling.repetition_penalty = penalty;
     }

@@ -24,7 +24,7 @@ void wh_generation_close(wh_generation *generation);
 /* Does nothing if the id is a stop id already, or the model has no such token. */
 wh_status wh_model_add_stop_id(wh_model *model, int32_t id);
 
-/* The two halves of wh_model_describe_request. The rules are what holds even for a greedy answer:
+/* The two halves of wh_model_describe_request. The second holds even for a greedy answer:
  * banned tokens, stop strings, max_new_tokens and, unless do_sample is true, repetition_penalty. */
 wh_status wh_model_read_sampling(const wh_model *model, wh_sampling *sampling);
 wh_status wh_model_read_rules(wh_model *model, wh_request_desc *request);
