@@ -24,7 +24,7 @@ typedef struct array {
     wh_type type;
 } array;
 
-typedef struct workload {
+typedef struct attention_workload {
     bench_case shape;
     wh_attention_desc desc;
     array q, out; /* a block for each sequence */
@@ -34,7 +34,7 @@ typedef struct workload {
     wh_cache *cache;
     wh_sequence **sequences; /* [batch] */
     wh_plan *plan;
-} workload;
+} attention_workload;
 
 /* ---- Arrays ---- */
 
@@ -69,7 +69,9 @@ static void array_row(const array *a, int back, float *row) {
     wh_convert(row, WH_F32, a->data + a->bytes - (back + 1) * row_bytes, a->type, a->dim);
 }
 
-static const array *values_of(const workload *w) { return w->shape.latent ? &w->k : &w->v; }
+static const array *values_of(const attention_workload *w) {
+    return w->shape.latent ? &w->k : &w->v;
+}
 
 /* ---- Memory ---- */
 
@@ -82,7 +84,7 @@ static wh_cache_desc cache_desc(const bench_case *shape) {
     };
 }
 
-static wh_status check_memory(const workload *w, bool plain) {
+static wh_status check_memory(const attention_workload *w, bool plain) {
     double needed = (double)w->q.bytes + (double)w->out.bytes + (double)w->k.bytes + w->v.bytes;
     if (!plain) {
         wh_cache_desc desc = cache_desc(&w->shape);
@@ -99,7 +101,7 @@ static wh_status check_memory(const workload *w, bool plain) {
 
 /* ---- The workload ---- */
 
-static wh_status append(const workload *w, wh_sequence *sequence, int begin, int end) {
+static wh_status append(const attention_workload *w, wh_sequence *sequence, int begin, int end) {
     wh_new_tokens tokens = {.tokens = end - begin,
                             .k = array_tensor(&w->k, 0),
                             .v = array_tensor(values_of(w), 0),
@@ -112,7 +114,7 @@ static wh_status append(const workload *w, wh_sequence *sequence, int begin, int
     return WH_OK;
 }
 
-static wh_status fill_cache(workload *w) {
+static wh_status fill_cache(attention_workload *w) {
     const bench_case *shape = &w->shape;
     wh_cache_desc desc = cache_desc(shape);
     WH_TRY(wh_cache_create(&desc, &w->cache));
@@ -127,7 +129,7 @@ static wh_status fill_cache(workload *w) {
     return WH_OK;
 }
 
-static wh_status fill(workload *w, bool plain) {
+static wh_status fill(attention_workload *w, bool plain) {
     WH_TRY(check_memory(w, plain));
     WH_TRY(array_fill(&w->q, 1));
     WH_TRY(array_fill(&w->k, 2));
@@ -139,10 +141,10 @@ static wh_status fill(workload *w, bool plain) {
     return wh_plan_prepare(w->plan, &w->desc, &(wh_kv){.sequences = w->sequences});
 }
 
-static workload describe(const bench_case *shape, const bench_method *method) {
+static attention_workload describe(const bench_case *shape, const bench_method *method) {
     size_t kv_blocks = method->plain ? (size_t)shape->layers * shape->batch : 1;
     wh_type type = wh_is_float(shape->type) ? shape->type : WH_BF16;
-    return (workload){
+    return (attention_workload){
         .shape = *shape,
         .desc = {shape->batch, shape->heads, shape->kv_heads, shape->head_dim, shape->value_dim,
                  .queries = shape->queries, .keys = shape->tokens, .causal = true,
@@ -155,7 +157,7 @@ static workload describe(const bench_case *shape, const bench_method *method) {
     };
 }
 
-static void release(workload *w) {
+static void release(attention_workload *w) {
     wh_plan_destroy(w->plan);
     wh_cache_destroy(w->cache);
     free(w->sequences);
@@ -166,7 +168,7 @@ static void release(workload *w) {
 }
 
 /* Attention over each layer in turn. */
-static wh_status run(workload *w) {
+static wh_status run(attention_workload *w) {
     wh_tensor q = array_tensor(&w->q, 0), out = array_tensor(&w->out, 0);
     for (int layer = 0; layer < w->shape.layers; layer++) {
         if (w->plan) {
@@ -182,7 +184,7 @@ static wh_status run(workload *w) {
 }
 
 /* The last query sees the last `tokens` rows of k and v. Its scores are too small to overflow. */
-static double last_row_error(const workload *w) {
+static double last_row_error(const attention_workload *w) {
     float query[WH_MAX_DIM], row[WH_MAX_DIM];
     double weighted[WH_MAX_DIM] = {0}, total = 0;
     array_row(&w->q, 0, query);
@@ -211,8 +213,8 @@ enum { MIN_PASSES = 3, MAX_PASSES = 1 << 20 };
 #define WARM_UP_SHARE 0.25 /* of the timed seconds */
 
 /* Runs at least min_passes, for at least this long, and notes the seconds that each took. */
-static wh_status time_passes(workload *w, double seconds, int min_passes, double times[MAX_PASSES],
-                             int *passes) {
+static wh_status time_passes(attention_workload *w, double seconds, int min_passes,
+                             double times[MAX_PASSES], int *passes) {
     double start = wh_seconds(), deadline = start + seconds;
     for (*passes = 0; *passes < min_passes || (start < deadline && *passes < MAX_PASSES);) {
         WH_TRY(run(w));
@@ -236,7 +238,7 @@ static wh_status measure_floor(const bench_case *shape, int threads, bench_resul
 
 wh_status bench_attention(const bench_case *shape, const bench_method *method,
                           bench_result *result) {
-    workload w = describe(shape, method);
+    attention_workload w = describe(shape, method);
     double *times = wh_calloc(MAX_PASSES, sizeof *times, "the benchmark's times");
     int *passes = &result->passes;
     wh_status status = times ? fill(&w, method->plain) : WH_NO_MEMORY;

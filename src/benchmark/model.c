@@ -13,7 +13,7 @@ enum { MAX_RUNS = 1000, WARM_UP_TOKENS = 16 };
 /* Beyond the CPU's caches, a larger block reads no slower. */
 #define MAX_PROBE_BYTES 0x1p30
 
-typedef struct workload {
+typedef struct model_workload {
     const bench_model_case *c;
     int batch, chunk, vocabulary;
     wh_cache *cache;
@@ -24,7 +24,7 @@ typedef struct workload {
     int32_t *ids;                  /* [the larger of batch and chunk] */
     float *logits;                 /* [batch][vocabulary] */
     uint64_t random;
-} workload;
+} model_workload;
 
 static int chunk_of(const bench_model_case *c) {
     return (int)wh_max(1, wh_min(c->prefill_chunk, c->tokens));
@@ -45,7 +45,7 @@ wh_status bench_model_size(bench_model_case *c) {
     return WH_OK;
 }
 
-static wh_status allocate(workload *w) {
+static wh_status allocate(model_workload *w) {
     const char *what = "the benchmark's batch";
     WH_TRY(wh_cache_create(&w->c->cache, &w->cache));
     WH_TRY(wh_pass_create(&w->pass));
@@ -61,7 +61,7 @@ static wh_status allocate(workload *w) {
 }
 
 /* One pass, of `tokens` random ones for each of `count` sequences from `first` on. */
-static wh_status feed(workload *w, int first, int count, int tokens, bool wants_logits) {
+static wh_status feed(model_workload *w, int first, int count, int tokens, bool wants_logits) {
     for (int i = 0; i < count * tokens; i++) {
         w->random = w->random * 6364136223846793005U + 1;
         w->ids[i] = (int32_t)((w->random >> 33) % w->vocabulary);
@@ -82,7 +82,7 @@ static wh_status feed(workload *w, int first, int count, int tokens, bool wants_
 }
 
 /* Each sequence is prefilled alone, and then they are decoded together. */
-static wh_status run(workload *w, int tokens, int decode, double *prefill_speed,
+static wh_status run(model_workload *w, int tokens, int decode, double *prefill_speed,
                      double *decode_speed) {
     for (int b = 0; b < w->batch; b++) WH_TRY(wh_sequence_truncate(w->sequences[b], 0));
     double start = wh_seconds();
@@ -97,7 +97,7 @@ static wh_status run(workload *w, int tokens, int decode, double *prefill_speed,
 }
 
 /* The system provides the cache's memory at its first use, which is not what is timed. */
-static wh_status warm_up(workload *w, int length) {
+static wh_status warm_up(model_workload *w, int length) {
     static float zeros[WH_MAX_DIM];
     wh_tensor same = {zeros, WH_F32, WH_BROADCAST, WH_BROADCAST, WH_BROADCAST};
     WH_TRY(feed(w, 0, 1, (int)wh_min(w->chunk, WARM_UP_TOKENS), true));
@@ -115,7 +115,7 @@ static wh_status warm_up(workload *w, int length) {
     return WH_OK;
 }
 
-static wh_status time_runs(workload *w, bench_model_case *c) {
+static wh_status time_runs(model_workload *w, bench_model_case *c) {
     double prefills[MAX_RUNS], decodes[MAX_RUNS];
     WH_TRY(warm_up(w, c->tokens + c->decode));
     double deadline = wh_seconds() + c->seconds;
@@ -127,7 +127,7 @@ static wh_status time_runs(workload *w, bench_model_case *c) {
 }
 
 wh_status bench_model_time(bench_model_case *c) {
-    workload w = {c, c->batch, chunk_of(c), c->model->info.vocabulary};
+    model_workload w = {c, c->batch, chunk_of(c), c->model->info.vocabulary};
     wh_status status = allocate(&w);
     if (status == WH_OK) status = time_runs(&w, c);
     wh_cache_destroy(w.cache);

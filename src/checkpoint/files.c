@@ -3,7 +3,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <openssl/evp.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -158,26 +157,4 @@ void wh_file_unmap(wh_mapped_file *file) {
 bool wh_file_starts_with(const wh_mapped_file *file, const char *prefix) {
     size_t length = strlen(prefix);
     return file->bytes >= length && memcmp(file->data, prefix, length) == 0;
-}
-
-static bool hash_stream(FILE *file, unsigned char *digest) {
-    EVP_MD_CTX *hash = EVP_MD_CTX_new();
-    bool good = hash && EVP_DigestInit_ex(hash, EVP_sha256(), NULL);
-    char block[1 << 16];
-    while (good && !feof(file))
-        good = EVP_DigestUpdate(hash, block, fread(block, 1, sizeof block, file)) && !ferror(file);
-    good = good && EVP_DigestFinal_ex(hash, digest, NULL);
-    EVP_MD_CTX_free(hash);
-    return good;
-}
-
-wh_status wh_file_sha256(const char *path, char digits[WH_SHA256_DIGITS + 1]) {
-    FILE *file = fopen(path, "re");
-    if (!file) return wh_path_fail("open", path);
-    unsigned char digest[WH_SHA256_DIGITS / 2];
-    wh_status status = hash_stream(file, digest) ? WH_OK : wh_path_fail("hash", path);
-    fclose(file);
-    WH_TRY(status);
-    for (size_t i = 0; i < sizeof digest; i++) snprintf(digits + 2 * i, 3, "%02x", digest[i]);
-    return WH_OK;
 }

@@ -67,9 +67,4 @@ void wh_file_unmap(wh_mapped_file *file);
 
 bool wh_file_starts_with(const wh_mapped_file *file, const char *prefix);
 
-enum { WH_SHA256_DIGITS = 64 };
-
-/* In lower-case hexadecimal. The file is streamed, so it never joins the resident set. */
-wh_status wh_file_sha256(const char *path, char digits[WH_SHA256_DIGITS + 1]);
-
 #endif

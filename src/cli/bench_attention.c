@@ -6,12 +6,12 @@
 #include "benchmark/benchmark.h"
 #include "cli/cli.h"
 
-typedef struct options {
+typedef struct attention_bench_options {
     bench_case shape; /* a size that was not given is 0 */
     const char *name;
     bench_method method;
     bool list, compare, json;
-} options;
+} attention_bench_options;
 
 typedef struct bench_report {
     bench_method method;
@@ -21,7 +21,7 @@ typedef struct bench_report {
     bench_result results[BENCH_CASES];
 } bench_report;
 
-static bool parse(options *o, int argc, const char **argv, int *code) {
+static bool parse(attention_bench_options *o, int argc, const char **argv, int *code) {
     bench_case *s = &o->shape;
     cli_syntax syntax = {
         .about = "Times one layer of causal attention on random data, and the floor that this\n"
@@ -76,7 +76,8 @@ static wh_status check_shape(const bench_case *shape) {
     return wh_page_bytes(&kv, &(size_t){0});
 }
 
-static wh_status add_case(bench_report *report, const options *o, bench_case shape) {
+static wh_status add_case(bench_report *report, const attention_bench_options *o,
+                          bench_case shape) {
     shape.type = o->shape.type;
     WH_TRY(check_shape(&shape));
     if (o->shape.layers) shape.layers = o->shape.layers;
@@ -85,7 +86,7 @@ static wh_status add_case(bench_report *report, const options *o, bench_case sha
     return WH_OK;
 }
 
-static wh_status add_standard_cases(bench_report *report, const options *o) {
+static wh_status add_standard_cases(bench_report *report, const attention_bench_options *o) {
     const bench_case *s = &o->shape;
     if (o->compare || s->batch || s->heads || s->kv_heads || s->head_dim || s->value_dim ||
         s->queries || s->tokens || s->latent || s->window || s->shared)
@@ -117,7 +118,7 @@ static int usual_kv_heads(int heads) {
     return kv_heads;
 }
 
-static wh_status add_comparison(bench_report *report, const options *o) {
+static wh_status add_comparison(bench_report *report, const attention_bench_options *o) {
     if (o->shape.queries > 1)
         return WH_FAIL(WH_INVALID, "--compare times one new token; leave out --queries");
     bench_case mha = given_shape(o->shape, "MHA", 0);
@@ -128,7 +129,7 @@ static wh_status add_comparison(bench_report *report, const options *o) {
     return add_case(report, o, given_shape(o->shape, "MQA", 1));
 }
 
-static wh_status add_cases(bench_report *report, const options *o) {
+static wh_status add_cases(bench_report *report, const attention_bench_options *o) {
     if (o->method.plain && (o->shape.shared || !wh_is_float(o->shape.type)))
         return WH_FAIL(WH_INVALID, "--plain has no pages to share or to quantise");
     if (o->name || o->list) return add_standard_cases(report, o);
@@ -254,7 +255,7 @@ static void print_comparison(const bench_report *report) {
 
 /* ---- The command ---- */
 
-static wh_status run(bench_report *report, const options *o) {
+static wh_status run(bench_report *report, const attention_bench_options *o) {
     if (!o->list) WH_TRY(wh_isa(&report->isa));
     for (int i = 0; !o->list && i < report->count; i++) {
         wh_status status = bench_attention(&report->cases[i], &o->method, &report->results[i]);
@@ -269,8 +270,8 @@ static wh_status run(bench_report *report, const options *o) {
 }
 
 int cli_bench_attention(int argc, const char **argv) {
-    options o = {.shape.type = WH_BF16,
-                 .method = {.threads = wh_default_threads(), .seconds = 0.4}};
+    attention_bench_options o = {.shape.type = WH_BF16,
+                                 .method = {.threads = wh_default_threads(), .seconds = 0.4}};
     int code;
     if (!parse(&o, argc, argv, &code)) return code;
     bench_report report = {.method = o.method};

@@ -14,16 +14,16 @@ typedef struct list {
     int count, values[MAX_LISTED];
 } list;
 
-typedef struct options {
+typedef struct model_bench_options {
     runner_options runner;
     const char *tokens_text, *batch_text;
     list tokens, batches;
     int decode;
     double seconds;
     bool json;
-} options;
+} model_bench_options;
 
-static bool parse(options *o, int argc, const char **argv, int *code) {
+static bool parse(model_bench_options *o, int argc, const char **argv, int *code) {
     cli_syntax syntax = {
         .about = "Times a prefill of random tokens and the decoding that follows it, beside the\n"
                  "decode speed that this machine's memory bandwidth allows.",
@@ -72,7 +72,7 @@ static wh_status parse_list(const char *option, const char *text, bool may_be_ze
     }
 }
 
-static wh_status parse_lists(options *o) {
+static wh_status parse_lists(model_bench_options *o) {
     WH_TRY(parse_list("batch", o->batch_text, false, MAX_BATCH, &o->batches));
     if (o->tokens_text)
         WH_TRY(parse_list("tokens", o->tokens_text, true, WH_MAX_TOKENS, &o->tokens));
@@ -82,7 +82,7 @@ static wh_status parse_lists(options *o) {
     return WH_OK;
 }
 
-static wh_status fit_context(options *o, int context) {
+static wh_status fit_context(model_bench_options *o, int context) {
     static const int usual[] = {0, 512, 4096};
     int room = context - o->decode;
     for (size_t i = !o->decode; !o->tokens_text && i < WH_COUNT(usual); i++) {
@@ -150,7 +150,7 @@ static wh_status measure(bench_model_case *c) {
 }
 
 /* A table's rows are printed as they are measured. */
-static wh_status run(runner *r, options *o, json_t *cases) {
+static wh_status run(runner *r, model_bench_options *o, json_t *cases) {
     const char *isa;
     WH_TRY(wh_isa(&isa));
     WH_TRY(runner_open_model(r, &o->runner));
@@ -177,7 +177,7 @@ static wh_status run(runner *r, options *o, json_t *cases) {
 }
 
 int cli_bench_model(int argc, const char **argv) {
-    options o = {.batch_text = "1", .decode = 32, .seconds = 1};
+    model_bench_options o = {.batch_text = "1", .decode = 32, .seconds = 1};
     int code;
     if (!parse(&o, argc, argv, &code)) return code;
     if (parse_lists(&o) != WH_OK) return cli_usage_error(argv[0], "%s", wh_last_error());

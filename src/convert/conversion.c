@@ -158,7 +158,6 @@ static wh_status score(conversion *c, const char *name, wh_type exact, wh_qualit
     return WH_OK;
 }
 
-/* Writes the new checkpoint into an empty folder, all the way to the disk. */
 static wh_status write_result(conversion *c, const char *folder) {
     const wh_conversion_desc *d = &c->desc;
     WH_TRY(wh_write_side_files(c->model, d->kv_heads, folder));

@@ -21,7 +21,7 @@ typedef struct wh_staging {
  * Removes the hidden folders that killed runs have left beside the target, but never the source. */
 wh_status wh_staging_open(wh_staging *s, const char *target, const char *source);
 
-/* Renames the folder, whose files must be on the disk already. It never replaces anything. */
+/* Puts the folder's files on the disk, and renames it. It never replaces anything. */
 wh_status wh_staging_publish(wh_staging *s);
 
 /* Unless the folder was published, removes it and the parents that were made for it. A signal

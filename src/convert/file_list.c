@@ -11,8 +11,6 @@
 #include "convert/steps.h"
 #include "hub/hub.h"
 
-const char *const wh_inner_folders[] = {"additional_chat_templates/", "custom_generate/", NULL};
-
 /* clang-format off */
 /* Where the hub gives no list, it must still say whether it has each of these. */
 static const char *const usual[] = {
@@ -140,7 +138,8 @@ static wh_status take_code(search *s, const char *config) {
 
 static wh_status find_files(search *s) {
     WH_TRY(list(s, ""));
-    for (const char *const *folder = wh_inner_folders; *folder; folder++) WH_TRY(list(s, *folder));
+    WH_TRY(list(s, "additional_chat_templates/"));
+    WH_TRY(list(s, "custom_generate/"));
     for (const char *const *name = usual; *name; name++) WH_TRY(take(s, *name, true));
     for (const char *const *pattern = rare; *pattern; pattern++) WH_TRY(take_matches(s, *pattern));
     for (const char *const *config = WH_KEYS("config.json", "tokenizer_config.json",

@@ -1,34 +1,30 @@
 /* Writes a converted checkpoint's config, and copies its other small files. */
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "checkpoint/json_file.h"
 #include "convert/steps.h"
 #include "model/model.h"
 
-/* from may be a file or a text in memory. It is closed. */
-static wh_status save(FILE *from, const char *folder, const char *name) {
-    char path[PATH_MAX], block[1 << 16];
-    wh_status status = wh_path_format(path, "%s/%s", folder, name);
-    if (status == WH_OK) status = wh_path_make_parents(path);
-    FILE *to = status == WH_OK ? fopen(path, "wxe") : NULL;
-    bool good = to != NULL;
-    for (size_t bytes; good && (bytes = fread(block, 1, sizeof block, from)) > 0;)
-        good = fwrite(block, 1, bytes, to) == bytes;
-    if (ferror(from)) status = wh_path_fail("read the model's", name);
-    if (status == WH_OK && (!good || fflush(to) != 0 || fsync(fileno(to)) != 0))
-        status = wh_path_fail("write", path);
-    if (to) fclose(to);
-    fclose(from);
-    return status;
+/* Creates a file of the result, with the inner folder that it may be in. */
+static wh_status create(const char *folder, const char *name, char path[PATH_MAX], FILE **file) {
+    WH_TRY(wh_path_format(path, "%s/%s", folder, name));
+    WH_TRY(wh_path_make_parents(path));
+    *file = fopen(path, "wxe");
+    return *file ? WH_OK : wh_path_fail("write", path);
 }
 
-static wh_status copy(const char *path, const char *folder, const char *name) {
-    FILE *from = fopen(path, "re");
-    return from ? save(from, folder, name) : wh_path_fail("open", path);
+static wh_status copy(const char *source, const char *folder, const char *name) {
+    char path[PATH_MAX], block[1 << 16];
+    FILE *from = fopen(source, "re"), *to = NULL;
+    if (!from) return wh_path_fail("open", source);
+    wh_status status = create(folder, name, path, &to);
+    for (size_t bytes; status == WH_OK && (bytes = fread(block, 1, sizeof block, from)) > 0;)
+        if (fwrite(block, 1, bytes, to) != bytes) status = wh_path_fail("write", path);
+    if (ferror(from)) status = wh_path_fail("read the model's", name);
+    if (to && fclose(to) != 0) status = wh_path_fail("write", path);
+    fclose(from);
+    return status;
 }
 
 /* With the fewest digits that keep every number, so that 1e-05 stays as it was. */
@@ -47,11 +43,12 @@ static char *format_json(const json_t *object) {
 /* An object that is NULL stands for a lack of memory. */
 static wh_status save_json(const json_t *object, const char *folder, const char *name) {
     char *text = object ? format_json(object) : NULL;
-    size_t length = text ? strlen(text) : 0;
-    if (text) text[length] = '\n';
-    FILE *from = text ? fmemopen(text, length + 1, "r") : NULL;
-    wh_status status =
-        from ? save(from, folder, name) : WH_FAIL(WH_NO_MEMORY, "out of memory for %s", name);
+    if (!text) return WH_FAIL(WH_NO_MEMORY, "out of memory for %s", name);
+    char path[PATH_MAX];
+    FILE *to = NULL;
+    wh_status status = create(folder, name, path, &to);
+    if (to && fprintf(to, "%s\n", text) < 0) status = wh_path_fail("write", path);
+    if (to && fclose(to) != 0) status = wh_path_fail("write", path);
     free(text);
     return status;
 }
@@ -82,12 +79,9 @@ static wh_status write_config(const wh_model *model, int kv_heads, const char *p
     static const char name[] = "config.json";
     json_t *config;
     WH_TRY(wh_json_read_file(path, &config));
-    /* These would send transformers to another file of weights, and to another config. */
-    size_t keys = json_object_size(config);
-    json_object_del(config, "transformers_weights");
-    json_object_del(config, "configuration_files");
     bool converted = kv_heads != model->info.kv_heads;
-    bool changed = converted || json_object_size(config) != keys;
+    /* This key would send transformers to a file of weights that the result does not have. */
+    bool changed = json_object_del(config, "transformers_weights") == 0 || converted;
     bool failed = converted && set_kv_heads(model, kv_heads, config);
     wh_status status =
         changed ? save_json(failed ? NULL : config, folder, name) : copy(path, folder, name);
@@ -113,18 +107,6 @@ static wh_status write_gpt2_tokenizer_config(json_t *files, const char *folder) 
     return status;
 }
 
-/* Puts the names in an inner folder on the disk, if the result has that folder. */
-static wh_status sync_folder(const char *folder, const char *inner) {
-    char path[PATH_MAX];
-    WH_TRY(wh_path_format(path, "%s/%s", folder, inner));
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return errno == ENOENT ? WH_OK : wh_path_fail("open", path);
-    wh_status status =
-        fsync(descriptor) == 0 || errno == EINVAL ? WH_OK : wh_path_fail("write", path);
-    close(descriptor);
-    return status;
-}
-
 static wh_status write_files(const wh_model *model, int kv_heads, json_t *files,
                              const char *folder) {
     WH_TRY(wh_list_side_files(model->checkpoint, files));
@@ -136,8 +118,6 @@ static wh_status write_files(const wh_model *model, int kv_heads, json_t *files,
         WH_TRY(strcmp(name, "config.json") == 0 ? write_config(model, kv_heads, path, folder)
                                                 : copy(path, folder, name));
     }
-    for (const char *const *inner = wh_inner_folders; *inner; inner++)
-        WH_TRY(sync_folder(folder, *inner));
     return WH_OK;
 }
 

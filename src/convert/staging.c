@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -37,39 +38,30 @@ static bool lies_in(const char *path, const char *folder) {
     return strncmp(inner, outer, length) == 0 && (inner[length] == '/' || !inner[length]);
 }
 
-/* Calls remove for each entry, with system calls alone, as readdir allocates. */
-static void remove_each(int folder, void (*remove)(int folder, const char *name)) {
+/* With system calls alone, since readdir allocates and this may run in a signal's handler. A
+ * checkpoint has one level of folders, so `depth` starts at 1. */
+static void empty_folder(int folder, int depth) {
     alignas(struct dirent64) char entries[4096];
     for (ssize_t bytes; (bytes = getdents64(folder, entries, sizeof entries)) > 0;) {
-        for (ssize_t at = 0; at < bytes;) {
-            const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
-            if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-                remove(folder, entry->d_name);
-            at += entry->d_reclen;
+        for (ssize_t at = 0; at < bytes; at += ((struct dirent64 *)(entries + at))->d_reclen) {
+            const char *name = ((struct dirent64 *)(entries + at))->d_name;
+            if (strcmp(name, ".") == 0 || strcmp(name, "..") == 0) continue;
+            int inner = depth ? openat(folder, name, AS_FOLDER | O_NOFOLLOW) : -1;
+            if (inner >= 0) {
+                empty_folder(inner, depth - 1);
+                close(inner);
+            }
+            unlinkat(folder, name, inner >= 0 ? AT_REMOVEDIR : 0);
         }
     }
 }
-
-static void remove_file(int folder, const char *name) { unlinkat(folder, name, 0); }
-
-static void remove_file_or_folder(int folder, const char *name) {
-    int inner = openat(folder, name, AS_FOLDER | O_NOFOLLOW);
-    if (inner >= 0) {
-        remove_each(inner, remove_file);
-        close(inner);
-    }
-    unlinkat(folder, name, inner >= 0 ? AT_REMOVEDIR : 0);
-}
-
-/* A checkpoint has one level of folders. */
-static void empty_folder(int folder) { remove_each(folder, remove_file_or_folder); }
 
 static void remove_if_abandoned(const char *path) {
     int folder = open(path, AS_FOLDER | O_NOFOLLOW);
     if (folder < 0) return;
     /* A run that ended just before the lock was taken has renamed its folder. */
     if (flock(folder, LOCK_EX | LOCK_NB) == 0 && access(path, F_OK) == 0) {
-        empty_folder(folder);
+        empty_folder(folder, 1);
         rmdir(path);
     }
     close(folder);
@@ -109,7 +101,8 @@ static wh_status name_target(wh_staging *s, const char *target) {
 static void remove_hidden(wh_staging *s) {
     if (!s->open) return;
     s->open = false;
-    if (access(s->path, F_OK) == 0) empty_folder(s->descriptor); /* it may just have been renamed */
+    if (access(s->path, F_OK) == 0)
+        empty_folder(s->descriptor, 1); /* it may just have been renamed */
     rmdir(s->path);
     close(s->descriptor);
 }
@@ -168,17 +161,23 @@ static wh_status rename_without_replacing(const wh_staging *s) {
     return rename(s->path, s->target) == 0 ? WH_OK : wh_path_fail("create", s->target);
 }
 
+/* An nftw callback, which puts a file, or the names in a folder, on the disk. */
+static int sync_path(const char *path, const struct stat *info, int kind, struct FTW *position) {
+    (void)info, (void)kind, (void)position;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    bool synced = descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL);
+    if (descriptor >= 0) close(descriptor);
+    return !synced;
+}
+
 wh_status wh_staging_publish(wh_staging *s) {
-    if (fsync(s->descriptor) != 0 && errno != EINVAL) return wh_path_fail("write", s->path);
+    if (nftw(s->path, sync_path, 2, FTW_PHYS) != 0) return wh_path_fail("write", s->path);
     WH_TRY(rename_without_replacing(s));
     s->published = true;
     s->open = false;
     memset(s->made, false, sizeof s->made);
     close(s->descriptor);
-    int parent = open(s->parent, AS_FOLDER);
-    if (parent < 0) return WH_OK;
-    fsync(parent);
-    close(parent);
+    sync_path(s->parent, NULL, 0, NULL);
     return WH_OK;
 }
 

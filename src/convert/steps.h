@@ -78,9 +78,6 @@ wh_status wh_rewrite_finish(wh_rewrite *r);
 
 /* ---- file_list.c and side_files.c: the files other than the weights ---- */
 
-/* The folders inside a checkpoint that transformers reads, each with its slash; then NULL. */
-extern const char *const wh_inner_folders[];
-
 /* Fetches the files, and maps the name of each to its local path in the object `files`. They are
  * all that transformers or writehead reads but for weights and adapters, and the licence. */
 wh_status wh_list_side_files(wh_checkpoint *checkpoint, json_t *files);

@@ -23,8 +23,8 @@ struct wh_hub {
     wh_hub_client client;              /* started once the network is needed */
     wh_download_progress *progress;
     void *context;
-    bool was_cached; /* its config and its weights, when it was opened */
-    bool away;       /* a request has failed, so optional files are no longer asked for */
+    bool was_cached;  /* its config and its weights, when it was opened */
+    bool unreachable; /* a request has failed, so optional files are no longer asked for */
     bool warned;
 };
 
@@ -142,11 +142,12 @@ static wh_hub_address address_of(const wh_hub *hub, const char *file) {
     return (wh_hub_address){hub->repo, hub->commit[0] ? hub->commit : hub->revision, file};
 }
 
-static wh_status lacks(const wh_hub *hub, const char *file) {
+static wh_status fail_absent(const wh_hub *hub, const char *file) {
     return WH_FAIL(WH_NOT_FOUND, "%s has no %s", hub->repo, file);
 }
 
-/* A marker is for good, so a bare 404 counts only from a server that does have the commit. */
+/* A .no_exist marker is permanent, so a bare 404 counts only from a server that does have the
+ * commit. */
 static bool is_absent(wh_hub *hub, wh_absence absence) {
     wh_remote_file config;
     if (absence != WH_ABSENCE_UNEXPLAINED) return absence == WH_ABSENCE_STATED;
@@ -154,7 +155,7 @@ static bool is_absent(wh_hub *hub, wh_absence absence) {
            wh_hub_client_describe(&hub->client, address_of(hub, "config.json"), &config) == WH_OK;
 }
 
-/* A read-only cache does without. */
+/* A failure, as in a read-only cache, is ignored. */
 static void mark_absent(const wh_hub *hub, const char *file) {
     char marker[PATH_MAX];
     int descriptor;
@@ -165,7 +166,7 @@ static void mark_absent(const wh_hub *hub, const char *file) {
 
 /* Once part of a model is cached, a refusal leaves open whether this file exists. Were it
  * WH_NOT_FOUND, the model would run without an optional file that it may have. */
-static wh_status leave_open(const wh_hub *hub, const char *file, wh_status status) {
+static wh_status explain_partial_cache(const wh_hub *hub, const char *file, wh_status status) {
     if (hub->commit[0] && status == WH_NOT_FOUND && !wh_is_hex(hub->revision, WH_COMMIT_DIGITS))
         wh_set_error("%s. To leave the cached commit for the newest, delete %s", wh_last_error(),
                      hub->ref);
@@ -177,7 +178,7 @@ static wh_status leave_open(const wh_hub *hub, const char *file, wh_status statu
 }
 
 /* Turns a failure into WH_NOT_FOUND, with one warning for each model. */
-static wh_status do_without(wh_hub *hub, const char *what) {
+static wh_status warn_and_skip(wh_hub *hub, const char *what) {
     if (!hub->warned) {
         wh_set_error("%s. Going on without %s", wh_last_error(), what);
         wh_hub_hooks.warn(wh_last_error());
@@ -190,13 +191,13 @@ static wh_status download(wh_hub *hub, const char *file, const wh_remote_file *r
     char link[PATH_MAX];
     WH_TRY(commit_path(hub, "snapshots", file, link));
     wh_status status =
-        wh_blob_download(&(wh_blob_desc){&hub->client, address_of(hub, file), remote, hub->folder,
-                                         hub->locks, link, hub->progress, hub->context});
-    return status != WH_OK && hub->was_cached ? leave_open(hub, file, status) : status;
+        wh_download(&(wh_download_desc){&hub->client, address_of(hub, file), remote, hub->folder,
+                                        hub->locks, link, hub->progress, hub->context});
+    return status != WH_OK && hub->was_cached ? explain_partial_cache(hub, file, status) : status;
 }
 
 static wh_status fetch(wh_hub *hub, const char *file, bool optional) {
-    if (optional && hub->away)
+    if (optional && hub->unreachable)
         return WH_FAIL(WH_NOT_FOUND, "%s of %s is not cached, and the hub gave no answer", file,
                        hub->repo);
     wh_remote_file remote = {0};
@@ -204,9 +205,9 @@ static wh_status fetch(wh_hub *hub, const char *file, bool optional) {
     if (status == WH_OK)
         status = wh_hub_client_describe(&hub->client, address_of(hub, file), &remote);
     if (status != WH_OK && !is_absent(hub, remote.absence)) {
-        hub->away = true;
-        return optional ? do_without(hub, "the optional files that are not cached")
-                        : leave_open(hub, file, status);
+        hub->unreachable = true;
+        return optional ? warn_and_skip(hub, "the optional files that are not cached")
+                        : explain_partial_cache(hub, file, status);
     }
     if (remote.commit[0] && !hub->commit[0]) WH_TRY(adopt_commit(hub, remote.commit));
     if (remote.commit[0] && strcmp(remote.commit, hub->commit) != 0)
@@ -216,12 +217,12 @@ static wh_status fetch(wh_hub *hub, const char *file, bool optional) {
                        file, hub->repo, remote.commit, hub->commit, hub->ref);
     if (status == WH_OK) return download(hub, file, &remote);
     mark_absent(hub, file);
-    return lacks(hub, file);
+    return fail_absent(hub, file);
 }
 
 static wh_status find(wh_hub *hub, const char *file, bool optional, char path[PATH_MAX]) {
     if (!wh_hub_is_cached(hub, file)) {
-        if (commit_has(hub, ".no_exist", file)) return lacks(hub, file);
+        if (commit_has(hub, ".no_exist", file)) return fail_absent(hub, file);
         if (wh_hub_is_offline())
             return WH_FAIL(WH_NOT_FOUND, "%s of %s is not in %s, and HF_HUB_OFFLINE is set", file,
                            hub->repo, hub->folder);
@@ -240,13 +241,13 @@ wh_status wh_hub_file_strictly(wh_hub *hub, const char *file, char path[PATH_MAX
 }
 
 wh_status wh_hub_list(wh_hub *hub, const char *folder, json_t *names) {
-    if (wh_hub_is_offline() || hub->away)
+    if (wh_hub_is_offline() || hub->unreachable)
         return WH_FAIL(WH_NOT_FOUND, "the files of %s cannot be listed offline", hub->repo);
     wh_status status = wh_hub_client_start(&hub->client);
     if (status == WH_OK) status = wh_hub_client_list(&hub->client, address_of(hub, folder), names);
     if (status == WH_OK || (status != WH_NOT_FOUND && !hub->was_cached)) return status;
-    hub->away = status != WH_NOT_FOUND;
+    hub->unreachable = status != WH_NOT_FOUND;
     /* For a folder, a mirror's bare 404 most likely means that there is none. */
-    return folder[0] && !hub->away ? WH_NOT_FOUND
-                                   : do_without(hub, "any file that has an unusual name");
+    return folder[0] && !hub->unreachable ? WH_NOT_FOUND
+                                          : warn_and_skip(hub, "any file that has an unusual name");
 }

@@ -26,8 +26,8 @@ WH_PRIVATE_API wh_status wh_checkpoint_open(const char *model, wh_download_progr
 
 /* In these, file is NAME or FOLDER/NAME, and neither part starts with a dot.
  *
- * A model whose config and weights were cached must open while the hub is away. So for such a model
- * wh_hub_file takes an optional file for absent if the hub gives no answer, with a warning.
+ * A model whose config and weights were cached must open while the hub is unreachable. So for such
+ * a model wh_hub_file takes an optional file for absent if the hub gives no answer, with a warning.
  * wh_hub_file_strictly fails instead. */
 wh_status wh_hub_file(wh_hub *hub, const char *file, char path[PATH_MAX]);
 wh_status wh_hub_file_strictly(wh_hub *hub, const char *file, char path[PATH_MAX]);

@@ -100,24 +100,9 @@ wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address,
  * or "folder/" as its file. WH_NOT_FOUND from a mirror that does not list files. */
 wh_status wh_hub_client_list(wh_hub_client *client, wh_hub_address address, json_t *names);
 
-/* ---- transfer.c: a file's bytes ---- */
+/* ---- download.c: a file's bytes, in the cache ---- */
 
-/* The start of a file, open for appending. */
-typedef struct wh_partial_file {
-    int descriptor;
-    const char *path, *etag;
-    int64_t bytes, total; /* total is -1 until it is known */
-    void (*grew)(void *context, int64_t bytes);
-    void *context;
-} wh_partial_file;
-
-/* Appends the rest of the file. What arrived before a failure stays. */
-wh_status wh_hub_client_complete(wh_hub_client *client, wh_hub_address address,
-                                 wh_partial_file *partial);
-
-/* ---- blob.c: a file in the cache ---- */
-
-typedef struct wh_blob_desc {
+typedef struct wh_download_desc {
     wh_hub_client *client;
     wh_hub_address address;
     const wh_remote_file *remote;
@@ -125,10 +110,10 @@ typedef struct wh_blob_desc {
     const char *link;           /* the file's path in the snapshot */
     wh_download_progress *progress;
     void *context;
-} wh_blob_desc;
+} wh_download_desc;
 
 /* Downloads the blob unless the cache has it whole, and links it into the snapshot. */
-wh_status wh_blob_download(const wh_blob_desc *desc);
+wh_status wh_download(const wh_download_desc *desc);
 
 /* Opens a file, which it creates with its folders if need be. It follows no link. */
 wh_status wh_open_in_cache(const char *path, int flags, int *descriptor);

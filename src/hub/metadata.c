@@ -104,35 +104,23 @@ wh_status wh_hub_client_describe(wh_hub_client *client, wh_hub_address address,
 
 /* ---- A folder ---- */
 
-typedef struct page {
-    char *text;
-    size_t bytes;
-} page;
-
-static size_t on_page(char *data, size_t size, size_t count, void *context) {
-    page *p = context;
-    size_t bytes = size * count;
-    char *text = bytes <= MAX_PAGE_BYTES - p->bytes ? realloc(p->text, p->bytes + bytes + 1) : NULL;
-    if (!text) return 0;
-    memcpy(text + p->bytes, data, bytes);
-    *p = (page){text, p->bytes + bytes};
-    return bytes;
-}
-
-/* *entries is NULL unless the page is JSON. */
+/* *entries is NULL unless the page is JSON. One that outgrows MAX_PAGE_BYTES fails as it arrives.
+ */
 static CURLcode request_page(wh_hub_client *client, const char *url, json_t **entries) {
-    wh_retries retries = {0};
-    page p = {0};
-    CURLcode result;
-    do {
-        p.bytes = 0;
+    char *text = malloc(MAX_PAGE_BYTES);
+    FILE *page = text ? fmemopen(text, MAX_PAGE_BYTES, "w") : NULL;
+    CURLcode result = CURLE_OUT_OF_MEMORY;
+    for (wh_retries retries = {0}; page;) {
+        rewind(page);
         wh_hub_request_url(client, url);
-        curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, on_page);
-        curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, &p);
+        curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, page);
         result = curl_easy_perform(client->curl);
-    } while (wh_hub_should_retry(client, &retries, result));
-    *entries = p.bytes ? wh_json_parse(p.text, p.bytes, 0, &(json_error_t){0}) : NULL;
-    free(p.text);
+        if (!wh_hub_should_retry(client, &retries, result)) break;
+    }
+    long bytes = page && fflush(page) == 0 ? ftell(page) : 0;
+    *entries = bytes > 0 ? wh_json_parse(text, bytes, 0, &(json_error_t){0}) : NULL;
+    if (page) fclose(page);
+    free(text);
     return result;
 }
 

@@ -1,7 +1,6 @@
 """writehead convert: the files beside the weights, from a folder and from the hub."""
 
 import json
-import shutil
 
 import pytest
 from mock_hub import REPO, TOKEN
@@ -101,6 +100,12 @@ def test_a_file_that_cannot_be_fetched_is_not_left_out(program, source, hub, tmp
     assert not (tmp_path / "out").exists()
 
 
+def test_a_list_past_its_limit_is_an_error(program, source, hub):
+    body = b"[" + b" " * (17 << 20) + b"]"
+    hub.intercept = lambda request: "/api/" in request.path and not request.reply(200, {}, body)
+    assert "the list of files" in program.failure("convert", REPO, "out", *OPTIONS)
+
+
 def test_a_list_cannot_choose_a_path(program, source, hub, tmp_path):
     names = "../../x.model", "/x.model", "custom_generate/../../x", "custom_generate/..", 5
     body = json.dumps([{"type": "file", "path": name} for name in names]).encode()
@@ -117,12 +122,7 @@ def test_a_failure_removes_the_inner_folders_too(program, source, tmp_path):
 
 @pytest.mark.parametrize("kv_heads", [1, 2])
 def test_the_config_no_longer_points_to_other_files(program, llama, tmp_path, kv_heads):
-    shutil.copy(llama / "config.json", llama / "config.4.0.0.json")
-    shutil.copy(llama / "model.safetensors", llama / "w.safetensors")
-    pointers = {
-        "configuration_files": ["config.4.0.0.json"],
-        "transformers_weights": "w.safetensors",
-    }
-    edit_json(llama / "config.json", **pointers)
+    (llama / "model.safetensors").rename(llama / "w.safetensors")
+    edit_json(llama / "config.json", transformers_weights="w.safetensors")
     program.run("convert", llama, tmp_path / "out", f"--kv-heads={kv_heads}", "--method=mean")
-    assert not json.loads((tmp_path / "out/config.json").read_text()).keys() & pointers
+    assert "transformers_weights" not in json.loads((tmp_path / "out/config.json").read_text())
