@@ -118,6 +118,9 @@ typedef struct wh_request_desc {
 
     void *user; /* comes back in the request's events */
 
+    /* Without this, an answer's text leaves out special tokens other than think and tool tags. */
+    bool keep_special_tokens;
+
     uint64_t reserved[8];
 } wh_request_desc;
 
@@ -135,10 +138,6 @@ WH_API wh_status wh_engine_submit(wh_engine *engine, const wh_request_desc *desc
  * gives them together the share that it gives one request. Each is released on its own. */
 WH_API wh_status wh_engine_submit_together(wh_engine *engine, const wh_request_desc *descs,
                                            int count, wh_request **requests);
-
-/* An answer's text leaves out the tokenizer's special tokens, but for think and tool tags. From
- * this call on, the request's texts spell them all. */
-WH_API void wh_request_spell_control_tokens(wh_request *request);
 
 /* Cancels the request if it has not ended, gives its pages back, drops its unread events and frees
  * it. */

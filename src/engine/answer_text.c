@@ -133,12 +133,12 @@ static wh_status append(wh_answer_text *text, wh_span piece, bool hidden) {
 }
 
 /* As in `tokenizers`, the decoder never sees a hidden token, so a character may span one. */
-static wh_status decode(wh_answer_text *text, bool hide_control, const wh_event *event) {
+static wh_status decode(wh_answer_text *text, const wh_event *event) {
     int32_t id = event->token.id;
     wh_span piece = {"", 0};
     bool hidden = false;
     if (event->finish != WH_FINISH_STOP_ID) {
-        hidden = hide_control && wh_is_control_token(text->tokenizer, id);
+        hidden = !text->request->keep_special_tokens && wh_is_control_token(text->tokenizer, id);
         if (hidden) piece.data = wh_tokenizer_bytes(text->tokenizer, id, &piece.length);
         else WH_TRY(wh_decoder_push(text->decoder, id, &piece.data, &piece.length));
     }
@@ -148,9 +148,9 @@ static wh_status decode(wh_answer_text *text, bool hide_control, const wh_event 
     return append(text, piece, false);
 }
 
-wh_status wh_answer_text_push(wh_answer_text *text, bool hide_control, wh_event *event) {
+wh_status wh_answer_text_push(wh_answer_text *text, wh_event *event) {
     drop_start(&text->bytes, text->given);
-    WH_TRY(decode(text, hide_control, event));
+    WH_TRY(decode(text, event));
     text->given = text->bytes.bytes;
     if (text->request->stop_string_count) apply_stops(text, event);
     event->text = text->bytes.data;

@@ -1,10 +1,9 @@
 /* Counts tokens in a hash table, so that a penalty's cost does not grow with the text's length. */
-#include "engine/history.h"
-
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "engine/random.h"
+#include "engine/sampler.h"
 
 /* The id's slot, or the empty one where it belongs. */
 static int32_t *find_slot(const wh_history *h, int32_t id) {

@@ -1,7 +1,6 @@
 /* Reuses the start that a prompt has in common with a snapshot, and keeps the snapshot current. */
-#include "engine/prompt_snapshot.h"
-
 #include "base/sizes.h"
+#include "engine/state.h"
 #include "model/model.h"
 
 /* A snapshot with coarser keys than the default ones that the engine has is not refused: its prompt

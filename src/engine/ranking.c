@@ -1,5 +1,5 @@
-/* Cuts a ranking in two stages. Vector passes over the whole row narrow down the band of logits in
- * which the cut lies, and quickselect then finds it among that band's few tokens. */
+/* Cuts a ranking in two stages. Vector passes over the whole row narrow down the range of logits in
+ * which the cut lies, and quickselect then finds it among that range's few tokens. */
 #include "engine/ranking.h"
 
 #include <math.h>
@@ -19,15 +19,15 @@ static bool reaches(wh_tally kept, goal g) {
 }
 
 /* The logits above `low` and not above `high`. */
-typedef struct band {
+typedef struct logit_range {
     float low, high;
-    wh_tally before, through; /* the tokens above the band, and those with its own */
-} band;
+    wh_tally before, through; /* the tokens above the range, and those with its own */
+} logit_range;
 
-static band find_band(const wh_ranking *r, goal g) {
+static logit_range find_range(const wh_ranking *r, goal g) {
     enum { MOST_PASSES = 24 };           /* equal logits cannot be told apart here */
     int few = 32 + r->vocabulary / 2048; /* they cost about as much as another pass */
-    band b = {-INFINITY, r->highest, .through = r->all};
+    logit_range b = {-INFINITY, r->highest, .through = r->all};
     float stride = 1;
     for (int pass = 0; pass < MOST_PASSES && b.through.count - b.before.count > few; pass++) {
         float middle = b.low == -INFINITY ? b.high - (stride *= 2) : b.low / 2 + b.high / 2;
@@ -88,7 +88,7 @@ static wh_cut select_best(wh_candidate *c, int count, wh_tally kept, goal g) {
             continue;
         }
         kept = extended(ahead, c + place, 1);
-        /* Sums in another order may leave the whole band just short of the goal. */
+        /* Sums in another order may leave the whole range just short of the goal. */
         if (reaches(kept, g) || place == count - 1) return (wh_cut){kept, c[place].id};
         c += place + 1;
         count -= place + 1;
@@ -96,7 +96,7 @@ static wh_cut select_best(wh_candidate *c, int count, wh_tally kept, goal g) {
 }
 
 static wh_cut cut(const wh_ranking *r, goal g) {
-    band b = find_band(r, g);
+    logit_range b = find_range(r, g);
     return select_best(r->candidates, gather(r, b.low, b.high), b.before, g);
 }
 
@@ -120,7 +120,7 @@ static int by_rank(const void *a, const void *b) {
 
 int wh_ranking_list(const wh_ranking *ranking, int count) {
     goal g = {.count = (int)wh_min(count, ranking->all.count)};
-    int gathered = gather(ranking, find_band(ranking, g).low, ranking->highest);
+    int gathered = gather(ranking, find_range(ranking, g).low, ranking->highest);
     select_best(ranking->candidates, gathered, (wh_tally){0}, g);
     qsort(ranking->candidates, g.count, sizeof *ranking->candidates, by_rank);
     return g.count;

@@ -1,12 +1,10 @@
 /* A request from its checks to its release. */
-#include "engine/request.h"
-
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/sizes.h"
 #include "engine/random.h"
-#include "engine/schedule.h"
+#include "engine/state.h"
 #include "model/model.h"
 
 /* ---- Checking ---- */
@@ -81,33 +79,26 @@ wh_status wh_choice_begin(wh_choice *choice) {
     return wh_choice_append(choice, desc->prompt.tokens, desc->prompt.count);
 }
 
-wh_prompt wh_choice_prompt(const wh_choice *choice, int count) {
-    wh_prompt prompt = choice->request->desc.prompt;
-    prompt.tokens = choice->tokens;
-    prompt.count = count;
-    return prompt;
-}
-
 /* ---- Submitting ---- */
 
 /* One block of memory that is filled from its start. Without data, it only counts the bytes. */
-typedef struct block {
+typedef struct request_block {
     char *data;
     size_t bytes;
-} block;
+} request_block;
 
-static void *put(block *b, const void *from, size_t count, size_t size) {
+static void *put(request_block *b, const void *from, size_t count, size_t size) {
     size_t offset = wh_carve(&b->bytes, count, size);
     if (!b->data) return NULL;
     if (count) memcpy(b->data + offset, from, count * size);
     return b->data + offset;
 }
 
-static const char *put_text(block *b, const char *text) {
+static const char *put_text(request_block *b, const char *text) {
     return text ? put(b, text, strlen(text) + 1, 1) : NULL;
 }
 
-static wh_request_desc copy_desc(block *b, wh_request_desc d) {
+static wh_request_desc copy_desc(request_block *b, wh_request_desc d) {
     d.prompt.tokens = put(b, d.prompt.tokens, d.prompt.count, sizeof(int32_t));
     d.prompt.salt = put(b, d.prompt.salt, d.prompt.salt_bytes, 1);
     d.sampling.biases = put(b, d.sampling.biases, d.sampling.bias_count, sizeof(wh_logit_bias));
@@ -126,19 +117,19 @@ static wh_request *create(wh_engine *engine, wh_request_desc desc) {
     if (desc.prompt_only || desc.choices < 1) desc.choices = 1;
 
     size_t own_bytes = sizeof(wh_request) + desc.choices * sizeof(wh_choice);
-    block measured = {NULL, own_bytes};
+    request_block measured = {NULL, own_bytes};
     copy_desc(&measured, desc);
     wh_request *request = wh_calloc(1, measured.bytes, "a request");
     if (!request) return NULL;
     *request = (wh_request){
         .engine = engine,
         .arrival = engine->arrivals++,
-        .desc = copy_desc(&(block){(char *)request, own_bytes}, desc),
+        .desc = copy_desc(&(request_block){(char *)request, own_bytes}, desc),
         .at_limit = at_limit,
         .usage = {desc.prompt.count},
         .scored = desc.prompt_logprobs ? 1 : desc.prompt.count,
         .reused = desc.prompt.count,
-        .answering = desc.choices,
+        .unfinished = desc.choices,
     };
     for (int i = 0; i < desc.choices; i++)
         request->choices[i] = (wh_choice){
@@ -146,13 +137,13 @@ static wh_request *create(wh_engine *engine, wh_request_desc desc) {
     return request;
 }
 
-static wh_status enqueue(wh_engine *engine, const wh_request_desc *desc, wh_allowance *allowance,
+static wh_status enqueue(wh_engine *engine, const wh_request_desc *desc, wh_request_group *group,
                          wh_request **request) {
     wh_request *made = *request = create(engine, *desc);
     if (!made) return WH_NO_MEMORY;
-    made->allowance = allowance;
-    allowance->owners++;
-    allowance->prompt_tokens += desc->prompt.count;
+    made->group = group;
+    group->owners++;
+    group->prompt_tokens += desc->prompt.count;
     wh_list_append(&engine->open, &made->link);
     engine->open_count++;
     WH_TRY(wh_choice_begin(made->choices));
@@ -160,8 +151,8 @@ static wh_status enqueue(wh_engine *engine, const wh_request_desc *desc, wh_allo
     return WH_OK;
 }
 
-static void release_allowance(wh_allowance *allowance) {
-    if (--allowance->owners == 0) free(allowance);
+static void release_group(wh_request_group *group) {
+    if (--group->owners == 0) free(group);
 }
 
 wh_status wh_engine_submit_together(wh_engine *engine, const wh_request_desc *descs, int count,
@@ -175,20 +166,21 @@ wh_status wh_engine_submit_together(wh_engine *engine, const wh_request_desc *de
     }
     WH_TRY(wh_check_range("choices, over all the requests,", choices, 1, WH_MAX_CHOICES));
     WH_REQUIRE(requests);
-    wh_allowance *allowance = wh_calloc(1, sizeof *allowance, "a request");
-    if (!allowance) return WH_NO_MEMORY;
-    *allowance = (wh_allowance){.owners = 1, .limit = wh_schedule_limit(engine)};
+    wh_request_group *group = wh_calloc(1, sizeof *group, "a request");
+    if (!group) return WH_NO_MEMORY;
+    *group =
+        (wh_request_group){.owners = 1, .limit = (int)wh_ceil_div(engine->info.max_running, 8)};
 
     wh_request *made[WH_MAX_CHOICES];
     wh_status status = WH_OK;
     int tried = 0;
     for (; tried < count && status == WH_OK; tried++)
-        status = enqueue(engine, &descs[tried], allowance, &made[tried]);
+        status = enqueue(engine, &descs[tried], group, &made[tried]);
     for (int i = 0; i < tried; i++) {
         if (status == WH_OK) requests[i] = made[i];
         else wh_request_release(made[i]);
     }
-    release_allowance(allowance);
+    release_group(group);
     return status;
 }
 
@@ -197,8 +189,6 @@ wh_status wh_engine_submit(wh_engine *engine, const wh_request_desc *desc, wh_re
     WH_REQUIRE(request);
     return wh_engine_submit_together(engine, desc, 1, request);
 }
-
-void wh_request_spell_control_tokens(wh_request *request) { request->spells_control_tokens = true; }
 
 /* ---- Pausing and ending ---- */
 
@@ -210,19 +200,6 @@ void wh_request_pause(wh_request *request, bool paused) {
         if (paused) wh_schedule_withdraw(c);
         else if (c->token_count && !c->finished) wh_schedule_wait(c);
     }
-}
-
-void wh_request_end(wh_request *request, wh_status status) {
-    wh_engine *engine = request->engine;
-    for (int i = 0; i < request->desc.choices; i++) wh_schedule_withdraw(&request->choices[i]);
-    if (!request->prompt_done) request->allowance->prompt_tokens -= request->desc.prompt.count;
-    engine->paused_count -= request->paused;
-    engine->open_count--;
-    request->ended = true;
-    request->status = status;
-    if (status != WH_OK) request->error = strdup(wh_last_error());
-    wh_list_remove(&request->link);
-    wh_list_append(&engine->ending, &request->link);
 }
 
 void wh_request_release(wh_request *request) {
@@ -237,7 +214,7 @@ void wh_request_release(wh_request *request) {
         free(request->choices[i].tokens);
     }
     wh_list_remove(&request->link);
-    release_allowance(request->allowance);
+    release_group(request->group);
     free(request->error);
     free(request);
 }

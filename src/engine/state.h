@@ -1,4 +1,5 @@
-/* What an engine, its requests and their choices hold. Only this folder sees it. */
+/* The state of an engine, its requests and their choices, and the calls between this folder's
+ * files. */
 #ifndef WH_ENGINE_STATE_H
 #define WH_ENGINE_STATE_H
 
@@ -7,13 +8,13 @@
 #include "engine/answer_text.h"
 #include "engine/sampler.h"
 
-/* The share of the engine that one request has, or several that were submitted together. */
-typedef struct wh_allowance {
-    int owners;            /* the requests; the last to be released frees it */
+/* One request, or several that were submitted together, which share one limit in schedule.c. */
+typedef struct wh_request_group {
+    int owners;            /* its requests; the last to be released frees it */
     int running, limit;    /* choices; those that run beyond the limit are surplus */
     int counted;           /* scratch for one pass over the running choices */
-    int64_t prompt_tokens; /* of the prompts that are not done */
-} wh_allowance;
+    int64_t prompt_tokens; /* in those of its prompts that are not yet computed */
+} wh_request_group;
 
 /* One answer to a request. It is running while it has a sequence. Without one it is in the waiting
  * list, unless it has not begun, has finished or is paused. */
@@ -31,28 +32,27 @@ typedef struct wh_choice {
     wh_answer_text *text; /* NULL without a tokenizer */
 
     wh_sequence *sequence;
-    int held;    /* the tokens that the sequence has */
-    int indexed; /* the sequence's pages that have been offered to the prefix index */
-    int feed;    /* the tokens that the step in hand adds to it; 0 if it has to await its turn */
-    /* The tokens to compute before its next one, or before that of a follower. */
-    int64_t distance;
-    int64_t retry_at; /* it found no room, and is tried again when room_changes reaches this */
-    bool passed;      /* it started while an older choice waited for room */
-    bool yields;      /* scratch: the choice that is being started may preempt it */
+    int computed;         /* the tokens that the sequence has */
+    int indexed;          /* the sequence's pages that have been offered to the prefix index */
+    int scheduled;        /* the tokens that this step adds to the sequence; may be 0 */
+    int64_t tokens_to_go; /* before its next token; prefill goes first to the lowest */
+    int64_t retry_at;     /* it found no room, and is tried again when room_changes reaches this */
+    bool overtook;        /* it started while an older choice waited for room */
+    bool preemptible;     /* scratch: by the choice that is being started */
 } wh_choice;
 
 struct wh_request {
     wh_link link; /* in the engine's open, ending or ended list */
     wh_engine *engine;
-    wh_allowance *allowance;
+    wh_request_group *group;
     int64_t arrival;
     wh_request_desc desc; /* a copy, with its defaults filled in and its arrays after the choices */
     wh_finish at_limit;   /* why an answer ends that reaches desc.max_tokens */
     wh_request_usage usage;
-    int scored;    /* the prompt's first token whose logprob is still owed, or its count */
-    int reused;    /* the fewest of the prompt's tokens that any of its starts has found */
-    int answering; /* the choices that have not finished */
-    bool spells_control_tokens, prompt_done, paused, ended;
+    int scored;     /* the prompt's first token whose logprob is still owed, or its count */
+    int reused;     /* the fewest of the prompt's tokens that any of its starts has found */
+    int unfinished; /* choices */
+    bool prompt_done, paused, ended;
     wh_status status;
     char *error; /* NULL unless it failed and there was memory to say why */
     wh_choice choices[];
@@ -91,5 +91,52 @@ struct wh_engine {
 #define WH_EACH_CHOICE(choice, list)                                                               \
     for (wh_choice * (choice) = (wh_choice *)(list)->next; &(choice)->link != (list);              \
          (choice) = (wh_choice *)(choice)->link.next)
+
+/* The choice's first `count` tokens, as the prefix index takes them. */
+static inline wh_prompt wh_choice_prompt(const wh_choice *choice, int count) {
+    wh_prompt prompt = choice->request->desc.prompt;
+    prompt.tokens = choice->tokens;
+    prompt.count = count;
+    return prompt;
+}
+
+/* ---- prompt_snapshot.c ---- */
+
+/* Replaces *sequence by what the request's snapshot has of the prompt's first `most` tokens, unless
+ * it has no snapshot or that is less. */
+wh_status wh_prompt_restore(const wh_request *request, int most, wh_sequence **sequence);
+
+/* Saves the sequence, which is the whole prompt, if the request asks for it. */
+wh_status wh_prompt_save(const wh_request *request, const wh_sequence *sequence);
+
+/* ---- schedule.c ---- */
+
+/* Puts a choice that is in no list into the waiting one, at the place that its age gives it. */
+void wh_schedule_wait(wh_choice *choice);
+
+/* The same, unless there is room for it to run on a fork of its running sibling. */
+void wh_schedule_fork(wh_choice *choice, const wh_choice *sibling);
+
+/* Takes a choice out of its list, if it is in one, and gives its pages back. */
+void wh_schedule_withdraw(wh_choice *choice);
+
+/* Starts the waiting choices for which there is room, and sets `scheduled` of every running one.
+ * The oldest always gets a token. */
+void wh_schedule_step(wh_engine *engine);
+
+/* Makes a running choice wait: the youngest surplus one, or else the youngest. */
+void wh_schedule_preempt(wh_engine *engine);
+
+/* Records that a choice's scheduled tokens have been computed. */
+void wh_schedule_advance(wh_choice *choice);
+
+/* Withdraws the request's choices and queues its last event. A failure's cause is wh_last_error. */
+void wh_request_end(wh_request *request, wh_status status);
+
+/* ---- request.c ---- */
+
+/* Gives the choice its prompt and an empty text. */
+wh_status wh_choice_begin(wh_choice *choice);
+wh_status wh_choice_append(wh_choice *choice, const int32_t *tokens, int count);
 
 #endif

@@ -6,12 +6,10 @@
 #include "base/clock.h"
 #include "base/parallel.h"
 #include "base/sizes.h"
-#include "engine/prompt_snapshot.h"
-#include "engine/request.h"
-#include "engine/schedule.h"
+#include "engine/state.h"
 
 /* A row whose logits are wanted, and what was made of them. */
-typedef struct output {
+typedef struct logit_row {
     wh_choice *choice;
     int position; /* of the token that it predicts */
     /* [count]: a prompt's token, an answer's, or the first of each of the request's choices */
@@ -20,53 +18,54 @@ typedef struct output {
     wh_logprob *top; /* [top_count] */
     int top_count;
     bool failed;
-} output;
+} logit_row;
 
-typedef struct step {
+typedef struct step_batch {
     wh_engine *engine;
     int choice_count, rows, output_count, token_count, top_count;
     /* All NULL while the step is only being measured. */
     wh_choice **choices;
     int32_t *ids, *output_rows;
-    output *outputs;
+    logit_row *outputs;
     wh_logprob *tokens, *tops;
     float *logits;
-} step;
+} step_batch;
 
 /* ---- The batch ---- */
 
-static bool is_scored(const output *o) {
+static bool is_scored(const logit_row *o) {
     return o->position < o->choice->request->desc.prompt.count;
 }
 
-static void add_output(step *s, wh_choice *choice, int position) {
+static void add_output(step_batch *s, wh_choice *choice, int position) {
     const wh_request_desc *desc = &choice->request->desc;
     int count = position == desc->prompt.count ? desc->choices : 1;
     if (s->outputs) {
-        s->output_rows[s->output_count] = s->rows + position - 1 - choice->held;
-        s->outputs[s->output_count] =
-            (output){choice, position, s->tokens + s->token_count, count, s->tops + s->top_count};
+        s->output_rows[s->output_count] = s->rows + position - 1 - choice->computed;
+        s->outputs[s->output_count] = (logit_row){choice, position, s->tokens + s->token_count,
+                                                  count, s->tops + s->top_count};
     }
     s->output_count++;
     s->token_count += count;
     s->top_count += desc->top_logprobs;
 }
 
-static void add_choices(step *s) {
+static void add_choices(step_batch *s) {
     s->rows = s->output_count = s->token_count = s->top_count = 0;
     WH_EACH_CHOICE (choice, &s->engine->running) {
         const wh_request *request = choice->request;
-        int end = choice->held + choice->feed;
+        int end = choice->computed + choice->scheduled;
         for (int scored = request->scored; scored <= end && scored < request->desc.prompt.count;)
             add_output(s, choice, scored++);
         if (end == choice->token_count && !request->desc.prompt_only) add_output(s, choice, end);
         if (s->ids)
-            memcpy(s->ids + s->rows, choice->tokens + choice->held, choice->feed * sizeof *s->ids);
-        s->rows += choice->feed;
+            memcpy(s->ids + s->rows, choice->tokens + choice->computed,
+                   choice->scheduled * sizeof *s->ids);
+        s->rows += choice->scheduled;
     }
 }
 
-static wh_status allocate(step *s) {
+static wh_status allocate(step_batch *s) {
     wh_engine *engine = s->engine;
     size_t bytes = 0, row_bytes = engine->model_info->vocabulary * sizeof *s->logits;
     size_t logits = wh_carve(&bytes, s->output_count, row_bytes);
@@ -83,15 +82,15 @@ static wh_status allocate(step *s) {
     s->choices = (wh_choice **)(memory + choices);
     s->ids = (int32_t *)(memory + ids);
     s->output_rows = (int32_t *)(memory + output_rows);
-    s->outputs = (output *)(memory + outputs);
+    s->outputs = (logit_row *)(memory + outputs);
     s->tokens = (wh_logprob *)(memory + tokens);
     s->tops = (wh_logprob *)(memory + tops);
     engine->events = (wh_event *)(memory + events);
     return WH_OK;
 }
 
-static wh_status forward(wh_engine *engine, step *s) {
-    *s = (step){engine};
+static wh_status forward(wh_engine *engine, step_batch *s) {
+    *s = (step_batch){engine};
     add_choices(s);
     WH_TRY(allocate(s));
     add_choices(s);
@@ -103,10 +102,10 @@ static wh_status forward(wh_engine *engine, step *s) {
                       .logits = s->logits,
                       .threads = engine->info.threads};
     WH_EACH_CHOICE (choice, &engine->running) {
-        if (choice->feed == 0) continue;
+        if (choice->scheduled == 0) continue;
         s->choices[batch.count] = choice;
         engine->sequences[batch.count] = choice->sequence;
-        engine->lengths[batch.count++] = choice->feed;
+        engine->lengths[batch.count++] = choice->scheduled;
     }
     s->choice_count = batch.count;
     double start = wh_seconds();
@@ -116,7 +115,7 @@ static wh_status forward(wh_engine *engine, step *s) {
 }
 
 /* A pass that lacks pages or memory changes nothing, so it is tried again with fewer choices. */
-static bool forward_most(wh_engine *engine, step *s) {
+static bool forward_or_preempt(wh_engine *engine, step_batch *s) {
     wh_status status;
     while ((status = forward(engine, s)) != WH_OK && engine->running_count > 1)
         wh_schedule_preempt(engine);
@@ -126,7 +125,7 @@ static bool forward_most(wh_engine *engine, step *s) {
 
 /* ---- From logits to tokens ---- */
 
-static wh_status draw(const output *o, wh_sampler *sampler, const float *logits) {
+static wh_status draw(const logit_row *o, wh_sampler *sampler, const float *logits) {
     const wh_request_desc *desc = &o->choice->request->desc;
     WH_TRY(wh_sampler_prepare(sampler, &desc->sampling, &o->choice->history, logits));
     for (int i = 0; i < o->count; i++)
@@ -134,10 +133,10 @@ static wh_status draw(const output *o, wh_sampler *sampler, const float *logits)
     return WH_OK;
 }
 
-/* After a failure, a second call fails too. */
-static wh_status read_logits(const step *s, int64_t index, wh_sampler *sampler) {
+/* Samples or scores one row. A row that fails does so again, with the same message. */
+static wh_status read_logits(const step_batch *s, int64_t index, wh_sampler *sampler) {
     const wh_engine *engine = s->engine;
-    output *o = &s->outputs[index];
+    logit_row *o = &s->outputs[index];
     const wh_request_desc *desc = &o->choice->request->desc;
     float *logits = s->logits + index * engine->model_info->vocabulary;
 
@@ -160,13 +159,13 @@ static wh_status read_logits(const step *s, int64_t index, wh_sampler *sampler) 
 }
 
 static void read_row(void *context, int64_t index, int worker) {
-    const step *s = context;
+    const step_batch *s = context;
     s->outputs[index].failed = read_logits(s, index, s->engine->samplers[worker]) != WH_OK;
 }
 
 /* ---- From tokens to events ---- */
 
-static wh_event event_of(const output *o, wh_event_kind kind, int index) {
+static wh_event event_of(const logit_row *o, wh_event_kind kind, int index) {
     wh_request *request = o->choice->request;
     return (wh_event){.kind = kind,
                       .request = request,
@@ -198,18 +197,17 @@ static wh_status add_token(wh_engine *engine, wh_choice *choice, wh_event event)
     if (choice->token_count == 0) WH_TRY(wh_choice_begin(choice));
     WH_TRY(wh_choice_append(choice, &event.token.id, 1));
     event.finish = finish_of(choice, event.token.id);
-    if (choice->text)
-        WH_TRY(wh_answer_text_push(choice->text, !choice->request->spells_control_tokens, &event));
+    if (choice->text) WH_TRY(wh_answer_text_push(choice->text, &event));
     engine->events[engine->event_count++] = event;
     engine->stats.generated_tokens++;
     choice->request->usage.generated_tokens++;
     choice->finished = event.finish != WH_FINISH_NONE;
-    choice->request->answering -= choice->finished;
+    choice->request->unfinished -= choice->finished;
     return WH_OK;
 }
 
 /* The first tokens of a request's other choices come from this choice's row. */
-static wh_status add_tokens(wh_engine *engine, const output *o) {
+static wh_status add_tokens(wh_engine *engine, const logit_row *o) {
     for (int i = 0; i < o->count; i++)
         WH_TRY(add_token(engine, o->choice + i, event_of(o, WH_EVENT_TOKEN, i)));
     for (int i = 1; i < o->count; i++)
@@ -220,16 +218,16 @@ static wh_status add_tokens(wh_engine *engine, const output *o) {
 static wh_status close_prompt(wh_engine *engine, wh_choice *choice) {
     wh_request *request = choice->request;
     request->prompt_done = true;
-    request->allowance->prompt_tokens -= request->desc.prompt.count;
+    request->group->prompt_tokens -= request->desc.prompt.count;
     request->usage.cached_tokens = request->reused;
     engine->stats.prompt_tokens += request->usage.prompt_tokens;
     engine->stats.cached_tokens += request->usage.cached_tokens;
-    if (request->desc.prompt_only) request->answering = 0;
+    if (request->desc.prompt_only) request->unfinished = 0;
     return wh_prompt_save(request, choice->sequence);
 }
 
 /* Takes in what the pass made for a choice, which is in outputs begin to end - 1. */
-static wh_status settle(const step *s, wh_choice *choice, int begin, int end) {
+static wh_status apply_outputs(const step_batch *s, wh_choice *choice, int begin, int end) {
     wh_engine *engine = s->engine;
     wh_request *request = choice->request;
     for (int i = begin; i < end; i++) /* again, for a message on this thread */
@@ -237,20 +235,20 @@ static wh_status settle(const step *s, wh_choice *choice, int begin, int end) {
     wh_schedule_advance(choice);
     for (; begin < end && is_scored(&s->outputs[begin]); begin++, request->scored++)
         engine->events[engine->event_count++] = event_of(&s->outputs[begin], WH_EVENT_PROMPT, 0);
-    if (!request->prompt_done && choice->held == choice->token_count)
+    if (!request->prompt_done && choice->computed == choice->token_count)
         WH_TRY(close_prompt(engine, choice));
     if (begin < end) WH_TRY(add_tokens(engine, &s->outputs[begin]));
     if (choice->finished) wh_schedule_withdraw(choice);
     return WH_OK;
 }
 
-static void settle_all(const step *s) {
+static void apply_all_outputs(const step_batch *s) {
     for (int c = 0, begin = 0, end = 0; c < s->choice_count; c++, begin = end) {
         wh_request *request = s->choices[c]->request;
         while (end < s->output_count && s->outputs[end].choice == s->choices[c]) end++;
         if (request->ended) continue; /* another of its choices failed */
-        wh_status status = settle(s, s->choices[c], begin, end);
-        if (status != WH_OK || request->answering == 0) wh_request_end(request, status);
+        wh_status status = apply_outputs(s, s->choices[c], begin, end);
+        if (status != WH_OK || request->unfinished == 0) wh_request_end(request, status);
     }
 }
 
@@ -269,8 +267,8 @@ wh_status wh_engine_step(wh_engine *engine) {
         return WH_FAIL(WH_INVALID, "the last step's events are unread; call wh_engine_next_event");
     engine->event_count = engine->events_read = 0;
     wh_schedule_step(engine);
-    step s;
-    if (engine->running_count == 0 || !forward_most(engine, &s)) return WH_OK;
+    step_batch s;
+    if (engine->running_count == 0 || !forward_or_preempt(engine, &s)) return WH_OK;
 
     wh_engine_stats *stats = &engine->stats;
     size_t live_bytes = wh_cache_get_usage(engine->cache).live_bytes;
@@ -278,7 +276,7 @@ wh_status wh_engine_step(wh_engine *engine) {
     stats->computed_tokens += s.rows;
     stats->steps++;
     wh_parallel_for(engine->info.threads, s.output_count, read_row, &s);
-    settle_all(&s);
+    apply_all_outputs(&s);
     return WH_OK;
 }
 

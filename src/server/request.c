@@ -11,7 +11,7 @@
 #include "base/sizes.h"
 #include "checkpoint/files.h"
 #include "engine/answer_text.h"
-#include "engine/history.h"
+#include "engine/sampler.h"
 #include "server/fields.h"
 
 enum {
@@ -177,7 +177,7 @@ static void read_completion_logprobs(request *r, fields *f) {
 
 static void read_form(request *r, fields *f) {
     r->stream = fields_flag(f, "stream");
-    r->spells_control_tokens = !fields_flag_or(f, "skip_special_tokens", true);
+    r->common.keep_special_tokens = !fields_flag_or(f, "skip_special_tokens", true);
     int choices = r->common.choices = (int)fields_integer(f, "n", 1, 1, WH_MAX_CHOICES);
     int64_t best_of = fields_integer(f, "best_of", choices, 1, INT32_MAX);
     if (best_of != choices && best_of != 1)
@@ -345,13 +345,11 @@ wh_status request_submit(const request *r, const service *s, void *const *users,
         descs[i].user = users[i];
     }
     WH_TRY(wh_engine_submit_together(s->engine, descs, r->prompt_count, requests));
-    for (int i = 0; r->spells_control_tokens && i < r->prompt_count; i++)
-        wh_request_spell_control_tokens(requests[i]);
     return WH_OK;
 }
 
 bool request_hides_token(const request *r, const service *s, int32_t id) {
-    return !r->spells_control_tokens && wh_is_control_token(s->tokenizer, id);
+    return !r->common.keep_special_tokens && wh_is_control_token(s->tokenizer, id);
 }
 
 void request_free(request *r) {

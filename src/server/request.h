@@ -14,7 +14,7 @@ typedef struct request {
 
     /* The rest is for request_describe. */
     wh_request_desc common;
-    bool has_seed, has_max_tokens, spells_control_tokens;
+    bool has_seed, has_max_tokens;
     json_t *stop, *salt; /* own the strings that `common` points at */
     const char *stop_strings[WH_MAX_STOPS];
     int32_t stop_ids[WH_MAX_STOPS];

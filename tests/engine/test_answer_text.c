@@ -37,7 +37,7 @@ static void check(const int32_t *ids, wh_finish last, const char *const *stops,
     int length = 0;
     for (wh_event event = {0}; !event.finish && *ids >= 0; ids++) {
         event = (wh_event){.token = {ids[0]}, .finish = ids[1] < 0 ? last : WH_FINISH_NONE};
-        assert_int_equal(wh_answer_text_push(text, true, &event), WH_OK);
+        assert_int_equal(wh_answer_text_push(text, &event), WH_OK);
         length += snprintf(shown + length, sizeof shown - length, "%.*s%c", (int)event.text_bytes,
                            event.text, event.finish == WH_FINISH_STOP_STRING ? '!' : '|');
     }
@@ -123,7 +123,7 @@ static void only_a_chat_reply_loses_the_space_that_a_decoder_strips(void **state
         wh_answer_text *text;
         wh_event event = {.token = {260}};
         assert_int_equal(wh_answer_text_create(tokenizer, &request, &text), WH_OK);
-        assert_int_equal(wh_answer_text_push(text, true, &event), WH_OK);
+        assert_int_equal(wh_answer_text_push(text, &event), WH_OK);
         assert_int_equal(event.text_bytes, 2 - chat_reply);
         assert_memory_equal(event.text, chat_reply ? "a" : " a", event.text_bytes);
         wh_answer_text_destroy(text);
