@@ -84,8 +84,7 @@ static wh_status open_conversion(conversion *c) {
     WH_TRY(wh_check_range("the context", d->context, 2, a->context));
     if (!d->tokens)
         d->tokens = (int)wh_min((int64_t)TOKENS_PER_HIDDEN * a->hidden, MOST_DEFAULT_TOKENS);
-    if (calibrates(c)) WH_TRY(wh_matrix_reserve_buffer());
-    else d->tokens = 0;
+    if (!calibrates(c)) d->tokens = 0;
     WH_TRY(open_tokenizer(c));
     *c->report = (wh_conversion_report){c->model->info.heads, c->model->info.kv_heads, d->kv_heads};
     c->texts = (wh_texts){d, c->model, c->tokenizer, c->report};
@@ -162,6 +161,8 @@ static wh_status write_result(conversion *c, const char *folder) {
     const wh_conversion_desc *d = &c->desc;
     WH_TRY(wh_write_side_files(c->model, d->kv_heads, folder));
     WH_TRY(wh_model_load(c->model, 0, d->threads));
+    /* After the load, whose check keeps room to spare that the buffer may then use. */
+    if (calibrates(c)) WH_TRY(wh_matrix_reserve_buffer());
     if (calibrates(c)) WH_TRY(wh_calibration_check_fit(c->model, d->tokens));
     WH_TRY(wh_rewrite_create(c->model, d->kv_heads, folder, &c->rewrite));
     WH_TRY(wh_texts_complete(&c->texts));

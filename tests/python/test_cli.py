@@ -126,9 +126,10 @@ def test_nothing_is_printed_into_a_file_if_descriptors_are_closed(
     hub.publish(llama)
     options, code = ("--kv-heads=1", "--method=mean", "--threads=1"), int(1 in closed)
     program.run("convert", llama, "expected", *options)
-    result = program.run("convert", REPO, "actual", *options, code=code, **closing(*closed))
-    for path in (tmp_path / "expected").iterdir():
-        assert (tmp_path / "actual" / path.name).read_bytes() == path.read_bytes()
+    for source, out in (llama, tmp_path / "local"), (REPO, tmp_path / "fetched"):
+        result = program.run("convert", source, out, *options, code=code, **closing(*closed))
+        for path in (tmp_path / "expected").iterdir():
+            assert (out / path.name).read_bytes() == path.read_bytes()
     assert all(path.stat().st_size == 0 for path in hub.cache.rglob("*.lock"))
     if code and 2 not in closed:
         assert b"cannot write to standard output" in result.stderr and b"is kept" in result.stderr

@@ -1,6 +1,7 @@
 """writehead convert: users' texts, refusals, and an output that is whole or absent."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -267,7 +268,7 @@ def test_any_limit_on_memory_gives_the_result_or_an_error(
     options = "--kv-heads=1", "--tokens=256", "--calibration", tmp_path / "text"
     program.run("convert", saved_llama, tmp_path / "expected", *options)
     expected, codes = (tmp_path / "expected/model.safetensors").read_bytes(), set()
-    for limit in 100, 160, 230, 300, 360, 450, 700, 4000:
+    for limit in 100, 160, 200, 230, 260, 300, 360, 450, 700, 4000:
         arguments = "convert", saved_llama, parent / "out", *options, f"--threads={threads}"
         result = run_limited(program, kind, limit, *arguments)
         codes.add(result.returncode)
@@ -275,7 +276,7 @@ def test_any_limit_on_memory_gives_the_result_or_an_error(
             assert (parent / "out/model.safetensors").read_bytes() == expected
             shutil.rmtree(parent / "out")
         else:
-            assert "scoring result" not in result.stderr
+            assert not re.search(r"converting layers .* 100%", result.stderr)
         assert not list(parent.iterdir())
     assert codes == {0, 1}
 
