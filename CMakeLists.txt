@@ -49,7 +49,7 @@ endfunction()
 
 include(cmake/libraries.cmake)
 
-add_objects(core base kernels cache attention nn)
+add_objects(core base formats kernels cache attention nn)
 target_compile_definitions(core PRIVATE WH_VERSION="${PROJECT_VERSION}")
 target_link_libraries(core PRIVATE OpenMP::OpenMP_C PUBLIC Threads::Threads m)
 include(cmake/kernels.cmake)

@@ -153,6 +153,7 @@ LIBRARY_PATH = _find()
 library = ctypes.CDLL(str(LIBRARY_PATH))
 library.wh_last_error.restype = c_char_p
 library.wh_version.restype = c_char_p
+library.wh_type_name.restype = c_char_p
 library.wh_snapshot_get_info.restype = ctypes.POINTER(SnapshotInfo)
 
 

@@ -5,16 +5,11 @@ from typing import Any, NamedTuple
 from writehead import _abi
 from writehead._arguments import integer
 
+# The library's table of formats, by name.
 _TYPES = {
-    name: kind
-    for kind, names in [
-        (_abi.F32, "f32 float32"),
-        (_abi.F16, "f16 float16"),
-        (_abi.BF16, "bf16 bfloat16"),
-        (_abi.INT8, "int8"),
-        (_abi.INT4, "int4"),
-    ]
-    for name in names.split()
+    name.decode(): kind
+    for kind in range(64)
+    if kind != _abi.BOOL and (name := _abi.library.wh_type_name(kind))
 }
 
 
@@ -32,9 +27,9 @@ class Layer(NamedTuple):
 
 def _stored_type(name: str, dtype: Any) -> int:
     spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if spelling not in _TYPES:
-        raise ValueError(f"{name} is {spelling}; it must be f32, f16, bf16, int8 or int4")
-    return _TYPES[spelling]
+    if kind := _TYPES.get(spelling.replace("float", "f")):
+        return kind
+    raise ValueError(f"{name} is {spelling}; it must be one of {', '.join(_TYPES)}")
 
 
 def _layer(

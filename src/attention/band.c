@@ -91,7 +91,7 @@ static void run_tile(const wh_backward *b, wh_band_task *task, wh_band *band, in
     bool last = task->is_last || tile < task[1].tiles.begin;
     size_t floats = tile_floats(head);
     float *totals = first && last ? g.sums : g.totals + tile * floats;
-    wh_stretch prefetch = {(char *)totals, first ? 0 : (int64_t)(floats * sizeof(float))};
+    wh_byte_range prefetch = {(char *)totals, first ? 0 : (int64_t)(floats * sizeof(float))};
     kernels->band_tile(band, tile * WH_TILE, first ? totals : g.sums, prefetch);
     if (!first) {
         wh_progress_await(&task[-1].progress, tile + 1);

@@ -18,8 +18,8 @@ static wh_status bind_mask(wh_attend_call *call) {
     if (!mask->data) return WH_OK;
     WH_TRY(wh_check_range("the mask's width", mask->width, 0, WH_MAX_TOKENS));
     wh_view *view = &call->mask;
-    *view = (wh_view){.data = (char *)mask->data, .type = WH_BOOL};
-    if (mask->type != WH_BOOL) WH_TRY(wh_resolve_type("the mask", mask->type, WH_F32, &view->type));
+    *view = (wh_view){.data = (char *)mask->data};
+    WH_TRY(wh_resolve_format("the mask", mask->type, WH_F32, WH_FOR_MASKS, &view->type));
     int width = mask->width ? mask->width : call->plan->most_keys;
     WH_TRY(wh_stride_bytes("the mask", mask->batch_stride, 0, view->type, &view->batch_stride));
     WH_TRY(wh_stride_bytes("the mask", mask->head_stride, 0, view->type, &view->head_stride));
@@ -28,7 +28,7 @@ static wh_status bind_mask(wh_attend_call *call) {
 
 /* Precision is lowered only where the caller has lowered it. */
 static wh_type operand_for(const wh_attend_call *call, wh_type stored) {
-    bool may_round = call->q.type == WH_BF16 || wh_is_coded(stored);
+    bool may_round = call->q.type == WH_BF16 || wh_formats[stored].integer;
     return may_round ? wh_operand_type(call->plan->kernels, stored) : WH_F32;
 }
 
@@ -48,16 +48,14 @@ static wh_head head_of(const wh_attend_call *call) {
                     .values = source->values,
                     .latent = source->latent};
     head.value_columns = head.value_dim;
-    if (wh_is_coded(head.values.type))
+    if (head.values.rotated)
         head.value_columns =
             (int)wh_min(wh_round_up(head.value_dim, WH_ROTATED_BLOCK),
-                        wh_coded_width(head.latent ? head.head_dim : head.value_dim));
+                        wh_padded_width(head.latent ? head.head_dim : head.value_dim));
     if (head.latent) {
-        wh_type type = head.keys.type == WH_F16    ? WH_F32
-                       : head.keys.type == WH_INT4 ? WH_INT8
-                                                   : head.keys.type;
-        head.values =
-            wh_panel_of(type, WH_TILE, (int)wh_min(head.value_columns, WH_LATENT_COLUMNS));
+        int columns = (int)wh_min(head.value_columns, WH_LATENT_COLUMNS);
+        head.values = wh_panel_of(wh_formats[head.keys.type].operand, WH_TILE, columns);
+        head.values.rotated = head.keys.rotated;
     }
     return head;
 }

@@ -263,18 +263,20 @@ static double choose_block_size(wh_plan *plan, block_size size) {
 /* ---- Memory ---- */
 
 /* Sized for f32, the widest type, since the types are known only when the plan is run. */
-void wh_take_scratch(const wh_plan *plan, wh_carver *c, wh_attend_job *job) {
+static wh_job_offsets lay_out_scratch(const wh_plan *plan) {
     const wh_attention_desc *desc = &plan->desc;
     size_t rows = plan->most_rows, state_bytes = wh_state_floats(desc->value_dim) * sizeof(float);
     size_t tile_bytes = wh_value_panel(WH_F32, (int)wh_max(desc->head_dim, desc->value_dim)).bytes;
-    job->queries = wh_take(c, rows, wh_operand_bytes(desc->head_dim, WH_F32));
-    job->query_codes = wh_take(c, rows, wh_operand_bytes(desc->head_dim, WH_F32));
-    job->factors = wh_take(c, rows, 2 * sizeof(wh_factors));
-    job->scores = wh_take(c, rows, WH_SCORE_STRIDE * sizeof(float));
-    job->states = wh_take(c, rows, state_bytes);
-    job->spare = wh_take(c, rows * (wh_tree_levels(plan->most_segments) - 1), state_bytes);
-    job->tile = wh_take(c, 1, tile_bytes);
-    job->gathered = wh_take(c, 1, tile_bytes);
+    wh_job_offsets s = {0};
+    s.queries = wh_carve(&s.bytes, rows, wh_operand_bytes(desc->head_dim, WH_F32));
+    s.query_quants = wh_carve(&s.bytes, rows, wh_operand_bytes(desc->head_dim, WH_F32));
+    s.params = wh_carve(&s.bytes, rows, 2 * sizeof(wh_quant_params));
+    s.scores = wh_carve(&s.bytes, rows, WH_SCORE_STRIDE * sizeof(float));
+    s.states = wh_carve(&s.bytes, rows, state_bytes);
+    s.spare = wh_carve(&s.bytes, rows * (wh_tree_levels(plan->most_segments) - 1), state_bytes);
+    s.tile = wh_carve(&s.bytes, 1, tile_bytes);
+    s.gathered = wh_carve(&s.bytes, 1, tile_bytes);
+    return s;
 }
 
 static size_t lay_out(wh_plan *plan, char *memory) {
@@ -285,16 +287,14 @@ static size_t lay_out(wh_plan *plan, char *memory) {
     plan->share_ends = wh_take(&c, plan->share_count, sizeof *plan->share_ends);
     plan->merges = wh_take(&c, plan->merge_count, sizeof *plan->merges);
     plan->partials = wh_take(&c, plan->partial_count, state_bytes);
-    plan->workers = wh_take(&c, wh_min(plan->threads, plan->share_count), plan->worker_bytes);
+    plan->workers = wh_take(&c, wh_min(plan->threads, plan->share_count), plan->scratch.bytes);
     return c.bytes;
 }
 
 wh_status wh_divide_work(wh_plan *plan, int neighbours) {
     double cost =
         choose_block_size(plan, (block_size){WH_JOB_ROWS, plan->desc.kv_heads, neighbours});
-    wh_carver scratch = {0};
-    wh_take_scratch(plan, &scratch, &(wh_attend_job){0});
-    plan->worker_bytes = scratch.bytes;
+    plan->scratch = lay_out_scratch(plan);
     WH_TRY(wh_buffer_reserve(&plan->work_memory, lay_out(plan, NULL), "the attention plan"));
     lay_out(plan, plan->work_memory.data);
     walk(plan, cost);

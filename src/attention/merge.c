@@ -2,7 +2,7 @@
  * whose sum is 1. */
 #include <math.h>
 
-#include "base/tensor.h"
+#include "formats/tensor.h"
 #include "kernels/kernels.h"
 #include "writehead/attention.h"
 

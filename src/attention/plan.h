@@ -49,6 +49,11 @@ typedef struct wh_task {
     int64_t partial;
 } wh_task;
 
+/* Where a job's arrays lie in one worker's scratch memory, which has `bytes` in all. */
+typedef struct wh_job_offsets {
+    size_t queries, query_quants, params, scores, states, spare, tile, gathered, bytes;
+} wh_job_offsets;
+
 struct wh_plan {
     const wh_kernels *kernels; /* NULL until the plan is prepared */
     wh_attention_desc desc;    /* with its defaults filled in, and without its arrays */
@@ -67,7 +72,7 @@ struct wh_plan {
     int64_t block_count, task_count, share_count, merge_count, partial_count;
     int most_rows, most_segments; /* of any task */
     int most_merged_rows;
-    size_t worker_bytes;
+    wh_job_offsets scratch;
 
     wh_buffer work_memory;
     wh_row_block *blocks;
@@ -75,7 +80,7 @@ struct wh_plan {
     int64_t *share_ends; /* tasks */
     int64_t *merges;     /* the blocks whose rows must be put together from several tasks */
     float *partials;
-    char *workers; /* [threads][worker_bytes] */
+    char *workers; /* [threads][scratch.bytes] */
 };
 
 typedef struct wh_range {
@@ -119,9 +124,6 @@ void wh_form_prefix_groups(wh_plan *plan, const wh_kv_source *source);
 
 /* sharing.c: checks that a run's pages are shared as the plan's were. */
 wh_status wh_check_sharing(const wh_plan *plan, const wh_kv_source *source);
-
-/* divide.c: points a job at its arrays in one worker's scratch memory. */
-void wh_take_scratch(const wh_plan *plan, wh_carver *c, wh_attend_job *job);
 
 /* divide.c: the call's thread count if `saving` is more than the cost of starting them, or 1. */
 int wh_threads_for(const wh_plan *plan, double saving);

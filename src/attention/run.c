@@ -47,10 +47,20 @@ static void run_task(const wh_attend_call *call, const wh_task *task, char *scra
             rows[count].out = whole ? wh_row_in(&call->out, &p) : NULL;
         }
     }
-    wh_attend_job job = {
-        .head = &call->head, .rows = rows, .row_count = count, .head_rows = block->rows};
-    wh_take_scratch(plan, &(wh_carver){scratch}, &job);
-    if (!whole) job.states = partial_of(call, task, 0);
+    const wh_job_offsets *at = &plan->scratch;
+    wh_attend_job job = {.head = &call->head,
+                         .rows = rows,
+                         .row_count = count,
+                         .head_rows = block->rows,
+                         .queries = scratch + at->queries,
+                         .scores = (float *)(scratch + at->scores),
+                         .tile = scratch + at->tile,
+                         .gathered = scratch + at->gathered,
+                         .query_quants = scratch + at->query_quants,
+                         .params = (wh_quant_params *)(scratch + at->params),
+                         .spare = (float *)(scratch + at->spare),
+                         .states =
+                             whole ? (float *)(scratch + at->states) : partial_of(call, task, 0)};
     const wh_member *first = wh_place_of(plan, block, 0).member;
     if (task->begin < task->end)
         wh_source_tiles(&call->source, first->sequence, first->earlier_keys, block->kv_head,
@@ -64,7 +74,7 @@ static void run_share(void *context, int64_t share, int worker) {
     const wh_attend_call *call = context;
     const wh_plan *plan = call->plan;
     for (int64_t t = share ? plan->share_ends[share - 1] : 0; t < plan->share_ends[share]; t++)
-        run_task(call, &plan->tasks[t], plan->workers + worker * plan->worker_bytes);
+        run_task(call, &plan->tasks[t], plan->workers + worker * plan->scratch.bytes);
 }
 
 /* A stack of segment-tree nodes, which arrive from right to left. The top two are folded as soon as

@@ -1,11 +1,12 @@
 /* Reads CPU quotas and memory limits from the cgroup v1 and v2 file systems. */
-#include "base/cgroup.h"
 
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/memory.h"
+#include "base/parallel.h"
 #include "base/sizes.h"
 
 /* The field-th number on a file's first line; 0 where there is none, as for "max". */

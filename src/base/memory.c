@@ -8,7 +8,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "base/cgroup.h"
 #include "base/sizes.h"
 
 #define MAX_BYTES ((size_t)1 << 46) /* half of a process's address space */

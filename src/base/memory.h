@@ -33,6 +33,10 @@ void wh_use_huge_pages(void *data, size_t bytes);
 void *wh_map(size_t bytes, const char *what);
 void wh_unmap(void *data, size_t bytes);
 
+/* cgroup.c: the tightest memory limit on this process's control group or its ancestors, or
+ * INT64_MAX. root is put before /proc and /sys; it is "" outside tests. */
+int64_t wh_cgroup_bytes(const char *root);
+
 /* The bytes that this process can still map and make resident. Mappings may succeed beyond that,
  * and the process is killed once it writes them. */
 WH_PRIVATE_API size_t wh_available_memory(void);

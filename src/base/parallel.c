@@ -3,8 +3,9 @@
 
 #include <omp.h>
 #include <pthread.h>
+#include <sched.h>
+#include <unistd.h>
 
-#include "base/cgroup.h"
 #include "base/clock.h"
 #include "base/sizes.h"
 
@@ -44,6 +45,43 @@ wh_status wh_resolve_threads(int requested, int *threads) {
     WH_TRY(wh_check_range("threads", requested, 0, WH_MAX_THREADS));
     *threads = requested ? requested : wh_default_threads();
     return WH_OK;
+}
+
+/* A wait spins, then yields and at last sleeps. The spins take a few microseconds, all lost if the
+ * other thread is waiting for this very core. */
+enum { SPINS = 128, YIELDS = 2000, SLEEP_MICROSECONDS = 50, LINES_AT_A_TIME = 16 };
+enum { READ_AHEADS = 2 };
+
+static bool has_reached(wh_progress *progress, int count) {
+    return atomic_load_explicit(progress, memory_order_acquire) >= count;
+}
+
+/* Leaves the core to its other hardware thread for a moment. */
+static void relax(void) {
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#endif
+}
+
+void wh_progress_await(wh_progress *progress, int count) {
+    for (int64_t tries = 0; !has_reached(progress, count); tries++) {
+        if (tries < SPINS) relax();
+        else if (tries < SPINS + YIELDS) sched_yield();
+        else usleep(SLEEP_MICROSECONDS);
+    }
+}
+
+/* Meanwhile reads ahead[READ_AHEADS], in order. It uses loads, since a CPU drops most of a burst of
+ * prefetches. */
+static void await_reading(wh_progress *progress, int count, wh_read_ahead *ahead) {
+    for (wh_read_ahead *r = ahead; r < ahead + READ_AHEADS; r++) {
+        while (r->done < r->bytes && !has_reached(progress, count)) {
+            int64_t at = r->done, end = wh_min(at + LINES_AT_A_TIME * WH_LINE, r->bytes);
+            for (; at < end; at += WH_LINE) (void)*(const volatile char *)(r->start + at);
+            r->done = at;
+        }
+    }
+    wh_progress_await(progress, count);
 }
 
 /* When other programs keep the cores busy, an OpenMP loop waits a whole time slice for any thread
@@ -129,10 +167,10 @@ typedef struct team {
     _Alignas(WH_LINE) int threads, workers, loops; /* the first's own; threads were asked for */
 } team;
 
-static _Thread_local team *led;
-static _Thread_local wh_reading *upcoming; /* [WH_READINGS]; NULL outside a team */
+static _Thread_local team *own_team;
+static _Thread_local wh_read_ahead *upcoming; /* [READ_AHEADS]; NULL outside a team */
 
-void wh_read_while_waiting(wh_reading next, wh_reading after) {
+void wh_read_while_waiting(wh_read_ahead next, wh_read_ahead after) {
     if (!upcoming) return;
     if (next.start == upcoming[1].start) next.done = upcoming[1].done;
     upcoming[0] = next;
@@ -147,7 +185,7 @@ static void post(team *t, loop l) {
 
 static void stand_by(team *t, int worker) {
     for (int loops = 1;; loops++) {
-        wh_progress_await_reading(&t->posted, loops, upcoming);
+        await_reading(&t->posted, loops, upcoming);
         if (!t->latest.body) return;
         do_part(t->latest, &t->taken, worker);
         atomic_fetch_add_explicit(&t->finished, 1, memory_order_release);
@@ -155,12 +193,12 @@ static void stand_by(team *t, int worker) {
 }
 
 static int64_t run_on_team(team *t, loop l) {
-    led = NULL; /* a loop inside this one cannot have the team too */
+    own_team = NULL; /* a loop inside this one cannot have the team too */
     if (l.count > t->workers) atomic_store_explicit(&t->taken, 0, memory_order_relaxed);
     post(t, l);
     int64_t own_work = do_part(t->latest, &t->taken, 0);
-    wh_progress_await_reading(&t->finished, t->loops * (t->workers - 1), upcoming);
-    led = t;
+    await_reading(&t->finished, t->loops * (t->workers - 1), upcoming);
+    own_team = t;
     return own_work;
 }
 
@@ -177,8 +215,8 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
         return;
     }
     loop l = {body, context, count};
-    int64_t own_work =
-        led && led->threads == threads ? run_on_team(led, l) : run_on_new_team(threads, l);
+    int64_t own_work = own_team && own_team->threads == threads ? run_on_team(own_team, l)
+                                                                : run_on_new_team(threads, l);
     int64_t end = wh_nanoseconds();
     note_loss(start, end, end - start - own_work * wh_min(threads, count));
 }
@@ -186,26 +224,26 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
 /* Returns the nanoseconds that the work took. */
 static int64_t lead(team *t, void (*work)(void *context), void *context) {
     t->workers = omp_get_num_threads();
-    led = t;
+    own_team = t;
     int64_t begun = wh_nanoseconds();
     work(context);
     int64_t working = wh_nanoseconds() - begun;
-    led = NULL;
+    own_team = NULL;
     post(t, (loop){0});
     return working;
 }
 
 void wh_with_team(int threads, void (*work)(void *context), void *context) {
     int64_t start = wh_nanoseconds(), working = 0;
-    if (threads <= 1 || executor.run || led || start < stalled.alone_until) {
+    if (threads <= 1 || executor.run || own_team || start < stalled.alone_until) {
         work(context);
         return;
     }
     team t = {.threads = threads};
 #pragma omp parallel num_threads(threads)
     {
-        wh_reading readings[WH_READINGS] = {0}, *outer = upcoming;
-        upcoming = readings;
+        wh_read_ahead ahead[READ_AHEADS] = {0}, *outer = upcoming;
+        upcoming = ahead;
         if (omp_get_thread_num() == 0) working = lead(&t, work, context);
         else stand_by(&t, omp_get_thread_num());
         upcoming = outer;

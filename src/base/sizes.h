@@ -50,11 +50,4 @@ static inline void *wh_take(wh_carver *c, size_t count, size_t size) {
     return c->memory ? c->memory + offset : NULL;
 }
 
-static inline bool wh_is_float(wh_type type) { return type >= WH_F32 && type <= WH_BF16; }
-
-/* The bytes of one element of any type but int4. */
-WH_ANY_DEVICE int wh_type_bytes(wh_type type) {
-    return type >= WH_INT8 ? 1 : type == WH_F16 || type == WH_BF16 ? 2 : 4;
-}
-
 #endif

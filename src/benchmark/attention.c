@@ -6,8 +6,8 @@
 #include "base/clock.h"
 #include "base/median.h"
 #include "base/memory.h"
-#include "base/sizes.h"
 #include "benchmark/benchmark.h"
+#include "formats/formats.h"
 #include "writehead/attention.h"
 
 /* Tensors repeat a random pattern, which is far quicker than drawing every value. Its length is
@@ -143,7 +143,7 @@ static wh_status fill(attention_workload *w, bool plain) {
 
 static attention_workload describe(const bench_case *shape, const bench_method *method) {
     size_t kv_blocks = method->plain ? (size_t)shape->layers * shape->batch : 1;
-    wh_type type = wh_is_float(shape->type) ? shape->type : WH_BF16;
+    wh_type type = wh_serves(shape->type, WH_FOR_TENSORS) ? shape->type : WH_BF16;
     return (attention_workload){
         .shape = *shape,
         .desc = {shape->batch, shape->heads, shape->kv_heads, shape->head_dim, shape->value_dim,

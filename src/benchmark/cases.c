@@ -1,8 +1,8 @@
 /* The table of standard benchmark cases, and their arithmetic. */
 #include <math.h>
 
-#include "base/sizes.h"
 #include "benchmark/benchmark.h"
+#include "formats/formats.h"
 
 /* Between two reads of one layer's cache, a model reads all the others. Rotating through this much
  * makes the keys come from memory, as they do there, and not from the CPU's caches. */
@@ -41,7 +41,8 @@ wh_kv_shape bench_case_kv_shape(const bench_case *shape) {
 /* Padding is no part of a float type's floor. A quantised type's scales and anchors are. */
 static size_t token_bytes(const bench_case *shape) {
     size_t width = shape->head_dim + (shape->latent ? 0 : shape->value_dim), page_bytes = 0;
-    if (wh_is_float(shape->type)) return shape->kv_heads * width * wh_type_bytes(shape->type);
+    if (wh_serves(shape->type, WH_FOR_TENSORS))
+        return shape->kv_heads * width * wh_type_bytes(shape->type);
     wh_kv_shape kv = bench_case_kv_shape(shape);
     wh_page_bytes(&kv, &page_bytes);
     return page_bytes / WH_PAGE_TOKENS;

@@ -38,8 +38,8 @@ static void read_share(void *context, int64_t share, int worker) {
     probe *p = context;
     float sink;
     for (int64_t pass = 0; pass < p->passes; pass++)
-        p->kernels->only_read((wh_stretch){p->data + share * p->share_bytes, p->share_bytes, false},
-                              &sink);
+        p->kernels->only_read(
+            (wh_byte_range){p->data + share * p->share_bytes, p->share_bytes, false}, &sink);
     p->amounts[share] = (double)(p->passes * p->share_bytes);
 }
 

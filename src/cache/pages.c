@@ -5,13 +5,6 @@
 
 #include "base/parallel.h"
 
-static wh_status resolve_stored_type(const char *name, wh_type *type, wh_type fallback) {
-    if (!*type) *type = fallback;
-    if (wh_is_float(*type) || wh_is_coded(*type)) return WH_OK;
-    return WH_FAIL(WH_INVALID, "the KV shape's %s is %s; it must be f32, f16, bf16, int8 or int4",
-                   name, wh_type_name(*type) ? wh_type_name(*type) : "not a wh_type");
-}
-
 wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout) {
     WH_REQUIRE(shape);
     wh_kv_shape s = *shape;
@@ -19,8 +12,9 @@ wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout) {
     WH_TRY(wh_check_range("kv_heads", s.kv_heads, 1, WH_MAX_HEADS));
     WH_TRY(wh_check_range("head_dim", s.head_dim, 1, WH_MAX_DIM));
     WH_TRY(wh_check_range("value_dim", s.value_dim, 1, WH_MAX_DIM));
-    WH_TRY(resolve_stored_type("type", &s.type, WH_F32));
-    WH_TRY(resolve_stored_type("value_type", &s.value_type, s.type));
+    WH_TRY(wh_resolve_format("the KV shape's type", s.type, WH_F32, WH_FOR_KEYS, &s.type));
+    WH_TRY(wh_resolve_format("the KV shape's value_type", s.value_type, s.type, WH_FOR_VALUES,
+                             &s.value_type));
     if (s.latent) WH_TRY(wh_check_range("a latent's value_dim", s.value_dim, 1, s.head_dim));
     if (s.latent && s.value_type != s.type)
         return WH_FAIL(WH_INVALID, "a latent is stored once, so its value_type must be its type");

@@ -5,7 +5,7 @@
 #include <assert.h>
 
 #include "base/device.h"
-#include "base/tensor.h"
+#include "formats/tensor.h"
 #include "kernels/kernels.h"
 #include "writehead/cache.h"
 

@@ -10,9 +10,9 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "base/sizes.h"
 #include "checkpoint/config.h"
 #include "checkpoint/json_file.h"
+#include "formats/formats.h"
 
 #define SINGLE_FILE "model.safetensors"
 #define INDEX_FILE "model.safetensors.index.json"

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
-#include "base/sizes.h"
+#include "formats/formats.h"
 
 enum { ALIGNMENT = 8, PIECE = 1 << 16 };
 

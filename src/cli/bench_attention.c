@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "base/sizes.h"
 #include "benchmark/benchmark.h"
 #include "cli/cli.h"
+#include "formats/formats.h"
 
 typedef struct attention_bench_options {
     bench_case shape; /* a size that was not given is 0 */
@@ -51,7 +51,7 @@ static bool parse(attention_bench_options *o, int argc, const char **argv, int *
              .low = 1, WH_MAX_TOKENS},
             {"shared", "N", "leading tokens that the sequences share (default: 0)",
              .integer = &s->shared, .low = 0, WH_MAX_TOKENS},
-            {"kv", "TYPE", "f32, f16, bf16 (default), int8 or int4", .type = &s->type},
+            {"kv", "TYPE", "the cache's type (default: bf16)", .type = &s->type},
             {"plain", NULL, "use row-major tensors, not the paged cache", .flag = &o->method.plain},
             {"seconds", "S", "time to spend timing a shape (default: 0.4)",
              .real = &o->method.seconds, .low = 0, 3600},
@@ -130,7 +130,7 @@ static wh_status add_comparison(bench_report *report, const attention_bench_opti
 }
 
 static wh_status add_cases(bench_report *report, const attention_bench_options *o) {
-    if (o->method.plain && (o->shape.shared || !wh_is_float(o->shape.type)))
+    if (o->method.plain && (o->shape.shared || !wh_serves(o->shape.type, WH_FOR_TENSORS)))
         return WH_FAIL(WH_INVALID, "--plain has no pages to share or to quantise");
     if (o->name || o->list) return add_standard_cases(report, o);
     if (o->compare) return add_comparison(report, o);

@@ -7,10 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
-#include "base/error.h"
-#include "base/sizes.h"
+#include "formats/formats.h"
 
 cli_option cli_threads_option(int *threads) {
     return (cli_option){
@@ -29,37 +27,19 @@ void cli_add_options(cli_syntax *syntax, const cli_option *options, size_t count
 
 /* ---- Values ---- */
 
-/* Also as PyTorch, vLLM and llama.cpp spell it, in either case. */
-static bool names_type(const char *text, size_t length, wh_type type) {
-    static const char *const others[WH_INT4 + 1][3] = {[WH_F32] = {"fp32", "float32", "float"},
-                                                       [WH_F16] = {"fp16", "float16", "half"},
-                                                       [WH_BF16] = {"bfloat16"},
-                                                       [WH_INT8] = {"i8"},
-                                                       [WH_INT4] = {"i4"}};
-    const char *names[] = {wh_type_name(type), others[type][0], others[type][1], others[type][2]};
-    for (size_t i = 0; i < WH_COUNT(names) && names[i]; i++)
-        if (strlen(names[i]) == length && strncasecmp(text, names[i], length) == 0) return true;
-    return false;
-}
-
-/* Finds text[length] among the types up to `last`. */
-static wh_status find_type(const cli_option *option, const char *text, size_t length, wh_type last,
+static wh_status find_type(const cli_option *option, const char *text, size_t length, wh_use use,
                            wh_type *type) {
-    char names[64] = "";
-    for (*type = WH_F32; *type <= last; ++*type) {
-        if (names_type(text, length, *type)) return WH_OK;
-        size_t used = strlen(names);
-        snprintf(names + used, sizeof names - used, "%s%s", used ? ", " : "", wh_type_name(*type));
-    }
+    *type = wh_find_format(text, length, use);
+    if (*type) return WH_OK;
     return WH_FAIL(WH_INVALID, "--%s cannot be '%.*s'; it must be one of %s", option->name,
-                   (int)length, text, names);
+                   (int)length, text, wh_list_types(use, ", ").text);
 }
 
 static wh_status store_kv_types(const cli_option *option, const char *text) {
     size_t length = strcspn(text, ",");
     const char *values = text[length] ? text + length + 1 : text;
-    WH_TRY(find_type(option, text, length, WH_INT4, &option->kv_types->keys));
-    return find_type(option, values, strlen(values), WH_INT4, &option->kv_types->values);
+    WH_TRY(find_type(option, text, length, WH_FOR_KEYS, &option->kv_types->keys));
+    return find_type(option, values, strlen(values), WH_FOR_VALUES, &option->kv_types->values);
 }
 
 static wh_status store_number(const cli_option *option, const char *text) {
@@ -105,9 +85,9 @@ static wh_status store(const cli_option *option, const char *text) {
     if (option->flag) *option->flag = true;
     else if (option->text_count) return store_another(option, text);
     else if (option->text) *option->text = text;
-    else if (option->type) return find_type(option, text, strlen(text), WH_INT4, option->type);
+    else if (option->type) return find_type(option, text, strlen(text), WH_FOR_PAGES, option->type);
     else if (option->weight_type)
-        return find_type(option, text, strlen(text), WH_INT8, option->weight_type);
+        return find_type(option, text, strlen(text), WH_FOR_WEIGHTS, option->weight_type);
     else if (option->kv_types) return store_kv_types(option, text);
     else if (option->integer || option->long_integer || option->real)
         return store_number(option, text);
@@ -151,9 +131,13 @@ static void print_help(const cli_syntax *syntax, const char *command) {
     for (const cli_option *o = syntax->options; o < end; o++)
         indent =
             (int)wh_max(indent, MARGINS + strlen(o->name) + (o->value ? 1 + strlen(o->value) : 0));
-    for (const cli_option *o = syntax->options; o < end; o++)
+    for (const cli_option *o = syntax->options; o < end; o++) {
         print_wrapped(printf(o->value ? "      --%s=%s" : "      --%s", o->name, o->value), indent,
                       o->help);
+        if (o->type || o->kv_types || o->weight_type)
+            printf("%*sTYPE is %s\n", indent, "",
+                   wh_list_types(o->weight_type ? WH_FOR_WEIGHTS : WH_FOR_PAGES, " or ").text);
+    }
     print_wrapped(printf("  -h, --help"), indent, "show this help");
     printf("\nExample:\n  %s\n", syntax->example);
 }

@@ -34,8 +34,7 @@ typedef struct plan_options {
 static bool parse(plan_options *o, int argc, const char **argv, int *code) {
     plan_numbers *m = &o->plain;
     cli_option kv = runner_kv_option(&o->run);
-    kv.help = "the cache's type: f32, f16, bf16, int8 or int4, or KEYS,VALUES such as int8,int4 "
-              "(default: 16 bits)";
+    kv.help = "the cache's type, or KEYS,VALUES such as int8,int4 (default: 16 bits)";
     cli_syntax syntax = {
         .about =
             "Sizes a model's KV cache, says what fits in memory, and bounds the speed of "

@@ -70,13 +70,15 @@ static json_t *alternatives_json(const wh_estimate *e) {
     json_t *rows = json_array();
     for (wh_variant kind = 0; kind < WH_VARIANTS; kind++) {
         const wh_alternative *v = &e->alternatives[kind];
-        for (wh_type type = WH_F32; v->outline.layer_count && type <= WH_INT4; type++)
-            rows = cli_json_append(
-                rows, json_pack("{ss si ss sI sI so}", "kind", wh_variant_name(kind), "kv_heads",
-                                wh_typical_layer(&v->outline)->kv_heads, "kv", wh_type_name(type),
-                                "bytes_per_token", (json_int_t)v->footprints[type].token_bytes,
-                                "total_bytes", (json_int_t)v->footprints[type].total_bytes,
-                                "max_tokens", tokens_json(e->memory, v->fits[type])));
+        for (int type = 0; v->outline.layer_count && type < WH_TYPES; type++)
+            if (wh_serves(type, WH_FOR_PAGES))
+                rows = cli_json_append(
+                    rows,
+                    json_pack("{ss si ss sI sI so}", "kind", wh_variant_name(kind), "kv_heads",
+                              wh_typical_layer(&v->outline)->kv_heads, "kv", wh_type_name(type),
+                              "bytes_per_token", (json_int_t)v->footprints[type].token_bytes,
+                              "total_bytes", (json_int_t)v->footprints[type].total_bytes,
+                              "max_tokens", tokens_json(e->memory, v->fits[type])));
     }
     return rows;
 }

@@ -105,17 +105,23 @@ static void print_cache(const wh_estimate *e) {
         print_bytes("if windows kept it all", f->unwindowed_bytes);
 }
 
+/* f16 and bf16 have one size, and share a column. */
+static bool has_column(wh_type type) { return wh_serves(type, WH_FOR_PAGES) && type != WH_F16; }
+
 static void print_alternatives(const wh_estimate *e) {
-    static const wh_type types[] = {WH_F32, WH_BF16, WH_INT8, WH_INT4};
     wh_variant own = wh_variant_of(wh_typical_layer(&e->outline));
-    printf("\n%-26s%11s %11s %11s %11s\n", "The total as", "f32", "f16, bf16", "int8", "int4");
+    printf("\n%-25s", "The total as");
+    for (int type = 0; type < WH_TYPES; type++)
+        if (has_column(type)) printf(" %11s", type == WH_BF16 ? "f16, bf16" : wh_type_name(type));
+    putchar('\n');
     for (wh_variant kind = 0; kind < WH_VARIANTS; kind++) {
         const wh_alternative *other = &e->alternatives[kind];
         if (!other->outline.layer_count) continue;
         const wh_layer_outline *layer = wh_typical_layer(&other->outline);
         printf("%c %-23s", kind == own ? '*' : ' ', plan_format_kind(layer).text);
-        for (size_t i = 0; i < WH_COUNT(types); i++)
-            printf(" %11s", cli_format_size((double)other->footprints[types[i]].total_bytes).text);
+        for (int type = 0; type < WH_TYPES; type++)
+            if (has_column(type))
+                printf(" %11s", cli_format_size((double)other->footprints[type].total_bytes).text);
         putchar('\n');
     }
 }

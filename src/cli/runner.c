@@ -8,14 +8,14 @@
 #include "model/model.h"
 
 cli_option runner_weights_option(runner_options *options) {
-    return (cli_option){"weights", "TYPE", "f32, f16, bf16 or int8 (default: the checkpoint's)",
+    return (cli_option){"weights", "TYPE", "the weights' type (default: the checkpoint's)",
                         .weight_type = &options->weights};
 }
 
 cli_option runner_kv_option(runner_options *options) {
     return (cli_option){
         "kv", "TYPE",
-        "the cache's type: f32, f16, bf16, int8 or int4, or KEYS,VALUES such as "
+        "the cache's type, or KEYS,VALUES such as "
         "int8,int4 (default: the checkpoint's, with f32 for keys that have a large bias)",
         .kv_types = &options->kv};
 }

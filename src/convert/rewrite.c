@@ -9,6 +9,7 @@
 #include "base/memory.h"
 #include "checkpoint/safetensors_writer.h"
 #include "convert/steps.h"
+#include "formats/formats.h"
 #include "model/model.h"
 
 typedef struct origin {

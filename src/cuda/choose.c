@@ -22,7 +22,7 @@ static wh_status find_kernel(bool is_quantized, bool for_hopper, int head_dim, i
 
 static wh_status check_stored(const wh_attend_kernel *k, wh_type keys, wh_type values,
                               bool latent) {
-    if (keys == WH_F32 || keys == WH_INT4) return lacks(keys == WH_F32 ? "f32" : "int4");
+    if (!wh_serves(keys, WH_FOR_GPU)) return lacks(wh_type_name(keys));
     if (values != keys) return lacks("a type for the values other than the keys'");
     if (k->value_width < k->key_width && !latent)
         return lacks("a head wider than 256 whose values are not the front of its keys");
@@ -57,11 +57,12 @@ wh_status wh_choose_kernel(const wh_gpu *gpu, const wh_attend_call *call,
     if (call->extras.mask.data) return lacks("a mask");
     if (call->extras.alibi_slopes) return lacks("alibi_slopes");
     if (call->extras.sinks) return lacks("sinks");
-    if (type == WH_F32) return lacks("f32");
-    WH_TRY(find_kernel(stored == WH_INT8, gpu->runs_hopper_code, call->head.head_dim,
+    if (!wh_serves(type, WH_FOR_GPU)) return lacks(wh_type_name(type));
+    bool is_quantized = wh_formats[stored].integer;
+    WH_TRY(find_kernel(is_quantized, gpu->runs_hopper_code, call->head.head_dim,
                        call->head.value_dim, kernel));
     WH_TRY(check_stored(*kernel, stored, call->source.values.type, values_are_keys(call)));
-    if (stored != type && stored != WH_INT8) return lacks("mixing f16 with bf16");
+    if (stored != type && !is_quantized) return lacks("mixing f16 with bf16");
     if ((*kernel)->shared_bytes <= gpu->shared_bytes) return WH_OK;
     return WH_FAIL(WH_UNSUPPORTED,
                    "heads of this width need %d bytes of shared memory, and GPU %d has %d",

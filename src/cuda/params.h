@@ -28,8 +28,8 @@ WH_ANY_DEVICE int wh_stored_state_floats(int value_dim) {
     return WH_STATE_HEAD + WH_QUAD * wh_state_quads(value_dim);
 }
 
-WH_ANY_DEVICE int wh_stored_row_bytes(wh_type type, int width) {
-    return type == WH_INT8 ? wh_coded_width(width) : 2 * width;
+WH_ANY_DEVICE int wh_stored_row_bytes(const wh_panel *panel, int width) {
+    return panel->integer ? wh_padded_width(width) : 2 * width;
 }
 
 /* Lists travel as a kernel's argument. That is in order with the stream, is copied into a captured

@@ -77,11 +77,10 @@ static void describe_rows(const wh_attend_call *call, wh_attend_params *params) 
     int key_width = call->head.head_dim, value_width = call->head.value_dim;
     wh_view k = source->k, v = source->v;
     if (source->paged.table) {
-        wh_type type = source->keys.type;
-        k = v = (wh_view){.token_stride = wh_stored_row_bytes(type, key_width),
+        k = v = (wh_view){.token_stride = wh_stored_row_bytes(&source->keys, key_width),
                           .head_stride = wh_head_stride(&source->paged)};
         if (source->latent) params->head.values = source->keys;
-        else v.token_stride = wh_stored_row_bytes(type, value_width);
+        else v.token_stride = wh_stored_row_bytes(&source->values, value_width);
     }
     params->keys.token_stride = k.token_stride;
     params->values.token_stride = v.token_stride;

@@ -2,7 +2,7 @@
 #ifndef WH_ENGINE_RANKING_H
 #define WH_ENGINE_RANKING_H
 
-#include "kernels/logits.h"
+#include "kernels/rows.h"
 
 typedef struct wh_candidate {
     float logit, weight;

@@ -1,18 +1,71 @@
-/* Picks the kernels of the chosen instruction set. */
+/* Chooses the instruction set, once a process. */
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "formats/tensor.h"
 #include "kernels/kernels.h"
 
-#include "base/cpu.h"
-#include "base/tensor.h"
+/* EACH_ISA lists the instruction sets of cmake/kernels.cmake, each with the test for what it needs
+ * beyond those before it. */
+#ifdef __x86_64__
+#include <cpuid.h>
 
-#define DECLARE(isa) extern const wh_kernels wh_kernels_##isa;
-#define ADDRESS(isa) &wh_kernels_##isa,
-WH_ISAS(DECLARE)
+/* The compiler's test covers both the CPU and whether the OS saves the registers. */
+#define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(feature))
+
+static bool has_f16c(void) { /* which clang's test does not know */
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+
+#define EACH_ISA(X)                                                                                \
+    X(portable, true)                                                                              \
+    X(avx2, HAS("avx2") && HAS("fma") && HAS("bmi2") && has_f16c())                                \
+    X(avx512, HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl"))             \
+    X(avx512vnni, HAS("avx512vnni"))                                                               \
+    X(avx512bf16, HAS("avx512bf16"))
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+#define EACH_ISA(X)                                                                                \
+    X(portable, true)                                                                              \
+    X(neon, true)                                                                                  \
+    X(neondot, getauxval(AT_HWCAP) & HWCAP_ASIMDDP)                                                \
+    X(neonbf16, getauxval(AT_HWCAP2) & HWCAP2_BF16)
+#else
+#define EACH_ISA(X) X(portable, true)
+#endif
+
+#define DECLARE(isa, test) extern const wh_kernels wh_kernels_##isa;
+#define ADDRESS(isa, test) &wh_kernels_##isa,
+#define TEST(isa, test) test,
+#define WORD(isa, test) " " #isa
+EACH_ISA(DECLARE)
+
+static const wh_kernels *chosen; /* NULL if WRITEHEAD_ISA is unknown_cap */
+static char unknown_cap[64];
+
+static void choose(void) {
+    const wh_kernels *all[] = {EACH_ISA(ADDRESS)};
+    const bool supported[] = {EACH_ISA(TEST)};
+    size_t best = 0;
+    while (best + 1 < WH_COUNT(all) && supported[best + 1]) best++;
+    const char *cap = getenv("WRITEHEAD_ISA");
+    if (!cap || !*cap) cap = all[best]->name;
+    for (size_t i = 0; i < WH_COUNT(all); i++)
+        if (strcmp(cap, all[i]->name) == 0) chosen = all[i < best ? i : best];
+    if (!chosen) snprintf(unknown_cap, sizeof unknown_cap, "%s", cap);
+}
 
 wh_status wh_get_kernels(const wh_kernels **kernels) {
-    static const wh_kernels *const all[] = {WH_ISAS(ADDRESS)};
-    int isa;
-    WH_TRY(wh_choose_isa(&isa));
-    *kernels = all[isa];
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, choose);
+    if (!chosen)
+        return WH_FAIL(WH_INVALID, "WRITEHEAD_ISA is '%s'; it must be one of:" EACH_ISA(WORD),
+                       unknown_cap);
+    *kernels = chosen;
     return WH_OK;
 }
 
@@ -20,6 +73,14 @@ const wh_kernels *wh_chosen_kernels(void) {
     const wh_kernels *kernels = &wh_kernels_portable;
     wh_get_kernels(&kernels);
     return kernels;
+}
+
+wh_status wh_isa(const char **name) {
+    WH_REQUIRE(name);
+    const wh_kernels *kernels;
+    WH_TRY(wh_get_kernels(&kernels));
+    *name = kernels->name;
+    return WH_OK;
 }
 
 wh_status wh_convert(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count) {

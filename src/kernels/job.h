@@ -17,7 +17,7 @@ static inline int wh_tree_split(int begin, int end) {
     return (end - 1) >> level << level;
 }
 
-/* Whether, of three nodes side by side, the middle one is nearer kin to `one` than to `other`. Each
+/* Whether, of three nodes side by side, the tree joins the middle one to `one` before `other`. Each
  * is named by any of its segments. */
 static inline bool wh_tree_joins(int one, int middle, int other) {
     return (middle ^ one) < (middle ^ other);
@@ -36,7 +36,8 @@ static inline int wh_state_floats(int value_dim) {
 }
 
 /* Rows of scratch memory are a line longer than they need be, to spread them over the CPU cache.
- * For coded values, that line of the scores has the scale and the sum of each tile's weights. */
+ * For quantised values, that line of the scores has the scale and the sum of each tile's weights.
+ */
 enum {
     WH_SEGMENT_TILES = WH_SEGMENT / WH_TILE,
     WH_TILE_SCALES = WH_SEGMENT,
@@ -50,18 +51,17 @@ static inline int wh_operand_bytes(int head_dim, wh_type type) {
 
 enum { WH_LATENT_COLUMNS = 128 };
 
-/* A row's part in a product with codes: its sums begin at `start`, and end as sum * scale + offset.
+/* For a quantised row of A: its integer sums begin at `start`, and stand for sum * scale + offset.
  */
-typedef struct wh_factors {
+typedef struct wh_quant_params {
     float scale, offset;
     int32_t start;
-} wh_factors;
+} wh_quant_params;
 
 /* What all the jobs of a call have in common. */
 typedef struct wh_head {
     int head_dim, value_dim;
-    int value_columns; /* of a state: value_dim, or for coded values the whole blocks that hold it
-                        */
+    int value_columns; /* of a state: value_dim, or the whole blocks that hold rotated values */
     float scale, scale_log2; /* the second is scale * log2(e) */
     float softcap;
     wh_type query_type, mask_type;
@@ -119,14 +119,14 @@ typedef struct wh_attend_job {
     int begin, end; /* set by the kernel: from the first key that any row sees to the last */
 
     /* Scratch memory, aligned to WH_LINE. */
-    char *queries;       /* [row_count][wh_operand_bytes] */
-    float *scores;       /* [row_count][WH_SCORE_STRIDE] */
-    char *tile;          /* the larger of the two panels */
-    char *gathered;      /* a tile's rows */
-    char *query_codes;   /* the same, rotated, for coded keys */
-    wh_factors *factors; /* [2][row_count]: the query codes', without and with an anchor */
-    float *spare;        /* [wh_tree_levels - 1][row_count][wh_state_floats] */
-    float *states;       /* [row_count][wh_state_floats] */
+    char *queries;           /* [row_count][wh_operand_bytes] */
+    float *scores;           /* [row_count][WH_SCORE_STRIDE] */
+    char *tile;              /* the larger of the two panels */
+    char *gathered;          /* a tile's rows */
+    char *query_quants;      /* like queries, for quantised keys */
+    wh_quant_params *params; /* [2][row_count]: the queries', without and with an anchor */
+    float *spare;            /* [wh_tree_levels - 1][row_count][wh_state_floats] */
+    float *states;           /* [row_count][wh_state_floats] */
 } wh_attend_job;
 
 #endif

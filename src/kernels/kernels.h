@@ -3,10 +3,7 @@
 #ifndef WH_KERNELS_KERNELS_H
 #define WH_KERNELS_KERNELS_H
 
-#include "base/error.h"
 #include "kernels/band.h"
-#include "kernels/group.h"
-#include "kernels/logits.h"
 #include "kernels/rows.h"
 
 /* `count` row-major rows of `width` elements, on their way into a panel. */
@@ -23,11 +20,11 @@ typedef struct wh_packing {
 } wh_packing;
 
 /* Memory that will be read next. */
-typedef struct wh_stretch {
+typedef struct wh_byte_range {
     const char *start;
     int64_t bytes;
     bool continues; /* what lies just past it will be read too */
-} wh_stretch;
+} wh_byte_range;
 
 /* Rows that will be read next, and are not in one piece. */
 typedef struct wh_scattered {
@@ -50,19 +47,20 @@ typedef struct wh_product {
     bool accumulate;
     const float *addend; /* with accumulate, C = addend + A B; NULL: C itself */
     int64_t addend_stride;
-    /* For codes. Keys and matrices have factors, and a scale for each column. Values have only a
-     * scale for each row, which lie a_stride apart, and their A is not negative. */
-    const wh_factors *factors; /* [rows] */
+    /* Only for a panel of quants. Keys and weights have params, and a scale for each column. Values
+     * have only a scale for each row, which lie a_stride apart, and their A is not negative. */
+    wh_use use;                    /* what B holds: WH_FOR_KEYS, WH_FOR_VALUES or WH_FOR_WEIGHTS */
+    const wh_quant_params *params; /* [rows] */
     const char *column_scales, *row_scales;
-    bool grouped;           /* B is a group of an int8 matrix, and A is from encode_inputs */
-    wh_stretch prefetch;    /* spread over the arithmetic */
+    wh_byte_range prefetch; /* fetched evenly during the arithmetic */
     wh_scattered scattered; /* likewise */
 } wh_product;
 
 typedef struct wh_kernels {
-    int block_rows; /* that the micro-kernel multiplies at once */
+    const char *name;
+    int block_rows, slice_bytes; /* VEC_BLOCK_ROWS and VEC_SLICE_BYTES of simd/vec.h */
     bool bf16_dot;
-    int input_code_bytes; /* what encode_inputs writes for each */
+    int quant_bytes; /* of an element of A, against a panel of quants */
 
     void (*convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
     void (*pack_columns)(const wh_packing *packing); /* each row becomes a column, as keys do */
@@ -73,14 +71,14 @@ typedef struct wh_kernels {
      * 0. */
     void (*round_operand)(void *to, const float *from, int count);
     /* Fetches rows of C for writing, which another core may have read last. */
-    void (*claim)(float *c, int64_t stride, int rows, int columns);
+    void (*prefetch_output)(float *c, int64_t stride, int rows, int columns);
 
-    /* One group of an int8 matrix. Each row becomes an output, from the panel's first on. */
-    void (*encode_weights)(const wh_input_group *group, const wh_packing *packing);
-    void (*decode_weights)(const wh_input_group *group, const char *panel, int output,
-                           float *weights);
-    void (*encode_inputs)(const wh_input_group *group, const float *x, char *codes,
-                          wh_factors *factors);
+    /* One group of a quantised matrix. Each row becomes an output, from the panel's first on. */
+    void (*quantize_weights)(const wh_input_group *group, const wh_packing *packing);
+    void (*dequantize_weights)(const wh_input_group *group, const char *panel, int output,
+                               float *weights);
+    void (*quantize_inputs)(const wh_input_group *group, const float *x, char *quants,
+                            wh_quant_params *params);
 
     /* Leaves the state of each of the job's rows in job->states. */
     void (*attend)(wh_attend_job *job);
@@ -92,31 +90,31 @@ typedef struct wh_kernels {
     /* The backward pass. band_tile takes rising tiles, and sets sums, [head_dim + value_dim]
      * [WH_TILE], to the band's part of their gradients. end_band writes the queries'. */
     void (*begin_band)(wh_band *band);
-    void (*band_tile)(wh_band *band, int start, float *sums, wh_stretch prefetch);
+    void (*band_tile)(wh_band *band, int start, float *sums, wh_byte_range prefetch);
     void (*end_band)(wh_band *band);
 
     void (*add)(const float *x, const float *addend, int width, float *y);
     void (*normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
     void (*activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
-    void (*rotate)(float *x, const float *cosines, const float *sines, int pairs, bool interleaved);
+    void (*rope)(float *x, const float *cosines, const float *sines, int pairs, bool interleaved);
 
     const wh_logit_kernels *logits;
 
     /* The machine's limits: a loop that only multiplies, and one that only reads. */
     double (*only_multiply)(wh_type a_type, int64_t rounds, float *sink); /* counts operations */
-    void (*only_read)(wh_stretch stretch, float *sink);
+    void (*only_read)(wh_byte_range range, float *sink);
 } wh_kernels;
 
 /* Fails only if WRITEHEAD_ISA names no instruction set. */
 WH_PRIVATE_API wh_status wh_get_kernels(const wh_kernels **kernels);
 
-/* For code that runs only after wh_get_kernels has succeeded. */
+/* For quant that runs only after wh_get_kernels has succeeded. */
 const wh_kernels *wh_chosen_kernels(void);
 
 /* The type that A takes in a product with a panel of this type, where rounding is allowed. */
 static inline wh_type wh_operand_type(const wh_kernels *kernels, wh_type panel_type) {
-    if (wh_is_coded(panel_type)) return WH_INT8;
-    return kernels->bf16_dot && panel_type == WH_BF16 ? WH_BF16 : WH_F32;
+    wh_type narrowest = wh_formats[panel_type].operand;
+    return narrowest == WH_BF16 && !kernels->bf16_dot ? WH_F32 : narrowest;
 }
 
 #endif

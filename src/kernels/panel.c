@@ -10,16 +10,17 @@ static wh_panel with_scales(wh_panel panel) {
 }
 
 wh_panel wh_key_panel(wh_type type, int head_dim) {
-    if (!wh_is_coded(type)) return wh_panel_of(type, head_dim, WH_TILE);
-    wh_panel panel = with_scales(wh_panel_of(type, wh_coded_width(head_dim), WH_TILE));
+    if (!wh_formats[type].integer) return wh_panel_of(type, head_dim, WH_TILE);
+    wh_panel panel = with_scales(wh_panel_of(type, wh_padded_width(head_dim), WH_TILE));
+    if (wh_formats[type].anchor == WH_NO_ANCHOR) return panel;
     panel.anchor_offset = (int)panel.bytes;
-    panel.bytes += wh_round_up(wh_coded_width(head_dim) * 2L, WH_LINE);
+    panel.bytes += wh_round_up(wh_padded_width(head_dim) * 2L, WH_LINE);
     return panel;
 }
 
 wh_panel wh_value_panel(wh_type type, int value_dim) {
     wh_panel panel = wh_panel_of(type, WH_TILE, value_dim);
-    return wh_is_coded(type) ? with_scales(panel) : panel;
+    return panel.integer ? with_scales(panel) : panel;
 }
 
 static void erase_scales(const wh_panel *panel, char *data, int begin, int end) {
@@ -30,7 +31,7 @@ static void erase_scales(const wh_panel *panel, char *data, int begin, int end) 
 
 void wh_erase_columns(const wh_panel *panel, char *data, int begin, int end) {
     if (begin >= end) return;
-    size_t lane_bytes = panel->step_bytes / WH_TILE;
+    size_t lane_bytes = panel->lane_bytes;
     int64_t steps_end = panel->scales_offset ? panel->scales_offset : panel->bytes;
     for (int64_t step = 0; step < steps_end; step += panel->step_bytes)
         memset(data + step + begin * lane_bytes, 0, (end - begin) * lane_bytes);

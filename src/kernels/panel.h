@@ -5,19 +5,19 @@
  * lanes. In a tile of keys the columns are tokens and the depth is head_dim; in a tile of values
  * the columns are value_dim and the depth is tokens.
  *
- * A panel of int8 or int4 codes is followed by an f32 scale for each token and, for keys, by the
- * tile's bf16 anchor. A token is anchor + H (scale * codes), where H is the Walsh-Hadamard
+ * A panel of quants is followed by an f32 scale for each token and, for keys, by the tile's bf16
+ * anchor. A token is anchor + H (scale * quants). In a rotated format, H is the Walsh-Hadamard
  * transform of each block of 32 dimensions, and of a last block of 16. */
 #ifndef WH_KERNELS_PANEL_H
 #define WH_KERNELS_PANEL_H
 
-#include "base/sizes.h"
+#include "formats/formats.h"
 
 enum {
     WH_TILE = 64,            /* tokens */
     WH_COLUMN_MULTIPLE = 16, /* the lanes of the widest vector */
     WH_ROTATED_BLOCK = 32,
-    WH_OUTLIER_MEDIANS = 6, /* an int8 anchor keeps the elements this far above the median size */
+    WH_OUTLIER_MEDIANS = 6, /* an outlier's magnitude is above this many times the median */
 };
 
 typedef struct wh_panel {
@@ -25,24 +25,33 @@ typedef struct wh_panel {
     int pack;
     int step_bytes;                   /* from one group of `pack` depths to the next */
     int scales_offset, anchor_offset; /* 0 where there are none */
+    bool integer, rotated;            /* as in the type's wh_format */
+    uint8_t lane_bytes;
     int64_t bytes;
 } wh_panel;
 
-static inline bool wh_is_coded(wh_type type) { return type == WH_INT8 || type == WH_INT4; }
-
-/* A coded row is padded with zeros before it is rotated. */
-WH_ANY_DEVICE int wh_coded_width(int width) { return (width + 15) & -16; }
+/* A row is padded with zeros to this width before it is quantised. */
+WH_ANY_DEVICE int wh_padded_width(int width) { return (width + 15) & -16; }
 
 static inline wh_panel wh_panel_of(wh_type type, int depth, int columns) {
-    int pack = type == WH_INT4 ? 8 : type == WH_INT8 ? 4 : type == WH_BF16 ? 2 : 1;
-    int step_bytes = (int)wh_round_up(columns, WH_COLUMN_MULTIPLE) * (type == WH_F16 ? 2 : 4);
-    return (wh_panel){type, pack, step_bytes, 0, 0, wh_ceil_div(depth, pack) * step_bytes};
+    const wh_format *f = &wh_formats[type];
+    int step_bytes = (int)wh_round_up(columns, WH_COLUMN_MULTIPLE) * wh_lane_bytes(type);
+    int64_t steps = (depth + f->pack - 1) >> __builtin_ctz(f->pack);
+    return (wh_panel){type,
+                      f->pack,
+                      step_bytes,
+                      0,
+                      0,
+                      f->integer,
+                      f->rotated,
+                      (uint8_t)wh_lane_bytes(type),
+                      steps * step_bytes};
 }
 
 wh_panel wh_key_panel(wh_type type, int head_dim);
 wh_panel wh_value_panel(wh_type type, int value_dim);
 
-/* Where a depth lies in its lane. Of an int4 lane's 8, the first 4 are its bytes' low nibbles. */
+/* Where a depth lies in its lane. Of 8, the first 4 are its bytes' low nibbles. */
 typedef struct wh_bit_field {
     int shift;
     uint32_t mask;
@@ -50,12 +59,45 @@ typedef struct wh_bit_field {
 
 static inline wh_bit_field wh_depth_field(const wh_panel *panel, int depth) {
     int bits = 32 / panel->pack, index = depth % panel->pack;
-    int shift = panel->type == WH_INT4 ? index % 4 * 8 + index / 4 * 4 : index * bits;
+    int shift = bits == 4 ? index % 4 * 8 + index / 4 * 4 : index * bits;
     return (wh_bit_field){shift, UINT32_MAX >> (32 - bits) << shift};
 }
 
 /* Zero tokens begin to end - 1 of a tile of keys, or of values. */
 void wh_erase_columns(const wh_panel *panel, char *data, int begin, int end);
 void wh_erase_depths(const wh_panel *panel, char *data, int begin, int end);
+
+/* In a quantised weight matrix, a tile's inputs are cut into groups. An output's weights in one are
+ *
+ *     means + deviations * H (scale * quants)
+ *
+ * where H is the Walsh-Hadamard transform of the group or, in a short last group, of the blocks
+ * that the bits of its width give. H is its own transpose, so their product with inputs x is
+ *
+ *     means . x + scale * quants . H (deviations * x).
+ *
+ * A group is a panel of quants, followed by an f32 scale for each output. Quants of 8 bits are
+ * stored plus 128. */
+enum { WH_MAX_GROUP = 256 }; /* a format's weight_group is a multiple of 16 up to this */
+
+/* Of each input's weights, over all the outputs. Past a group's width, a mean is 0. A deviation is
+ * never 0, and has a random sign. */
+typedef struct wh_channel_stats {
+    float means[WH_MAX_GROUP], deviations[WH_MAX_GROUP];
+} wh_channel_stats;
+
+typedef struct wh_input_group {
+    wh_type type;
+    int width;
+    const wh_channel_stats *stats;
+} wh_input_group;
+
+static inline int wh_group_scales_offset(wh_type type, int width) {
+    return wh_padded_width(width) * wh_formats[type].bits * (WH_TILE / 8);
+}
+
+static inline int wh_group_bytes(wh_type type, int width) {
+    return wh_group_scales_offset(type, width) + WH_TILE * (int)sizeof(float);
+}
 
 #endif

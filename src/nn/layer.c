@@ -6,7 +6,7 @@
 
 #include "attention/plan.h"
 #include "base/parallel.h"
-#include "base/tensor.h"
+#include "formats/tensor.h"
 
 /* ---- The shape ---- */
 

@@ -1,22 +1,44 @@
 /* A weight matrix's product with a batch of rows. */
 #include <string.h>
 
-#include "nn/matrix.h"
+#include "formats/tensor.h"
+#include "nn/linear_tiles.h"
 #include "nn/spread.h"
 
 enum {
     BLOCK_ROWS = 144,             /* rows that share one pass over the weights */
     SOME_ROWS = 32,               /* so few that their outputs can be fetched all at once */
     FEW_ROWS = 12,                /* so few that reading the weights takes the time */
-    SLICE_BYTES = 32768,          /* of a tile, held in the CPU's cache across those rows */
     READ_AHEAD_BYTES = 512 << 10, /* that a thread may read while it waits */
     FEW_THREADS = 4,
     MIN_PARALLEL_COST = 1 << 16, /* weights x rows */
 };
 
-/* Enough for f32 operands, and so for narrower ones with their padding and their factors. */
+wh_status wh_resolve_part(wh_linear_part *part, int inputs) {
+    wh_weight *weight = &part->weight;
+    if (!weight->data) return WH_FAIL(WH_INVALID, "%s has no data", part->name);
+    if (!weight->output_stride) weight->output_stride = inputs;
+    if (!weight->input_stride) weight->input_stride = 1;
+    if (weight->output_stride != 1 && weight->input_stride != 1)
+        return WH_FAIL(WH_INVALID, "%s has strides %lld and %lld; one of them must be 1",
+                       part->name, (long long)weight->output_stride,
+                       (long long)weight->input_stride);
+    WH_TRY(wh_check_range("a weight's output_stride", weight->output_stride, 1, INT32_MAX));
+    WH_TRY(wh_check_range("a weight's input_stride", weight->input_stride, 1, INT32_MAX));
+    WH_TRY(wh_check_range("a matrix's outputs", part->outputs, 1, WH_MAX_FEATURES));
+    WH_TRY(wh_resolve_type(part->name, weight->type, WH_F32, &weight->type));
+    return wh_resolve_type(part->name, weight->bias_type, weight->type, &weight->bias_type);
+}
+
+size_t wh_weight_bytes(wh_type type, size_t weights) {
+    const wh_format *f = &wh_formats[type];
+    if (!f->integer) return wh_size_mul(weights, wh_type_bytes(type));
+    return wh_size_add(weights / (8 / f->bits), weights / f->weight_group * sizeof(float));
+}
+
+/* Enough for f32 operands, and so for narrower ones with their padding and their params. */
 size_t wh_linear_scratch_bytes(int inputs, int64_t rows) {
-    return wh_size_mul(rows, wh_round_up(inputs, WH_GROUP) * sizeof(float));
+    return wh_size_mul(rows, wh_round_up(inputs, WH_MAX_GROUP) * sizeof(float));
 }
 
 /* The depth is taken a slice at a time, against a block of rows. */
@@ -29,8 +51,8 @@ typedef struct application {
     int slices, slice_depth;
     char *operands; /* [heads][slices][rows][slice_depth]: x, as the products take it */
     wh_type operand_type;
-    int operand_bytes;   /* of one element */
-    wh_factors *factors; /* [heads][slices][rows], for int8 */
+    int operand_bytes;       /* of one element */
+    wh_quant_params *params; /* [heads][slices][rows], for a quantised matrix */
 } application;
 
 static int64_t index_of(const application *a, int head, int slice, int64_t row) {
@@ -51,9 +73,9 @@ static void copy_slice(const application *a, int head, int slice, int64_t row) {
     int depth = depth_of(a, slice);
     int64_t index = index_of(a, head, slice, row);
     char *operand = operand_at(a, index);
-    if (a->operand_type == WH_INT8) {
+    if (a->linear->panel.integer) {
         wh_input_group group = wh_group_of(a->linear, head, slice);
-        kernels->encode_inputs(&group, x, operand, &a->factors[index]);
+        kernels->quantize_inputs(&group, x, operand, &a->params[index]);
     } else if (a->operand_type == WH_BF16) {
         kernels->round_operand(operand, x, depth);
     } else {
@@ -81,11 +103,11 @@ static int64_t take_slice(const application *a, int head, int slice, int64_t fir
     int64_t first = index_of(a, head, slice, first_row);
     p->a = operand_at(a, first);
     p->depth = depth_of(a, slice);
-    if (!p->grouped) return wh_ceil_div(p->depth, p->panel->pack) * p->panel->step_bytes;
-    p->depth = wh_coded_width(p->depth);
-    p->factors = a->factors + first;
-    p->column_scales = p->b + wh_group_scales_offset(p->depth);
-    return wh_grouped_bytes(p->depth);
+    if (!p->panel->integer) return wh_ceil_div(p->depth, p->panel->pack) * p->panel->step_bytes;
+    p->depth = wh_padded_width(p->depth);
+    p->params = a->params + first;
+    p->column_scales = p->b + wh_group_scales_offset(p->panel->type, p->depth);
+    return wh_group_bytes(p->panel->type, p->depth);
 }
 
 /* The last slice's result goes to `to`, unless that is NULL, and the others' to `sums`.
@@ -106,11 +128,12 @@ static void multiply_tile(const application *a, int head, int index, int64_t fir
                           .c_stride = WH_TILE,
                           .addend = sums,
                           .addend_stride = WH_TILE,
-                          .grouped = wh_is_grouped(linear)};
+                          .use = WH_FOR_WEIGHTS};
     for (int slice = 0; slice < a->slices; slice++) {
         int64_t bytes = take_slice(a, head, slice, first_row, &product);
-        int64_t ahead = rows == 1 || product.grouped ? SLICE_BYTES / 2 : bytes;
-        product.prefetch = (wh_stretch){product.b + ahead, bytes, true};
+        int64_t ahead =
+            rows == 1 || linear->panel.integer ? linear->kernels->slice_bytes / 2 : bytes;
+        product.prefetch = (wh_byte_range){product.b + ahead, bytes, true};
         if (to && slice == a->slices - 1) {
             product.c = to;
             product.c_stride = a->y.stride;
@@ -147,7 +170,7 @@ static void apply_piece(void *context, int64_t number) {
     bool direct =
         !linear->bias && !a->f && a->operand_type != WH_F32 && t->count % WH_COLUMN_MULTIPLE == 0;
 
-    if (rows <= SOME_ROWS) linear->kernels->claim(y, a->y.stride, rows, t->count);
+    if (rows <= SOME_ROWS) linear->kernels->prefetch_output(y, a->y.stride, rows, t->count);
     _Alignas(WH_LINE) float sums[2][BLOCK_ROWS][WH_TILE];
     for (int i = 0; i <= a->gated; i++) {
         for (int at = 0; linear->bias && at < t->count; at += WH_LINE / sizeof *y)
@@ -169,9 +192,8 @@ static void apply_piece(void *context, int64_t number) {
  * bf16 they are shorter to keep the prefetches near, or longer to save storing the sums. */
 static void choose_slices(application *a) {
     const wh_linear *linear = a->linear;
-    a->operand_type = wh_operand_type(linear->kernels, linear->panel.type);
     a->operand_bytes = wh_type_bytes(a->operand_type);
-    int bytes = SLICE_BYTES;
+    int bytes = linear->kernels->slice_bytes;
     if (a->operand_type == WH_BF16 && a->rows > 1 && a->rows <= FEW_ROWS) bytes /= 2;
     if (a->operand_type == WH_BF16 && a->rows > SOME_ROWS) bytes *= 3;
     int most = bytes / linear->panel.step_bytes * linear->panel.pack;
@@ -180,19 +202,20 @@ static void choose_slices(application *a) {
         (int)wh_round_up(wh_ceil_div(linear->inputs, a->slices), WH_LINE / sizeof(uint16_t));
 }
 
-/* An int8 matrix's slices are its groups. The factors follow the codes in the scratch memory. */
+/* A quantised matrix's slices are its groups. The params follow the quants in the scratch memory.
+ */
 static void choose_groups(application *a) {
-    a->operand_type = WH_INT8;
-    a->operand_bytes = a->linear->kernels->input_code_bytes;
-    a->slices = (int)wh_ceil_div(a->linear->inputs, WH_GROUP);
-    a->slice_depth = WH_GROUP;
-    a->factors = (wh_factors *)operand_at(a, index_of(a, a->linear->heads, 0, 0));
+    a->operand_bytes = a->linear->kernels->quant_bytes;
+    a->slices = a->linear->groups;
+    a->slice_depth = a->linear->group_inputs;
+    a->params = (wh_quant_params *)operand_at(a, index_of(a, a->linear->heads, 0, 0));
 }
 
 /* `a` gives the matrix, x, y, the rows, the activation and the scratch memory. */
 static void divide(application *a) {
     a->blocks = wh_ceil_div(a->rows, BLOCK_ROWS);
-    if (wh_is_grouped(a->linear)) choose_groups(a);
+    a->operand_type = wh_operand_type(a->linear->kernels, a->linear->panel.type);
+    if (a->linear->panel.integer) choose_groups(a);
     else choose_slices(a);
 }
 
@@ -201,20 +224,20 @@ static int useful_threads(const wh_linear *linear, int64_t rows, int threads) {
                                                                                        : threads;
 }
 
-static wh_reading run_of(const wh_linear *linear, int run, int runs, int64_t most_bytes) {
-    if (!linear) return (wh_reading){0};
+static wh_read_ahead run_of(const wh_linear *linear, int run, int runs, int64_t most_bytes) {
+    if (!linear) return (wh_read_ahead){0};
     int64_t tiles = (int64_t)linear->heads * linear->tile_count;
     const char *start = wh_panel_at(linear, 0, wh_run_start(tiles, run, runs));
     const char *end = wh_panel_at(linear, 0, wh_run_start(tiles, run + 1, runs));
     if (run == 0) start = (const char *)linear; /* the caller's thread first reads what precedes */
-    return (wh_reading){start, wh_min(end - start, most_bytes)};
+    return (wh_read_ahead){start, wh_min(end - start, most_bytes)};
 }
 
 /* A thread that has run out of tiles will next need its own runs of the following matrices. */
 static void look_ahead(void *context, int run, int runs) {
     const wh_linear *next = ((const application *)context)->linear->next;
     if (!next) return;
-    wh_reading first = run_of(next, run, runs, READ_AHEAD_BYTES);
+    wh_read_ahead first = run_of(next, run, runs, READ_AHEAD_BYTES);
     wh_read_while_waiting(first, run_of(next->next, run, runs, READ_AHEAD_BYTES - first.bytes));
 }
 

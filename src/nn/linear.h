@@ -4,7 +4,7 @@
 #define WH_NN_LINEAR_H
 
 #include "base/memory.h"
-#include "base/sizes.h"
+#include "formats/formats.h"
 #include "kernels/rows.h"
 #include "nn/arena.h"
 #include "writehead/layer.h"
@@ -30,7 +30,9 @@ static inline wh_linear_part wh_slice_part(wh_linear_part part, int64_t first, i
 }
 
 /* Checks a type to keep weights in, and replaces 0 by f32. */
-WH_PRIVATE_API wh_status wh_resolve_weight_type(wh_type given, wh_type *type);
+static inline wh_status wh_resolve_weight_type(wh_type given, wh_type *type) {
+    return wh_resolve_format("weight_type", given, WH_F32, WH_FOR_WEIGHTS, type);
+}
 
 /* What this many weights take in that type, without the padding of tiles. It sticks at SIZE_MAX. */
 WH_PRIVATE_API size_t wh_weight_bytes(wh_type type, size_t weights);

@@ -1,7 +1,7 @@
 /* Copies a weight matrix into tiles, a band of its source at a time. */
 #include "base/parallel.h"
-#include "base/tensor.h"
-#include "nn/matrix.h"
+#include "formats/tensor.h"
+#include "nn/linear_tiles.h"
 
 enum { BAND_BYTES = 8 << 20 }; /* of the source, packed between evictions */
 
@@ -19,38 +19,8 @@ wh_status wh_read_floats(const wh_weight_reader *reader, const void *address, wh
     return WH_OK;
 }
 
-wh_status wh_resolve_weight_type(wh_type given, wh_type *type) {
-    *type = given ? given : WH_F32;
-    if (wh_is_float(*type) || *type == WH_INT8) return WH_OK;
-    if (!wh_type_name(given))
-        return WH_FAIL(WH_INVALID, "weight_type is %d; it must be a wh_type", (int)given);
-    return WH_FAIL(WH_INVALID, "weight_type is %s; it must be f32, f16, bf16 or int8",
-                   wh_type_name(given));
-}
-
-size_t wh_weight_bytes(wh_type type, size_t weights) {
-    if (type == WH_INT8) return wh_size_add(weights, weights / WH_GROUP * sizeof(float));
-    return wh_size_mul(weights, wh_type_bytes(type));
-}
-
-wh_status wh_resolve_part(wh_linear_part *part, int inputs) {
-    wh_weight *weight = &part->weight;
-    if (!weight->data) return WH_FAIL(WH_INVALID, "%s has no data", part->name);
-    if (!weight->output_stride) weight->output_stride = inputs;
-    if (!weight->input_stride) weight->input_stride = 1;
-    if (weight->output_stride != 1 && weight->input_stride != 1)
-        return WH_FAIL(WH_INVALID, "%s has strides %lld and %lld; one of them must be 1",
-                       part->name, (long long)weight->output_stride,
-                       (long long)weight->input_stride);
-    WH_TRY(wh_check_range("a weight's output_stride", weight->output_stride, 1, INT32_MAX));
-    WH_TRY(wh_check_range("a weight's input_stride", weight->input_stride, 1, INT32_MAX));
-    WH_TRY(wh_check_range("a matrix's outputs", part->outputs, 1, WH_MAX_FEATURES));
-    WH_TRY(wh_resolve_type(part->name, weight->type, WH_F32, &weight->type));
-    return wh_resolve_type(part->name, weight->bias_type, weight->type, &weight->bias_type);
-}
-
 /* A run of the source's lines, which are its outputs or, if it is transposed, its inputs. */
-typedef struct band {
+typedef struct source_band {
     const wh_linear *linear;
     const wh_linear_part *part;
     int head;
@@ -61,16 +31,16 @@ typedef struct band {
     int first, count;
     const wh_weight_reader *reader; /* if the lines must be read into its staging buffer first */
     bool slot_per_worker;           /* that buffer has WH_TILE lines for each worker, or else all */
-} band;
+} source_band;
 
-static char *staged_lines(const band *b, int64_t index, int worker) {
+static char *staged_lines(const source_band *b, int64_t index, int worker) {
     int64_t slot = b->slot_per_worker ? worker : index;
     return (char *)b->reader->staging.data + slot * WH_TILE * b->used_bytes;
 }
 
 /* Reads the band's index-th run of WH_TILE lines. */
 static void stage_lines(void *context, int64_t index, int worker) {
-    const band *b = context;
+    const source_band *b = context;
     const wh_weight_reader *r = b->reader;
     int64_t first = index * WH_TILE, count = wh_min(WH_TILE, b->count - first);
     char *to = staged_lines(b, index, worker);
@@ -81,29 +51,29 @@ static void stage_lines(void *context, int64_t index, int worker) {
 }
 
 /* p holds some of a tile's weights, as floats would be packed. */
-static void encode_groups(const band *b, wh_packing p) {
+static void quantize_groups(const source_band *b, wh_packing p) {
     const wh_kernels *kernels = b->linear->kernels;
-    int first = p.first, inputs = b->by_output ? p.width : p.count;
-    for (int done = 0; done < inputs; done += WH_GROUP) {
-        wh_input_group group = wh_group_of(b->linear, b->head, (first + done) / WH_GROUP);
+    int inputs = b->by_output ? p.width : p.count, index = p.first / b->linear->group_inputs;
+    for (int done = 0; done < inputs; done += b->linear->group_inputs, index++) {
+        wh_input_group group = wh_group_of(b->linear, b->head, index);
         wh_packing rows = p;
-        _Alignas(WH_LINE) float turned[WH_TILE][WH_GROUP];
+        _Alignas(WH_LINE) float transposed[WH_TILE][WH_MAX_GROUP];
         if (b->by_output) {
             rows.from += (int64_t)done * wh_type_bytes(p.from_type);
         } else {
-            wh_panel floats = wh_panel_of(WH_F32, WH_TILE, WH_GROUP);
+            wh_panel floats = wh_panel_of(WH_F32, WH_TILE, WH_MAX_GROUP);
             kernels->pack_columns(&(wh_packing){p.from + done * p.from_stride, p.from_type,
-                                                p.from_stride, group.width, p.width, (char *)turned,
-                                                &floats});
-            rows = (wh_packing){(char *)turned, WH_F32, sizeof *turned, .count = p.width};
+                                                p.from_stride, group.width, p.width,
+                                                (char *)transposed, &floats});
+            rows = (wh_packing){(char *)transposed, WH_F32, sizeof *transposed, .count = p.width};
         }
-        rows.to = p.to + wh_grouped_bytes(first + done);
-        kernels->encode_weights(&group, &rows);
+        rows.to = p.to + wh_group_offset(b->linear, index);
+        kernels->quantize_weights(&group, &rows);
     }
 }
 
 static void pack_tile(void *context, int64_t index, int worker) {
-    const band *b = context;
+    const source_band *b = context;
     const wh_linear *linear = b->linear;
     int offset = (int)index * WH_TILE;
     int64_t tile = index + (b->by_output ? b->first / WH_TILE : 0); /* among the part's */
@@ -125,13 +95,13 @@ static void pack_tile(void *context, int64_t index, int worker) {
         packing.count = b->count;
         packing.width = (int)wh_min(WH_TILE, b->part->outputs - offset);
     }
-    if (wh_is_grouped(linear)) encode_groups(b, packing);
+    if (linear->panel.integer) quantize_groups(b, packing);
     else if (b->by_output) linear->kernels->pack_columns(&packing);
     else linear->kernels->pack_depths(&packing);
 }
 
-/* Makes room for a band's lines. A transposed one is read here: every tile needs each line. */
-static wh_status stage_band(const wh_store *store, band *b) {
+/* Reserves memory for a band's lines. A transposed one is read now: every tile needs each line. */
+static wh_status stage_band(const wh_store *store, source_band *b) {
     int64_t runs = wh_ceil_div(b->count, WH_TILE);
     b->reader = store->reader;
     b->slot_per_worker = b->by_output && store->threads < runs;
@@ -142,7 +112,7 @@ static wh_status stage_band(const wh_store *store, band *b) {
 }
 
 /* b gives the matrix, the part, the head and the first tile. */
-static wh_status pack_weights(const wh_store *store, band b, int64_t head_stride) {
+static wh_status pack_weights(const wh_store *store, source_band b, int64_t head_stride) {
     const wh_weight *w = &b.part->weight;
     int element = wh_type_bytes(w->type);
     b.by_output = w->input_stride == 1;
@@ -150,7 +120,7 @@ static wh_status pack_weights(const wh_store *store, band b, int64_t head_stride
     int lines = b.by_output ? b.part->outputs : b.linear->inputs;
     int width = b.by_output ? b.linear->inputs : b.part->outputs;
     b.used_bytes = (int64_t)width * element;
-    int multiple = wh_is_grouped(b.linear) && !b.by_output ? WH_GROUP : WH_TILE;
+    int multiple = b.linear->panel.integer && !b.by_output ? b.linear->group_inputs : WH_TILE;
     int64_t most = wh_round_up(wh_ceil_div(BAND_BYTES, b.line_bytes), multiple);
     for (; b.first < lines; b.first += b.count) {
         b.count = (int)wh_min(most, lines - b.first);
@@ -187,16 +157,20 @@ static wh_status allocate(const wh_store *store, const wh_linear_part *parts, in
     wh_type type;
     WH_TRY(wh_resolve_weight_type(store->type, &type));
     shape.panel = wh_panel_of(type, shape.inputs, WH_TILE);
-    if (wh_is_grouped(&shape)) shape.panel.bytes = wh_grouped_bytes(shape.inputs);
-    size_t groups = wh_is_grouped(&shape) ? wh_ceil_div(shape.inputs, WH_GROUP) : 0;
+    if (shape.panel.integer) {
+        shape.group_inputs = wh_formats[type].weight_group;
+        shape.groups = (int)wh_ceil_div(shape.inputs, shape.group_inputs);
+        shape.panel.bytes = wh_group_offset(&shape, shape.groups - 1) +
+                            wh_group_bytes(type, (shape.inputs - 1) % shape.group_inputs + 1);
+    }
     size_t bytes = 0;
     wh_carve(&bytes, 1, sizeof shape + shape.tile_count * sizeof(wh_outputs));
-    size_t standards = wh_carve(&bytes, shape.heads * groups, sizeof(wh_standards));
+    size_t stats = wh_carve(&bytes, (size_t)shape.heads * shape.groups, sizeof(wh_channel_stats));
     size_t bias = wh_carve(&bytes, biased ? shape.tile_count : 0, WH_TILE * sizeof(float));
     size_t weights = wh_carve(&bytes, (size_t)shape.heads * shape.tile_count, shape.panel.bytes);
     *linear = wh_arena_take(store->arena, bytes, parts[0].name);
     if (!*linear) return WH_NO_MEMORY;
-    shape.standards = (wh_standards *)((char *)*linear + standards);
+    shape.stats = (wh_channel_stats *)((char *)*linear + stats);
     shape.weights = (char *)*linear + weights;
     if (biased) shape.bias = (float *)((char *)*linear + bias);
     **linear = shape;
@@ -209,15 +183,15 @@ static wh_status create(const wh_store *store, const wh_linear_part *parts, int 
                         int64_t head_stride, int inputs, const wh_linear **linear) {
     wh_linear *made;
     WH_TRY(allocate(store, parts, count, (wh_linear){.heads = heads, .inputs = inputs}, &made));
-    if (wh_is_grouped(made))
-        WH_TRY(wh_find_standards(made, store->reader, parts, count, head_stride));
+    if (made->panel.integer)
+        WH_TRY(wh_find_channel_stats(made, store->reader, parts, count, head_stride));
     /* A gate's tiles alternate with those that they multiply, so that one thread makes both. */
     int step = count == 2 && parts[0].outputs == parts[1].outputs ? 2 : 1;
     for (int i = 0, tile = 0; i < count; i++) {
         wh_linear_part part = parts[i];
         wh_resolve_part(&part, inputs);
         for (int head = 0; head < heads; head++)
-            WH_TRY(pack_weights(store, (band){made, &part, head, tile, step}, head_stride));
+            WH_TRY(pack_weights(store, (source_band){made, &part, head, tile, step}, head_stride));
         if (part.weight.bias)
             WH_TRY(wh_read_floats(store->reader, part.weight.bias, part.weight.bias_type,
                                   part.outputs, made->bias + made->outputs));

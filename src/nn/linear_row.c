@@ -1,28 +1,29 @@
 /* Reads outputs' weights back out of a matrix's tiles. */
 #include <string.h>
 
-#include "nn/matrix.h"
+#include "nn/linear_tiles.h"
 #include "nn/spread.h"
 
 static void gather_floats(const wh_linear *linear, const char *panel, int column, float *row) {
     enum { RUN = 256 };
-    int step_bytes = linear->panel.step_bytes, lane_bytes = step_bytes / WH_TILE;
+    int step_bytes = linear->panel.step_bytes, lane_bytes = linear->panel.lane_bytes;
     const char *lane = panel + column * lane_bytes;
     for (int input = 0; input < linear->inputs; input += RUN) {
         char gathered[RUN * sizeof(float)];
         int count = (int)wh_min(RUN, linear->inputs - input);
         for (int step = 0; step * linear->panel.pack < count; step++, lane += step_bytes)
             if (lane_bytes == 2) memcpy(gathered + 2 * step, lane, 2); /* constants, for speed */
-            else memcpy(gathered + 4 * step, lane, 4);
+            else if (lane_bytes == 4) memcpy(gathered + 4 * step, lane, 4);
+            else gathered[step] = *lane;
         linear->kernels->convert(row + input, WH_F32, gathered, linear->panel.type, count);
     }
 }
 
-static void gather_codes(const wh_linear *linear, const char *panel, int column, float *row) {
-    for (int input = 0; input < linear->inputs; input += WH_GROUP) {
-        wh_input_group group = wh_group_of(linear, 0, input / WH_GROUP);
-        linear->kernels->decode_weights(&group, panel + wh_grouped_bytes(input), column,
-                                        row + input);
+static void gather_quants(const wh_linear *linear, const char *panel, int column, float *row) {
+    for (int index = 0; index < linear->groups; index++, row += linear->group_inputs) {
+        wh_input_group group = wh_group_of(linear, 0, index);
+        linear->kernels->dequantize_weights(&group, panel + wh_group_offset(linear, index), column,
+                                            row);
     }
 }
 
@@ -37,7 +38,7 @@ static void get_row(void *context, int64_t row) {
     const char *panel = wh_panel_at(l->linear, 0, l->outputs[row] / WH_TILE);
     int column = l->outputs[row] % WH_TILE;
     float *y = l->y + row * l->linear->inputs;
-    if (wh_is_grouped(l->linear)) gather_codes(l->linear, panel, column, y);
+    if (l->linear->panel.integer) gather_quants(l->linear, panel, column, y);
     else gather_floats(l->linear, panel, column, y);
 }
 

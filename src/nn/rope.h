@@ -22,8 +22,8 @@ void wh_rotation_angles(const wh_rotation *rotation, int position, float *angles
 /* Turns the pairs that start at x, in place. */
 static inline void wh_rotate(const wh_kernels *kernels, const wh_rotation *rotation,
                              const float *angles, float *x) {
-    kernels->rotate(x, angles, angles + rotation->pairs, rotation->pairs,
-                    rotation->style == WH_ROPE_INTERLEAVED);
+    kernels->rope(x, angles, angles + rotation->pairs, rotation->pairs,
+                  rotation->style == WH_ROPE_INTERLEAVED);
 }
 
 #endif

@@ -1,6 +1,6 @@
 /* RoPE on the caller's own tensors. */
 #include "base/parallel.h"
-#include "base/tensor.h"
+#include "formats/tensor.h"
 #include "kernels/kernels.h"
 #include "nn/rope.h"
 

@@ -30,7 +30,8 @@ static wh_status size_alternative(wh_estimate *e, wh_variant kind) {
     wh_alternative *other = &e->alternatives[kind];
     WH_TRY(wh_outline_as_kind(&e->outline, kind, &other->outline));
     wh_workload workload = e->workload;
-    for (wh_type type = WH_F32; other->outline.layer_count && type <= WH_INT4; type++) {
+    for (int type = 0; other->outline.layer_count && type < WH_TYPES; type++) {
+        if (!wh_serves(type, WH_FOR_PAGES)) continue;
         workload.type = workload.value_type = type;
         wh_status status = wh_footprint_of(&other->outline, &workload, &other->footprints[type]);
         if (status != WH_OK)

@@ -56,15 +56,14 @@ wh_status wh_outline_as_kind(const wh_outline *outline, wh_variant kind, wh_outl
 
 /* ---- Sizes ---- */
 
-static int64_t panel_padding(wh_type type, wh_panel panel, int width) {
-    return wh_is_coded(type) ? 0 : panel.bytes / WH_TILE - (int64_t)width * wh_type_bytes(type);
+static int64_t panel_padding(wh_panel panel, int width) {
+    return panel.integer ? 0 : panel.bytes / WH_TILE - (int64_t)width * wh_type_bytes(panel.type);
 }
 
 /* The bytes of a token that only fill a float head up to whole vectors. */
 static size_t token_padding(const wh_kv_shape *s) {
-    int64_t keys = panel_padding(s->type, wh_panel_of(s->type, s->head_dim, WH_TILE), s->head_dim);
-    int64_t values = panel_padding(s->value_type, wh_panel_of(s->value_type, WH_TILE, s->value_dim),
-                                   s->value_dim);
+    int64_t keys = panel_padding(wh_panel_of(s->type, s->head_dim, WH_TILE), s->head_dim);
+    int64_t values = panel_padding(wh_panel_of(s->value_type, WH_TILE, s->value_dim), s->value_dim);
     return s->kv_heads * (keys + (s->latent ? 0 : values));
 }
 

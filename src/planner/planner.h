@@ -2,6 +2,7 @@
 #ifndef WH_PLANNER_PLANNER_H
 #define WH_PLANNER_PLANNER_H
 
+#include "formats/formats.h"
 #include "model/parameters.h"
 
 /* The kinds of attention, by how heads share their keys and values. */
@@ -62,13 +63,11 @@ typedef struct wh_step_part {
     bool bytes_bind; /* reading takes at least as long as the arithmetic */
 } wh_step_part;
 
-enum { WH_CACHE_TYPES = WH_INT4 + 1 }; /* for arrays indexed by a cache's type */
-
 /* The model under one kind of attention, with each type of cache. */
 typedef struct wh_alternative {
     wh_outline outline; /* without layers if the heads allow no such kind */
-    wh_footprint footprints[WH_CACHE_TYPES];
-    wh_capacity fits[WH_CACHE_TYPES];
+    wh_footprint footprints[WH_TYPES];
+    wh_capacity fits[WH_TYPES];
 } wh_alternative;
 
 /* Neighbouring or not, the layers that are alike in everything. */

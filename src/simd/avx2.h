@@ -1,6 +1,9 @@
 /* The primitives of vec.h in AVX2, with FMA and F16C. */
 #include <immintrin.h>
 
+enum { VEC_LANES = 8, VEC_REGISTERS = 16, VEC_BLOCK_ROWS = 6, VEC_SLICE_BYTES = 32768 };
+#include "simd/vec.h"
+
 /* Given the intrinsic, gcc 12 moves the micro-kernel's sums between registers until they spill. */
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
@@ -97,5 +100,3 @@ VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
 VEC_INLINE vec vec_zip64(vec a, vec b, int half) {
     return half ? _mm256_shuffle_ps(a, b, 0xee) : _mm256_shuffle_ps(a, b, 0x44);
 }
-
-#include "simd/transpose.h"

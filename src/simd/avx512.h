@@ -1,5 +1,8 @@
-/* The primitives of vec.h in AVX-512, with or without its BF16 extension. */
+/* The primitives of vec.h in AVX-512, with or without its VNNI and BF16 extensions. */
 #include <immintrin.h>
+
+enum { VEC_LANES = 16, VEC_REGISTERS = 32, VEC_BLOCK_ROWS = 6, VEC_SLICE_BYTES = 32768 };
+#include "simd/vec.h"
 
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 
@@ -80,9 +83,7 @@ VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
     return half ? _mm512_unpackhi_ps(a, b) : _mm512_unpacklo_ps(a, b);
 }
 
-#include "simd/transpose.h"
-
-#ifdef WH_ISA_avx512
+#ifndef VEC_INT8_DOT
 #define VEC_LARGEST_PRODUCT INT32_MAX
 
 /* As assembly for the reason given at vec_dot_bf16. */
@@ -92,8 +93,6 @@ VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
     return sum;
 }
 #else
-#define VEC_INT8_DOT
-
 /* As assembly for the reason given at vec_dot_bf16. */
 VEC_INLINE vec vec_dot_u8i8(vec sum, vec unsigned_bytes, vec signed_bytes) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
@@ -108,9 +107,7 @@ VEC_INLINE vec vec_round_u8(vec a, vec b, vec c, vec d) {
 }
 #endif
 
-#ifdef WH_ISA_avx512bf16
-#define VEC_BF16_DOT
-
+#ifdef VEC_BF16_DOT
 /* gcc 12 copies and spills the sums around the intrinsic. Tying each to a register prevents it. */
 VEC_INLINE vec vec_dot_bf16(vec sum, vec a, vec b) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

@@ -1,6 +1,9 @@
 /* The primitives of vec.h in NEON, with or without its dot-product and BF16 extensions. */
 #include <arm_neon.h>
 
+enum { VEC_LANES = 4, VEC_REGISTERS = 32, VEC_BLOCK_ROWS = 6, VEC_SLICE_BYTES = 32768 };
+#include "simd/vec.h"
+
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 
 /* Neither of NEON's maximum instructions gives b for every NaN. */
@@ -33,15 +36,13 @@ VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
 
 #include "simd/one_block.h"
 
-#ifdef WH_ISA_neon
+#ifndef VEC_INT8_DOT
 #define VEC_LARGEST_PRODUCT INT16_MAX
 
 VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
     return (vec)vpadalq_s16((ivec)sum, vmulq_s16((int16x8_t)a, (int16x8_t)b));
 }
 #else
-#define VEC_INT8_DOT
-
 /* The instruction takes two signed operands, so u * s is (u - 128) * s - (-128 * s). */
 VEC_INLINE vec vec_dot_u8i8(vec sum, vec unsigned_bytes, vec signed_bytes) {
     int8x16_t lowest = vdupq_n_s8(INT8_MIN), s = (int8x16_t)signed_bytes;
@@ -56,9 +57,7 @@ VEC_INLINE vec vec_round_u8(vec a, vec b, vec c, vec d) {
 }
 #endif
 
-#ifdef WH_ISA_neonbf16
-#define VEC_BF16_DOT
-
+#ifdef VEC_BF16_DOT
 /* Given the intrinsic, gcc 12 loads a constant operand as if it were f16. */
 VEC_INLINE vec vec_dot_bf16(vec sum, vec a, vec b) {
     __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));

@@ -27,6 +27,4 @@ VEC_INLINE vec vec_zip16(vec a, vec b, int half) {
     return vec_zip32((vec)((x & 0xffff) | y << 16), (vec)(x >> 16 | (y & 0xffff0000)), half);
 }
 
-VEC_INLINE void vec_transpose_blocks(const vec v[1]) { (void)v; }
-
-#include "simd/transpose.h"
+VEC_INLINE void vec_transpose_blocks(vec v[1]) { (void)v; }

@@ -1,58 +1,17 @@
-/* The vector that the kernels are written in, for the instruction set being compiled.
+/* The vector that the kernels are written in. +, -, *, / and the integer operators are the
+ * compiler's vector extensions, and a block is 16 bytes of a vector.
  *
- * +, -, *, / and the integer operators are the compiler's vector extensions. An instruction set's
- * header adds what those cannot say:
+ * An instruction set's header gives these sizes, includes this file, and defines its primitives:
  *
- *   vec_fma(a, b, c)               a * b + c
- *   vec_max(a, b)                  b where either is NaN
- *   vec_max_of(x), vec_sum_of(x)   over the lanes, in a fixed order
- *   vec_fraction(x)                x - floor(x), for x from VEC_LOWEST_EXPONENT to 1
- *   vec_scale2(p, x)               p * 2^floor(x) in that range and 0 below it, for p from 1 to 2
- *   vec_load_f16, vec_store_f16    VEC_LANES halves, converted
- *   vec_load_u16, vec_store_u16    VEC_LANES 16-bit integers, one in each lane
- *   vec_load_u8, vec_store_u8      VEC_LANES bytes, one in each lane
- *   vec_load_bytes(p, n)           n bytes, then zeros; n is at most VEC_BYTES
- *   vec_transpose(v)               VEC_LANES x VEC_LANES lanes, in place
- *   vec_transpose_blocks(v)        the same for the 16-byte blocks of VEC_BYTES / 16 vectors
- *   vec_shuffle_bytes(x, index)    within each block; an index is below 16
- *   vec_swap(x, bit)               lane i takes lane i ^ bit
- *   vec_zip16(a, b, half)          the first or second half of a and b, as alternating 16-bit items
- *   vec_zip64(a, b, half)          within each block, that half of a and then of b
- *
- * and, if it defines VEC_INT8_DOT:
- *
- *   vec_dot_u8i8(sum, a, b)        the int32 sum + each lane's unsigned bytes . its signed bytes
- *   vec_round_u8(a, b, c, d)       their values from 0 to 255, in order, as bytes; NaN gives 0
- *
- * or else:
- *
- *   vec_dot_i16(sum, a, b)         the int32 sum + the dot product of each lane's two int16 values;
- *                                  each product's size must be at most VEC_LARGEST_PRODUCT
- *
- * and, if it defines VEC_BF16_DOT:
- *
- *   vec_dot_bf16(sum, a, b)        sum + the dot product of each lane's two bf16 values
- *   vec_round_bf16(low, high)      2 * VEC_LANES values, in order, as bf16 */
+ *   VEC_LANES, VEC_REGISTERS   the floats in a vector, and the vectors that fit in registers
+ *   VEC_BLOCK_ROWS             the rows that its micro-kernel multiplies at once
+ *   VEC_SLICE_BYTES            of a matrix's weights, that stay in the first-level cache */
 #ifndef WH_SIMD_VEC_H
 #define WH_SIMD_VEC_H
 
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
-
-#if defined(WH_ISA_avx512) || defined(WH_ISA_avx512vnni) || defined(WH_ISA_avx512bf16)
-enum { VEC_LANES = 16, VEC_REGISTERS = 32 };
-#define VEC_PRIMITIVES "simd/avx512.h"
-#elif defined(WH_ISA_avx2)
-enum { VEC_LANES = 8, VEC_REGISTERS = 16 };
-#define VEC_PRIMITIVES "simd/avx2.h"
-#elif defined(WH_ISA_neon) || defined(WH_ISA_neondot) || defined(WH_ISA_neonbf16)
-enum { VEC_LANES = 4, VEC_REGISTERS = 32 };
-#define VEC_PRIMITIVES "simd/neon.h"
-#else
-enum { VEC_LANES = 4, VEC_REGISTERS = 16 };
-#define VEC_PRIMITIVES "simd/portable.h"
-#endif
 
 enum { VEC_BYTES = VEC_LANES * 4 };
 #define VEC_LOWEST_EXPONENT (-125.0f) /* keeps subnormals, which are slow, out of the weights */
@@ -73,6 +32,45 @@ typedef int16_t svec __attribute__((vector_size(VEC_BYTES)));
 /* Given a count, clang unrolls before it inlines, and then leaves the sums in memory. */
 #define UNROLLED_FOR _Pragma("clang loop unroll(full)") for
 #endif
+
+/* ---- The primitives ---- */
+
+static vec vec_fma(vec a, vec b, vec c);           /* a * b + c */
+static vec vec_max(vec a, vec b);                  /* b where either is NaN */
+static float vec_max_of(vec x), vec_sum_of(vec x); /* over the lanes, in a fixed order */
+static vec vec_fraction(vec x);      /* x - floor(x), for x from VEC_LOWEST_EXPONENT to 1 */
+static vec vec_scale2(vec p, vec x); /* p * 2^floor(x) there and 0 below, for p from 1 to 2 */
+
+/* VEC_LANES halves, 16-bit integers or bytes: one for each lane. */
+static vec vec_load_f16(const void *from);
+static uvec vec_load_u16(const void *from), vec_load_u8(const void *from);
+static void vec_store_f16(void *to, vec x), vec_store_u16(void *to, uvec x),
+    vec_store_u8(void *to, uvec x);
+static vec vec_load_bytes(const void *from, int count); /* at most VEC_BYTES, and then zeros */
+
+static vec vec_shuffle_bytes(vec x, vec index); /* within each block; an index is below 16 */
+static vec vec_swap(vec x, int bit);            /* lane i takes lane i ^ bit */
+static vec vec_zip16(vec a, vec b, int half);   /* that half of a and b, as alternating 16 bits */
+static vec vec_zip32(vec a, vec b, int half);   /* within each block, as alternating lanes */
+static vec vec_zip64(vec a, vec b, int half); /* within each block, that half of a and then of b */
+static void vec_transpose_blocks(vec v[VEC_LANES / 4]);
+
+/* Each adds, to each lane of `sum`, the dot product of what that lane of a and of b holds. */
+#ifdef VEC_INT8_DOT
+static vec vec_dot_u8i8(vec sum, vec unsigned_bytes, vec signed_bytes);
+static vec vec_round_u8(vec a, vec b, vec c, vec d); /* to bytes, in order; NaN gives 0 */
+#else
+static vec vec_dot_i16(vec sum, vec a, vec b); /* no product may exceed VEC_LARGEST_PRODUCT */
+#endif
+#ifdef VEC_BF16_DOT
+static vec vec_dot_bf16(vec sum, vec a, vec b);
+static vec vec_round_bf16(vec low, vec high); /* to bf16, in order */
+enum { VEC_HAS_BF16_DOT = true };
+#else
+enum { VEC_HAS_BF16_DOT = false };
+#endif
+
+/* ---- What is built on them ---- */
 
 VEC_INLINE vec vec_splat(float x) { return x - (vec){0}; }
 
@@ -114,6 +112,31 @@ VEC_INLINE ivec vec_lanes(int begin, int end) {
     return (vec_lane_numbers() >= begin) & (vec_lane_numbers() < end);
 }
 
-#include VEC_PRIMITIVES
+VEC_INLINE vec vec_abs(vec x) { return (vec)((uvec)x & 0x7fffffff); }
+
+/* VEC_LANES x VEC_LANES lanes, in place: 4 x 4 inside each block, and then the blocks. */
+VEC_INLINE void vec_transpose(vec v[VEC_LANES]) {
+    vec blocks[4][VEC_LANES / 4];
+    UNROLLED_FOR (int b = 0; b < VEC_LANES / 4; b++)
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            blocks[i][b] = vec_zip64(vec_zip32(v[4 * b], v[4 * b + 1], i / 2),
+                                     vec_zip32(v[4 * b + 2], v[4 * b + 3], i / 2), i % 2);
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
+        vec_transpose_blocks(blocks[i]);
+        UNROLLED_FOR (int b = 0; b < VEC_LANES / 4; b++) v[4 * b + i] = blocks[i][b];
+    }
+}
+
+VEC_INLINE vec vec_combine(bool sum, vec a, vec b) { return sum ? a + b : vec_max(a, b); }
+
+/* Lane r gets the sum, or the maximum, of the lanes of x[r]. The order is the same for every r. */
+VEC_INLINE vec vec_reduce_four(bool sum, const vec x[4]) {
+    vec low = vec_combine(sum, vec_zip32(x[0], x[1], 0), vec_zip32(x[0], x[1], 1));
+    vec high = vec_combine(sum, vec_zip32(x[2], x[3], 0), vec_zip32(x[2], x[3], 1));
+    vec all = vec_combine(sum, vec_zip64(low, high, 0), vec_zip64(low, high, 1));
+    UNROLLED_FOR (int bit = 4; bit < VEC_LANES; bit += bit)
+        all = vec_combine(sum, all, vec_swap(all, bit));
+    return all;
+}
 
 #endif

@@ -1,5 +1,4 @@
 /* Random calls on a cache against a naive model, with failing allocations and a useless hash. */
-#include "base/cpu.h"
 #include "base/sizes.h"
 #include "cache/sequence.h"
 #include "cache_support.h"
@@ -390,9 +389,9 @@ static void play(int seed) {
 /* Each instruction set plays seeds of its own, and goes on until every event has happened.
  * WRITEHEAD_SEEDS lengthens the search. */
 static void play_seeds(int first, int count) {
-    int isa;
-    assert_ok(wh_choose_isa(&isa));
-    first += 100000 * isa;
+    const char *isa;
+    assert_ok(wh_isa(&isa));
+    while (*isa) first += 10000 * *isa++;
     const char *more = getenv("WRITEHEAD_SEEDS");
     if (more) count = (int)wh_max(count, strtol(more, NULL, 10));
     memset(events, 0, sizeof events);

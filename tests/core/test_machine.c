@@ -8,8 +8,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "base/cgroup.h"
 #include "base/memory.h"
+#include "base/parallel.h"
 #include "support.h"
 
 static void write_file(const char *root, const char *name, const char *text) {

@@ -135,7 +135,7 @@ enum { MOST_INDICES = 9 };
 
 static void count_call(void *context, int64_t index, int number) {
     static const char ahead[1 << 16];
-    wh_read_while_waiting((wh_reading){ahead, sizeof ahead}, (wh_reading){ahead + 1, index});
+    wh_read_while_waiting((wh_read_ahead){ahead, sizeof ahead}, (wh_read_ahead){ahead + 1, index});
     ((int *)context)[index] += number < THREADS;
 }
 

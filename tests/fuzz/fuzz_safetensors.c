@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/sizes.h"
 #include "checkpoint/safetensors.h"
+#include "formats/formats.h"
 #include "fuzz.h"
 #include "hub/hub.h"
 

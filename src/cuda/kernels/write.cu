@@ -11,15 +11,15 @@ struct source_row {
     DEVICE float operator[](int i) const { return i < width ? load_element(type, data, i) : 0; }
 };
 
-/* The first key's outliers, by the rule of kernels/isa/encode.c. */
+/* The first key's outliers, by the rule of kernels/isa/quantize.c. */
 DEVICE void choose_anchor(source_row key, uint16_t *anchor) {
-    for (int i = thread_number(); i < wh_coded_width(key.width); i += WH_THREADS) {
+    for (int i = thread_number(); i < wh_padded_width(key.width); i += WH_THREADS) {
         float x = key[i];
-        int dwarfed = 0;
+        int far_smaller = 0;
         for (int j = 0; j < key.width; j++)
-            dwarfed += WH_OUTLIER_MEDIANS * fabsf(key[j]) < fabsf(x);
+            far_smaller += WH_OUTLIER_MEDIANS * fabsf(key[j]) < fabsf(x);
         uint16_t bits = pack<WH_BF16>(x, 0);
-        bool is_outlier = 2 * dwarfed > key.width || key.width <= 2;
+        bool is_outlier = 2 * far_smaller > key.width || key.width <= 2;
         anchor[i] = is_outlier && (bits & 0x7f80) != 0x7f80 ? bits : 0;
     }
 }
@@ -27,7 +27,7 @@ DEVICE void choose_anchor(source_row key, uint16_t *anchor) {
 /* The lane's element of H (row - anchor), in the block at `first`. */
 DEVICE float rotated(source_row row, const uint16_t *anchor, int first) {
     static_assert(int{WH_ROTATED_BLOCK} == WH_WARP, "a lane takes one element of a block");
-    int i = first + lane_number(), width = wh_coded_width(row.width);
+    int i = first + lane_number(), width = wh_padded_width(row.width);
     bool whole = first + WH_ROTATED_BLOCK <= width;
     float x = row[i] - (anchor && i < width ? widen<WH_BF16>(anchor[i]) : 0);
     x *= rotation_scale(whole);
@@ -37,8 +37,8 @@ DEVICE float rotated(source_row row, const uint16_t *anchor, int first) {
 }
 
 /* A row that is not finite gets a scale of NaN, so that it spoils just the outputs that see it. */
-DEVICE void encode(source_row row, const uint16_t *anchor, int8_t *quants, float *scale) {
-    int width = wh_coded_width(row.width);
+DEVICE void quantize(source_row row, const uint16_t *anchor, int8_t *quants, float *scale) {
+    int width = wh_padded_width(row.width);
     float largest = 1e-30f;
     for (int first = 0; first < width; first += WH_ROTATED_BLOCK) {
         float size = fabsf(rotated(row, anchor, first));
@@ -64,9 +64,9 @@ DEVICE void write_side(const wh_page_write &w, const wh_view &view, const char *
     for (int token = warp_number(); token < w.count; token += WH_WARPS) {
         source_row row = {from + token * view.token_stride, view.type, width};
         int slot = w.first + token;
-        char *to = tile + slot * wh_stored_row_bytes(panel.type, width);
-        if (panel.type == WH_INT8)
-            encode(row, anchor, (int8_t *)to, (float *)(tile + panel.scales_offset) + slot);
+        char *to = tile + slot * wh_stored_row_bytes(&panel, width);
+        if (panel.integer)
+            quantize(row, anchor, (int8_t *)to, (float *)(tile + panel.scales_offset) + slot);
         else
             for (int i = lane_number(); i < width; i += WH_WARP)
                 store_element(panel.type, to, i, row[i]);

@@ -1,9 +1,8 @@
-/* The part that a coded tile's anchor has in the scores, and in a latent's weighted values. */
-#include "kernels/isa/codes.h"
-#include "kernels/isa/reduce.h"
+/* The part that a quantised tile's anchor has in the scores, and in a latent's weighted values. */
+#include "kernels/isa/quants.h"
 #include "kernels/isa/tiles.h"
 
-/* Lists where the anchor's vectors are not all zero. An int8 anchor holds only outliers. */
+/* Lists where the anchor's vectors are not all zero. It may hold only outliers. */
 VEC_INLINE int list_vectors(const char *anchor, int width, int *starts) {
     int count = 0;
     for (int i = 0; i < width; i += VEC_LANES) {
@@ -16,15 +15,17 @@ VEC_INLINE int list_vectors(const char *anchor, int width, int *starts) {
     return count;
 }
 
-const wh_factors *KERNEL(score_anchor)(const wh_attend_job *job, const wh_tile *tile,
-                                       const char *keys) {
+const wh_quant_params *KERNEL(score_anchor)(const wh_attend_job *job, const wh_tile *tile,
+                                            const char *keys) {
     enum { ROWS = 4 };
     const wh_head *head = job->head;
     const char *anchor = keys + head->keys.anchor_offset;
     int starts[WH_MAX_DIM / VEC_LANES], stride = wh_operand_bytes(head->head_dim, WH_F32);
-    int count = list_vectors(anchor, wh_coded_width(head->head_dim), starts);
-    if (!count) return job->factors + tile->first_row;
-    wh_factors *factors = job->factors + job->row_count;
+    int count = head->keys.anchor_offset
+                    ? list_vectors(anchor, wh_padded_width(head->head_dim), starts)
+                    : 0;
+    if (!count) return job->params + tile->first_row;
+    wh_quant_params *params = job->params + job->row_count;
     for (int first = tile->first_row, last = first + tile->rows - 1; first <= last; first += ROWS) {
         vec sums[ROWS] = {{0}};
         for (int i = 0; i < count; i++) {
@@ -34,11 +35,10 @@ const wh_factors *KERNEL(score_anchor)(const wh_attend_job *job, const wh_tile *
                 sums[r] = vec_fma(vec_load(query + 4L * starts[i]), part, sums[r]);
             }
         }
-        vec offsets = reduce_four(true, sums);
-        UNROLLED_FOR (int r = 0; r < ROWS; r++)
-            factors[wh_min(first + r, last)].offset = offsets[r];
+        vec offsets = vec_reduce_four(true, sums);
+        UNROLLED_FOR (int r = 0; r < ROWS; r++) params[wh_min(first + r, last)].offset = offsets[r];
     }
-    return factors + tile->first_row;
+    return params + tile->first_row;
 }
 
 bool KERNEL(add_anchor)(const wh_attend_job *job, const wh_tile *tile, bool accumulate,
@@ -48,8 +48,9 @@ bool KERNEL(add_anchor)(const wh_attend_job *job, const wh_tile *tile, bool accu
     const char *stored =
         packed_tile(&job->keys, tile->kv_head, tile->start) + head->keys.anchor_offset;
     int starts[WH_MAX_DIM / VEC_LANES];
-    if (!list_vectors(stored, head->value_columns, starts)) return false;
-    hadamard(anchor, load_padded(anchor, WH_BF16, stored, head->value_columns));
+    if (!head->keys.anchor_offset || !list_vectors(stored, head->value_columns, starts))
+        return false;
+    rotate_token(&head->keys, anchor, load_padded(anchor, WH_BF16, stored, head->value_columns));
     const float *sums = job->scores + WH_TILE_SUMS + tile->start % WH_SEGMENT / WH_TILE;
     for (int r = tile->first_row; r < tile->first_row + tile->rows; r++) {
         vec sum = vec_splat(sums[r * WH_SCORE_STRIDE]);

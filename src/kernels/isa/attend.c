@@ -1,7 +1,7 @@
 /* out = softmax(Q K^T) V for one job, a segment at a time. */
 #include <math.h>
 
-#include "kernels/isa/codes.h"
+#include "kernels/isa/quants.h"
 #include "kernels/isa/tiles.h"
 
 VEC_INLINE wh_tile tile_at(const wh_attend_job *job, int start, int kv_head, bool every_row) {
@@ -13,15 +13,15 @@ VEC_INLINE wh_tile tile_at(const wh_attend_job *job, int start, int kv_head, boo
 }
 
 /* A tile's anchor is the last of it to arrive from memory, so few rows add its part afterwards. */
-VEC_INLINE void score_codes(const wh_attend_job *job, wh_tile t, wh_product *product) {
+VEC_INLINE void score_quants(const wh_attend_job *job, wh_tile t, wh_product *product) {
     bool few = t.rows <= FEW_ROWS;
-    const wh_factors *plain = job->factors + t.first_row;
-    product->factors = few ? plain : KERNEL(score_anchor)(job, &t, product->b);
+    const wh_quant_params *plain = job->params + t.first_row;
+    product->params = few ? plain : KERNEL(score_anchor)(job, &t, product->b);
     product->column_scales = product->b + product->panel->scales_offset;
     KERNEL(multiply)(product);
-    const wh_factors *owed = few ? KERNEL(score_anchor)(job, &t, product->b) : plain;
-    for (int r = 0; owed != plain && r < t.rows; r++) {
-        float *scores = product->c + r * WH_SCORE_STRIDE, offset = owed[r].offset;
+    const wh_quant_params *anchored = few ? KERNEL(score_anchor)(job, &t, product->b) : plain;
+    for (int r = 0; anchored != plain && r < t.rows; r++) {
+        float *scores = product->c + r * WH_SCORE_STRIDE, offset = anchored[r].offset;
         UNROLLED_FOR (int key = 0; key < WH_TILE; key += VEC_LANES)
             vec_store(scores + key, vec_load(scores + key) + offset);
     }
@@ -29,24 +29,26 @@ VEC_INLINE void score_codes(const wh_attend_job *job, wh_tile t, wh_product *pro
 
 /* scores = Q K^T, for one tile */
 VEC_INLINE void score_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh_product *product) {
-    bool coded = product->a_type == WH_INT8;
+    bool integer = product->panel->integer;
     product->rows = t.rows;
     product->columns = t.count;
-    product->a = (coded ? job->query_codes : job->queries) + t.first_row * product->a_stride;
+    product->a = (integer ? job->query_quants : job->queries) + t.first_row * product->a_stride;
     product->b = read_tile(job, false, t, product);
     product->c = job->scores + t.first_row * WH_SCORE_STRIDE + (t.start - s.start);
-    if (coded) score_codes(job, t, product);
+    if (integer) score_quants(job, t, product);
     else KERNEL(multiply)(product);
 }
 
 static void score(const wh_attend_job *job, wh_segment s, lookahead *next) {
     const wh_head *head = job->head;
-    bool coded = wh_is_coded(head->keys.type);
-    wh_product product = {.depth = coded ? wh_coded_width(head->head_dim) : head->head_dim,
+    bool integer = head->keys.integer;
+    wh_product product = {.depth = integer ? wh_padded_width(head->head_dim) : head->head_dim,
                           .a_type = head->query_operand,
-                          .a_stride = coded ? query_code_stride(head)
-                                            : wh_operand_bytes(head->head_dim, head->query_operand),
+                          .a_stride = integer
+                                          ? query_quant_stride(head)
+                                          : wh_operand_bytes(head->head_dim, head->query_operand),
                           .panel = &head->keys,
+                          .use = WH_FOR_KEYS,
                           .c_stride = WH_SCORE_STRIDE};
     for (int start = s.begin; start < s.end; start += WH_TILE) {
         for (int h = 0; h < next->heads; h++) {
@@ -60,6 +62,7 @@ static wh_product value_product(const wh_head *head) {
     return (wh_product){.a_type = head->weight_operand,
                         .a_stride = WH_SCORE_STRIDE * sizeof(float),
                         .panel = &head->values,
+                        .use = WH_FOR_VALUES,
                         .c_stride = wh_state_floats(head->value_dim)};
 }
 
@@ -86,7 +89,7 @@ VEC_INLINE void add_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh_p
     product->accumulate = t.start > s.begin;
     const float *weights = job->scores + t.first_row * WH_SCORE_STRIDE;
     product->a = (const char *)weights + offset * operand_bytes(product->a_type);
-    if (product->a_type == WH_INT8) {
+    if (head->values.integer) {
         product->row_scales = (const char *)(weights + WH_TILE_SCALES + offset / WH_TILE);
         if (head->latent)
             product->accumulate |= KERNEL(add_anchor)(job, &t, product->accumulate, states);
@@ -125,7 +128,7 @@ static bool all_finite(const float *x, int count) {
 
 /* A key that a row does not see has weight 0, but 0 times NaN or infinity is NaN. Where that may
  * have happened, this redoes the row's sum on copies of the tiles without those values. */
-static void redo_if_poisoned(const wh_attend_job *job, wh_segment s, int r, float *states) {
+static void redo_if_not_finite(const wh_attend_job *job, wh_segment s, int r, float *states) {
     const wh_head *head = job->head;
     const wh_row *row = &job->rows[r];
     const float *state = states + r * wh_state_floats(head->value_dim);
@@ -153,8 +156,8 @@ static void attend_segment(const wh_attend_job *job, wh_segment s, lookahead *ne
     if (s.end < job->end) prefetch_scales(job, segment_at(job, s.end), next->heads);
     KERNEL(softmax)(job, s, states);
     add_values(job, s, next, states);
-    if (wh_is_coded(job->head->values.type)) return; /* codes are never NaN */
-    for (int r = 0; r < job->row_count; r++) redo_if_poisoned(job, s, r, states);
+    if (job->head->values.integer) return; /* quants are never NaN */
+    for (int r = 0; r < job->row_count; r++) redo_if_not_finite(job, s, r, states);
 }
 
 static void attend_node(const wh_attend_job *job, int begin, int end, lookahead *next,
@@ -188,7 +191,7 @@ void KERNEL(attend)(wh_attend_job *job) {
     }
     lookahead next = start_lookahead(job);
     prefetch_scales(job, segment_at(job, job->begin), next.heads);
-    if (wh_is_coded(job->head->keys.type)) KERNEL(encode_queries)(job);
+    if (job->head->keys.integer) KERNEL(quantize_queries)(job);
     else load_queries(job);
     attend_node(job, job->begin / WH_SEGMENT, (job->end - 1) / WH_SEGMENT + 1, &next, job->states,
                 job->spare);

@@ -3,7 +3,7 @@
  *   dS = P (dO V^T - delta)      dQ = dS K      dK^T = Q^T dS      dV^T = dO^T P */
 #include <math.h>
 
-#include "kernels/isa/elements.h"
+#include "kernels/isa/codecs.h"
 #include "kernels/isa/exp2.h"
 #include "kernels/isa/tiles.h"
 
@@ -32,7 +32,7 @@ static int64_t columns_bytes(const wh_band *band, int width) {
     return (int64_t)width * WH_BAND_BLOCK * wh_type_bytes(band->operand);
 }
 
-/* Two bf16 rows are zipped first, so that only whole lanes need be turned. */
+/* Two bf16 rows are zipped first, so that only whole lanes need be transposed. */
 static void transpose(const wh_band *band, const wh_band_operand *operand, int width) {
     wh_panel zipped = wh_panel_of(band->operand, WH_BAND_BLOCK, width);
     wh_panel columns = wh_panel_of(WH_F32, width, WH_BAND_BLOCK / zipped.pack);
@@ -159,7 +159,7 @@ VEC_INLINE void differentiate(wh_type type, const wh_band *band, const wh_tile *
 
 /* to = the tile's rows of `left`, times a panel of the tile's keys or values */
 static void multiply_by_tile(const wh_band *band, const wh_tile *t, const wh_band_operand *left,
-                             int width, const char *right, float *to, wh_stretch prefetch) {
+                             int width, const char *right, float *to, wh_byte_range prefetch) {
     wh_panel panel = wh_key_panel(band->operand, width);
     int64_t stride = wh_operand_bytes(width, band->operand);
     wh_product product = {.rows = t->rows,
@@ -256,7 +256,7 @@ static void end_run(wh_band *band) {
     band->has_earlier = true;
 }
 
-void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_stretch prefetch) {
+void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_byte_range prefetch) {
     const wh_attend_job *job = &band->job;
     int head_dim = job->head->head_dim, value_dim = job->head->value_dim;
     bool started = false;
@@ -266,9 +266,9 @@ void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_stretch prefetc
         if (t.first_row % 2) t.first_row--, t.rows++; /* bf16 rows are paired */
         if (!started) pack_tile(band, start, t.count);
         multiply_by_tile(band, &t, &band->queries, head_dim, band->key_columns, band->scores,
-                         started ? (wh_stretch){0} : prefetch);
+                         started ? (wh_byte_range){0} : prefetch);
         multiply_by_tile(band, &t, &band->d_outs, value_dim, band->value_columns, band->d_scores,
-                         (wh_stretch){0});
+                         (wh_byte_range){0});
         if (band->operand == WH_BF16) differentiate(WH_BF16, band, &t);
         else differentiate(WH_F32, band, &t);
         sum_over_rows(band, &t, &band->d_outs, value_dim, band->scores, sums + head_dim * WH_TILE,

@@ -4,11 +4,11 @@
 #include <float.h>
 #include <math.h>
 
-#include "kernels/isa/elements.h"
+#include "kernels/isa/codecs.h"
 #include "kernels/isa/exp2.h"
 
 VEC_INLINE vec hyperbolic_tangent(vec x) {
-    vec size = absolute(x), square = x * x, e = exp2_for_f32(size * (-2 * LOG2_E));
+    vec size = vec_abs(x), square = x * x, e = exp2_for_f32(size * (-2 * LOG2_E));
     vec far = (vec)((uvec)((1 - e) / (1 + e)) | ((uvec)x & 0x80000000));
     /* Near 0 that difference loses digits, and the Taylor series is exact to f32. */
     vec series = vec_fma(square, vec_splat(62.0f / 2835), vec_splat(-17.0f / 315));
@@ -51,7 +51,7 @@ void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int sta
         for (int i = first; i < last; i += VEC_LANES) {
             ivec after =
                 (ivec)((uvec)vec_lane_numbers() + (uint32_t)(start + i) - (uint32_t)row->position);
-            vec distance = absolute(__builtin_convertvector(after, vec));
+            vec distance = vec_abs(__builtin_convertvector(after, vec));
             vec_store(scores + i, vec_fma(distance, vec_splat(-slope), vec_load(scores + i)));
         }
     }

@@ -3,8 +3,7 @@
 #ifndef WH_KERNELS_EXP2_H
 #define WH_KERNELS_EXP2_H
 
-#include "simd/vec.h"
-#include "writehead/base.h"
+#include "kernels/isa/isa.h"
 
 #define LOG2_E 1.44269504f
 
@@ -26,7 +25,7 @@ VEC_INLINE vec exp2_for_16_bits(vec x) {
     return vec_scale2(vec_fma(p, f, vec_splat(1)), x);
 }
 
-/* Relative error 2e-3, a half of the step between the largest two of 256 codes. */
+/* Relative error 2e-3, a half of the step between the largest two of 256 quants. */
 VEC_INLINE vec exp2_for_bytes(vec x) {
     vec f = vec_fraction(x);
     vec p = vec_fma(f, vec_splat(0.329932355f), vec_splat(0.665960930f));

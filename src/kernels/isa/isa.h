@@ -4,7 +4,7 @@
 #define WH_KERNELS_ISA_H
 
 #include "kernels/kernels.h"
-#include "simd/vec.h"
+#include WH_ISA_HEADER
 
 #define KERNEL_NAME(name, isa) wh_##name##_##isa
 #define KERNEL_OF(name, isa) KERNEL_NAME(name, isa)
@@ -13,26 +13,16 @@
 extern const wh_kernels KERNEL(kernels);
 extern const wh_logit_kernels KERNEL(logit_kernels);
 
-void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
-void KERNEL(pack_columns)(const wh_packing *packing);
-void KERNEL(pack_depths)(const wh_packing *packing);
-void KERNEL(multiply)(const wh_product *product);
-void KERNEL(round_operand)(void *to, const float *from, int count);
-void KERNEL(claim)(float *c, int64_t stride, int rows, int columns);
-
-void KERNEL(encode_weights)(const wh_input_group *group, const wh_packing *packing);
-void KERNEL(decode_weights)(const wh_input_group *group, const char *panel, int output,
-                            float *weights);
-void KERNEL(encode_inputs)(const wh_input_group *group, const float *x, char *codes,
-                           wh_factors *factors);
-
-void KERNEL(attend)(wh_attend_job *job);
-void KERNEL(fold)(const wh_head *head, float *left, const float *right);
-void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_type out_type);
-
-void KERNEL(begin_band)(wh_band *band);
-void KERNEL(band_tile)(wh_band *band, int start, float *sums, wh_stretch prefetch);
-void KERNEL(end_band)(wh_band *band);
+/* The functions of wh_kernels that every instruction set has. */
+// clang-format off
+#define EACH_KERNEL(X)                                                                             \
+    X(convert) X(pack_columns) X(pack_depths) X(multiply) X(prefetch_output) X(quantize_weights)   \
+    X(dequantize_weights) X(quantize_inputs) X(attend) X(fold) X(finish) X(begin_band)             \
+    X(band_tile) X(end_band) X(add) X(normalize) X(activate) X(rope) X(only_multiply) X(only_read)
+// clang-format on
+#define DECLARE_KERNEL(name) __typeof__(*KERNEL(kernels).name) KERNEL(name);
+EACH_KERNEL(DECLARE_KERNEL)
+DECLARE_KERNEL(round_operand)
 
 /* A job's keys within one segment. */
 typedef struct wh_segment {
@@ -47,8 +37,8 @@ typedef struct wh_tile {
     int kv_head; /* from the job's first */
 } wh_tile;
 
-/* The panel of a tile that is not stored as one. It helps to prefetch the product's
- * scattered rows, and makes a stretch of them if it can. */
+/* The panel of a tile that is not stored as one. It helps to prefetch the product's scattered
+ * rows, and makes one byte range of them if it can. */
 const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_tile *tile,
                                wh_product *product);
 
@@ -56,14 +46,14 @@ const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_t
 void KERNEL(values_from_keys)(const wh_attend_job *job, const wh_tile *tile, int first,
                               int columns);
 
-void KERNEL(encode_keys)(const wh_packing *packing);
-void KERNEL(encode_values)(const wh_packing *packing);
-/* Fills the job's queries, query_codes and factors, for coded keys. */
-void KERNEL(encode_queries)(const wh_attend_job *job);
-/* The factors of a coded tile's rows, with the queries' products with its anchor as offsets. */
-const wh_factors *KERNEL(score_anchor)(const wh_attend_job *job, const wh_tile *tile,
-                                       const char *keys);
-/* Starts, or adds to, the states' values with the part of a coded latent tile's anchor. Returns
+void KERNEL(quantize_keys)(const wh_packing *packing);
+void KERNEL(quantize_values)(const wh_packing *packing);
+/* Fills the job's queries, query_quants and params, for quantised keys. */
+void KERNEL(quantize_queries)(const wh_attend_job *job);
+/* The params of a quantised tile's rows, with the queries' products with its anchor as offsets. */
+const wh_quant_params *KERNEL(score_anchor)(const wh_attend_job *job, const wh_tile *tile,
+                                            const char *keys);
+/* Starts, or adds to, the states' values with the part of a quantised latent tile's anchor. Returns
  * false, having done nothing, if that is zero. */
 bool KERNEL(add_anchor)(const wh_attend_job *job, const wh_tile *tile, bool accumulate,
                         float *states);
@@ -82,14 +72,5 @@ void KERNEL(find_keys)(wh_attend_job *job);
 /* Turns each row's scores into weights of the operand type, in place, and sets its state's maximum
  * and sum. A key that the row does not see gets weight 0. */
 void KERNEL(softmax)(const wh_attend_job *job, wh_segment s, float *states);
-
-void KERNEL(add)(const float *x, const float *addend, int width, float *y);
-void KERNEL(normalize)(const wh_norm *norm, float *x, const float *addend, float *y);
-void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int width, float *y);
-void KERNEL(rotate)(float *x, const float *cosines, const float *sines, int pairs,
-                    bool interleaved);
-
-double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink);
-void KERNEL(only_read)(wh_stretch stretch, float *sink);
 
 #endif

@@ -2,7 +2,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "kernels/isa/elements.h"
+#include "kernels/isa/codecs.h"
 #include "kernels/isa/exp2.h"
 
 /* A block's vectors are independent of each other, which hides the instructions' latency. */
@@ -32,7 +32,7 @@ static float find_highest(const float *x, int count) {
         UNROLLED_FOR (int way = 0; way < WAYS; way++) {
             vec logits = vec_load(block + way * VEC_LANES);
             most[way] = vec_max(logits, most[way]);
-            broken |= (ivec)absolute(logits) > (ivec)vec_splat(INFINITY);
+            broken |= (ivec)vec_abs(logits) > (ivec)vec_splat(INFINITY);
         }
     }
     UNROLLED_FOR (int way = 1; way < WAYS; way++) most[0] = vec_max(most[way], most[0]);

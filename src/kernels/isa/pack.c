@@ -1,5 +1,5 @@
 /* Converting rows, and packing them into panels. */
-#include "kernels/isa/elements.h"
+#include "kernels/isa/codecs.h"
 
 VEC_INLINE void convert(char *to, wh_type to_type, const char *from, wh_type from_type,
                         int64_t count) {
@@ -14,14 +14,18 @@ VEC_INLINE void convert(char *to, wh_type to_type, const char *from, wh_type fro
 }
 
 /* The usual pairs get loops of their own. */
-void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count) {
-    int64_t n = (int64_t)count;
-    if (to_type == from_type) memcpy(to, from, count * wh_type_bytes(to_type));
-    else if (from_type == WH_F32 && to_type == WH_BF16) convert(to, WH_BF16, from, WH_F32, n);
-    else if (from_type == WH_F32) convert(to, WH_F16, from, WH_F32, n);
+__attribute__((noinline)) static void change_type(void *to, wh_type to_type, const void *from,
+                                                  wh_type from_type, int64_t n) {
+    if (from_type == WH_F32 && to_type == WH_BF16) convert(to, WH_BF16, from, WH_F32, n);
+    else if (from_type == WH_F32 && to_type == WH_F16) convert(to, WH_F16, from, WH_F32, n);
     else if (to_type == WH_F32 && from_type == WH_BF16) convert(to, WH_F32, from, WH_BF16, n);
-    else if (to_type == WH_F32) convert(to, WH_F32, from, WH_F16, n);
+    else if (to_type == WH_F32 && from_type == WH_F16) convert(to, WH_F32, from, WH_F16, n);
     else convert(to, to_type, from, from_type, n);
+}
+
+void KERNEL(convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count) {
+    if (to_type == from_type) memcpy(to, from, count * wh_type_bytes(to_type));
+    else change_type(to, to_type, from, from_type, (int64_t)count);
 }
 
 #ifdef VEC_BF16_DOT
@@ -49,53 +53,37 @@ VEC_INLINE vec load_lanes(wh_type to_type, wh_type from_type, const char *from, 
     return vec_load(pairs);
 }
 
-/* Packs the vector of columns that starts at `column`; its lanes begin to end - 1 are new. */
-VEC_INLINE void pack_column_vector(wh_packing p, wh_type to_type, wh_type from_type, int column,
-                                   int begin, int end) {
-    int pack = to_type == WH_BF16 ? 2 : 1, step_bytes = p.panel->step_bytes;
-    wh_type lane = lane_type(to_type);
-    char *to = p.to + column * wh_type_bytes(lane);
-    const char *rows = p.from + (column + begin - p.first) * p.from_stride;
-    for (int depth = 0; depth < p.width; depth += pack * VEC_LANES) {
-        const char *from = rows + depth * wh_type_bytes(from_type);
-        const char *ahead = ahead_of(p, from_type, column + begin - p.first, depth * (end - begin));
-        vec lanes[VEC_LANES];
-        UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
-            lanes[i] = vec_splat(0);
-            if (i < begin || i >= end) continue;
-            lanes[i] = load_lanes(to_type, from_type, from, p.width - depth);
-            __builtin_prefetch(ahead);
-            from += p.from_stride, ahead += pack * VEC_LANES * wh_type_bytes(from_type);
-        }
-        vec_transpose(lanes);
-        UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
-            if (depth + i * pack >= p.width) continue;
-            if (end - begin < VEC_LANES && p.preserve)
-                lanes[i] =
-                    vec_select(vec_lanes(begin, end), lanes[i], load_elements(lane, to, VEC_LANES));
-            store_elements(lane, to, lanes[i], VEC_LANES);
-            to += step_bytes;
-        }
+/* Transposes a square of lanes: those from `depth` on, of the vector of columns at `column`. The
+ * rows have `count` elements left, and columns begin to end - 1 of the vector are new. */
+VEC_INLINE void pack_square(wh_packing p, wh_type to_type, wh_type from_type, int pack, int column,
+                            int begin, int end, int depth, int count) {
+    bool halves = pack == 2 && to_type == WH_F16; /* transposed in pairs, and then separated */
+    wh_type lane = to_type == WH_BF16 ? WH_F32 : to_type; /* a pair moves as one f32 would */
+    int64_t row = column + begin - p.first, step_bytes = p.panel->step_bytes;
+    const char *from = p.from + row * p.from_stride + depth * wh_type_bytes(from_type);
+    const char *ahead = ahead_of(p, from_type, row, depth * (end - begin));
+    char *to =
+        p.to + column * wh_type_bytes(lane) + (to_type == WH_BF16 ? depth / 2 : depth) * step_bytes;
+    vec lanes[VEC_LANES];
+    UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
+        lanes[i] = vec_splat(0);
+        if (i < begin || i >= end) continue;
+        lanes[i] =
+            load_lanes(halves ? WH_BF16 : to_type, halves ? WH_BF16 : from_type, from, count);
+        __builtin_prefetch(ahead);
+        from += p.from_stride, ahead += pack * VEC_LANES * wh_type_bytes(from_type);
     }
-}
-
-/* The same for whole vectors of f16 rows, which are turned in pairs and then parted. */
-VEC_INLINE void pack_halves(wh_packing p, int column) {
-    int step_bytes = p.panel->step_bytes;
-    char *to = p.to + column * sizeof(uint16_t);
-    for (int depth = 0; depth < p.width; depth += 2 * VEC_LANES) {
-        const char *from = p.from + (column - p.first) * p.from_stride + depth * sizeof(uint16_t);
-        vec lanes[VEC_LANES];
-        const char *ahead = ahead_of(p, WH_F16, column - p.first, depth * VEC_LANES);
-        UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
-            lanes[i] = load_lanes(WH_BF16, WH_BF16, from, p.width - depth);
-            __builtin_prefetch(ahead);
-            from += p.from_stride, ahead += VEC_BYTES;
-        }
-        vec_transpose(lanes);
-        UNROLLED_FOR (int i = 0; i < 2 * VEC_LANES; i++, to += step_bytes)
-            if (depth + i < p.width)
-                vec_store_u16(to, i % 2 ? (uvec)lanes[i / 2] >> 16 : (uvec)lanes[i / 2] & 0xffff);
+    vec_transpose(lanes);
+    UNROLLED_FOR (int i = 0; i < 2 * VEC_LANES; i++)
+        if (halves && i < count)
+            vec_store_u16(to + i * step_bytes,
+                          i % 2 ? (uvec)lanes[i / 2] >> 16 : (uvec)lanes[i / 2] & 0xffff);
+    UNROLLED_FOR (int i = 0; i < VEC_LANES; i++, to += step_bytes) {
+        if (halves || i * pack >= count) continue;
+        if (end - begin < VEC_LANES && p.preserve)
+            lanes[i] =
+                vec_select(vec_lanes(begin, end), lanes[i], load_elements(lane, to, VEC_LANES));
+        store_elements(lane, to, lanes[i], VEC_LANES);
     }
 }
 
@@ -103,11 +91,19 @@ VEC_INLINE void pack_columns(wh_packing p, wh_type to_type, wh_type from_type) {
     int last = p.first + p.count;
     for (int column = p.first - p.first % VEC_LANES; column < last; column += VEC_LANES) {
         int begin = (int)wh_max(p.first - column, 0), end = (int)wh_min(last - column, VEC_LANES);
-        if (end - begin == VEC_LANES && to_type == WH_F16 && from_type == WH_F16)
-            pack_halves(p, column);
-        else if (end - begin == VEC_LANES)
-            pack_column_vector(p, to_type, from_type, column, 0, VEC_LANES);
-        else pack_column_vector(p, to_type, from_type, column, begin, end);
+        int pack = to_type == WH_BF16 ? 2 : 1, depth = 0;
+        if (end - begin < VEC_LANES) {
+            for (; depth < p.width; depth += pack * VEC_LANES)
+                pack_square(p, to_type, from_type, pack, column, begin, end, depth,
+                            p.width - depth);
+            continue;
+        }
+        /* With constants, a whole square needs no tests. */
+        if (to_type == WH_F16 && from_type == WH_F16) pack = 2;
+        for (int side = pack * VEC_LANES; depth + side <= p.width; depth += side)
+            pack_square(p, to_type, from_type, pack, column, 0, VEC_LANES, depth, side);
+        if (depth < p.width)
+            pack_square(p, to_type, from_type, pack, column, 0, VEC_LANES, depth, p.width - depth);
     }
 }
 
@@ -161,24 +157,28 @@ VEC_INLINE void pack_depths(wh_packing p, wh_type to_type, wh_type from_type) {
     }
 }
 
-/* Rows that keep their type are packed on every attention call, so each gets a loop of its own. */
-#define FOR_TYPES(pack, p)                                                                         \
-    do {                                                                                           \
-        wh_packing q = *(p);                                                                       \
-        if (!q.prefetch) q.prefetch = q.from;                                                      \
-        wh_type to = q.panel->type, from = q.from_type;                                            \
-        if (to != from) pack(q, to, from);                                                         \
-        else if (to == WH_BF16) pack(q, WH_BF16, WH_BF16);                                         \
-        else if (to == WH_F16) pack(q, WH_F16, WH_F16);                                            \
-        else pack(q, WH_F32, WH_F32);                                                              \
-    } while (0)
-
-void KERNEL(pack_columns)(const wh_packing *packing) {
-    if (wh_is_coded(packing->panel->type)) KERNEL(encode_keys)(packing);
-    else FOR_TYPES(pack_columns, packing);
-}
-
-void KERNEL(pack_depths)(const wh_packing *packing) {
-    if (wh_is_coded(packing->panel->type)) KERNEL(encode_values)(packing);
-    else FOR_TYPES(pack_depths, packing);
-}
+/* Rows that keep their type are packed on every attention call, and a model's keys and values go
+ * from f32 to bf16. Each such pair of types gets a function, and so the registers, to itself. */
+#define DEFINE_PACKER(name, pack, to, from_type_)                                                  \
+    __attribute__((noinline)) static void name(const wh_packing *packing) {                        \
+        wh_packing p = *packing;                                                                   \
+        if (!p.prefetch) p.prefetch = p.from;                                                      \
+        pack(p, to, from_type_);                                                                   \
+    }
+#define DEFINE_KERNEL(pack, quantize)                                                              \
+    DEFINE_PACKER(pack##_f32, pack, WH_F32, WH_F32)                                                \
+    DEFINE_PACKER(pack##_f16, pack, WH_F16, WH_F16)                                                \
+    DEFINE_PACKER(pack##_bf16, pack, WH_BF16, WH_BF16)                                             \
+    DEFINE_PACKER(pack##_f32_to_bf16, pack, WH_BF16, WH_F32)                                       \
+    DEFINE_PACKER(pack##_any, pack, p.panel->type, p.from_type)                                    \
+    void KERNEL(pack)(const wh_packing *p) {                                                       \
+        wh_type to = p->panel->type, from = p->from_type;                                          \
+        if (p->panel->integer) KERNEL(quantize)(p);                                                \
+        else if (to == WH_BF16 && from == WH_BF16) pack##_bf16(p);                                 \
+        else if (to == WH_BF16 && from == WH_F32) pack##_f32_to_bf16(p);                           \
+        else if (to == WH_F16 && from == WH_F16) pack##_f16(p);                                    \
+        else if (to == WH_F32 && from == WH_F32) pack##_f32(p);                                    \
+        else pack##_any(p);                                                                        \
+    }
+DEFINE_KERNEL(pack_columns, quantize_keys)
+DEFINE_KERNEL(pack_depths, quantize_values)

@@ -1,133 +1,119 @@
 /* The one micro-kernel, and the loops around it. It serves Q K^T, P V and the weight matrices. */
-#include "kernels/isa/codes.h"
+#include "kernels/isa/quants.h"
 #include "kernels/isa/tiles.h"
 
-/* How a panel's lanes meet A: widened to f32 a part at a time, or in a dot-product instruction.
- * That for bytes takes one side unsigned: a key's codes plus 128, a matrix's codes, which are
- * stored so, or else the softmax's weights. Without it, codes are widened to int16. */
-typedef enum format {
-    F32,
-    F16,
-    BF16_WIDENED,
-    BF16_DOT,
-    INT8_KEYS,
-    INT4_KEYS,
-    INT8_VALUES,
-    INT4_VALUES,
-    INT8_MATRIX
-} format;
+/* How a panel's lanes meet A: widened to f32 a part at a time, in the dot-product instruction for
+ * bf16, or as quants in one of their three uses. */
+typedef enum mode { WIDENED, BF16_DOT, KEYS, VALUES, WEIGHTS, MODES } mode;
 
-VEC_INLINE bool is_coded(format f) { return f >= INT8_KEYS; }
-VEC_INLINE bool is_int4(format f) { return f == INT4_KEYS || f == INT4_VALUES; }
-VEC_INLINE bool is_keys(format f) { return f == INT8_KEYS || f == INT4_KEYS; }
-VEC_INLINE bool flips(format f) { return is_keys(f) && CODE_BYTES == 1; }
-VEC_INLINE bool has_unsigned_b(format f) { return flips(f) || f == INT8_MATRIX; }
+VEC_INLINE bool is_integer(mode m) { return m == KEYS || m == VALUES || m == WEIGHTS; }
 
-enum { MAX_ROWS = 6, MAX_VECTORS = 4 };
+/* The instruction for bytes takes one side unsigned: B plus 128 or, against values, the softmax's
+ * weights. Without that instruction, quants are widened to int16. */
+VEC_INLINE bool has_unsigned_b(mode m) { return m == WEIGHTS || (m == KEYS && QUANT_BYTES == 1); }
+
+enum { MAX_ROWS = VEC_BLOCK_ROWS < 6 ? VEC_BLOCK_ROWS : 6, MAX_VECTORS = 4 };
 
 /* The most vectors whose sums, operands and one broadcast all stay in registers. */
-VEC_INLINE int vectors_for(int rows) {
-    return (rows + 1) * MAX_VECTORS < VEC_REGISTERS ? MAX_VECTORS : MAX_VECTORS / 2;
+#define VECTORS_FOR(rows)                                                                          \
+    (((rows) + 1) * MAX_VECTORS < VEC_REGISTERS ? MAX_VECTORS : MAX_VECTORS / 2)
+
+VEC_INLINE int vector_bytes(wh_type type) { return VEC_LANES * wh_lane_bytes(type); }
+
+/* The multiplications that each sum takes for one step of a panel. Each takes 4 bytes of A. */
+VEC_INLINE int parts_of(wh_type type, mode m) {
+    return wh_formats[type].pack * (is_integer(m) ? QUANT_BYTES : m == BF16_DOT ? 2 : 4) / 4;
 }
 
-VEC_INLINE int vector_bytes(format f) { return f == F16 ? VEC_BYTES / 2 : VEC_BYTES; }
-
-/* The multiplications that each sum takes for one step of a panel. */
-VEC_INLINE int parts_of(format f) {
-    if (is_coded(f)) return is_int4(f) ? 2 * CODE_BYTES : CODE_BYTES;
-    return f == BF16_WIDENED ? 2 : 1;
-}
-
-VEC_INLINE vec load_part(format f, const char *b, int part) {
-    if (f == F16) return vec_load_f16(b);
-    vec x = vec_load(b);
-    if (f == BF16_WIDENED) return (vec)(part ? (uvec)x & 0xffff0000 : (uvec)x << 16);
-    if (!is_coded(f)) return x;
-    uint32_t flip = flips(f) ? 0x80808080 : 0;
-    x = is_int4(f) ? expand_int4(x, part / CODE_BYTES, flip) : (vec)((uvec)x ^ flip);
-    if (CODE_BYTES == 1) return x;
+VEC_INLINE vec load_part(wh_type type, mode m, const char *b, int part) {
+    if (!is_integer(m)) return m == WIDENED ? widen_lanes(type, b, part) : vec_load(b);
+    uint32_t flip =
+        (has_unsigned_b(m) ? PLUS_128 : 0) ^ (m == WEIGHTS ? stored_weight_flip(type) : 0);
+    vec x = unpack_quants(type, vec_load(b), part / QUANT_BYTES, flip);
+    if (QUANT_BYTES == 1) return x;
     hvec high = (hvec)x << (part % 2 ? 0 : 8);
-    return has_unsigned_b(f) ? (vec)(high >> 8) : (vec)((svec)high >> 8);
+    return has_unsigned_b(m) ? (vec)(high >> 8) : (vec)((svec)high >> 8);
 }
 
-VEC_INLINE vec multiply_add(format f, vec sum, vec a, vec b) {
+VEC_INLINE vec multiply_add(mode m, vec sum, vec a, vec b) {
 #ifdef VEC_INT8_DOT
-    if (is_coded(f)) return has_unsigned_b(f) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
+    if (is_integer(m)) return has_unsigned_b(m) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
 #else
-    if (is_coded(f)) return vec_dot_i16(sum, a, b);
+    if (is_integer(m)) return vec_dot_i16(sum, a, b);
 #endif
 #ifdef VEC_BF16_DOT
-    if (f == BF16_DOT) return vec_dot_bf16(sum, a, b);
+    if (m == BF16_DOT) return vec_dot_bf16(sum, a, b);
 #endif
     return vec_fma(a, b, sum);
 }
 
-/* Where a block works. It prefetches two addresses, a gap apart, for each two lines of B. */
-typedef struct block {
+/* The micro-kernel's arguments. For each two lines of B it prefetches two, a gap apart. */
+typedef struct block_args {
     const char *a, *b, *prefetch;
     float *c;
     const float *addend;
     int64_t a_stride, b_stride, c_stride, addend_stride, prefetch_stride, prefetch_gap;
     int steps;
     bool accumulate;
-    const wh_factors *factors;
+    const wh_quant_params *params;
     const char *column_scales, *row_scales;
-} block;
+} block_args;
 
-VEC_INLINE vec load_addend(const block *k, int row, int vector) {
+VEC_INLINE vec load_addend(const block_args *k, int row, int vector) {
     return vec_load(k->addend + row * k->addend_stride + vector * VEC_LANES);
 }
 
-/* What a finished sum of codes stands for. */
-VEC_INLINE vec decode(format f, const block *k, vec sum, int row, int vector, bool accumulate) {
+/* What a finished sum of quants stands for. */
+VEC_INLINE vec dequantize(mode m, const block_args *k, vec sum, int row, int vector,
+                          bool accumulate) {
     vec real = __builtin_convertvector((ivec)sum, vec);
-    if (f == INT8_VALUES || f == INT4_VALUES)
+    if (m == VALUES)
         return vec_fma(real, vec_broadcast(k->row_scales + row * k->a_stride),
                        accumulate ? load_addend(k, row, vector) : vec_splat(0));
-    vec scale = vec_splat(k->factors[row].scale), offset = vec_splat(k->factors[row].offset);
+    vec scale = vec_splat(k->params[row].scale), offset = vec_splat(k->params[row].offset);
     real *= vec_load(k->column_scales + vector * VEC_BYTES);
-    if (is_keys(f)) return real * scale + offset; /* the bits of an offset that is added later */
+    if (m == KEYS) return real * scale + offset; /* the bits of an offset that is added later */
     return vec_fma(real, scale, accumulate ? load_addend(k, row, vector) + offset : offset);
 }
 
-VEC_INLINE void store_sums(format f, int rows, int vectors, block k, vec sums[][MAX_VECTORS],
+VEC_INLINE void store_sums(mode m, int rows, int vectors, block_args k, vec sums[][MAX_VECTORS],
                            bool accumulate) {
     UNROLLED_FOR (int r = 0; r < rows; r++) {
         float *c = k.c + r * k.c_stride;
-        if (is_coded(f))
+        if (is_integer(m))
             UNROLLED_FOR (int v = 0; v < vectors; v++)
-                sums[r][v] = decode(f, &k, sums[r][v], r, v, accumulate);
+                sums[r][v] = dequantize(m, &k, sums[r][v], r, v, accumulate);
         UNROLLED_FOR (int v = 0; v < vectors; v++) vec_store(c + v * VEC_LANES, sums[r][v]);
     }
 }
 
 /* The micro-kernel: `rows` x `vectors` of C. */
-VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
+VEC_INLINE void multiply_block(wh_type type, mode m, int rows, int vectors, block_args *k) {
     vec sums[MAX_ROWS][MAX_VECTORS];
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++)
-            sums[r][v] = has_unsigned_b(f) ? vec_broadcast(&k->factors[r].start) : vec_splat(0);
-    if (!is_coded(f) && k->accumulate)
+            sums[r][v] = has_unsigned_b(m) ? vec_broadcast(&k->params[r].start) : vec_splat(0);
+    if (!is_integer(m) && k->accumulate)
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = load_addend(k, r, v);
 
     const char *a = k->a, *b = k->b, *prefetch = k->prefetch;
     int steps = k->steps;
     do {
-        UNROLLED_FOR (int byte = 0; byte < vectors * vector_bytes(f); byte += 2 * WH_LINE) {
+        UNROLLED_FOR (int byte = 0; byte < vectors * vector_bytes(type); byte += 2 * WH_LINE) {
             __builtin_prefetch(prefetch);
             __builtin_prefetch(prefetch + k->prefetch_gap);
             prefetch += k->prefetch_stride;
         }
-        UNROLLED_FOR (int part = 0; part < parts_of(f); part++, a += 4) {
+        UNROLLED_FOR (int part = 0; part < parts_of(type, m); part++, a += 4) {
             vec columns[MAX_VECTORS];
 
             UNROLLED_FOR (int v = 0; v < vectors; v++)
-                columns[v] = load_part(f, b + v * vector_bytes(f), part);
+                columns[v] = load_part(type, m, b + v * vector_bytes(type), part);
             UNROLLED_FOR (int r = 0; r < rows; r++) {
                 vec element = vec_broadcast(a + r * k->a_stride);
                 UNROLLED_FOR (int v = 0; v < vectors; v++)
-                    sums[r][v] = multiply_add(f, sums[r][v], element, columns[v]);
+                    sums[r][v] = multiply_add(m, sums[r][v], element, columns[v]);
             }
         }
         b += k->b_stride;
@@ -136,50 +122,54 @@ VEC_INLINE void multiply_block(format f, int rows, int vectors, block *k) {
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_settle(sums[r][v]);
 
-    if (is_coded(f) && !is_keys(f) && k->accumulate) store_sums(f, rows, vectors, *k, sums, true);
-    else store_sums(f, rows, vectors, *k, sums, false);
+    if ((m == VALUES || m == WEIGHTS) && k->accumulate)
+        store_sums(m, rows, vectors, *k, sums, true);
+    else store_sums(m, rows, vectors, *k, sums, false);
 }
 
 /* Each size is a function of its own, so that its loop has all the registers to itself. */
-#define EACH_ROWS(X, f, v) X(f, 1, v) X(f, 2, v) X(f, 3, v) X(f, 4, v) X(f, 5, v) X(f, 6, v)
-#define EACH_SIZE(X, f) EACH_ROWS(X, f, 1) EACH_ROWS(X, f, 2) EACH_ROWS(X, f, 3) EACH_ROWS(X, f, 4)
-#ifdef VEC_BF16_DOT
-#define EACH_BF16(X) EACH_SIZE(X, BF16_WIDENED) EACH_SIZE(X, BF16_DOT)
-#else
-#define EACH_BF16(X) EACH_SIZE(X, BF16_WIDENED)
-#endif
-#define EACH_CODED(X, type) EACH_SIZE(X, type##_KEYS) EACH_SIZE(X, type##_VALUES)
-#define EACH_BLOCK(X)                                                                              \
-    EACH_SIZE(X, F32)                                                                              \
-    EACH_SIZE(X, F16) EACH_BF16(X) EACH_CODED(X, INT8) EACH_CODED(X, INT4) EACH_SIZE(X, INT8_MATRIX)
-#define DEFINE(f, rows, vectors)                                                                   \
-    static void f##_##rows##x##vectors(block *k) {                                                 \
-        if ((vectors) <= vectors_for(rows)) multiply_block(f, rows, vectors, k);                   \
+// clang-format off
+#define EACH_ROWS(X, v, t, m) \
+    X(1, v, t, m) X(2, v, t, m) X(3, v, t, m) X(4, v, t, m) X(5, v, t, m) X(6, v, t, m)
+#define EACH_SIZE(t, X, m) \
+    EACH_ROWS(X, 1, t, m) EACH_ROWS(X, 2, t, m) EACH_ROWS(X, 3, t, m) EACH_ROWS(X, 4, t, m)
+#define EACH_BLOCK(X) \
+    EACH_FLOAT(EACH_SIZE, X, WIDENED) EACH_SIZE(WH_BF16, X, BF16_DOT) \
+    EACH_INTEGER(EACH_SIZE, X, KEYS) EACH_INTEGER(EACH_SIZE, X, VALUES) \
+    EACH_INTEGER(EACH_SIZE, X, WEIGHTS)
+#define DEFINE(rows, vectors, type, m) \
+    static void type##_##m##_##rows##x##vectors(block_args *k) { \
+        /* Those that nothing can call are left empty. */ \
+        if ((m) == BF16_DOT && !VEC_HAS_BF16_DOT) return; \
+        if ((m) == WEIGHTS && !wh_formats[type].weight_group) return; \
+        if ((rows) > MAX_ROWS || (vectors) > VECTORS_FOR(rows)) return; \
+        multiply_block(type, m, rows, vectors, k); \
     }
-#define ENTRY(f, rows, vectors) [f][(rows)-1][(vectors)-1] = f##_##rows##x##vectors,
+#define ENTRY(rows, vectors, type, m) \
+    [type][m][(rows) - 1][(vectors) - 1] = type##_##m##_##rows##x##vectors,
+// clang-format on
 EACH_BLOCK(DEFINE)
-static void (*const blocks[][MAX_ROWS][MAX_VECTORS])(block *) = {EACH_BLOCK(ENTRY)};
+typedef void (*block_sizes[6][MAX_VECTORS])(block_args *);
+static const block_sizes blocks[][MODES] = {EACH_BLOCK(ENTRY)};
 
-static format format_of(const wh_product *p) {
-    if (p->grouped) return INT8_MATRIX;
-    if (p->panel->type == WH_BF16) return p->a_type == WH_BF16 ? BF16_DOT : BF16_WIDENED;
-    if (!wh_is_coded(p->panel->type)) return p->panel->type == WH_F16 ? F16 : F32;
-    return (p->row_scales ? INT8_VALUES : INT8_KEYS) + (p->panel->type == WH_INT4);
+static mode mode_of(const wh_product *p) {
+    if (!p->panel->integer) return p->a_type == WH_BF16 ? BF16_DOT : WIDENED;
+    return p->use == WH_FOR_KEYS ? KEYS : p->use == WH_FOR_VALUES ? VALUES : WEIGHTS;
 }
 
-/* Spreads the prefetches evenly over the product. The CPU drops those that it has no room for, so
+/* Spaces the prefetches evenly over the product. The CPU drops those that it has no room for, so
  * where there are nearly enough of them each line is asked for twice, a system page apart. */
-VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int vectors,
-                              block *k) {
+VEC_INLINE void pace_prefetch(const wh_product *p, unsigned vector_size, unsigned steps,
+                              int vectors, block_args *k) {
     enum { RETRY_GAP = 4096 };
-    unsigned per_pair = wh_min(vectors_for(p->rows), 2 * WH_LINE / vector_bytes(f));
+    unsigned per_pair = wh_min(VECTORS_FOR(p->rows), 2 * WH_LINE >> __builtin_ctz(vector_size));
     unsigned pairs = (vectors + per_pair - 1) / per_pair * steps;
     unsigned stride = ((unsigned)p->prefetch.bytes + pairs - 1) / pairs;
     bool twice = stride <= WH_LINE + WH_LINE / 4;
     k->prefetch = p->prefetch.start;
     k->prefetch_stride = wh_min(stride, twice ? WH_LINE : 2 * WH_LINE);
     k->prefetch_gap = !twice ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
-    /* A short product cannot cover it all, as when a tile has scales after its codes. The rest
+    /* A short product cannot cover it all, as when a tile has scales after its quants. The rest
      * comes first, since the CPU's own prefetcher is misled by any other order. */
     for (int64_t at = k->prefetch_stride * pairs; at < p->prefetch.bytes; at += WH_LINE) {
         __builtin_prefetch(k->prefetch);
@@ -187,21 +177,31 @@ VEC_INLINE void pace_prefetch(const wh_product *p, format f, unsigned steps, int
     }
 }
 
+/* An instruction set with a matrix unit names a header that defines own_product. That computes the
+ * products that suit the unit, and returns false for the others. */
+#ifdef VEC_OWN_PRODUCT
+#include VEC_OWN_PRODUCT
+#endif
+
 void KERNEL(multiply)(const wh_product *p) {
-    format f = format_of(p);
+#ifdef VEC_OWN_PRODUCT
+    if (own_product(p)) return;
+#endif
+    int vector_size = VEC_LANES * p->panel->lane_bytes;
+    const block_sizes *sizes = &blocks[p->panel->type][mode_of(p)];
     unsigned runs = (p->rows + MAX_ROWS - 1U) / MAX_ROWS;
     int vectors = (p->columns + VEC_LANES - 1) / VEC_LANES;
-    block k = {.a = p->a,
-               .prefetch = p->b,
-               .a_stride = p->a_stride,
-               .b_stride = p->panel->step_bytes,
-               .c_stride = p->c_stride,
-               .addend_stride = p->addend ? p->addend_stride : p->c_stride,
-               .steps = (p->depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack),
-               .accumulate = p->accumulate,
-               .factors = p->factors,
-               .row_scales = p->row_scales};
-    if (p->prefetch.bytes) pace_prefetch(p, f, runs * k.steps, vectors, &k);
+    block_args k = {.a = p->a,
+                    .prefetch = p->b,
+                    .a_stride = p->a_stride,
+                    .b_stride = p->panel->step_bytes,
+                    .c_stride = p->c_stride,
+                    .addend_stride = p->addend ? p->addend_stride : p->c_stride,
+                    .steps = (p->depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack),
+                    .accumulate = p->accumulate,
+                    .params = p->params,
+                    .row_scales = p->row_scales};
+    if (p->prefetch.bytes) pace_prefetch(p, vector_size, runs * k.steps, vectors, &k);
     /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
     for (unsigned run = 0, row = 0; run < runs; run++) {
         int rows = p->rows / runs + (run < p->rows % runs);
@@ -209,57 +209,57 @@ void KERNEL(multiply)(const wh_product *p) {
         if (count)
             prefetch_rows(&p->scattered, count * (run - (run > 0)) / runs,
                           count * (run + 1) / runs);
-        for (int v = 0, width = vectors_for(rows); v < vectors; v += width) {
+        for (int v = 0, width = VECTORS_FOR(rows); v < vectors; v += width) {
             /* The last two are even too. */
             if (vectors - v < 2 * width)
                 width = vectors - v > width ? (vectors - v + 1) / 2 : vectors - v;
-            k.b = p->b + v * vector_bytes(f);
+            k.b = p->b + v * vector_size;
             k.c = p->c + row * p->c_stride + v * VEC_LANES;
             k.addend = p->addend ? p->addend + row * p->addend_stride + v * VEC_LANES : k.c;
             if (p->column_scales) k.column_scales = p->column_scales + v * VEC_BYTES;
-            blocks[f][rows - 1][width - 1](&k);
+            (*sizes)[rows - 1][width - 1](&k);
         }
         row += rows;
-        if (k.factors) k.factors += rows;
+        if (k.params) k.params += rows;
         if (k.row_scales) k.row_scales += rows * p->a_stride;
         k.a += rows * p->a_stride;
     }
 }
 
-void KERNEL(claim)(float *c, int64_t stride, int rows, int columns) {
+void KERNEL(prefetch_output)(float *c, int64_t stride, int rows, int columns) {
     for (int row = 0; row < rows; row++)
         for (int i = 0; i < columns; i += WH_LINE / sizeof *c)
             __builtin_prefetch(c + row * stride + i, 1);
 }
 
-VEC_INLINE double only_multiply(format f, int64_t rounds, float *sink) {
+VEC_INLINE double only_multiply(mode m, int64_t rounds, float *sink) {
     enum { SUMS = VEC_REGISTERS * 3 / 4 };
     vec sums[SUMS], a = vec_splat(*sink), total = vec_splat(0);
     UNROLLED_FOR (int i = 0; i < SUMS; i++) sums[i] = vec_splat((float)i);
     for (int64_t round = 0; round < rounds; round++) {
-        UNROLLED_FOR (int i = 0; i < SUMS; i++) sums[i] = multiply_add(f, sums[i], a, a);
+        UNROLLED_FOR (int i = 0; i < SUMS; i++) sums[i] = multiply_add(m, sums[i], a, a);
     }
     UNROLLED_FOR (int i = 0; i < SUMS; i++) total += sums[i];
     *sink = vec_sum_of(total);
-    return (double)rounds * SUMS * VEC_LANES *
-           (f == INT8_VALUES ? 8 / CODE_BYTES
-            : f == BF16_DOT  ? 4
-                             : 2);
+    return (double)rounds * SUMS * VEC_LANES * 2 *
+           (m == VALUES     ? 4 / QUANT_BYTES
+            : m == BF16_DOT ? 2
+                            : 1);
 }
 
 double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink) {
-    if (a_type == WH_INT8) return only_multiply(INT8_VALUES, rounds, sink);
+    if (a_type == WH_INT8) return only_multiply(VALUES, rounds, sink);
     return a_type == WH_BF16 ? only_multiply(BF16_DOT, rounds, sink)
-                             : only_multiply(F32, rounds, sink);
+                             : only_multiply(WIDENED, rounds, sink);
 }
 
-void KERNEL(only_read)(wh_stretch stretch, float *sink) {
+void KERNEL(only_read)(wh_byte_range range, float *sink) {
     enum { AHEAD = 16384 };
     uvec total = {0};
-    for (int64_t at = 0; at + WH_LINE <= stretch.bytes; at += WH_LINE) {
-        __builtin_prefetch(stretch.start + at + AHEAD);
+    for (int64_t at = 0; at + WH_LINE <= range.bytes; at += WH_LINE) {
+        __builtin_prefetch(range.start + at + AHEAD);
         UNROLLED_FOR (int byte = 0; byte < WH_LINE; byte += VEC_BYTES)
-            total |= (uvec)vec_load(stretch.start + at + byte);
+            total |= (uvec)vec_load(range.start + at + byte);
     }
     *sink = vec_max_of((vec)total);
 }

@@ -1,7 +1,7 @@
 /* What a model does to one row between its matrices: norms, activations and RoPE. */
 #include <math.h>
 
-#include "kernels/isa/elements.h"
+#include "kernels/isa/codecs.h"
 #include "kernels/isa/exp2.h"
 
 VEC_INLINE vec load(const float *row, int i, int width) {
@@ -64,7 +64,7 @@ VEC_INLINE vec sigmoid(vec x) {
 
 /* The normal distribution's cumulative function, to 1e-7: Abramowitz and Stegun's 26.2.17. */
 VEC_INLINE vec normal_cdf(vec x) {
-    vec t = 1 / vec_fma((vec)((uvec)x & 0x7fffffff), vec_splat(0.2316419f), vec_splat(1));
+    vec t = 1 / vec_fma(vec_abs(x), vec_splat(0.2316419f), vec_splat(1));
     vec p = vec_fma(t, vec_splat(1.330274429f), vec_splat(-1.821255978f));
     p = vec_fma(p, t, vec_splat(1.781477937f));
     p = vec_fma(p, t, vec_splat(-0.356563782f));
@@ -88,8 +88,8 @@ void KERNEL(activate)(wh_activation f, const float *x, const float *factor, int 
     }
 }
 
-VEC_INLINE void rotate(float *restrict x, const float *cosines, const float *sines, int pairs,
-                       int64_t stride, int64_t partner) {
+VEC_INLINE void rope(float *restrict x, const float *cosines, const float *sines, int pairs,
+                     int64_t stride, int64_t partner) {
     for (int64_t i = 0; i < pairs; i++) {
         float first = x[i * stride], second = x[i * stride + partner];
         x[i * stride] = first * cosines[i] - second * sines[i];
@@ -97,8 +97,7 @@ VEC_INLINE void rotate(float *restrict x, const float *cosines, const float *sin
     }
 }
 
-void KERNEL(rotate)(float *x, const float *cosines, const float *sines, int pairs,
-                    bool interleaved) {
-    if (interleaved) rotate(x, cosines, sines, pairs, 2, 1);
-    else rotate(x, cosines, sines, pairs, 1, pairs);
+void KERNEL(rope)(float *x, const float *cosines, const float *sines, int pairs, bool interleaved) {
+    if (interleaved) rope(x, cosines, sines, pairs, 2, 1);
+    else rope(x, cosines, sines, pairs, 1, pairs);
 }

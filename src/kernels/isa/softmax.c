@@ -1,9 +1,8 @@
 /* The softmax of one segment: from each row's scores to its weights, as a product's A. */
 #include <math.h>
 
-#include "kernels/isa/codes.h"
 #include "kernels/isa/exp2.h"
-#include "kernels/isa/reduce.h"
+#include "kernels/isa/quants.h"
 #include "kernels/isa/tiles.h"
 
 /* Keys are taken four vectors at a time, from fixed positions, so a key's lane never changes. */
@@ -29,15 +28,15 @@ VEC_INLINE float largest(const float *scores, int begin, int end) {
 
 /* A row's scores, the whole tiles that hold the keys it sees, and the largest of their scores.
  * `shift` is still to be taken from each. */
-typedef struct seen {
+typedef struct row_scores {
     float *scores;
     int first, last;
     float largest, shift;
-} seen;
+} row_scores;
 
 /* Weights that will be rounded are shifted inside a multiply-add, which is accurate enough only for
  * a small shift. */
-VEC_INLINE seen shifted(wh_type type, seen row, float scale_log2) {
+VEC_INLINE row_scores shifted(wh_type type, row_scores row, float scale_log2) {
     enum { SMALL = 256 };
     if (row.largest == -INFINITY) return row; /* -inf minus -inf is NaN */
     if (type == WH_F32 || fabsf(row.largest * scale_log2) < SMALL) row.shift = row.largest;
@@ -47,37 +46,39 @@ VEC_INLINE seen shifted(wh_type type, seen row, float scale_log2) {
     return row;
 }
 
-VEC_INLINE seen look_at(wh_type type, const wh_attend_job *job, int row, wh_segment s) {
-    if (row == job->row_count) return (seen){0};
+/* Applies the softcap, the biases and the mask to a row, and finds its largest score. */
+VEC_INLINE row_scores prepare_row(wh_type type, const wh_attend_job *job, int row, wh_segment s) {
+    if (row == job->row_count) return (row_scores){0};
     const wh_row *r = &job->rows[row];
     float *scores = job->scores + row * WH_SCORE_STRIDE;
     int begin = (int)wh_max(r->begin, s.begin) - s.start,
         end = (int)wh_min(r->end, s.end) - s.start;
-    if (begin >= end) return (seen){scores, 0, 0, -INFINITY};
+    if (begin >= end) return (row_scores){scores, 0, 0, -INFINITY};
     if (job->head->softcap != 0) KERNEL(cap)(job->head, scores, begin, end);
     if (r->mask || r->slope != 0)
         KERNEL(bias)(job->head, r, scores, s.start, s.start + begin, s.start + end);
     int first = begin & -WH_TILE, last = (end + WH_TILE - 1) & -WH_TILE;
     if (first < begin) hide_outside(scores, first, begin, end);
     if (last > end) hide_outside(scores, last - WH_TILE, begin, end);
-    return shifted(type, (seen){scores, first, last, largest(scores, first, last)},
+    return shifted(type, (row_scores){scores, first, last, largest(scores, first, last)},
                    job->head->scale_log2);
 }
 
 /* weights = exp(scale * (score - largest)), for a stride of keys */
-VEC_INLINE void exponentiate(wh_type type, seen row, int key, float scale_log2, vec weights[4]) {
+VEC_INLINE void exponentiate(wh_type type, row_scores row, int key, float scale_log2,
+                             vec weights[4]) {
     UNROLLED_FOR (int line = 0; line < STRIDE; line += WH_LINE / sizeof(float))
         __builtin_prefetch(row.scores + 2 * WH_SCORE_STRIDE + key + line, 1);
     UNROLLED_FOR (int v = 0; v < 4; v++) {
         vec x = vec_load(row.scores + key + v * VEC_LANES);
         x = type == WH_F32 ? (x - row.shift) * scale_log2
                            : vec_fma(x, vec_splat(scale_log2), vec_splat(-row.shift * scale_log2));
-        weights[v] = type == WH_INT8 && CODE_BYTES == 1 ? exp2_for_bytes(x) : exp2_for(type, x);
+        weights[v] = type == WH_INT8 && QUANT_BYTES == 1 ? exp2_for_bytes(x) : exp2_for(type, x);
     }
 }
 
 /* Replaces a row's scores by weights of a float type, and returns their sum. */
-VEC_INLINE float weigh(wh_type type, seen row, float scale_log2) {
+VEC_INLINE float weigh(wh_type type, row_scores row, float scale_log2) {
     vec sums[2] = {{0}, {0}}, weights[4];
     for (int key = row.first; key < row.last; key += STRIDE) {
         exponentiate(type, row, key, scale_log2, weights);
@@ -99,18 +100,18 @@ VEC_INLINE float weigh(wh_type type, seen row, float scale_log2) {
     return vec_sum_of(sums[0] + sums[1]);
 }
 
-/* Against coded values, a row's weights times the values' scales become codes with a scale for each
- * tile. This is a row on its way there. */
-typedef struct coding {
+/* Against quantised values, a row's weights times the values' scales become quants with a scale for
+ * each tile. This is a row on its way there. */
+typedef struct quantized_weights {
     _Alignas(WH_LINE) float value_scales[WH_SEGMENT], scaled[WH_SEGMENT];
     vec most[WH_SEGMENT_TILES], sums[WH_SEGMENT_TILES];
     float inverses[WH_SEGMENT_TILES];
-} coding;
+} quantized_weights;
 
 /* Returns the sum of the weights. An unseen value may have any scale: its weight of 0 then gives 0
  * or NaN, and vec_max drops a NaN. */
-VEC_INLINE float weigh_for_codes(seen row, float scale_log2, coding *c) {
-    vec total = {0}, least = vec_splat(LARGEST_WEIGHT_CODE * 4e-38f), weights[4];
+VEC_INLINE float weigh_for_quants(row_scores row, float scale_log2, quantized_weights *c) {
+    vec total = {0}, least = vec_splat(LARGEST_WEIGHT_QUANT * 4e-38f), weights[4];
     if (row.last - row.first < WH_SEGMENT) /* for the tiles that it does not see */
         UNROLLED_FOR (int t = 0; t < WH_SEGMENT_TILES; t++) c->most[t] = least, c->sums[t] = total;
     for (unsigned tile = row.first; tile < (unsigned)row.last; tile += WH_TILE) {
@@ -134,29 +135,30 @@ VEC_INLINE float weigh_for_codes(seen row, float scale_log2, coding *c) {
 }
 
 /* Ends the row's scores with its tiles' scales and, for a latent's anchors, their sums. */
-VEC_INLINE void scale_tiles(seen row, int extent, bool latent, coding *c) {
+VEC_INLINE void scale_tiles(row_scores row, int extent, bool latent, quantized_weights *c) {
     for (int t = 0; t * WH_TILE < extent; t += 4) {
-        vec scales = reduce_four(false, c->most + t) * (1.0f / LARGEST_WEIGHT_CODE);
+        vec scales = vec_reduce_four(false, c->most + t) * (1.0f / LARGEST_WEIGHT_QUANT);
         vec inverses = 1 / scales;
         memcpy(row.scores + WH_TILE_SCALES + t, &scales, 4 * sizeof(float));
         memcpy(c->inverses + t, &inverses, 4 * sizeof(float));
         if (!latent) continue;
-        vec sums = reduce_four(true, c->sums + t);
+        vec sums = vec_reduce_four(true, c->sums + t);
         memcpy(row.scores + WH_TILE_SUMS + t, &sums, 4 * sizeof(float));
     }
 }
 
-VEC_INLINE void round_weights(seen row, const coding *c) {
+VEC_INLINE void round_weights(row_scores row, const quantized_weights *c) {
     for (size_t key = row.first; key < (size_t)row.last; key += STRIDE) {
-        char *codes = (char *)row.scores + key * CODE_BYTES;
+        char *quants = (char *)row.scores + key * QUANT_BYTES;
         vec x[4];
         UNROLLED_FOR (int v = 0; v < 4; v++)
             x[v] = vec_load(c->scaled + key + v * VEC_LANES) * c->inverses[key / WH_TILE];
 #ifdef VEC_INT8_DOT
-        vec_store(codes, vec_round_u8(x[0], x[1], x[2], x[3]));
+        vec_store(quants, vec_round_u8(x[0], x[1], x[2], x[3]));
 #else
         UNROLLED_FOR (int v = 0; v < 4; v++)
-            store_codes(codes + v * VEC_LANES * CODE_BYTES, vec_max(x[v], vec_splat(0)) + ROUNDER);
+            store_quants(quants + v * VEC_LANES * QUANT_BYTES,
+                         vec_max(x[v], vec_splat(0)) + ROUNDER);
 #endif
     }
 }
@@ -172,8 +174,8 @@ VEC_INLINE void softmax(wh_type type, const wh_attend_job *job, wh_segment s, fl
     const wh_head *head = job->head;
     int origin = s.begin - s.start, extent = (int)wh_round_up(s.end, WH_TILE) - s.start;
     int out_bytes = s.end == job->end ? head->value_dim * wh_type_bytes(head->query_type) : 0;
-    coding c;
-    seen next = look_at(type, job, 0, s);
+    quantized_weights c;
+    row_scores next = prepare_row(type, job, 0, s);
     for (int r = 0, kv_head = 0; r < job->row_count;
          r++, states += wh_state_floats(head->value_dim)) {
         if (type == WH_INT8 && r == kv_head * job->head_rows) {
@@ -182,18 +184,18 @@ VEC_INLINE void softmax(wh_type type, const wh_attend_job *job, wh_segment s, fl
                        WH_TILE * sizeof(float));
             kv_head++;
         }
-        seen row = next;
+        row_scores row = next;
         for (int at = 0; job->rows[r].out && at < out_bytes; at += WH_LINE)
             __builtin_prefetch(job->rows[r].out + at, 1);
         states[WH_STATE_MAX] = row.largest;
         /* Finding the next row's maximum is a long chain that overlaps with this row's work. */
         if (type == WH_INT8) {
-            states[WH_STATE_SUM] = weigh_for_codes(row, head->scale_log2, &c);
+            states[WH_STATE_SUM] = weigh_for_quants(row, head->scale_log2, &c);
             scale_tiles(row, extent, head->latent, &c);
-            next = look_at(type, job, r + 1, s);
+            next = prepare_row(type, job, r + 1, s);
             round_weights(row, &c);
         } else {
-            next = look_at(type, job, r + 1, s);
+            next = prepare_row(type, job, r + 1, s);
             states[WH_STATE_SUM] = weigh(type, row, head->scale_log2);
         }
         clear_weights(type, row.scores, origin, row.first);

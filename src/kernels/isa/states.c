@@ -1,8 +1,8 @@
 /* Joining the softmax states of segments, and turning the last into an output. */
 #include <math.h>
 
-#include "kernels/isa/codes.h"
 #include "kernels/isa/exp2.h"
+#include "kernels/isa/quants.h"
 
 void KERNEL(fold)(const wh_head *head, float *left, const float *right) {
     int floats = wh_state_floats(head->value_dim);
@@ -32,8 +32,6 @@ void KERNEL(finish)(const wh_head *head, float *state, float sum, void *out, wh_
         memset(out, 0, (size_t)head->value_dim * wh_type_bytes(out_type));
         return;
     }
-    if (wh_is_coded(head->values.type)) hadamard(values, head->value_columns);
-    if (out_type == WH_BF16) divide(WH_BF16, values, head->value_dim, sum, out);
-    else if (out_type == WH_F16) divide(WH_F16, values, head->value_dim, sum, out);
-    else divide(WH_F32, values, head->value_dim, sum, out);
+    rotate_token(&head->values, values, head->value_columns);
+    SPECIALIZE(EACH_FLOAT, out_type, divide, values, head->value_dim, sum, out);
 }

@@ -31,8 +31,8 @@ static const char *in_one_piece(const wh_scattered *rows, int begin, int end) {
     return wh_row_address(rows->tiles, rows->first + begin) + rows->offset;
 }
 
-/* The micro-kernel paces a stretch more evenly. */
-static void prefer_stretch(wh_product *product) {
+/* The micro-kernel prefetches a byte range more evenly than scattered rows. */
+static void prefer_range(wh_product *product) {
     wh_scattered *rows = &product->scattered;
     const char *start = in_one_piece(rows, 0, rows->count);
     if (!start) return;
@@ -84,7 +84,7 @@ static void pack_tile(const wh_attend_job *job, bool values, const wh_tile *tile
 
 const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_tile *tile,
                                wh_product *product) {
-    prefer_stretch(product);
+    prefer_range(product);
     const char *panel = values ? values_in_place(job, side_of(job, true), tile) : NULL;
     if (panel) return panel;
     pack_tile(job, values, tile, product);

@@ -69,20 +69,20 @@ VEC_INLINE wh_scattered next_rows(const wh_attend_job *job, const lookahead *nex
 }
 
 /* The next tile that has not been prefetched. If it is not a panel, it goes to `rows` instead. */
-VEC_INLINE wh_stretch next_tile(const wh_attend_job *job, lookahead *next, wh_scattered *rows) {
+VEC_INLINE wh_byte_range next_tile(const wh_attend_job *job, lookahead *next, wh_scattered *rows) {
     rows->count = 0;
-    if (next->start >= job->end) return (wh_stretch){0};
+    if (next->start >= job->end) return (wh_byte_range){0};
     side s = side_of(job, next->values);
-    wh_stretch stretch = {.continues = next->start + WH_TILE < job->end};
+    wh_byte_range range = {.continues = next->start + WH_TILE < job->end};
     if (s.tiles->packed) {
         const int32_t *page = s.tiles->pages + next->start / WH_TILE;
-        stretch.start = packed_tile(s.tiles, next->kv_head, next->start);
-        stretch.bytes = s.panel->bytes;
-        stretch.continues = stretch.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
+        range.start = packed_tile(s.tiles, next->kv_head, next->start);
+        range.bytes = s.panel->bytes;
+        range.continues = range.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
     } else {
         *rows = next_rows(job, next, s);
     }
-    if (++next->kv_head < next->heads) return stretch;
+    if (++next->kv_head < next->heads) return range;
     wh_segment segment = segment_at(job, next->start);
     next->kv_head = 0;
     next->start += WH_TILE;
@@ -90,23 +90,23 @@ VEC_INLINE wh_stretch next_tile(const wh_attend_job *job, lookahead *next, wh_sc
         next->start = next->values ? segment.end : segment.begin;
         next->values = !next->values;
     }
-    return stretch;
+    return range;
 }
 
 /* What to prefetch during the product with the tile at `start`. */
-VEC_INLINE wh_stretch look_ahead(const wh_attend_job *job, lookahead *next, int start,
-                                 wh_scattered *rows) {
+VEC_INLINE wh_byte_range look_ahead(const wh_attend_job *job, lookahead *next, int start,
+                                    wh_scattered *rows) {
     if (!job->head->latent || next->start <= start + WH_TILE) {
         next->second_half = false;
         return next_tile(job, next, rows);
     }
     /* A latent tile is read from memory once for two products, so half a tile keeps pace. */
     lookahead after = *next;
-    wh_stretch stretch = next_tile(job, &after, rows);
-    stretch.bytes /= 2;
-    if (next->second_half) stretch.start += stretch.bytes, *next = after;
-    next->second_half = !next->second_half && stretch.bytes;
-    return stretch;
+    wh_byte_range range = next_tile(job, &after, rows);
+    range.bytes /= 2;
+    if (next->second_half) range.start += range.bytes, *next = after;
+    next->second_half = !next->second_half && range.bytes;
+    return range;
 }
 
 VEC_INLINE lookahead start_lookahead(const wh_attend_job *job) {
@@ -148,7 +148,7 @@ VEC_INLINE void prefetch_rows(const wh_scattered *rows, int begin, int end) {
     }
 }
 
-/* The scales of a coded tile's values. */
+/* The scales of a quantised tile's values. */
 VEC_INLINE const char *value_scales(const wh_attend_job *job, int kv_head, int start) {
     side s = side_of(job, !job->head->latent);
     return packed_tile(s.tiles, kv_head, start) + s.panel->scales_offset;
@@ -160,6 +160,15 @@ VEC_INLINE void prefetch_query(const wh_attend_job *job, int r) {
     if (r + AHEAD >= job->row_count) return;
     int bytes = job->head->head_dim * wh_type_bytes(job->head->query_type);
     for (int at = 0; at < bytes; at += WH_LINE) __builtin_prefetch(job->rows[r + AHEAD].query + at);
+}
+
+/* Makes row r of a product's left-hand matrix, and gives its address. */
+VEC_INLINE char *load_operand(char *rows, int r, wh_type type, const char *from, wh_type from_type,
+                              int width) {
+    char *row = rows + r * wh_operand_bytes(width, type);
+    KERNEL(convert)(row, type, from, from_type, width);
+    memset(row + width * wh_type_bytes(type), 0, sizeof(float));
+    return row;
 }
 
 VEC_INLINE const char *read_tile(const wh_attend_job *job, bool values, wh_tile tile,

@@ -1,22 +1,22 @@
-/* Finds the mean and the spread of each input's weights, which an int8 matrix takes out before it
- * rounds. Any values would give the same product but for the rounding, so a sample will do. */
+/* Finds the mean and the standard deviation of each input's weights, which a quantised matrix takes
+ * out before it rounds. They change only the rounding of the product, so a sample will do. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/hash.h"
-#include "nn/matrix.h"
+#include "nn/linear_tiles.h"
 
 /* Neighbours are taken together, since they share pages and cache lines. */
 enum { SAMPLES = 128, NEIGHBOURS = 4 };
 
-/* Of the mean spread. The sample may have missed an input's few large weights. */
-#define LEAST_SPREAD (1.0f / 64)
+/* Of the mean deviation. The sample may have missed an input's few large weights. */
+#define LEAST_DEVIATION (1.0f / 64)
 
-typedef struct sample {
+typedef struct group_sample {
     int count, width;
-    float weights[SAMPLES][WH_GROUP];
-} sample;
+    float weights[SAMPLES][WH_MAX_GROUP];
+} group_sample;
 
 /* The sampled outputs with all their inputs, each in its part's own type. */
 typedef struct sampled_rows {
@@ -88,12 +88,12 @@ static int by_value(const void *left, const void *right) {
 
 /* Each output has its own scale, so a large one counts for no more than the median one. One that is
  * all zeros, or not finite, does not count. The shares total 1, or are all 0. */
-static void share_out(const sample *s, float shares[SAMPLES]) {
+static void weigh_outputs(const group_sample *s, float shares[SAMPLES]) {
     float squares[SAMPLES], sorted[SAMPLES], total = 0;
     int counted = 0;
     for (int n = 0; n < s->count; n++) {
         float sums[16] = {0};
-        for (int i = 0; i < wh_coded_width(s->width); i += 16)
+        for (int i = 0; i < wh_padded_width(s->width); i += 16)
             for (int lane = 0; lane < 16; lane++)
                 sums[lane] += s->weights[n][i + lane] * s->weights[n][i + lane];
         squares[n] = 0;
@@ -108,11 +108,11 @@ static void share_out(const sample *s, float shares[SAMPLES]) {
     for (int n = 0; total > 0 && n < s->count; n++) shares[n] /= total;
 }
 
-/* `to` starts as zeros. The spreads get a mean size of about 1, and signs at random, so that H also
- * spreads out inputs that are all alike. */
-static void standardize(const sample *s, wh_standards *restrict to) {
-    float shares[SAMPLES], variances[WH_GROUP] = {0}, mean_spread = 0;
-    share_out(s, shares);
+/* `to` starts as zeros. The deviations get a mean size of about 1, and signs at random, so that H
+ * also mixes inputs that are all alike. */
+static void standardize(const group_sample *s, wh_channel_stats *restrict to) {
+    float shares[SAMPLES], variances[WH_MAX_GROUP] = {0}, mean_deviation = 0;
+    weigh_outputs(s, shares);
     for (int n = 0; n < s->count; n++)
         for (int i = 0; shares[n] > 0 && i < s->width; i++)
             to->means[i] += shares[n] * s->weights[n][i];
@@ -122,28 +122,30 @@ static void standardize(const sample *s, wh_standards *restrict to) {
             variances[i] += shares[n] * deviation * deviation;
         }
     }
-    for (int i = 0; i < s->width; i++) mean_spread += sqrtf(variances[i]) / (float)s->width;
-    for (int i = 0; i < WH_GROUP; i++) {
-        float size = isnormal(mean_spread) ? sqrtf(variances[i]) / mean_spread : 1;
-        to->spreads[i] = fmaxf(size, LEAST_SPREAD) * (wh_hash(&i, sizeof i, 0) % 2 ? 1.0f : -1.0f);
+    for (int i = 0; i < s->width; i++) mean_deviation += sqrtf(variances[i]) / (float)s->width;
+    for (int i = 0; i < WH_MAX_GROUP; i++) {
+        float size = isnormal(mean_deviation) ? sqrtf(variances[i]) / mean_deviation : 1;
+        to->deviations[i] =
+            fmaxf(size, LEAST_DEVIATION) * (wh_hash(&i, sizeof i, 0) % 2 ? 1.0f : -1.0f);
     }
 }
 
-static void standardize_groups(const wh_kernels *kernels, const sampled_rows *from,
-                               wh_standards *to) {
-    for (int input = 0; input < from->inputs; input += WH_GROUP) {
-        sample s = {from->count, (int)wh_min(WH_GROUP, from->inputs - input)};
+static void standardize_groups(const wh_linear *linear, const sampled_rows *from,
+                               wh_channel_stats *to) {
+    for (int input = 0; input < from->inputs; input += linear->group_inputs) {
+        group_sample s = {from->count, (int)wh_min(linear->group_inputs, from->inputs - input)};
         for (int n = 0; n < s.count; n++) {
             const char *row = (const char *)(from->rows + (int64_t)n * from->inputs);
-            kernels->convert(s.weights[n], WH_F32, row + input * wh_type_bytes(from->types[n]),
-                             from->types[n], s.width);
+            linear->kernels->convert(s.weights[n], WH_F32,
+                                     row + input * wh_type_bytes(from->types[n]), from->types[n],
+                                     s.width);
         }
         standardize(&s, to++);
     }
 }
 
-wh_status wh_find_standards(const wh_linear *linear, const wh_weight_reader *reader,
-                            const wh_linear_part *parts, int count, int64_t head_stride) {
+wh_status wh_find_channel_stats(const wh_linear *linear, const wh_weight_reader *reader,
+                                const wh_linear_part *parts, int count, int64_t head_stride) {
     int64_t outputs = 0;
     for (int i = 0; i < count; i++) outputs += parts[i].outputs;
     sampled_rows s = {reader, (int)wh_min(SAMPLES, outputs), linear->inputs};
@@ -154,8 +156,7 @@ wh_status wh_find_standards(const wh_linear *linear, const wh_weight_reader *rea
     s.line = s.rows + row_floats;
     for (int head = 0; head < linear->heads; head++) {
         gather(&s, parts, count, head * head_stride);
-        standardize_groups(linear->kernels, &s,
-                           linear->standards + head * wh_ceil_div(s.inputs, WH_GROUP));
+        standardize_groups(linear, &s, linear->stats + (int64_t)head * linear->groups);
     }
     free(s.rows);
     return WH_OK;

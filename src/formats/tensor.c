@@ -1,24 +1,7 @@
-/* Checks of element types, token counts and strides. */
-#include "base/tensor.h"
-
-#include "base/sizes.h"
+/* Checks of token counts and strides. */
+#include "formats/tensor.h"
 
 #define MAX_STRIDE ((int64_t)1 << 44)
-
-const char *wh_type_name(wh_type type) {
-    static const char *const names[] = {[WH_F32] = "f32",   [WH_F16] = "f16",   [WH_BF16] = "bf16",
-                                        [WH_INT8] = "int8", [WH_INT4] = "int4", [WH_BOOL] = "bool"};
-    return (size_t)type < WH_COUNT(names) ? names[type] : NULL;
-}
-
-wh_status wh_resolve_type(const char *name, wh_type given, wh_type fallback, wh_type *type) {
-    *type = given ? given : fallback;
-    if (wh_is_float(*type)) return WH_OK;
-    if (wh_type_name(*type))
-        return WH_FAIL(WH_INVALID, "%s is %s; it must be f32, f16 or bf16", name,
-                       wh_type_name(*type));
-    return WH_FAIL(WH_INVALID, "%s has type %d, which is not a wh_type", name, (int)given);
-}
 
 wh_status wh_resolve_batch(int given, bool has_counts, int *batch) {
     /* An idle engine passes this, and its arrays then hold what the last request left there. */

@@ -1,12 +1,8 @@
 /* Checking a caller's tensor, and finding rows in it. */
-#ifndef WH_BASE_TENSOR_H
-#define WH_BASE_TENSOR_H
+#ifndef WH_FORMATS_TENSOR_H
+#define WH_FORMATS_TENSOR_H
 
-#include "base/error.h"
-#include "base/sizes.h"
-
-/* Checks a float type, and replaces 0 by fallback. */
-wh_status wh_resolve_type(const char *name, wh_type given, wh_type fallback, wh_type *type);
+#include "formats/formats.h"
 
 /* Each sequence's token count: the same for all, or from an array. */
 typedef struct wh_counts {

@@ -1,0 +1,123 @@
+/* The arithmetic that reads and writes each format of formats/formats.h. The other kernels are
+ * written for any format, and are compiled for each of those that this file lists. */
+#ifndef WH_KERNELS_CODECS_H
+#define WH_KERNELS_CODECS_H
+
+#include <math.h>
+
+#include "kernels/isa/isa.h"
+
+#define EACH_FLOAT(X, ...) X(WH_F32, __VA_ARGS__) X(WH_F16, __VA_ARGS__) X(WH_BF16, __VA_ARGS__)
+#define EACH_INTEGER(X, ...) X(WH_INT8, __VA_ARGS__) X(WH_INT4, __VA_ARGS__)
+#define EACH_FORMAT(...) EACH_FLOAT(__VA_ARGS__) EACH_INTEGER(__VA_ARGS__)
+
+/* SPECIALIZE(EACH_FLOAT, type, f, x) calls f(type, x), with a copy of f for each constant type. */
+#define CALL_IF(constant, f, ...)                                                                  \
+    if (specialized == (constant)) f(constant, __VA_ARGS__);                                       \
+    else
+#define SPECIALIZE(EACH, type, ...)                                                                \
+    do {                                                                                           \
+        wh_type specialized = (type);                                                              \
+        EACH(CALL_IF, __VA_ARGS__) __builtin_unreachable();                                        \
+    } while (0)
+
+/* ---- Floats ---- */
+
+/* Rounds to nearest even, in each lane's low half. Unlike the AVX-512 instruction it keeps
+ * subnormals, so stored bits are the same on every instruction set. */
+VEC_INLINE uvec bf16_bits(vec x) {
+    uvec bits = (uvec)x;
+    uvec rounded = bits + 0x7fff + (bits >> 16 & 1);
+    ivec is_nan = (ivec)(bits & 0x7fffffff) > 0x7f800000;
+    return (uvec)vec_select(is_nan, (vec)(bits | 0x400000), (vec)rounded) >> 16;
+}
+
+/* The first `count` elements, then zeros. count may be outside 0 .. VEC_LANES. */
+VEC_INLINE vec load_elements(wh_type type, const void *from, int64_t count) {
+    vec part;
+    if (count < VEC_LANES) {
+        part = vec_load_bytes(from, (int)wh_max(count, 0) * wh_type_bytes(type));
+        from = &part;
+    }
+    if (type == WH_F16) return vec_load_f16(from);
+    return type == WH_BF16 ? (vec)(vec_load_u16(from) << 16) : vec_load(from);
+}
+
+/* The first `count` lanes. count may be above VEC_LANES. */
+VEC_INLINE void store_elements(wh_type type, void *to, vec x, int64_t count) {
+    vec part;
+    void *whole = count < VEC_LANES ? &part : to;
+    if (type == WH_F16) vec_store_f16(whole, x);
+    else if (type == WH_BF16) vec_store_u16(whole, bf16_bits(x));
+    else vec_store(whole, x);
+    if (count < VEC_LANES) memcpy(to, &part, count * wh_type_bytes(type));
+}
+
+/* The part-th element of each of a vector of a panel's lanes. */
+VEC_INLINE vec widen_lanes(wh_type type, const char *from, int part) {
+    if (type != WH_BF16) return load_elements(type, from, VEC_LANES);
+    uvec pairs = (uvec)vec_load(from);
+    return (vec)(part ? pairs & 0xffff0000 : pairs << 16);
+}
+
+/* ---- Integers ---- */
+
+/* Added to a magnitude below 2^22, it leaves the nearest integer in the float's low bits. */
+#define ROUNDER 0x1.8p23f
+
+/* The same 16 bytes in every block of a vector. */
+#define EVERY_BLOCK(...)                                                                           \
+    { __VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__ }
+
+/* An int4 quant is a sign bit over the index of one of these magnitudes. */
+static const int8_t int4_levels[] =
+    EVERY_BLOCK(6, 18, 31, 44, 58, 75, 96, 127, -6, -18, -31, -44, -58, -75, -96, -127);
+
+/* The part-th four quants of each lane, as int8 values, xor `flip`. */
+VEC_INLINE vec unpack_quants(wh_type type, vec lanes, int part, uint32_t flip) {
+    if (type != WH_INT4) return (vec)((uvec)lanes ^ flip);
+    uvec nibbles = (uvec)lanes >> 4 * part & 0x0f0f0f0f;
+    return vec_shuffle_bytes((vec)((uvec)vec_load(int4_levels) ^ flip), (vec)nibbles);
+}
+
+/* Takes each element's nearest level, and then the scale that fits those levels best. */
+VEC_INLINE float quantize_int4(const float *x, int width, float largest, uint8_t *quants) {
+    float inverse = 127 / largest;
+    vec along = {0}, squares = {0};
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec magnitude = vec_abs(vec_load(x + i)) * inverse, level = vec_splat(int4_levels[0]);
+        ivec quant = (vec_load(x + i) < 0) & 8;
+        UNROLLED_FOR (int n = 1; n < 8; n++) {
+            ivec above = magnitude > (float)(int4_levels[n - 1] + int4_levels[n]) / 2;
+            quant -= above;
+            level = vec_select(above, vec_splat(int4_levels[n]), level);
+        }
+        along = vec_fma(magnitude, level, along);
+        squares = vec_fma(level, level, squares);
+        vec_store_u8(quants + i, (uvec)quant);
+    }
+    return inverse > 0 ? vec_sum_of(along) / vec_sum_of(squares) / inverse : INFINITY;
+}
+
+/* Writes a byte for each of x[width], whose largest magnitude is given, and returns their scale. A
+ * row that is not finite gets an infinite scale, so that it spoils exactly the outputs that see it.
+ */
+VEC_INLINE float quantize_row(wh_type type, const float *x, int width, float largest,
+                              uint8_t *quants) {
+    if (type == WH_INT4) return quantize_int4(x, width, largest, quants);
+    float inverse = INT8_MAX / largest;
+    for (int i = 0; i < width; i += VEC_LANES)
+        vec_store_u8(quants + i,
+                     inverse > 0 ? (uvec)(vec_load(x + i) * inverse + ROUNDER) : (uvec){0});
+    return largest / INT8_MAX;
+}
+
+/* One lane of a panel, from `pack` of those bytes. */
+VEC_INLINE uint32_t pack_quants(int pack, const uint8_t *quants) {
+    uint32_t low, high = 0;
+    memcpy(&low, quants, sizeof low);
+    if (pack == 8) memcpy(&high, quants + 4, sizeof high);
+    return low | high << 4;
+}
+
+#endif
