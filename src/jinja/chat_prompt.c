@@ -6,7 +6,6 @@
 #include "checkpoint/json_file.h"
 #include "jinja/chat_template.h"
 #include "tokenizer/tokenizer.h"
-#include "tokenizer/unicode.h"
 
 enum {
     MAX_ROLE_BYTES = 64,
@@ -22,12 +21,10 @@ enum {
 
 /* ---- The conversation ---- */
 
-static wh_span span_of(const char *text, size_t length) {
-    return (wh_span){text, length || !text ? length : strlen(text)};
-}
+static wh_span span_of(const char *text) { return (wh_span){text, text ? strlen(text) : 0}; }
 
-static wh_span content_of(const wh_message *message) {
-    return span_of(message->content, message->content_length);
+static wh_span content_of(const wh_message *m) {
+    return (wh_span){m->content, m->content_length ? m->content_length : strlen(m->content)};
 }
 
 static wh_span trim_end(wh_span text) {
@@ -59,7 +56,7 @@ static wh_status check_chat(const wh_full_chat *full, size_t *size) {
     const wh_chat *chat = &full->chat;
     WH_TRY(wh_check_range("the number of messages", chat->count, 1, WH_MAX_MESSAGES));
     WH_REQUIRE(chat->messages);
-    size_t bytes = span_of(chat->variables, 0).length;
+    size_t bytes = span_of(chat->variables).length;
     for (size_t i = 0; i < chat->count; i++) {
         const wh_message *message = &chat->messages[i];
         size_t role_bytes = message->role ? strspn(message->role, ROLE_LETTERS) : 0;
@@ -69,7 +66,7 @@ static wh_status check_chat(const wh_full_chat *full, size_t *size) {
         if (!message->content) return WH_FAIL(WH_INVALID, "messages[%zu].content is NULL", i);
         if (full->keys && full->keys[i]) bytes += json_dumpb(full->keys[i], NULL, 0, JSON_COMPACT);
         WH_TRY(check_text(content_of(message), i, "content", &bytes));
-        WH_TRY(check_text(span_of(message->name, 0), i, "name", &bytes));
+        WH_TRY(check_text(span_of(message->name), i, "name", &bytes));
     }
     *size = bytes + chat->count * MESSAGE_SIZE;
     return WH_OK;
@@ -115,7 +112,7 @@ static wh_value make_messages(wh_vm *vm, const wh_full_chat *full) {
         wh_value dict = make_dict(vm, full->keys ? full->keys[i] : NULL, UNTRUSTED);
         wh_dict_set(vm, &dict, role, wh_literal(vm, m->role));
         wh_dict_set(vm, &dict, content, text);
-        if (m->name) wh_dict_set(vm, &dict, name, wh_string(vm, span_of(m->name, 0), UNTRUSTED));
+        if (m->name) wh_dict_set(vm, &dict, name, wh_string(vm, span_of(m->name), UNTRUSTED));
         wh_value_push(vm, &list, dict);
     }
     return list;
@@ -164,7 +161,7 @@ static bool shows_last_user_message(wh_value prompt) {
 }
 
 static wh_status cut_at_tag(wh_marked_list *out, const wh_chat *chat) {
-    wh_span text = wh_list_span(&out->text), tag = span_of(CUT_TAG, 0), word = trim_end(tag);
+    wh_span text = wh_list_span(&out->text), tag = span_of(CUT_TAG), word = trim_end(tag);
     wh_span message = trim_end(content_of(&chat->messages[chat->count - 1]));
     message = wh_span_slice(message, wh_utf8_skip(message, 0, wh_unicode_is_python_space),
                             message.length);

@@ -6,7 +6,6 @@
 #include "base/sizes.h"
 #include "checkpoint/files.h"
 #include "jinja/syntax.h"
-#include "tokenizer/unicode.h"
 
 #define DIGITS "0123456789"
 

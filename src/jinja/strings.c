@@ -1,6 +1,5 @@
 /* The methods of strings, and the filters that work on text. */
 #include "jinja/builtins.h"
-#include "tokenizer/unicode.h"
 
 /* A filter takes any value as its text. */
 static wh_value text_of(const wh_arguments *c) { return wh_value_to_string(c->vm, c->self); }

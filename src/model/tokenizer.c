@@ -1,5 +1,4 @@
 /* Opens a model's tokenizer and chat template, and takes its start and end tokens from them. */
-#include "base/sizes.h"
 #include "jinja/chat_template.h"
 #include "model/model.h"
 
@@ -11,7 +10,7 @@ static wh_status read_config(wh_model *model) {
 static wh_status take_special_ids(wh_model *model, const wh_tokenizer *tokenizer, int32_t bos) {
     const wh_tokenizer_config *config = &model->tokenizer_config;
     const json_t *places[] = {config->named, config->file.object, config->map.object};
-    for (size_t i = 0; i < WH_COUNT(places); i++)
+    for (size_t i = 0; i < sizeof places / sizeof(json_t *); i++)
         WH_TRY(wh_model_add_stop_id(model,
                                     wh_tokenizer_find_named(tokenizer, places[i], "eos_token")));
     if (model->info.start_id < 0 && bos < model->info.vocabulary) model->info.start_id = bos;

@@ -3,7 +3,6 @@
 
 #include "base/sizes.h"
 #include "tokenizer/tokenizer.h"
-#include "tokenizer/unicode.h"
 
 enum { MAX_TOKEN_BYTES = 1024 }; /* bounds the search's work at each byte of text */
 

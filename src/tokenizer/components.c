@@ -21,27 +21,26 @@ wh_status wh_field_choose(const char *what, const char *name, const char *const 
     return WH_FAIL(WH_UNSUPPORTED, "%s %s is not supported", what, name);
 }
 
-static wh_status load_stage(const wh_component *component, json_t *stage, void *owner) {
+static wh_status load_stage(json_t *stage, const char *key, const char *list_key,
+                            const wh_stage_type *types, void *owner) {
     const char *name;
-    WH_TRY(wh_fields_read(stage, component->key, "{s:s}", "type", &name));
-    if (strcmp(name, "Sequence") == 0) {
-        json_t *stages = json_object_get(stage, component->list_key);
-        if (!json_is_array(stages))
-            return WH_FAIL(WH_CORRUPT, "%s: a Sequence needs the list \"%s\"", component->key,
-                           component->list_key);
-        for (size_t i = 0; i < json_array_size(stages); i++)
-            WH_TRY(load_stage(component, json_array_get(stages, i), owner));
-        return WH_OK;
-    }
-    for (int i = 0; component->types[i].name; i++)
-        if (strcmp(name, component->types[i].name) == 0)
-            return component->types[i].load ? component->types[i].load(owner, stage) : WH_OK;
-    return WH_FAIL(WH_UNSUPPORTED, "the %s %s is not supported", component->key, name);
+    WH_TRY(wh_fields_read(stage, key, "{s:s}", "type", &name));
+    for (const wh_stage_type *type = types; type->name; type++)
+        if (strcmp(name, type->name) == 0) return type->load ? type->load(owner, stage) : WH_OK;
+    if (strcmp(name, "Sequence") != 0)
+        return WH_FAIL(WH_UNSUPPORTED, "the %s %s is not supported", key, name);
+    json_t *stages = json_object_get(stage, list_key);
+    if (!json_is_array(stages))
+        return WH_FAIL(WH_CORRUPT, "%s: a Sequence needs the list \"%s\"", key, list_key);
+    for (size_t i = 0; i < json_array_size(stages); i++)
+        WH_TRY(load_stage(json_array_get(stages, i), key, list_key, types, owner));
+    return WH_OK;
 }
 
-wh_status wh_component_load(const wh_component *component, json_t *file, void *owner) {
-    json_t *stage = json_object_get(file, component->key);
-    return wh_field_is_set(stage) ? load_stage(component, stage, owner) : WH_OK;
+wh_status wh_component_load(json_t *file, const char *key, const char *list_key,
+                            const wh_stage_type *types, void *owner) {
+    json_t *stage = json_object_get(file, key);
+    return wh_field_is_set(stage) ? load_stage(stage, key, list_key, types, owner) : WH_OK;
 }
 
 wh_status wh_short_text_read(json_t *stage, const char *what, const char *key,

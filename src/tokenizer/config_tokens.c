@@ -11,8 +11,10 @@ typedef struct merger {
     json_t *list; /* added_tokens */
     bool takes_defaults;
     /* Sets of tokens, as objects whose keys are the contents. */
-    json_t *listed, *named, *extra;
-    wh_list by_id; /* of json_t *, owned: the token that has each id, or NULL */
+    json_t *listed, *named, *extra, *control;
+    json_t *owned; /* a list that keeps the tokens of by_id alive */
+    wh_list by_id; /* of json_t *: the token that has each id, or NULL */
+    int32_t lowest_id;
 } merger;
 
 static wh_status include(json_t *set, const json_t *token) {
@@ -45,13 +47,12 @@ static wh_status append(merger *m, const json_t *token) {
 /* ---- Numbered tokens ---- */
 
 /* Takes the token, where NULL stands for a lack of memory. It replaces any other with this id. */
-static wh_status number(merger *m, int32_t id, json_t *token) {
-    wh_status status =
-        token ? wh_list_pad(&m->by_id, (id + 1) * sizeof(json_t *)) : wh_check_json_memory(true);
-    json_t **tokens = m->by_id.data;
-    json_decref(status == WH_OK ? tokens[id] : token);
-    if (status == WH_OK) tokens[id] = token;
-    return status;
+static wh_status set_id(merger *m, int32_t id, json_t *token) {
+    WH_TRY(wh_check_json_memory(json_array_append_new(m->owned, token)));
+    WH_TRY(wh_list_pad(&m->by_id, (id + 1) * sizeof(json_t *)));
+    ((json_t **)m->by_id.data)[id] = token;
+    if (id < m->lowest_id) m->lowest_id = id;
+    return WH_OK;
 }
 
 static wh_status read_decoder(merger *m) {
@@ -66,7 +67,7 @@ static wh_status read_decoder(merger *m) {
             !json_is_string(json_object_get(token, "content")))
             return wh_config_refuse(&decoder, WH_CORRUPT, key,
                                     "added_tokens_decoder must map ids to objects with a content");
-        WH_TRY(number(m, (int32_t)id, json_incref(token)));
+        WH_TRY(set_id(m, (int32_t)id, json_incref(token)));
     }
     return WH_OK;
 }
@@ -80,12 +81,12 @@ static wh_status read_older_files(merger *m) {
         if (id == WH_NO_ID)
             return wh_config_refuse(&m->config->added, WH_CORRUPT, content, "it must be an id");
         bool special = json_object_get(m->extra, content) != NULL;
-        WH_TRY(number(m, id, json_pack("{ss sb}", "content", content, "special", special)));
+        WH_TRY(set_id(m, id, json_pack("{ss sb}", "content", content, "special", special)));
     }
     for (size_t i = 0; i < json_array_size(m->list); i++) {
         json_t *token = json_array_get(m->list, i);
         int32_t id = wh_id_from_json(json_object_get(token, "id"));
-        if (id != WH_NO_ID) WH_TRY(number(m, id, json_incref(token)));
+        if (id != WH_NO_ID) WH_TRY(set_id(m, id, json_incref(token)));
     }
     return WH_OK;
 }
@@ -96,18 +97,16 @@ static wh_status read_older_files(merger *m) {
 static wh_status mark_control_tokens(merger *m) {
     const wh_config *file = &m->config->file;
     if (!flag(file->object, "sanitize_control_tokens")) return WH_OK;
-    json_t *set = json_object(), *token;
-    wh_status status = WH_OK;
     size_t i;
+    json_t *token;
     json_array_foreach(wh_config_get(file, "chat_control_tokens"), i, token) {
-        if (status == WH_OK) status = include(set, token);
+        WH_TRY(include(m->control, token));
     }
     json_array_foreach(m->list, i, token) {
-        if (status == WH_OK && json_is_object(token) && holds(set, token))
-            status = wh_check_json_memory(json_object_set(token, "control", json_true()));
+        if (json_is_object(token) && holds(m->control, token))
+            WH_TRY(wh_check_json_memory(json_object_set(token, "control", json_true())));
     }
-    json_decref(set);
-    return status;
+    return WH_OK;
 }
 
 static wh_status merge(merger *m) {
@@ -118,7 +117,7 @@ static wh_status merge(merger *m) {
     json_object_foreach(c->named, name, token) WH_TRY(include(m->named, token));
     json_array_foreach(c->extra, i, token) WH_TRY(include(m->extra, token));
     WH_TRY(wh_config_get(&c->file, "added_tokens_decoder") ? read_decoder(m) : read_older_files(m));
-    for (i = 0; i < m->by_id.bytes / sizeof(json_t *); i++)
+    for (i = m->lowest_id; i < m->by_id.bytes / sizeof(json_t *); i++)
         if ((token = ((json_t **)m->by_id.data)[i])) WH_TRY(append(m, token));
     json_array_foreach(m->list, i, token) WH_TRY(include(m->listed, token));
     json_object_foreach(c->named, name, token) {
@@ -137,13 +136,14 @@ wh_status wh_amend_added_tokens(const wh_tokenizer_config *config, bool defaults
         WH_TRY(wh_check_json_memory(json_object_set_new(settings, key, json_array())));
     json_t *list = json_object_get(settings, key);
     if (!json_is_array(list)) return WH_OK; /* the tokenizer refuses it */
-    merger m = {config, list, defaults, json_object(), json_object(), json_object()};
+    merger m = {config,        list,          defaults,     json_object(),         json_object(),
+                json_object(), json_object(), json_array(), .lowest_id = WH_MAX_ID};
     wh_status status = merge(&m);
-    json_t **tokens = m.by_id.data;
-    for (size_t i = 0; i < m.by_id.bytes / sizeof(json_t *); i++) json_decref(tokens[i]);
-    free(tokens);
+    free(m.by_id.data);
+    json_decref(m.owned);
     json_decref(m.listed);
     json_decref(m.named);
     json_decref(m.extra);
+    json_decref(m.control);
     return status;
 }

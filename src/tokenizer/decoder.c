@@ -9,19 +9,12 @@
 /* ---- The tables ---- */
 
 /* In the order in which they may come. Only the first repeats. */
-typedef enum decoder_stage {
-    REPLACE,
-    BYTE_FALLBACK,
-    FUSE,
-    STRIP,
-    BYTE_LEVEL,
-    STAGE_TYPES
-} decoder_stage;
+typedef enum decoder_stage { REPLACE, BYTE_FALLBACK, FUSE, STRIP, BYTE_LEVEL } decoder_stage;
 static const char *const stage_names[] = {"Replace", "ByteFallback", "Fuse", "Strip", "ByteLevel"};
 
 typedef struct table_builder {
     wh_decoder_tables *tables;
-    int counts[STAGE_TYPES];
+    int counts[BYTE_LEVEL + 1];
     struct rewrite {
         wh_replacement replacement;
         bool drops_in_first; /* a text's first token gets nothing in the pattern's place */
@@ -31,7 +24,7 @@ typedef struct table_builder {
 } table_builder;
 
 static bool has_any_from(const table_builder *l, decoder_stage first) {
-    for (int s = first; s < STAGE_TYPES; s++)
+    for (int s = first; s <= BYTE_LEVEL; s++)
         if (l->counts[s]) return true;
     return false;
 }
@@ -41,7 +34,7 @@ static wh_status add_stage(void *owner, json_t *json) {
     table_builder *l = owner;
     const char *name = json_string_value(json_object_get(json, "type"));
     decoder_stage next = REPLACE;
-    for (int s = BYTE_FALLBACK; s < STAGE_TYPES; s++)
+    for (int s = BYTE_FALLBACK; s <= BYTE_LEVEL; s++)
         if (strcmp(name, stage_names[s]) == 0) next = s;
     decoder_stage too_late = next == BYTE_LEVEL ? REPLACE : next == REPLACE ? BYTE_FALLBACK : next;
     if (has_any_from(l, too_late) || (next == STRIP && !l->counts[FUSE]))
@@ -114,17 +107,18 @@ static wh_status decode_token(table_builder *l, int32_t id, wh_span text, bool i
 }
 
 static wh_status load(table_builder *l, json_t *file, const wh_token_table *texts) {
-    static const wh_component component = {"decoder",
-                                           "decoders",
-                                           {{"ByteLevel", add_stage},
-                                            {"Replace", load_replace},
-                                            {"Metaspace", load_metaspace},
-                                            {"Fuse", add_stage},
-                                            {"ByteFallback", add_stage},
-                                            {"Strip", load_strip}}};
-    if (!wh_field_is_set(json_object_get(file, component.key)))
+    static const wh_stage_type types[] = {
+        {"ByteLevel", add_stage},
+        {"Replace", load_replace},
+        {"Metaspace", load_metaspace},
+        {"Fuse", add_stage},
+        {"ByteFallback", add_stage},
+        {"Strip", load_strip},
+        {0},
+    };
+    if (!wh_field_is_set(json_object_get(file, "decoder")))
         return WH_FAIL(WH_UNSUPPORTED, "a tokenizer without a decoder is not supported");
-    WH_TRY(wh_component_load(&component, file, l));
+    WH_TRY(wh_component_load(file, "decoder", "decoders", types, l));
     for (int32_t id = 0; id < wh_token_table_end(texts); id++) {
         wh_span text = wh_token_table_get(texts, id);
         if (!text.data) continue;

@@ -58,18 +58,16 @@ wh_status wh_fields_read(json_t *object, const char *what, const char *format, .
 /* Sets *index to the place of `name` in `names`, which ends with NULL, or refuses the name. */
 wh_status wh_field_choose(const char *what, const char *name, const char *const *names, int *index);
 
-/* A component is the normalizer, the pre_tokenizer, the post_processor or the decoder. It is one
- * stage, such as {"type": "NFC"}, or a Sequence of them. */
-typedef struct wh_component {
-    const char *key, *list_key; /* such as "normalizer", and "normalizers" for its Sequence */
-    struct {
-        const char *name;
-        wh_status (*load)(void *owner, json_t *stage); /* NULL if the stage changes no id */
-    } types[8];                                        /* up to the first without a name */
-} wh_component;
+typedef struct wh_stage_type {
+    const char *name;                              /* NULL ends a table */
+    wh_status (*load)(void *owner, json_t *stage); /* NULL if the stage changes no id */
+} wh_stage_type;
 
-/* Loads the component's stages in order, flattening Sequences. Other types are refused by name. */
-wh_status wh_component_load(const wh_component *component, json_t *file, void *owner);
+/* Loads the component under `key`: the normalizer, pre_tokenizer, post_processor or decoder. It is
+ * one stage, such as {"type": "NFC"}, or a Sequence that lists its stages under `list_key`. A type
+ * that is not in the table is refused by name. */
+wh_status wh_component_load(json_t *file, const char *key, const char *list_key,
+                            const wh_stage_type *types, void *owner);
 
 /* ---- Settings that the decoder shares with the stages that it undoes ---- */
 

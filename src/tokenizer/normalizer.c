@@ -5,7 +5,6 @@
 #include "base/memory.h"
 #include "base/sizes.h"
 #include "tokenizer/tokenizer.h"
-#include "tokenizer/unicode.h"
 
 enum {
     MAX_DECOMPOSITION = 4, /* characters, for a canonical one */
@@ -40,11 +39,9 @@ static wh_status load_replace(void *normalizer, json_t *json) {
 }
 
 wh_status wh_normalizer_load(wh_normalizer *normalizer, json_t *file) {
-    static const wh_component component = {
-        "normalizer",
-        "normalizers",
-        {{"NFC", load_nfc}, {"Prepend", load_prepend}, {"Replace", load_replace}}};
-    return wh_component_load(&component, file, normalizer);
+    static const wh_stage_type types[] = {
+        {"NFC", load_nfc}, {"Prepend", load_prepend}, {"Replace", load_replace}, {0}};
+    return wh_component_load(file, "normalizer", "normalizers", types, normalizer);
 }
 
 static int class_of(int32_t code) { return utf8proc_get_property(code)->combining_class; }

@@ -4,7 +4,6 @@
 
 #include "base/sizes.h"
 #include "tokenizer/regex.h"
-#include "tokenizer/unicode.h"
 
 #define DIGITS "0123456789"
 #define HEX_DIGITS DIGITS "abcdefABCDEF"

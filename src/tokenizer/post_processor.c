@@ -51,11 +51,9 @@ static wh_status load_template(void *owner, json_t *json) {
 }
 
 wh_status wh_post_processor_load(wh_post_processor *processor, json_t *file) {
-    static const wh_component component = {
-        "post_processor",
-        "processors",
-        {{"ByteLevel", NULL}, {"TemplateProcessing", load_template}}};
-    return wh_component_load(&component, file, processor);
+    static const wh_stage_type types[] = {
+        {"ByteLevel", NULL}, {"TemplateProcessing", load_template}, {0}};
+    return wh_component_load(file, "post_processor", "processors", types, processor);
 }
 
 wh_status wh_post_processor_add_bos(wh_post_processor *processor, int32_t bos) {

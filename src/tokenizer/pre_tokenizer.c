@@ -3,7 +3,6 @@
 
 #include "checkpoint/config.h"
 #include "tokenizer/tokenizer.h"
-#include "tokenizer/unicode.h"
 
 #define GPT2_PATTERN                                                                               \
     "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+"
@@ -79,14 +78,11 @@ static wh_status load_punctuation(void *chain, json_t *json) {
 }
 
 wh_status wh_pre_tokenizer_load(wh_pre_tokenizer *chain, json_t *file) {
-    static const wh_component component = {"pre_tokenizer",
-                                           "pretokenizers",
-                                           {{"ByteLevel", load_byte_level},
-                                            {"Metaspace", load_metaspace},
-                                            {"Split", load_split},
-                                            {"Digits", load_digits},
-                                            {"Punctuation", load_punctuation}}};
-    return wh_component_load(&component, file, chain);
+    static const wh_stage_type types[] = {
+        {"ByteLevel", load_byte_level}, {"Metaspace", load_metaspace},     {"Split", load_split},
+        {"Digits", load_digits},        {"Punctuation", load_punctuation}, {0},
+    };
+    return wh_component_load(file, "pre_tokenizer", "pretokenizers", types, chain);
 }
 
 /* ---- Splitting ----
@@ -149,7 +145,7 @@ static wh_status split(const wh_pre_stage *stage, wh_matcher *matcher, wh_span t
 
 /* ---- Running the stages ---- */
 
-/* The piece has been rewritten into `list`. If it was the start of the text, the list is now. */
+/* Returns the piece's rewritten copy in `list`, and keeps shared->origin pointing at the start. */
 static wh_span moved(wh_pre_state *shared, wh_span piece, const wh_list *list) {
     if (piece.data == shared->origin) shared->origin = list->data;
     return wh_list_span(list);

@@ -16,14 +16,6 @@ wh_status wh_list_grow(wh_list *list, size_t bytes) {
     return WH_OK;
 }
 
-wh_status wh_list_pad(wh_list *list, size_t bytes) {
-    if (bytes <= list->bytes) return WH_OK;
-    WH_TRY(wh_list_reserve(list, bytes - list->bytes));
-    memset((char *)list->data + list->bytes, 0, bytes - list->bytes);
-    list->bytes = bytes;
-    return WH_OK;
-}
-
 /* ---- UTF-8. utf8proc cannot tell a cut character from a broken one, nor its length. ---- */
 
 static bool is_continuation(uint8_t byte) { return (byte & 0xC0) == 0x80; }

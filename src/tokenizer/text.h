@@ -1,4 +1,4 @@
-/* Text in memory: borrowed spans, lists that grow, and stepping through UTF-8. */
+/* Text in memory: borrowed spans, lists that grow, UTF-8, and classes of characters. */
 #ifndef WH_TOKENIZER_TEXT_H
 #define WH_TOKENIZER_TEXT_H
 
@@ -42,7 +42,13 @@ static inline wh_status wh_list_append(wh_list *list, const void *data, size_t b
 }
 
 /* Appends zeros until the list has at least this many bytes. */
-wh_status wh_list_pad(wh_list *list, size_t bytes);
+static inline wh_status wh_list_pad(wh_list *list, size_t bytes) {
+    if (bytes <= list->bytes) return WH_OK;
+    WH_TRY(wh_list_reserve(list, bytes - list->bytes));
+    memset((char *)list->data + list->bytes, 0, bytes - list->bytes);
+    list->bytes = bytes;
+    return WH_OK;
+}
 
 static inline wh_span wh_list_span(const wh_list *list) {
     return (wh_span){list->data, list->bytes};
@@ -81,5 +87,35 @@ int32_t wh_utf8_previous(wh_span text, size_t *offset);
 /* The offset past the matching characters that follow `offset`, or before those that precede it. */
 size_t wh_utf8_skip(wh_span text, size_t offset, bool (*matches)(int32_t code));
 size_t wh_utf8_skip_back(wh_span text, size_t offset, bool (*matches)(int32_t code));
+
+/* ---- Character classes (unicode.c) ----
+ *
+ * They are those of the `tokenizers` library, whose parts are built on several versions of Unicode,
+ * none of which is that of PCRE2 or utf8proc. */
+
+typedef struct wh_code_range {
+    int32_t first, last;
+    char category[3]; /* the general category, such as "Lo" */
+} wh_code_range;
+
+/* What Unicode 15.0 to 16.0 assigned, in order: unknown to PCRE2 10.42, known to Oniguruma. */
+const wh_code_range *wh_unicode_recent(size_t *count);
+
+bool wh_unicode_is_space(int32_t code);
+
+/* str.isspace, for chat templates, also counts four separators among the control characters. */
+static inline bool wh_unicode_is_python_space(int32_t code) {
+    return (code >= 0x1C && code <= 0x1F) || wh_unicode_is_space(code);
+}
+
+/* \w in Rust's regex crate. */
+bool wh_unicode_is_word(int32_t code);
+
+/* The normalizer of `tokenizers` has the tables of Unicode 9. True for later characters that would
+ * be reordered or composed by newer tables, and for some that no table changes. */
+bool wh_unicode_skips_normalization(int32_t code);
+
+/* One character of the Digits and Punctuation pre-tokenizers, as Oniguruma patterns. */
+extern const char wh_digit_pattern[], wh_punctuation_pattern[];
 
 #endif

@@ -17,10 +17,13 @@ int32_t wh_token_table_end(const wh_token_table *table) {
 }
 
 wh_status wh_token_table_set(wh_token_table *table, int32_t id, wh_span bytes) {
-    WH_TRY(wh_list_pad(&table->ranges, (id + 1) * sizeof(string_range)));
     size_t start = table->bytes.bytes;
-    WH_TRY(wh_list_append(&table->bytes, bytes.data, bytes.length));
-    WH_TRY(wh_list_append(&table->bytes, "", 1));
+    WH_TRY(wh_list_pad(&table->ranges, (id + 1) * sizeof(string_range)));
+    WH_TRY(wh_list_reserve(&table->bytes, bytes.length + 1));
+    char *copy = (char *)table->bytes.data + start;
+    if (bytes.length) memcpy(copy, bytes.data, bytes.length);
+    copy[bytes.length] = '\0';
+    table->bytes.bytes += bytes.length + 1;
     ((string_range *)table->ranges.data)[id] = (string_range){start, table->bytes.bytes};
     return WH_OK;
 }
