@@ -43,7 +43,7 @@ static inline wh_status wh_list_append(wh_list *list, const void *data, size_t b
 
 /* Appends zeros until the list has at least this many bytes. */
 static inline wh_status wh_list_pad(wh_list *list, size_t bytes) {
-    if (bytes <= list->bytes) return WH_OK;
+    if (list->data && bytes <= list->bytes) return WH_OK;
     WH_TRY(wh_list_reserve(list, bytes - list->bytes));
     memset((char *)list->data + list->bytes, 0, bytes - list->bytes);
     list->bytes = bytes;
