@@ -1,5 +1,4 @@
 /* writehead serve: an OpenAI-compatible HTTP server. */
-#include <limits.h>
 #include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,7 +20,7 @@ typedef struct serve_options {
     const char *host, *name, *key_file, *template_file;
     int port;
     int64_t body_bytes, memory_bytes;
-    server_desc server;
+    api_server server;
 } serve_options;
 
 /* What the command owns. */
@@ -29,7 +28,6 @@ typedef struct serving {
     int socket;
     runner runner;
     wh_chat_template *chat_template;
-    server *server;
 } serving;
 
 static wh_status read_key(const char *path, access_rule *rule) {
@@ -54,7 +52,7 @@ static wh_status open_template(serving *s, const char *path) {
     return WH_OK;
 }
 
-static wh_status announce(const service *served, const listener_address *address) {
+static wh_status announce(const served_model *served, const listener_address *address) {
     const wh_engine_info *info = wh_engine_get_info(served->engine);
     fprintf(stderr, "serving %s with a context of %d tokens, from a pool of %s (%s)\n",
             served->name, info->context, cli_format_size((double)info->kv_bytes).text,
@@ -63,7 +61,7 @@ static wh_status announce(const service *served, const listener_address *address
     return cli_flush();
 }
 
-/* The pool takes up to half of what is free, and reading a body takes some on top of this. */
+/* At most a sixth of the free memory: the pool takes up to half, and parsing a body takes more. */
 static size_t default_request_memory(int64_t body_bytes) {
     return wh_min(wh_max(256 << 20, 64 * body_bytes), (int64_t)wh_available_memory() / 6);
 }
@@ -78,26 +76,13 @@ static wh_status serve(serving *s, serve_options *o, listener_address *address) 
     o->server.memory_bytes =
         o->memory_bytes ? (size_t)o->memory_bytes : default_request_memory(o->body_bytes);
     WH_TRY(runner_start_engine(r));
-    o->server.service = (service){o->name,
-                                  r->info,
-                                  r->tokenizer,
-                                  s->chat_template,
-                                  r->engine,
-                                  defaults.sampling,
-                                  defaults.stop_strings,
-                                  defaults.stop_string_count,
-                                  defaults.max_tokens};
-    o->server.socket = s->socket;
-    WH_TRY(server_create(&o->server, &s->server));
-    WH_TRY(announce(&o->server.service, address));
-    return server_run(s->server);
-}
-
-static void close_serving(serving *s) {
-    server_destroy(s->server);
-    wh_chat_template_destroy(s->chat_template);
-    runner_close(&s->runner);
-    if (s->socket >= 0) close(s->socket);
+    o->server.served =
+        (served_model){o->name, r->info, r->tokenizer, s->chat_template, r->engine, defaults};
+    wh_status status = server_open(&o->server, s->socket);
+    if (status == WH_OK) status = announce(&o->server.served, address);
+    if (status == WH_OK) status = server_run(&o->server);
+    server_close(&o->server);
+    return status;
 }
 
 static bool parse(serve_options *o, int argc, const char **argv, int *code) {
@@ -167,10 +152,10 @@ int cli_serve(int argc, const char **argv) {
                                "the model's name is not UTF-8; give one with --model-name");
 
     listener_address address;
-    wh_status status = read_key(o.key_file, &o.server.access);
+    wh_status status = read_key(o.key_file, &o.server.limits.access);
     if (status == WH_OK) status = listener_resolve(o.host, o.port, 0, &address);
     if (status != WH_OK) return cli_finish(status);
-    if (!o.server.access.has_key && !listener_is_loopback(&address))
+    if (!o.server.limits.access.has_key && !listener_is_loopback(&address))
         return cli_usage_error(argv[0],
                                "other machines can reach %s, so it needs an API key; give "
                                "--api-key-file FILE or set " KEY_VARIABLE,
@@ -179,6 +164,8 @@ int cli_serve(int argc, const char **argv) {
     mallopt(M_ARENA_MAX, 1);
     serving s = {.socket = -1};
     status = serve(&s, &o, &address);
-    close_serving(&s);
+    wh_chat_template_destroy(s.chat_template);
+    runner_close(&s.runner);
+    if (s.socket >= 0) close(s.socket);
     return cli_finish(status);
 }

@@ -1,11 +1,10 @@
 /* Checks the API key, or keeps web pages away from a server that has none. */
-#include "server/access.h"
-
 #include <netdb.h>
 #include <openssl/crypto.h>
 #include <string.h>
 
 #include "checkpoint/files.h"
+#include "server/http.h"
 #include "server/listener.h"
 
 wh_status access_set_key(access_rule *rule, const char *text, const char *source) {

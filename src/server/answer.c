@@ -3,141 +3,123 @@
 #include "server/answer.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <time.h>
 
 #include "base/memory.h"
-#include "server/json_text.h"
+#include "engine/answer_text.h"
 #include "server/logprobs.h"
 
-typedef struct choice {
+typedef struct answer_choice {
     wh_list text;
-    logprobs logprobs;
+    choice_logprobs logprobs;
     const char *finish_reason;
     bool past_prompt, echo_due;
     size_t offset;      /* the characters before its next token, counted from the prompt's start */
     size_t echo_cursor; /* the same place in bytes, while that is within the prompt */
-} choice;
+} answer_choice;
 
-struct answer {
-    const service *service;
-    const request *request;
-    struct evbuffer *output; /* during answer_write */
+struct answer_writer {
+    const completion_request *request;
+    text_output *out; /* during answer_write */
     bool out_of_memory;
 
     char *head; /* what every chunk and body starts with, up to the [ of its choices */
-    choice *choices;
+    answer_choice *choices;
     int choice_count, open_prompts;
     int64_t prompt_tokens, cached_tokens, completion_tokens;
     size_t generated;
 
     int due, due_end; /* the range of choices that are ready to be written */
-    bool opened, midway, written;
+    bool opened, midway, complete;
 };
 
 /* ---- Writing ---- */
 
-__attribute__((format(printf, 2, 3))) static void put(answer *a, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    a->out_of_memory |= evbuffer_add_vprintf(a->output, format, arguments) < 0;
-    va_end(arguments);
-}
-
-static const prompt *prompt_of(const answer *a, int index) {
+static const request_prompt *prompt_of(const answer_writer *a, int index) {
     return &a->request->prompts[index / a->request->common.choices];
 }
 
-static const char *chunk_end(const answer *a) {
+static const char *chunk_end(const answer_writer *a) {
     return a->request->include_usage ? "],\"usage\":null}\n\n" : "]}\n\n";
 }
 
 /* Up to its logprobs. In a stream, each choice is a chunk of its own. */
-static void open_choice(answer *a, int index) {
-    const request *r = a->request;
-    choice *c = &a->choices[index];
-    put(a, "%s%s{\"index\":%d,%s\"", r->stream ? "data: " : "", r->stream || !index ? a->head : ",",
-        index,
-        !r->chat    ? "\"text\":"
-        : r->stream ? "\"delta\":{\"content\":"
-                    : "\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":");
-    if (c->echo_due)
-        a->out_of_memory |= !json_text_letters(a->output, wh_list_span(&prompt_of(a, index)->text));
-    a->out_of_memory |= !json_text_letters(a->output, wh_list_span(&c->text));
+static void open_choice(answer_writer *a, int index) {
+    const completion_request *r = a->request;
+    answer_choice *c = &a->choices[index];
+    output_printf(a->out, "%s%s{\"index\":%d,%s\"", r->stream ? "data: " : "",
+                  r->stream || !index ? a->head : ",", index,
+                  !r->chat ? "\"text\":"
+                  : r->stream
+                      ? "\"delta\":{\"content\":"
+                      : "\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":");
+    if (c->echo_due) output_escaped(a->out, wh_list_span(&prompt_of(a, index)->text));
+    output_escaped(a->out, wh_list_span(&c->text));
     c->echo_due = false;
     c->text.bytes = 0;
-    put(a, "\"%s,\"logprobs\":%s", r->chat ? "}" : "", r->common.logprobs ? "" : "null");
+    output_printf(a->out, "\"%s,\"logprobs\":%s", r->chat ? "}" : "",
+                  r->common.logprobs ? "" : "null");
 }
 
-static void close_choice(answer *a, const choice *c) {
+static void close_choice(answer_writer *a, const answer_choice *c) {
     const char *end = a->request->stream ? chunk_end(a) : "";
-    if (c->finish_reason) put(a, ",\"finish_reason\":\"%s\"}%s", c->finish_reason, end);
-    else put(a, ",\"finish_reason\":null}%s", end);
+    if (c->finish_reason)
+        output_printf(a->out, ",\"finish_reason\":\"%s\"}%s", c->finish_reason, end);
+    else output_printf(a->out, ",\"finish_reason\":null}%s", end);
 }
 
-static void put_due_choice(answer *a, size_t limit) {
-    choice *c = &a->choices[a->due];
+static void put_due_choice(answer_writer *a, size_t limit) {
+    answer_choice *c = &a->choices[a->due];
     if (!a->midway) open_choice(a, a->due);
-    if (a->request->common.logprobs)
-        a->out_of_memory |= !logprobs_write(&c->logprobs, a->output, limit, &a->midway);
+    a->midway = a->request->common.logprobs && !logprobs_write(&c->logprobs, a->out, limit);
     if (a->midway) return;
     close_choice(a, c);
     a->due++;
 }
 
-static void put_role_chunk(answer *a, int index) {
-    put(a,
-        "data: %s{\"index\":%d,\"delta\":{\"role\":\"assistant\",\"content\":\"\"},"
-        "\"logprobs\":null,\"finish_reason\":null}%s",
-        a->head, index, chunk_end(a));
+static void put_role_chunk(answer_writer *a, int index) {
+    output_printf(a->out,
+                  "data: %s{\"index\":%d,\"delta\":{\"role\":\"assistant\",\"content\":\"\"},"
+                  "\"logprobs\":null,\"finish_reason\":null}%s",
+                  a->head, index, chunk_end(a));
 }
 
 /* The end of a body, or of a stream's last chunk, which has no choices. */
-static void put_usage(answer *a) {
-    put(a,
-        "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
-        ",\"total_tokens\":%" PRId64 ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}}}",
-        a->prompt_tokens, a->completion_tokens, a->prompt_tokens + a->completion_tokens,
-        a->cached_tokens);
+static void put_usage(answer_writer *a) {
+    output_printf(a->out,
+                  "],\"usage\":{\"prompt_tokens\":%" PRId64 ",\"completion_tokens\":%" PRId64
+                  ",\"total_tokens\":%" PRId64
+                  ",\"prompt_tokens_details\":{\"cached_tokens\":%" PRId64 "}}}",
+                  a->prompt_tokens, a->completion_tokens, a->prompt_tokens + a->completion_tokens,
+                  a->cached_tokens);
 }
 
-static void put_ending(answer *a) {
+static void put_ending(answer_writer *a) {
     if (!a->request->stream) {
         put_usage(a);
         return;
     }
     if (a->request->include_usage) {
-        put(a, "data: %s", a->head);
+        output_printf(a->out, "data: %s", a->head);
         put_usage(a);
-        put(a, "\n\n");
+        output_printf(a->out, "\n\n");
     }
-    put(a, "data: [DONE]\n\n");
+    output_printf(a->out, "data: [DONE]\n\n");
 }
 
-static wh_status status_of(const answer *a) {
-    return a->out_of_memory ? WH_FAIL(WH_NO_MEMORY, "out of memory for the answer") : WH_OK;
-}
-
-wh_status answer_write(answer *a, struct evbuffer *output, size_t limit) {
-    a->output = output;
+static void put_what_is_due(answer_writer *a, size_t limit) {
     if (!a->opened && a->request->chat && a->request->stream)
         for (int i = 0; i < a->choice_count; i++) put_role_chunk(a, i);
     a->opened = true;
-    while (a->due < a->due_end && evbuffer_get_length(output) < limit && !a->out_of_memory)
+    while (a->due < a->due_end && output_length(a->out) < limit && !a->out->failed)
         put_due_choice(a, limit);
-    if (a->due == a->due_end && a->open_prompts == 0 && !a->written) {
-        put_ending(a);
-        a->written = true;
-    }
-    return status_of(a);
+    if (a->due < a->due_end || a->open_prompts > 0 || a->complete) return;
+    put_ending(a);
+    a->complete = true;
 }
-
-bool answer_is_midway(const answer *a) { return a->midway; }
-
-bool answer_is_written(const answer *a) { return a->written; }
 
 /* ---- Offsets ---- */
 
@@ -147,23 +129,23 @@ static size_t count_characters(wh_span text) {
     return count;
 }
 
-static wh_span token_bytes(const answer *a, int32_t id) {
+static wh_span token_bytes(const answer_writer *a, int32_t id) {
     size_t length;
-    const char *bytes = wh_tokenizer_bytes(a->service->tokenizer, id, &length);
+    const char *bytes = wh_tokenizer_bytes(a->request->served->tokenizer, id, &length);
     return bytes ? (wh_span){bytes, length} : (wh_span){"", 0};
 }
 
 /* Moves past a prompt's token, and gives its offset. A token that the text lacks, such as BOS or a
  * normalised letter, takes no room in it, and nor does a space that the tokenizer put in front. Up
- * to `reach` bytes that no token spells are skipped. */
-static size_t pass_prompt_token(answer *a, int index, int32_t id, size_t reach) {
-    choice *c = &a->choices[index];
+ * to `max_skip` bytes that no token spells are skipped. */
+static size_t pass_prompt_token(answer_writer *a, int index, int32_t id, size_t max_skip) {
+    answer_choice *c = &a->choices[index];
     wh_span text = wh_list_span(&prompt_of(a, index)->text), token = token_bytes(a, id);
     wh_span rest = wh_span_slice(text, c->echo_cursor, text.length);
     if (!wh_span_starts_with(rest, token) && token.data[0] == ' ' &&
         wh_span_starts_with(rest, wh_span_slice(token, 1, token.length)))
         token = wh_span_slice(token, 1, token.length);
-    size_t searched = rest.length < reach + token.length ? rest.length : reach + token.length;
+    size_t searched = rest.length < max_skip + token.length ? rest.length : max_skip + token.length;
     const char *found = memmem(rest.data, searched, token.data, token.length);
     if (!found) return c->offset;
     size_t start = c->offset + count_characters((wh_span){rest.data, found - rest.data});
@@ -174,19 +156,18 @@ static size_t pass_prompt_token(answer *a, int index, int32_t id, size_t reach) 
 
 /* ---- Events ---- */
 
-static void make_due(answer *a, int first, int end) {
+static void make_due(answer_writer *a, int first, int end) {
     a->due = first;
     a->due_end = end;
 }
 
-static void take_prompt_token(answer *a, int index, const wh_event *event) {
-    enum { REACH = 256 };
-    size_t offset = pass_prompt_token(a, index, event->token.id, REACH);
+static void take_prompt_token(answer_writer *a, int index, const wh_event *event, size_t max_skip) {
+    size_t offset = pass_prompt_token(a, index, event->token.id, max_skip);
     a->out_of_memory |= !logprobs_add(&a->choices[index].logprobs, event, offset);
 }
 
-static void pass_prompt(answer *a, int index) {
-    choice *c = &a->choices[index];
+static void pass_prompt(answer_writer *a, int index) {
+    answer_choice *c = &a->choices[index];
     if (c->past_prompt) return;
     c->past_prompt = true;
     wh_span text = wh_list_span(&prompt_of(a, index)->text);
@@ -194,64 +175,99 @@ static void pass_prompt(answer *a, int index) {
     c->echo_due = a->request->echo && text.length;
 }
 
-static void take_token(answer *a, int index, const wh_event *event) {
-    choice *c = &a->choices[index];
+static void take_token(answer_writer *a, int index, const wh_event *event) {
+    answer_choice *c = &a->choices[index];
     pass_prompt(a, index);
     a->out_of_memory |= wh_list_append(&c->text, event->text, event->text_bytes) != WH_OK;
     bool scored = a->request->common.logprobs && event->finish != WH_FINISH_STOP_ID;
     if (scored) {
         a->out_of_memory |= !logprobs_add(&c->logprobs, event, c->offset);
-        if (!request_hides_token(a->request, a->service, event->token.id))
+        if (a->request->common.keep_special_tokens ||
+            !wh_is_control_token(a->request->served->tokenizer, event->token.id))
             c->offset += count_characters(token_bytes(a, event->token.id));
     }
     bool stopped = event->finish == WH_FINISH_STOP_ID || event->finish == WH_FINISH_STOP_STRING;
     if (event->finish) c->finish_reason = stopped ? "stop" : "length";
-    bool has_news = c->text.bytes || c->echo_due || scored || event->finish;
-    if (a->request->stream && has_news) make_due(a, index, index + 1);
+    bool has_content = c->text.bytes || c->echo_due || scored || event->finish;
+    if (a->request->stream && has_content) make_due(a, index, index + 1);
     a->generated++;
 }
 
-static void end_without_tokens(answer *a, int first, int end) {
-    for (int i = first; i < end; i++) {
-        pass_prompt(a, i);
-        a->choices[i].finish_reason = "length";
+static void end_prompt(answer_writer *a, int first, int end, wh_request_usage usage) {
+    if (a->request->common.prompt_only) {
+        for (int i = first; i < end; i++) {
+            pass_prompt(a, i);
+            a->choices[i].finish_reason = "length";
+        }
+        if (a->request->stream) make_due(a, first, end);
     }
-    if (a->request->stream) make_due(a, first, end);
-}
-
-static void end_prompt(answer *a, wh_request_usage usage) {
     a->prompt_tokens += usage.prompt_tokens;
     a->cached_tokens += usage.cached_tokens;
     a->completion_tokens += usage.generated_tokens;
     if (--a->open_prompts == 0 && !a->request->stream) make_due(a, 0, a->choice_count);
 }
 
-wh_status answer_take(answer *a, int index, const wh_event *event, wh_request_usage usage) {
-    const wh_request_desc *desc = &a->request->common;
-    int first = index * desc->choices, end = first + desc->choices;
-    if (event->kind == WH_EVENT_TOKEN) {
-        take_token(a, first + event->choice, event);
-    } else if (event->kind == WH_EVENT_PROMPT) {
-        for (int i = first; i < end; i++) take_prompt_token(a, i, event);
-    } else {
-        if (desc->prompt_only) end_without_tokens(a, first, end);
-        end_prompt(a, usage);
-    }
-    return status_of(a);
+/* In a buffer of events, it is followed by the event's top logprobs and then its text. */
+typedef struct event_record {
+    int prompt;
+    wh_request_usage usage;
+    wh_event event; /* its pointers are stale */
+} event_record;
+
+static wh_status no_memory(void) { return WH_FAIL(WH_NO_MEMORY, "out of memory for the answer"); }
+
+wh_status answer_record_event(struct evbuffer *events, int prompt, const wh_event *event) {
+    event_record r = {prompt, wh_request_get_usage(event->request), *event};
+    size_t top_bytes = event->top_count * sizeof *event->top;
+    if (evbuffer_expand(events, sizeof r + top_bytes + event->text_bytes)) return no_memory();
+    evbuffer_add(events, &r, sizeof r);
+    if (top_bytes) evbuffer_add(events, event->top, top_bytes);
+    if (event->text_bytes) evbuffer_add(events, event->text, event->text_bytes);
+    return WH_OK;
 }
 
-size_t answer_bytes(const answer *a) {
-    size_t bytes = 0;
-    for (const choice *c = a->choices; c < a->choices + a->choice_count; c++)
+static void take_event(answer_writer *a, struct evbuffer *events) {
+    enum { MAX_SKIP = 256 };
+    event_record r;
+    wh_logprob top[WH_MAX_TOP_LOGPROBS];
+    evbuffer_remove(events, &r, sizeof r);
+    evbuffer_remove(events, top, r.event.top_count * sizeof *top);
+    r.event.top = top;
+    size_t length = r.event.text_bytes;
+    r.event.text = length ? (char *)evbuffer_pullup(events, (ev_ssize_t)length) : "";
+    int first = r.prompt * a->request->common.choices, end = first + a->request->common.choices;
+    if (!r.event.text) a->out_of_memory = true;
+    else if (r.event.kind == WH_EVENT_TOKEN) take_token(a, first + r.event.choice, &r.event);
+    else if (r.event.kind == WH_EVENT_END) end_prompt(a, first, end, r.usage);
+    else
+        for (int i = first; i < end; i++) take_prompt_token(a, i, &r.event, MAX_SKIP);
+    evbuffer_drain(events, length);
+}
+
+wh_status answer_write(answer_writer *a, struct evbuffer *events, text_output *out, size_t limit) {
+    a->out = out;
+    while (!a->out_of_memory && !out->failed) {
+        put_what_is_due(a, limit);
+        if (!evbuffer_get_length(events) || output_length(out) >= limit) break;
+        take_event(a, events);
+    }
+    return a->out_of_memory || out->failed ? no_memory() : WH_OK;
+}
+
+bool answer_is_midway(const answer_writer *a) { return a->midway; }
+
+bool answer_is_complete(const answer_writer *a) { return a->complete; }
+
+size_t answer_bytes(const answer_writer *a) {
+    size_t bytes = a->generated * a->request->token_bytes;
+    for (const answer_choice *c = a->choices; c < a->choices + a->choice_count; c++)
         bytes += sizeof *c + c->text.capacity + logprobs_bytes(&c->logprobs);
     return bytes;
 }
 
-size_t answer_generated(const answer *a) { return a->generated; }
-
 /* ---- Starting ---- */
 
-static char *format_head(const service *s, const request *r) {
+static char *format_head(const completion_request *r) {
     uint64_t id[2] = {0};
     if (getrandom(id, sizeof id, 0) < 0) return NULL;
     const char *object = !r->chat    ? "text_completion"
@@ -260,40 +276,35 @@ static char *format_head(const service *s, const request *r) {
     json_t *name =
         json_sprintf("%scmpl-%016" PRIx64 "%016" PRIx64, r->chat ? "chat" : "", id[0], id[1]);
     json_t *empty = json_pack("{so ss sI ss s[]}", "id", name, "object", object, "created",
-                              (json_int_t)time(NULL), "model", s->name, "choices");
+                              (json_int_t)time(NULL), "model", r->served->name, "choices");
     char *head = json_dumps(empty, JSON_COMPACT);
     json_decref(empty);
     if (head) head[strlen(head) - strlen("]}")] = '\0';
     return head;
 }
 
-static void start_choice(answer *a, int index) {
-    const request *r = a->request;
-    choice *c = &a->choices[index];
-    wh_request_desc desc = request_describe(r, a->service, index / r->common.choices);
+static void start_choice(answer_writer *a, int index) {
+    const completion_request *r = a->request;
+    wh_request_desc desc = request_describe(r, index / r->common.choices);
     int most = desc.max_tokens + (desc.prompt_logprobs ? desc.prompt.count : 0);
-    c->logprobs = (logprobs){a->service->tokenizer, r->chat, desc.top_logprobs, most};
-    if (!r->common.prompt_logprobs) return;
-    int32_t first = prompt_of(a, index)->ids[0];
-    a->out_of_memory |= !logprobs_add_first(&c->logprobs, first);
-    pass_prompt_token(a, index, first, 0);
+    a->choices[index].logprobs =
+        (choice_logprobs){r->served->tokenizer, r->chat, desc.top_logprobs, most};
+    wh_event first = {.token = {desc.prompt.tokens[0]}, .top_count = -1};
+    if (desc.prompt_logprobs) take_prompt_token(a, index, &first, 0);
 }
 
-wh_status answer_create(const service *s, const request *r, answer **created) {
-    answer *a = wh_calloc(1, sizeof *a, "the answer");
+wh_status answer_create(const completion_request *r, answer_writer **created) {
+    answer_writer *a = *created = wh_calloc(1, sizeof *a, "the answer");
     if (!a) return WH_NO_MEMORY;
-    *a = (answer){s, r, .head = format_head(s, r), .open_prompts = r->prompt_count};
+    *a = (answer_writer){r, .head = format_head(r), .open_prompts = r->prompt_count};
     int count = r->prompt_count * r->common.choices;
     a->choices = calloc(count, sizeof *a->choices);
     a->out_of_memory = !a->head || !a->choices;
     while (a->choice_count < count && !a->out_of_memory) start_choice(a, a->choice_count++);
-    wh_status status = status_of(a);
-    if (status == WH_OK) *created = a;
-    else answer_destroy(a);
-    return status;
+    return a->out_of_memory ? no_memory() : WH_OK;
 }
 
-void answer_destroy(answer *a) {
+void answer_destroy(answer_writer *a) {
     if (!a) return;
     for (int i = 0; i < a->choice_count; i++) {
         free(a->choices[i].text.data);

@@ -4,26 +4,25 @@
 
 #include "server/request.h"
 
-typedef struct answer answer;
+/* Copies an event of the request's prompt number `prompt` to `events`, whole or not at all, so that
+ * it outlives its step. It takes a fraction of the room of the JSON that it will become. */
+wh_status answer_record_event(struct evbuffer *events, int prompt, const wh_event *event);
 
-/* The service and the request must outlive the answer. */
-wh_status answer_create(const service *s, const request *r, answer **a);
-void answer_destroy(answer *a);
+typedef struct answer_writer answer_writer;
 
-/* Takes an event of the request's prompt number `index`, with that prompt's usage so far. Whatever
- * was due before must have been written. */
-wh_status answer_take(answer *a, int index, const wh_event *event, wh_request_usage usage);
+/* The request must outlive it. Destroy it even after a failure. */
+wh_status answer_create(const completion_request *r, answer_writer **a);
+void answer_destroy(answer_writer *a);
 
-/* Appends what is due: a stream's next events, or a body once the last prompt has ended. It stops
- * early only if the output has `limit` bytes, and the next call goes on from there. */
-wh_status answer_write(answer *a, struct evbuffer *output, size_t limit);
+/* Takes recorded events, and appends what is ready: a stream's next chunks, or a body once the last
+ * prompt has ended. It stops early only if `out` has `limit` bytes, and the next call goes on. */
+wh_status answer_write(answer_writer *a, struct evbuffer *events, text_output *out, size_t limit);
 
 /* Whether the writing stopped inside a choice, and whether it has come to the very end. */
-bool answer_is_midway(const answer *a);
-bool answer_is_written(const answer *a);
+bool answer_is_midway(const answer_writer *a);
+bool answer_is_complete(const answer_writer *a);
 
-/* The memory that it holds, and the tokens that it has taken. */
-size_t answer_bytes(const answer *a);
-size_t answer_generated(const answer *a);
+/* The memory that the answer's tokens so far take, here and in the engine. */
+size_t answer_bytes(const answer_writer *a);
 
 #endif

@@ -1,106 +1,75 @@
-/* Adds up the claims, chooses whom to evict, and gives freed memory back to the system. */
+/* Adds up the reservations, chooses whom to evict, and gives freed memory back to the system. */
 #include "server/budget.h"
 
 #include <malloc.h>
-#include <stdlib.h>
 
 #include "base/clock.h"
-#include "base/memory.h"
+#include "base/error.h"
 
-enum { STALL_SECONDS = 1, TRIM_SECONDS = 1, TRIM_BYTES = 64 << 10 };
-
-struct budget {
-    size_t limit, used;
-    LIST_HEAD(, claim) claims;
-    metrics *metrics;
-    struct event *trim;
-};
+enum { STALL_SECONDS = 1, TRIM_SECONDS = 1, LARGE_BYTES = 64 << 10 };
 
 /* free() returns only the heap's end to the system. */
-static void on_trim(evutil_socket_t descriptor, short what, void *context) {
-    (void)descriptor, (void)what, (void)context;
+static void on_trim(evutil_socket_t descriptor, short what, void *budget) {
+    (void)descriptor, (void)what;
+    ((memory_budget *)budget)->trim_is_due = false;
     malloc_trim(0);
 }
 
-static void trim_soon(budget *b) {
-    if (!evtimer_pending(b->trim, NULL))
-        evtimer_add(b->trim, &(struct timeval){.tv_sec = TRIM_SECONDS});
+static void trim_soon(memory_budget *b) {
+    struct timeval delay = {.tv_sec = TRIM_SECONDS};
+    if (!b->trim_is_due)
+        b->trim_is_due = !event_base_once(b->base, -1, EV_TIMEOUT, on_trim, b, &delay);
 }
 
-wh_status budget_create(size_t limit, struct event_base *base, metrics *m, budget **created) {
-    budget *b = wh_calloc(1, sizeof *b, "the server");
-    if (!b) return WH_NO_MEMORY;
-    *b = (budget){limit, .metrics = m, .trim = evtimer_new(base, on_trim, NULL)};
-    if (!b->trim) {
-        free(b);
-        return WH_FAIL(WH_NO_MEMORY, "out of memory for the server");
-    }
-    metrics_set_memory(m, 0, limit);
-    *created = b;
-    return WH_OK;
+void reservation_open(reservation *r, memory_budget *b, void (*evict)(void *owner), void *owner) {
+    *r = (reservation){b, evict, owner};
+    LIST_INSERT_HEAD(&b->reservations, r, link);
 }
 
-void budget_destroy(budget *b) {
-    if (b) event_free(b->trim);
-    free(b);
+void reservation_close(reservation *r) {
+    reservation_force(r, 0);
+    if (r->was_large) trim_soon(r->budget); /* a request outlives its reply by up to a step */
+    LIST_REMOVE(r, link);
 }
 
-size_t budget_limit(const budget *b) { return b->limit; }
-
-void claim_open(claim *c, budget *b) {
-    c->budget = b;
-    LIST_INSERT_HEAD(&b->claims, c, link);
-}
-
-void claim_close(claim *c) {
-    claim_set(c, 0);
-    if (c->was_large) trim_soon(c->budget); /* a request outlives its reply by up to a step */
-    LIST_REMOVE(c, link);
-}
-
-void claim_set(claim *c, size_t bytes) {
-    budget *b = c->budget;
-    if (bytes == c->bytes) return;
-    c->was_large |= bytes >= TRIM_BYTES;
-    if (bytes < c->bytes && c->bytes >= TRIM_BYTES) trim_soon(b);
-    b->used = b->used - c->bytes + bytes;
-    c->bytes = bytes;
-    metrics_set_memory(b->metrics, b->used, b->limit);
+void reservation_force(reservation *r, size_t bytes) {
+    r->was_large |= bytes >= LARGE_BYTES;
+    if (bytes < r->bytes && r->bytes >= LARGE_BYTES) trim_soon(r->budget);
+    r->budget->used = r->budget->used - r->bytes + bytes;
+    r->bytes = bytes;
 }
 
 /* The next to evict so that `asker` can have `bytes`; NULL if evicting all would not be enough. */
-static claim *choose_victim(const claim *asker, size_t bytes) {
-    const budget *b = asker->budget;
+static reservation *choose_victim(const reservation *asker, size_t bytes) {
     double now = wh_seconds();
-    claim *stalled = NULL, *large = NULL;
+    reservation *stalled = NULL, *large = NULL;
     size_t kept = 0;
-    for (claim *c = LIST_FIRST(&b->claims); c; c = LIST_NEXT(c, link)) {
-        if (c == asker || c->bytes == 0) continue;
-        bool is_stalled = c->stalled_since && now - c->stalled_since >= STALL_SECONDS;
-        claim **best = is_stalled ? &stalled : c->bytes / 2 > bytes ? &large : NULL;
-        if (!best) kept += c->bytes;
-        else if (!*best || c->bytes > (*best)->bytes) *best = c;
+    for (reservation *r = LIST_FIRST(&asker->budget->reservations); r; r = LIST_NEXT(r, link)) {
+        if (r == asker || r->bytes == 0) continue;
+        bool is_stalled = r->stalled_since && now - r->stalled_since >= STALL_SECONDS;
+        reservation **best = is_stalled ? &stalled : r->bytes / 2 > bytes ? &large : NULL;
+        if (!best) kept += r->bytes;
+        else if (!*best || r->bytes > (*best)->bytes) *best = r;
     }
-    if (kept + bytes > b->limit) return NULL;
+    if (kept + bytes > asker->budget->limit) return NULL;
     return stalled ? stalled : large;
 }
 
-bool claim_ask(claim *c, size_t bytes) {
-    budget *b = c->budget;
-    if (bytes > b->limit && bytes > c->bytes) {
-        wh_set_error("the request and its answer need over %zu bytes of memory, which is this "
-                     "server's limit for all requests together (--request-memory)",
-                     b->limit);
-        return false;
-    }
-    while (bytes > c->bytes && b->used - c->bytes + bytes > b->limit) {
-        wh_set_error("this server's %zu bytes of memory for requests and answers are in use "
-                     "(--request-memory); try again shortly",
-                     b->limit);
-        claim *victim = choose_victim(c, bytes);
+bool reservation_resize(reservation *r, size_t bytes) {
+    const memory_budget *b = r->budget;
+    while (bytes > r->bytes && b->used - r->bytes + bytes > b->limit) {
+        if (bytes > b->limit)
+            wh_set_error("the request and its answer need over %zu bytes of memory, which is this "
+                         "server's limit for all requests together (--request-memory)",
+                         b->limit);
+        else
+            wh_set_error("this server's %zu bytes of memory for requests and answers are in use "
+                         "(--request-memory); try again shortly",
+                         b->limit);
+        reservation *victim = choose_victim(r, bytes);
         if (!victim) return false;
         victim->evict(victim->owner);
     }
-    claim_set(c, bytes);
+    reservation_force(r, bytes);
     return true;
 }

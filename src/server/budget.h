@@ -4,38 +4,38 @@
 #define WH_SERVER_BUDGET_H
 
 #include <event2/event.h>
+#include <stdbool.h>
 #include <sys/queue.h>
 
-#include "server/metrics.h"
+/* Set the first two fields, and leave the rest zero. */
+typedef struct memory_budget {
+    struct event_base *base;
+    size_t limit, used;
+    LIST_HEAD(, reservation) reservations;
+    bool trim_is_due;
+} memory_budget;
 
-typedef struct budget budget;
-
-/* What one connection or request holds. Its owner sets the first three fields. */
-typedef struct claim {
-    /* Must bring the claim to 0 or close it. wh_last_error() has the words for its client. */
+/* The part of the budget that one connection or request holds. */
+typedef struct reservation {
+    memory_budget *budget;
+    /* Must bring `bytes` to 0 or close the reservation. wh_last_error() is the client's message. */
     void (*evict)(void *owner);
     void *owner;
-    double stalled_since; /* when it began to wait for its client, by wh_seconds(); or 0 */
-
-    budget *budget;
+    double stalled_since; /* set by the owner: when it began to wait for its client, or 0 */
     size_t bytes;
     bool was_large;
-    LIST_ENTRY(claim) link;
-} claim;
+    LIST_ENTRY(reservation) link;
+} reservation;
 
-wh_status budget_create(size_t limit, struct event_base *base, metrics *m, budget **b);
-void budget_destroy(budget *b);
-size_t budget_limit(const budget *b);
+void reservation_open(reservation *r, memory_budget *b, void (*evict)(void *owner), void *owner);
+void reservation_close(reservation *r);
 
-void claim_open(claim *c, budget *b);
-void claim_close(claim *c);
+/* Sets the size, if need be by evicting others: first those that have been stalled for a second,
+ * then those over twice this size. If that would not be enough, it changes nothing, and sets
+ * wh_last_error(). Shrinking always succeeds. */
+bool reservation_resize(reservation *r, size_t bytes);
 
-/* Changes the claim, if need be by evicting others: first those that have been stalled for a
- * second, then those over twice its size. If that would not be enough, it changes nothing, and sets
- * wh_last_error(). A claim can always shrink. */
-bool claim_ask(claim *c, size_t bytes);
-
-/* Changes the claim whatever the limit, for a few bytes that cannot be refused any more. */
-void claim_set(claim *c, size_t bytes);
+/* Sets the size whatever the limit, for bytes that are already held and cannot be refused. */
+void reservation_force(reservation *r, size_t bytes);
 
 #endif

@@ -1,214 +1,240 @@
-/* Owns the jobs, the threads that work on them and the queue's limit. */
+/* Takes each completion from its body to the last byte of its reply. The JSON is made no faster
+ * than the client reads it, so that what waits for a slow client stays compact. */
 #include "server/dispatcher.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
-#include "server/delivery.h"
-#include "server/reader.h"
-#include "server/stepper.h"
+#include "server/answer.h"
 
-/* Longer bodies have a reader of their own, so that no short request waits behind one. */
-enum { SHORT_BODY_BYTES = 64 << 10 };
-
-/* A job, with what only the event loop knows of it. It lives until the job has ended and the
- * delivery is over. */
-typedef struct exchange {
-    job job; /* first, so that a job's address is its exchange's */
-    dispatcher *dispatcher;
-    reader *reader;
-    job_progress progress; /* the latest that was posted */
-    delivery delivery;
-    LIST_ENTRY(exchange) link;
-} exchange;
-
-struct dispatcher {
-    LIST_HEAD(, exchange) exchanges;
-    int held, max_held; /* jobs that have not ended */
-    budget *budget;
-
-    reader short_reader, long_reader;
-    stepper stepper;
-    mailbox mailbox;
-    struct event *bell;
-    struct evbuffer *events; /* of the job that was last taken from the mailbox */
+enum {
+    SHORT_BODY_BYTES = 64 << 10, /* longer ones have their own parser, and hold up no short one */
+    PIECE_BYTES = 64 << 10,
+    WHOLE_BYTES = 1 << 20, /* a shorter answer is sent in one piece, with its Content-Length */
 };
 
-static void count_held(dispatcher *d, int change) {
-    d->held += change;
-    metrics_set_requests(d->stepper.metrics, d->held);
+#define STREAM_HEADERS "Content-Type: text/event-stream\r\nX-Accel-Buffering: no\r\n"
+
+/* A job and its reply. It lives until both are over. */
+typedef struct exchange {
+    server_job job; /* first, so that a job's address is its exchange's */
+    job_dispatcher *dispatcher;
+    parser_thread *parser;
+    LIST_ENTRY(exchange) link;
+
+    http_connection *connection; /* NULL once the reply is complete, or the client has gone */
+    reservation memory;
+    answer_writer *answer;
+    text_output piece;
+    bool started; /* the status line is out */
+    bool midway;  /* what is out ends inside a body or an event */
+} exchange;
+
+/* ---- The reply ---- */
+
+/* Forgets the connection, and frees all that was waiting for it. */
+static void end_reply(exchange *e) {
+    answer_destroy(e->answer);
+    e->answer = NULL;
+    e->connection = NULL;
+    evbuffer_drain(e->piece.buffer, output_length(&e->piece));
+    evbuffer_drain(e->job.taken_events, evbuffer_get_length(e->job.taken_events));
+    reservation_force(&e->memory, 0);
 }
 
-static void close_exchange(exchange *e) {
-    LIST_REMOVE(e, link);
-    delivery_close(&e->delivery);
-    claim_close(&e->delivery.claim);
-    job_close(&e->job);
-    free(e);
-}
-
-static void note_end(exchange *e) {
-    e->progress.stage = JOB_ENDED;
-    count_held(e->dispatcher, -1);
-}
-
-/* Once the delivery is over, calls the job back from whoever has it. It may free the exchange. */
-static void settle(exchange *e) {
-    if (e->delivery.connection) return;
-    job_stage stage = e->progress.stage;
-    if (stage == JOB_READ || (stage == JOB_NEW && job_queue_remove(&e->reader->queue, &e->job)))
-        note_end(e);
-    if (e->progress.stage == JOB_ENDED) {
-        close_exchange(e);
+static void fail_reply(exchange *e, refusal error) {
+    if (!e->started) {
+        http_refuse(e->connection, error);
+    } else if (e->midway) {
+        http_abort(e->connection, error.kind);
     } else {
-        e->job.abandoned = true;
-        job_queue_wake(&e->dispatcher->stepper.queue);
+        evbuffer_drain(e->piece.buffer, output_length(&e->piece));
+        output_put(&e->piece, "data: ");
+        refusal_write(&e->piece, error);
+        output_put(&e->piece, "\n\n");
+        http_send(e->connection, e->piece.buffer);
+        http_end(e->connection, error.kind);
     }
+    end_reply(e);
+}
+
+/* For the request, its answer so far, and `more` bytes. */
+static bool reserve_memory(exchange *e, size_t more) {
+    size_t waiting = evbuffer_get_length(e->job.taken_events) + answer_bytes(e->answer);
+    return reservation_resize(&e->memory, e->job.request.bytes + waiting + more);
+}
+
+static void send_piece(exchange *e) {
+    bool stream = e->job.request.stream, is_last = answer_is_complete(e->answer);
+    if (!e->started && !stream && is_last) {
+        http_reply(e->connection, HTTP_JSON, e->piece.buffer);
+    } else {
+        if (!e->started) http_start(e->connection, stream ? STREAM_HEADERS : HTTP_JSON);
+        http_send(e->connection, e->piece.buffer);
+        if (is_last) http_end(e->connection, PROBLEM_NONE);
+    }
+    e->started = true;
+    e->midway = !stream || answer_is_midway(e->answer);
+    e->memory.stalled_since = 0;
+    if (is_last) end_reply(e);
+}
+
+/* Sends as much as the client has room for. True if that was all there is so far. */
+static bool send_answer(exchange *e) {
+    bool stream = e->job.request.stream, has_more = true;
+    while (has_more && e->connection && !http_is_behind(e->connection)) {
+        size_t limit = stream || e->started ? PIECE_BYTES : WHOLE_BYTES;
+        wh_status status = answer_write(e->answer, e->job.taken_events, &e->piece, limit);
+        size_t length = output_length(&e->piece);
+        has_more = length >= limit;
+        if (status != WH_OK || (!e->started && !reserve_memory(e, length)))
+            fail_reply(e, (refusal){PROBLEM_MEMORY});
+        else if (length || stream) send_piece(e);
+    }
+    if (e->connection && !reserve_memory(e, 0)) fail_reply(e, (refusal){PROBLEM_MEMORY});
+    if (has_more && !e->memory.stalled_since) e->memory.stalled_since = wh_seconds();
+    return !has_more;
 }
 
 static void set_paused(exchange *e, bool paused) {
     if (atomic_exchange(&e->job.paused, paused) != paused)
-        job_queue_wake(&e->dispatcher->stepper.queue);
+        job_queue_wake(&e->dispatcher->engine.queue);
 }
 
-/* A job's error comes after all that it had made before. */
-static void deliver(exchange *e) {
-    delivery *to = &e->delivery;
-    bool has_answer = to->answer && (to->started || !e->progress.problem);
-    if (has_answer && !delivery_advance(to)) return;
+/* Sends the answer so far, and after all of that any error with which the job has ended. */
+static void advance_reply(exchange *e) {
+    problem found = e->job.taken_progress.problem;
+    if (e->answer && (e->started || !found) && !send_answer(e)) return;
     set_paused(e, false);
-    if (!to->connection || !e->progress.problem) return;
+    if (!e->connection || !found) return;
     wh_set_error("%s", e->job.error);
-    delivery_fail(to, e->progress.problem);
+    fail_reply(e, (refusal){found, e->job.request.error.param});
 }
 
-/* ---- From the client ---- */
+/* ---- The job ---- */
 
-static void on_client(void *context, http_client_state state) {
+static void free_exchange(exchange *e) {
+    LIST_REMOVE(e, link);
+    reservation_close(&e->memory);
+    answer_destroy(e->answer);
+    if (e->piece.buffer) evbuffer_free(e->piece.buffer);
+    job_close(&e->job);
+    free(e);
+}
+
+/* If the reply is over, frees the exchange, or else asks the thread that has its job to end that.
+ */
+static void release_if_replied(exchange *e) {
+    if (e->connection) return;
+    end_reply(e); /* events may have come since */
+    int stage = e->job.taken_progress.stage;
+    if (stage == JOB_RUNNING ||
+        (stage == JOB_NEW && !job_queue_remove(&e->parser->queue, &e->job))) {
+        e->job.abandoned = true;
+        job_queue_wake(&e->dispatcher->engine.queue);
+        return;
+    }
+    e->dispatcher->held -= stage != JOB_ENDED;
+    free_exchange(e);
+}
+
+static void on_client(void *context, bool client_is_gone) {
     exchange *e = context;
-    if (state == HTTP_CLIENT_GONE) delivery_close(&e->delivery);
-    else if (e->delivery.started) deliver(e);
-    settle(e);
+    if (client_is_gone) end_reply(e);
+    else if (e->started) advance_reply(e);
+    release_if_replied(e);
 }
 
 static void on_evicted(void *context) {
-    exchange *e = context;
-    delivery_fail(&e->delivery, PROBLEM_MEMORY);
-    settle(e);
+    fail_reply(context, (refusal){PROBLEM_MEMORY});
+    release_if_replied(context);
 }
 
-void dispatcher_accept(dispatcher *d, http_connection *connection, bool chat, wh_list *body) {
-    if (d->held >= d->max_held) {
+static wh_status open_exchange(job_dispatcher *d, bool chat, wh_list *body, exchange **opened) {
+    exchange *e = *opened = wh_calloc(1, sizeof *e, "the request");
+    if (!e) return WH_NO_MEMORY;
+    e->dispatcher = d;
+    e->parser = body->bytes <= SHORT_BODY_BYTES ? &d->short_parser : &d->long_parser;
+    e->job.request = (completion_request){d->served, chat};
+    LIST_INSERT_HEAD(&d->exchanges, e, link);
+    reservation_open(&e->memory, d->budget, on_evicted, e);
+    reservation_force(&e->memory, body->capacity); /* the connection's, until now */
+    e->piece.buffer = evbuffer_new();
+    if (e->piece.buffer && job_open(&e->job, body) == WH_OK) return WH_OK;
+    free_exchange(e);
+    return WH_FAIL(WH_NO_MEMORY, "out of memory for the request");
+}
+
+void dispatcher_accept(job_dispatcher *d, http_connection *connection, bool chat, wh_list *body) {
+    exchange *e;
+    if (d->held >= wh_engine_get_info(d->served->engine)->max_running + d->max_queue) {
         wh_set_error("the queue is full, with %d requests running or waiting; try again shortly",
                      d->held);
-        http_refuse(connection, PROBLEM_QUEUE, "");
-        return;
+        http_refuse(connection, (refusal){PROBLEM_QUEUE});
+    } else if (open_exchange(d, chat, body, &e) != WH_OK) {
+        http_refuse(connection, (refusal){PROBLEM_MEMORY});
+    } else {
+        d->held++;
+        e->connection = connection;
+        http_watch(connection, on_client, e);
+        job_queue_put(&e->parser->queue, &e->job);
     }
-    exchange *e = wh_calloc(1, sizeof *e, "the request");
-    if (!e || job_open(&e->job, chat, body) != WH_OK) {
-        if (e) job_close(&e->job);
-        free(e);
-        http_refuse(connection, PROBLEM_MEMORY, "");
-        return;
-    }
-    e->dispatcher = d;
-    e->reader = e->job.body.bytes <= SHORT_BODY_BYTES ? &d->short_reader : &d->long_reader;
-    e->delivery = (delivery){connection, {on_evicted, e}};
-    claim_open(&e->delivery.claim, d->budget);
-    claim_set(&e->delivery.claim, e->job.body.capacity); /* the connection's, until now */
-    LIST_INSERT_HEAD(&d->exchanges, e, link);
-    count_held(d, 1);
-    http_watch(connection, on_client, e);
-    job_queue_put(&e->reader->queue, &e->job);
 }
-
-/* ---- From the working threads ---- */
 
 static void start_answer(exchange *e) {
-    stepper *s = &e->dispatcher->stepper;
-    if (delivery_open(&e->delivery, &e->job.request, s->service) != WH_OK) {
-        delivery_fail(&e->delivery, PROBLEM_MEMORY);
+    if (answer_create(&e->job.request, &e->answer) != WH_OK || !reserve_memory(e, 0)) {
+        fail_reply(e, (refusal){PROBLEM_MEMORY});
         return;
     }
-    e->progress.stage = JOB_RUNNING;
-    job_queue_put(&s->queue, &e->job);
+    e->job.taken_progress.stage = JOB_RUNNING;
+    job_queue_put(&e->dispatcher->engine.queue, &e->job);
 }
 
-/* An answer pauses if its client has not taken one step's output by the end of the next. */
-static void take_events(exchange *e, struct evbuffer *events) {
-    delivery *to = &e->delivery;
-    if (to->events) evbuffer_add_buffer(to->events, events);
-    if (http_is_behind(to->connection)) set_paused(e, true);
-    deliver(e);
-}
-
-static void on_bell(evutil_socket_t bell, short what, void *context) {
+static void on_mailbox(evutil_socket_t descriptor, short what, void *context) {
     (void)what;
-    dispatcher *d = context;
-    eventfd_t rings;
-    eventfd_read(bell, &rings);
-    job_progress progress;
-    for (exchange *e; (e = (exchange *)mailbox_take(&d->mailbox, d->events, &progress));) {
-        e->progress = progress;
-        if (progress.stage == JOB_ENDED) note_end(e);
-        if (e->delivery.connection && progress.stage == JOB_READ) start_answer(e);
-        else if (e->delivery.connection) take_events(e, d->events);
-        evbuffer_drain(d->events, evbuffer_get_length(d->events));
-        settle(e);
+    job_dispatcher *d = context;
+    eventfd_read(descriptor, &(eventfd_t){0});
+    for (exchange *e; (e = (exchange *)mailbox_take(&d->mailbox)); release_if_replied(e)) {
+        d->held -= e->job.taken_progress.stage == JOB_ENDED;
+        if (!e->connection) continue;
+        if (e->job.taken_progress.stage == JOB_PARSED) {
+            start_answer(e);
+        } else {
+            /* The client has not taken one step's output by the end of the next. */
+            if (http_is_behind(e->connection)) set_paused(e, true);
+            advance_reply(e);
+        }
     }
 }
 
-/* ---- The threads ---- */
+/* ---- The dispatcher ---- */
 
-static wh_status start(dispatcher *d, struct event_base *base) {
-    job_queue_open(&d->stepper.queue);
-    WH_TRY(mailbox_open(&d->mailbox));
-    d->events = evbuffer_new();
-    d->bell = event_new(base, d->mailbox.bell, EV_READ | EV_PERSIST, on_bell, d);
-    if (!d->events || !d->bell || event_add(d->bell, NULL) != 0)
+wh_status dispatcher_open(job_dispatcher *d) {
+    int wake = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
+    if (wake < 0) return WH_FAIL(WH_IO, "cannot make an eventfd: %s", strerror(errno));
+    d->mailbox =
+        (job_mailbox){PTHREAD_MUTEX_INITIALIZER, STAILQ_HEAD_INITIALIZER(d->mailbox.jobs), wake};
+    d->mailbox_event = event_new(d->budget->base, wake, EV_READ | EV_PERSIST, on_mailbox, d);
+    if (!d->mailbox_event || event_add(d->mailbox_event, NULL) != 0)
         return WH_FAIL(WH_NO_MEMORY, "out of memory for the server");
-    reader_watch_json();
-    WH_TRY(reader_start(&d->short_reader));
-    return reader_start(&d->long_reader);
+    d->engine = (engine_thread){d->served->engine, &d->mailbox, {PTHREAD_MUTEX_INITIALIZER}};
+    job_queue_init(&d->engine.queue);
+    d->short_parser = d->long_parser = (parser_thread){&d->mailbox, d->budget->limit / 2};
+    WH_TRY(parser_thread_start(&d->short_parser));
+    return parser_thread_start(&d->long_parser);
 }
 
-wh_status dispatcher_create(const service *s, struct event_base *base, metrics *m, budget *b,
-                            int max_queue, dispatcher **created) {
-    dispatcher *d = wh_calloc(1, sizeof *d, "the server");
-    if (!d) return WH_NO_MEMORY;
-    d->max_held = wh_engine_get_info(s->engine)->max_running + max_queue;
-    d->budget = b;
-    d->short_reader = d->long_reader = (reader){s, &d->mailbox, budget_limit(b) / 2};
-    d->stepper.service = s;
-    d->stepper.metrics = m;
-    d->stepper.mailbox = &d->mailbox;
-    wh_status status = start(d, base);
-    if (status == WH_OK) *created = d;
-    else dispatcher_destroy(d);
-    return status;
-}
-
-void dispatcher_destroy(dispatcher *d) {
-    if (!d) return;
-    reader_stop(&d->short_reader);
-    reader_stop(&d->long_reader);
+void dispatcher_close(job_dispatcher *d) {
+    parser_thread_stop(&d->short_parser);
+    parser_thread_stop(&d->long_parser);
     for (exchange *e = LIST_FIRST(&d->exchanges), *next; e; e = next) {
         next = LIST_NEXT(e, link);
-        close_exchange(e);
+        free_exchange(e);
     }
-    if (d->bell) event_free(d->bell);
-    if (d->events) evbuffer_free(d->events);
-    mailbox_free(&d->mailbox);
-    job_queue_free(&d->stepper.queue);
-    free(d);
-}
-
-void dispatcher_work(dispatcher *d) { stepper_run(&d->stepper); }
-
-void dispatcher_stop(dispatcher *d) { job_queue_close(&d->stepper.queue); }
-
-void dispatcher_cut_short(dispatcher *d) {
-    d->stepper.cut_short = true;
-    job_queue_wake(&d->stepper.queue);
+    if (d->mailbox_event) event_free(d->mailbox_event);
+    if (d->mailbox.eventfd) close(d->mailbox.eventfd);
 }

@@ -3,26 +3,29 @@
 #ifndef WH_SERVER_DISPATCHER_H
 #define WH_SERVER_DISPATCHER_H
 
-#include "server/http.h"
-#include "server/service.h"
+#include "server/job.h"
 
-typedef struct dispatcher dispatcher;
+/* Set the first three fields, and leave the rest zero. */
+typedef struct job_dispatcher {
+    const served_model *served;
+    memory_budget *budget;
+    int max_queue; /* requests held beyond those that the engine can run at once */
 
-/* It holds at most max_queue requests beyond those that the engine can run at once. */
-wh_status dispatcher_create(const service *s, struct event_base *base, metrics *m, budget *b,
-                            int max_queue, dispatcher **d);
+    LIST_HEAD(, exchange) exchanges;
+    int held; /* jobs that have not ended */
+    parser_thread short_parser, long_parser;
+    engine_thread engine;
+    job_mailbox mailbox;
+    struct event *mailbox_event;
+} job_dispatcher;
 
-/* Comes after the connections have closed, and after dispatcher_work has returned. */
-void dispatcher_destroy(dispatcher *d);
+/* Starts the parsers. The caller runs d->engine, on a thread other than the event loop's. */
+wh_status dispatcher_open(job_dispatcher *d);
 
-/* Runs the engine on the calling thread, which is not the event loop's, until dispatcher_stop. */
-void dispatcher_work(dispatcher *d);
-void dispatcher_stop(dispatcher *d);
+/* Comes after the connections have closed and d->engine has returned; or after a failed open. */
+void dispatcher_close(job_dispatcher *d);
 
 /* Takes over the reply, and empties `body`. */
-void dispatcher_accept(dispatcher *d, http_connection *connection, bool chat, wh_list *body);
-
-/* Ends every answer with an error. */
-void dispatcher_cut_short(dispatcher *d);
+void dispatcher_accept(job_dispatcher *d, http_connection *connection, bool chat, wh_list *body);
 
 #endif

@@ -8,51 +8,50 @@
 
 #include "base/error.h"
 
-void fields_open(fields *f, json_t *value, const char *format, ...) {
-    *f = (fields){.object = value};
+void fields_open(json_fields *f, const json_fields *parent, json_t *value, const char *format,
+                 ...) {
+    *f = (json_fields){value, parent->error};
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(f->path, sizeof f->path - 1, format, arguments);
+    vsnprintf(f->path, sizeof f->path, format, arguments);
     va_end(arguments);
-    size_t length = strlen(f->path);
-    if (!json_is_object(value))
-        f->status = length ? WH_FAIL(WH_INVALID, "'%s' must be an object", f->path)
-                           : WH_FAIL(WH_INVALID, "the body must be a JSON object");
-    if (length) f->path[length] = '.';
+    if (!json_is_object(value)) fields_fail(f, WH_INVALID, "", "must be an object");
 }
 
-wh_status fields_fail(fields *f, wh_status status, const char *name, const char *format, ...) {
-    if (f->status != WH_OK) return f->status;
-    char rule[256];
+wh_status fields_fail(json_fields *f, wh_status status, const char *name, const char *format, ...) {
+    field_error *error = f->error;
+    if (error->status != WH_OK) return error->status;
+    char rule[2048];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(rule, sizeof rule, format, arguments);
     va_end(arguments);
-    return f->status = WH_FAIL(status, "'%s%.64s' %s", f->path, name, rule);
+    snprintf(error->param, sizeof error->param, "%s%s%.63s", f->path, *f->path && *name ? "." : "",
+             name);
+    return error->status = WH_FAIL(status, "'%s' %s", error->param, rule);
 }
 
-static bool was_read(const fields *f, const char *name) {
+static bool was_read(const json_fields *f, const char *name) {
     for (int i = 0; i < f->read_count; i++)
         if (strcmp(f->read[i], name) == 0) return true;
     return false;
 }
 
-json_t *fields_get(fields *f, const char *name) {
-    json_t *value = f->status == WH_OK ? json_object_get(f->object, name) : NULL;
+json_t *fields_get(json_fields *f, const char *name) {
+    json_t *value = f->error->status == WH_OK ? json_object_get(f->object, name) : NULL;
     if (!value || json_is_null(value)) return NULL;
     if (!was_read(f, name) && f->read_count < FIELDS_MAX_READ) f->read[f->read_count++] = name;
     return value;
 }
 
-bool fields_flag_or(fields *f, const char *name, bool fallback) {
+bool fields_flag(json_fields *f, const char *name, bool fallback) {
     json_t *value = fields_get(f, name);
     if (value && !json_is_boolean(value)) fields_fail(f, WH_INVALID, name, "must be true or false");
     return value ? json_is_true(value) : fallback;
 }
 
-bool fields_flag(fields *f, const char *name) { return fields_flag_or(f, name, false); }
-
-int64_t fields_integer(fields *f, const char *name, int64_t fallback, int64_t low, int64_t high) {
+int64_t fields_integer(json_fields *f, const char *name, int64_t fallback, int64_t low,
+                       int64_t high) {
     json_t *value = fields_get(f, name);
     if (!value) return fallback;
     double real = json_real_value(value); /* some clients write 16 as 16.0 */
@@ -64,7 +63,7 @@ int64_t fields_integer(fields *f, const char *name, int64_t fallback, int64_t lo
     return fallback;
 }
 
-double fields_real(fields *f, const char *name, double fallback, double low, double high) {
+double fields_real(json_fields *f, const char *name, double fallback, double low, double high) {
     json_t *value = fields_get(f, name);
     if (!value) return fallback;
     double number = json_number_value(value);
@@ -73,7 +72,7 @@ double fields_real(fields *f, const char *name, double fallback, double low, dou
     return fallback;
 }
 
-const char *fields_string(fields *f, const char *name) {
+const char *fields_string(json_fields *f, const char *name) {
     json_t *value = fields_get(f, name);
     const char *text = json_string_value(value);
     if (!value || (text && strlen(text) == json_string_length(value))) return text;
@@ -86,7 +85,7 @@ static bool is_same(const json_t *a, const json_t *b) {
     return json_equal(a, b);
 }
 
-void fields_neutral(fields *f, const char *name, const char *neutral) {
+void fields_neutral(json_fields *f, const char *name, const char *neutral) {
     json_t *value = fields_get(f, name);
     if (!value) return;
     json_t *allowed = json_loads(neutral, 0, NULL);
@@ -99,9 +98,9 @@ void fields_neutral(fields *f, const char *name, const char *neutral) {
                     (int)strlen(neutral) - 2, neutral + 1);
 }
 
-wh_status fields_take_rest(fields *f, json_t **rest) {
+wh_status fields_take_rest(json_fields *f, json_t **rest) {
     *rest = NULL;
-    WH_TRY(f->status);
+    WH_TRY(f->error->status);
     const char *name;
     json_t *value;
     json_object_foreach(f->object, name, value) {
@@ -113,12 +112,12 @@ wh_status fields_take_rest(fields *f, json_t **rest) {
     return WH_OK;
 }
 
-wh_status fields_finish(fields *f) {
+wh_status fields_finish(json_fields *f) {
     const char *name;
     json_t *value;
     json_object_foreach(f->object, name, value) {
         if (!json_is_null(value) && !was_read(f, name))
             return fields_fail(f, WH_UNSUPPORTED, name, "is not supported; leave it out");
     }
-    return f->status;
+    return f->error->status;
 }

@@ -16,17 +16,17 @@
 /* ---- The parser ---- */
 
 static int on_name(llhttp_t *parser, const char *data, size_t length) {
-    if (length) ((framing *)parser->data)->name = (wh_span){data, length};
+    if (length) ((http_framing *)parser->data)->name = (wh_span){data, length};
     return 0;
 }
 
 static int on_value(llhttp_t *parser, const char *data, size_t length) {
-    if (length) ((framing *)parser->data)->value = (wh_span){data, length};
+    if (length) ((http_framing *)parser->data)->value = (wh_span){data, length};
     return 0;
 }
 
 static int on_headers_complete(llhttp_t *parser) {
-    framing *f = parser->data;
+    http_framing *f = parser->data;
     f->has_head = true;
     f->request.keep_alive = llhttp_should_keep_alive(parser);
     f->request.length = parser->content_length;
@@ -35,23 +35,23 @@ static int on_headers_complete(llhttp_t *parser) {
 }
 
 static int on_chunk_header(llhttp_t *parser) {
-    framing *f = parser->data;
+    http_framing *f = parser->data;
     f->request.length = wh_size_add(f->request.length, parser->content_length);
     f->place = parser->content_length ? AT_DATA : AT_TRAILER;
     return 0;
 }
 
 static int on_chunk_complete(llhttp_t *parser) {
-    ((framing *)parser->data)->place = AT_CHUNK_SIZE;
+    ((http_framing *)parser->data)->place = AT_CHUNK_SIZE;
     return 0;
 }
 
 static int on_message_complete(llhttp_t *parser) {
-    ((framing *)parser->data)->place = AT_END;
+    ((http_framing *)parser->data)->place = AT_END;
     return 0;
 }
 
-void framing_restart(framing *f) {
+void framing_restart(http_framing *f) {
     static const llhttp_settings_t callbacks = {
         .on_url = on_value,
         .on_header_field = on_name,
@@ -65,13 +65,13 @@ void framing_restart(framing *f) {
     free(f->request.host);
     free(f->request.authorization);
     free(f->request.body.data);
-    *f = (framing){0};
+    *f = (http_framing){0};
     llhttp_init(&f->parser, HTTP_REQUEST, &callbacks);
     f->parser.data = f;
 }
 
 /* An offer to upgrade to another protocol is declined by answering as usual. */
-static wh_status parse(framing *f, wh_span bytes) {
+static wh_status parse(http_framing *f, wh_span bytes) {
     llhttp_errno_t error = llhttp_execute(&f->parser, bytes.data, bytes.length);
     if (error == HPE_OK || (error == HPE_PAUSED_UPGRADE && f->place == AT_END)) return WH_OK;
     return MALFORMED("%s", llhttp_get_error_reason(&f->parser));
@@ -104,7 +104,7 @@ static wh_status read_authority(http_request *r, const char *prefix, wh_span tex
     return status;
 }
 
-static wh_status read_request_line(framing *f, wh_span line) {
+static wh_status read_request_line(http_framing *f, wh_span line) {
     http_request *r = &f->request;
     f->place = AT_HEADER;
     r->method = llhttp_get_method(&f->parser);
@@ -118,7 +118,7 @@ static wh_status read_request_line(framing *f, wh_span line) {
     return WH_OK;
 }
 
-static wh_status read_header(framing *f) {
+static wh_status read_header(http_framing *f) {
     http_request *r = &f->request;
     if (is(f->name, "Host")) {
         if (f->has_host) return MALFORMED("it has two Host headers");
@@ -150,7 +150,7 @@ static wh_status cut_extensions(wh_span *line) {
 }
 
 /* The line has no CRLF. */
-static wh_status read_line(framing *f, wh_span line) {
+static wh_status read_line(http_framing *f, wh_span line) {
     if (line.length && (isspace((uint8_t)line.data[0]) || line.data[0] == ':'))
         return MALFORMED("a line starts with white space or a colon");
     if (f->place == AT_CHUNK_SIZE) WH_TRY(cut_extensions(&line));
@@ -167,7 +167,7 @@ static wh_status read_line(framing *f, wh_span line) {
 
 /* Both of these leave *used at 0 if the input has nothing that they can take. */
 
-static wh_status take_line(framing *f, struct evbuffer *input, size_t *used) {
+static wh_status take_line(http_framing *f, struct evbuffer *input, size_t *used) {
     bool in_body = f->place == AT_CHUNK_SIZE || f->place == AT_DATA;
     ev_ssize_t end = evbuffer_search_eol(input, NULL, NULL, EVBUFFER_EOL_LF).pos;
     size_t length = end < 0 ? evbuffer_get_length(input) : (size_t)end + 1;
@@ -183,7 +183,7 @@ static wh_status take_line(framing *f, struct evbuffer *input, size_t *used) {
     return read_line(f, (wh_span){line, length - 2});
 }
 
-static wh_status take_data(framing *f, struct evbuffer *input, size_t *used) {
+static wh_status take_data(http_framing *f, struct evbuffer *input, size_t *used) {
     struct evbuffer_iovec first;
     if (evbuffer_get_length(input) == 0) return WH_OK;
     evbuffer_peek(input, 1, NULL, &first, 1);
@@ -196,17 +196,17 @@ static wh_status take_data(framing *f, struct evbuffer *input, size_t *used) {
     return parse(f, (wh_span){first.iov_base, *used});
 }
 
-wh_status framing_read(framing *f, struct evbuffer *input, framing_news *news) {
+wh_status framing_read(http_framing *f, struct evbuffer *input, framing_event *event) {
     bool had_head = f->has_head;
     size_t length = f->request.length;
-    for (*news = FRAMING_NONE; f->place != AT_END;) {
+    for (*event = FRAMING_NONE; f->place != AT_END;) {
         size_t used = 0;
         WH_TRY((f->request.body.bytes < length ? take_data : take_line)(f, input, &used));
         evbuffer_drain(input, used);
-        if (f->has_head != had_head) *news = FRAMING_HEAD;
-        else if (f->request.length != length) *news = FRAMING_CHUNK;
-        if (*news || !used) return WH_OK;
+        if (f->has_head != had_head) *event = FRAMING_HEAD;
+        else if (f->request.length != length) *event = FRAMING_CHUNK;
+        if (*event || !used) return WH_OK;
     }
-    *news = FRAMING_COMPLETE;
+    *event = FRAMING_COMPLETE;
     return WH_OK;
 }

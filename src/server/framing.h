@@ -20,7 +20,7 @@ typedef struct http_request {
     wh_list body;
 } http_request;
 
-typedef struct framing {
+typedef struct http_framing {
     http_request request;
 
     llhttp_t parser;
@@ -28,19 +28,19 @@ typedef struct framing {
     bool has_head, has_host;
     size_t head_bytes;
     wh_span name, value; /* what the parser found in the latest line; a target is a value */
-} framing;
+} http_framing;
 
-typedef enum framing_news {
+typedef enum framing_event {
     FRAMING_NONE,     /* more input is needed */
     FRAMING_HEAD,     /* all but the body is known, and no memory has been taken for that yet */
-    FRAMING_CHUNK,    /* a chunk's size was added to the length; nor has any been taken for that */
+    FRAMING_CHUNK,    /* a chunk's size was added to the length, and no memory taken for it yet */
     FRAMING_COMPLETE, /* restart before the next request */
-} framing_news;
+} framing_event;
 
 /* Readies a zeroed or used struct for a request, and frees the last one. It must not be moved. */
-void framing_restart(framing *f);
+void framing_restart(http_framing *f);
 
-/* Consumes input up to the next news. After a failure, the input's other requests are lost. */
-wh_status framing_read(framing *f, struct evbuffer *input, framing_news *news);
+/* Consumes input up to the next event. After a failure, the input's other requests are lost. */
+wh_status framing_read(http_framing *f, struct evbuffer *input, framing_event *event);
 
 #endif

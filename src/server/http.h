@@ -1,54 +1,82 @@
-/* HTTP connections within limits. All of this belongs to the event loop's thread. */
+/* HTTP connections, their limits and who may use them. All of this belongs to the event loop's
+ * thread. */
 #ifndef WH_SERVER_HTTP_H
 #define WH_SERVER_HTTP_H
 
-#include "server/access.h"
-#include "server/budget.h"
+#include <openssl/sha.h>
 
-typedef struct http_server http_server;
+#include "server/budget.h"
+#include "server/framing.h"
+#include "server/response.h"
+
+/* ---- access.c ---- */
+
+/* A zeroed struct has no key. */
+typedef struct access_rule {
+    bool has_key;
+    unsigned char key_digest[SHA256_DIGEST_LENGTH];
+} access_rule;
+
+/* Takes the key in `text`, without the white space around it. `source` names it in a message. */
+wh_status access_set_key(access_rule *rule, const char *text, const char *source);
+
+/* With a key, a request must bear it. Without one, it must not come from a web page. The cause of a
+ * refusal is in wh_last_error(). */
+problem access_check(const access_rule *rule, const http_request *request);
+
+/* ---- The server ---- */
+
 typedef struct http_connection http_connection;
 
 typedef struct http_limits {
     size_t body_bytes;
     int connections;
-    int idle_seconds; /* to send a whole request, or to take any more of a reply */
+    int idle_seconds;   /* to send a whole request, or to take any more of a reply */
+    access_rule access; /* a request that it refuses may have only a short body */
 } http_limits;
 
 /* Must lead to a reply on the connection, now or later. The request is valid during the call, which
  * may take its body and leave an empty one. */
 typedef void http_handler(void *context, http_connection *connection, http_request *request);
 
-typedef struct http_desc {
+typedef enum http_phase { HTTP_WAITING, HTTP_REPLYING, HTTP_CLOSING, HTTP_PHASES } http_phase;
+
+/* Set the first five fields, and leave the rest zero. */
+typedef struct http_server {
     struct event_base *base;
+    memory_budget *budget;
     http_limits limits;
-    const access_rule *access; /* a request that it refuses may have only a short body */
-    metrics *metrics;
-    budget *budget;
     http_handler *handle;
     void *context;
-} http_desc;
 
-wh_status http_create(const http_desc *desc, http_server **http);
-
-/* Closes every connection. */
-void http_destroy(http_server *http);
+    struct evconnlistener *listener;
+    TAILQ_HEAD(, http_connection) in_phase[HTTP_PHASES]; /* the oldest first */
+    int counts[HTTP_PHASES];
+    bool draining;
+    int64_t replies[PROBLEM_COUNT], disconnects; /* totals, for the metrics */
+} http_server;
 
 /* Accepts clients on a bound socket, which stays the caller's. */
 wh_status http_listen(http_server *http, int descriptor);
 
-/* Accepts no more clients, and ends the event loop as soon as no reply is owed or unsent. */
+/* The connections that count towards the limit. */
+static inline int http_connections(const http_server *http) {
+    return http->counts[HTTP_WAITING] + http->counts[HTTP_REPLYING];
+}
+
+/* Accepts no more clients, and ends the event loop as soon as every reply has been sent. */
 void http_drain(http_server *http);
+
+/* Closes every connection. A zeroed server may be closed. */
+void http_close(http_server *http);
 
 /* ---- Replies. Once one is complete, the caller must forget the connection. ---- */
 
-/* `headers` are whole lines. The first of these will do for most replies. */
-#define HTTP_JSON "Content-Type: application/json\r\n"
-
-/* A complete reply with status 200, which empties `body`. */
+/* A complete reply with status 200, which empties `body`. `headers` are whole lines. */
 void http_reply(http_connection *connection, const char *headers, struct evbuffer *body);
 
-/* A complete reply with an error, whose message is wh_last_error(). */
-void http_refuse(http_connection *connection, problem kind, const char *headers);
+/* A complete reply with an error. */
+void http_refuse(http_connection *connection, refusal error);
 
 /* A reply with status 200, in pieces. Sending one empties it. `kind` is for the metrics. */
 void http_start(http_connection *connection, const char *headers);
@@ -61,15 +89,11 @@ void http_abort(http_connection *connection, problem kind);
 /* Whether so much is unsent that the next piece should wait. */
 bool http_is_behind(const http_connection *connection);
 
-typedef enum http_client_state {
-    HTTP_CLIENT_CAUGHT_UP, /* every piece so far has been sent */
-    HTTP_CLIENT_GONE,      /* the connection must be forgotten */
-} http_client_state;
+/* Called when the client has taken every piece so far, or has gone. After that second call the
+ * connection must be forgotten. */
+typedef void http_watcher(void *context, bool client_is_gone);
 
-typedef void http_watcher(void *context, http_client_state state);
-
-/* Tells what becomes of the client until the reply is complete, though never during a call to one
- * of these functions. */
+/* The watcher is called until the reply is complete, but never from one of these functions. */
 void http_watch(http_connection *connection, http_watcher *watcher, void *context);
 
 #endif

@@ -1,76 +1,73 @@
-/* Jobs, and all the locking between the server's threads. */
+/* Jobs, and the locking with which they pass between the server's threads. */
 #include "server/job.h"
 
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 
-wh_status job_open(job *j, bool chat, wh_list *body) {
+wh_status job_open(server_job *j, wh_list *body) {
     j->arrived = wh_seconds();
-    j->request.chat = chat;
     j->body = *body;
     *body = (wh_list){0};
     j->events = evbuffer_new();
     j->posted_events = evbuffer_new();
-    if (j->events && j->posted_events) return WH_OK;
+    j->taken_events = evbuffer_new();
+    if (j->events && j->posted_events && j->taken_events) return WH_OK;
     return WH_FAIL(WH_NO_MEMORY, "out of memory for the request");
 }
 
-void job_close(job *j) {
+void job_close(server_job *j) {
     request_free(&j->request);
     free(j->body.data);
     if (j->events) evbuffer_free(j->events);
     if (j->posted_events) evbuffer_free(j->posted_events);
+    if (j->taken_events) evbuffer_free(j->taken_events);
 }
 
-void job_fail(job *j, problem kind) {
+void job_fail(server_job *j, problem kind) {
     snprintf(j->error, sizeof j->error, "%s", wh_last_error());
     j->progress = (job_progress){JOB_ENDED, kind};
 }
 
 /* ---- Queues ---- */
 
-void job_queue_open(job_queue *q) {
-    pthread_mutex_init(&q->lock, NULL);
-    pthread_cond_init(&q->changed, NULL);
-    STAILQ_INIT(&q->jobs);
+void job_queue_init(job_queue *q) {
+    *q = (job_queue){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER,
+                     TAILQ_HEAD_INITIALIZER(q->jobs)};
 }
 
-void job_queue_free(job_queue *q) {
-    pthread_cond_destroy(&q->changed);
-    pthread_mutex_destroy(&q->lock);
-}
-
-void job_queue_put(job_queue *q, job *j) {
+void job_queue_put(job_queue *q, server_job *j) {
     pthread_mutex_lock(&q->lock);
-    STAILQ_INSERT_TAIL(&q->jobs, j, queue_link);
+    TAILQ_INSERT_TAIL(&q->jobs, j, link);
+    j->in_queue = true;
     pthread_mutex_unlock(&q->lock);
     pthread_cond_signal(&q->changed);
 }
 
-job *job_queue_take(job_queue *q, bool wait) {
+static bool remove_locked(job_queue *q, server_job *j) {
+    if (!j || !j->in_queue) return false;
+    TAILQ_REMOVE(&q->jobs, j, link);
+    j->in_queue = false;
+    return true;
+}
+
+server_job *job_queue_take(job_queue *q, bool wait) {
     pthread_mutex_lock(&q->lock);
-    while (wait && STAILQ_EMPTY(&q->jobs) && !q->woken && !q->closed)
+    while (wait && TAILQ_EMPTY(&q->jobs) && !q->woken && !q->closed)
         pthread_cond_wait(&q->changed, &q->lock);
     q->woken = false;
-    job *j = STAILQ_FIRST(&q->jobs);
-    if (j) STAILQ_REMOVE_HEAD(&q->jobs, queue_link);
+    server_job *j = TAILQ_FIRST(&q->jobs);
+    remove_locked(q, j);
     pthread_mutex_unlock(&q->lock);
     return j;
 }
 
-bool job_queue_remove(job_queue *q, job *j) {
+bool job_queue_remove(job_queue *q, server_job *j) {
     pthread_mutex_lock(&q->lock);
-    job *found = STAILQ_FIRST(&q->jobs);
-    while (found && found != j) found = STAILQ_NEXT(found, queue_link);
-    if (found) STAILQ_REMOVE(&q->jobs, j, job, queue_link);
+    bool removed = remove_locked(q, j);
     pthread_mutex_unlock(&q->lock);
-    return found != NULL;
+    return removed;
 }
 
 void job_queue_wake(job_queue *q) {
@@ -87,19 +84,7 @@ void job_queue_close(job_queue *q) {
 
 /* ---- The mailbox ---- */
 
-wh_status mailbox_open(mailbox *m) {
-    pthread_mutex_init(&m->lock, NULL);
-    STAILQ_INIT(&m->jobs);
-    m->bell = eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC);
-    return m->bell >= 0 ? WH_OK : WH_FAIL(WH_IO, "cannot make an eventfd: %s", strerror(errno));
-}
-
-void mailbox_free(mailbox *m) {
-    if (m->bell >= 0) close(m->bell);
-    pthread_mutex_destroy(&m->lock);
-}
-
-void mailbox_post(mailbox *m, job *j) {
+void mailbox_post(job_mailbox *m, server_job *j) {
     pthread_mutex_lock(&m->lock);
     evbuffer_add_buffer(j->posted_events, j->events);
     j->posted_progress = j->progress;
@@ -108,16 +93,14 @@ void mailbox_post(mailbox *m, job *j) {
     pthread_mutex_unlock(&m->lock);
 }
 
-void mailbox_ring(mailbox *m) { eventfd_write(m->bell, 1); }
-
-job *mailbox_take(mailbox *m, struct evbuffer *events, job_progress *progress) {
+server_job *mailbox_take(job_mailbox *m) {
     pthread_mutex_lock(&m->lock);
-    job *j = STAILQ_FIRST(&m->jobs);
+    server_job *j = STAILQ_FIRST(&m->jobs);
     if (j) {
         STAILQ_REMOVE_HEAD(&m->jobs, mailbox_link);
         j->in_mailbox = false;
-        evbuffer_add_buffer(events, j->posted_events);
-        *progress = j->posted_progress;
+        evbuffer_add_buffer(j->taken_events, j->posted_events);
+        j->taken_progress = j->posted_progress;
     }
     pthread_mutex_unlock(&m->lock);
     return j;

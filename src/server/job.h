@@ -1,90 +1,122 @@
-/* A request on its way between the threads, and the queues that carry it.
+/* A request on its way between the threads, the queues that carry it, and the working threads.
  *
  * The event loop makes a job and alone frees it. In between, one thread at a time works on it: a
- * reader, the event loop, then the stepper. Whichever posts it as read or as ended must not touch
- * it again. Once it has been read its request is constant, and the event loop uses that too. */
+ * parser, the event loop, then the engine's. Whichever posts it as parsed or as ended must not
+ * touch it again. Once it is parsed its request is constant, and the event loop reads that too. */
 #ifndef WH_SERVER_JOB_H
 #define WH_SERVER_JOB_H
 
-#include <pthread.h>
 #include <stdatomic.h>
-#include <sys/queue.h>
 
+#include "server/metrics.h"
 #include "server/request.h"
 
-typedef enum job_stage { JOB_NEW, JOB_READ, JOB_RUNNING, JOB_ENDED } job_stage;
-
 typedef struct job_progress {
-    job_stage stage;
+    enum { JOB_NEW, JOB_PARSED, JOB_RUNNING, JOB_ENDED } stage;
     problem problem;
 } job_progress;
 
-typedef struct job {
+typedef struct server_job {
     double arrived;
-    atomic_bool abandoned, paused; /* the event loop's word about the client */
+    atomic_bool abandoned, paused; /* set by the event loop: the client has gone, or is behind */
 
     /* The working thread's. */
     wh_list body;
-    request request;
-    struct evbuffer *events; /* as in events.h */
-    char error[2048];        /* the problem's message */
+    completion_request request;
+    struct evbuffer *events; /* from answer_record_event */
     job_progress progress;
-    STAILQ_ENTRY(job) queue_link;
+    char error[2048];             /* the problem's message */
+    TAILQ_ENTRY(server_job) link; /* in a queue, or among the engine's running jobs */
+    bool in_queue;
+
+    /* The engine thread's. */
+    wh_request *submitted[WH_MAX_CHOICES]; /* [request.prompt_count] */
+    int open_prompts;
+    bool paused_in_engine, was_posted, has_token;
 
     /* The mailbox's. */
     struct evbuffer *posted_events;
     job_progress posted_progress;
     bool in_mailbox;
-    STAILQ_ENTRY(job) mailbox_link;
-} job;
+    STAILQ_ENTRY(server_job) mailbox_link;
+
+    /* The event loop's: what it has taken from the mailbox. */
+    struct evbuffer *taken_events;
+    job_progress taken_progress;
+} server_job;
 
 /* Empties `body` into a zeroed job. Close it even after a failure. */
-wh_status job_open(job *j, bool chat, wh_list *body);
-void job_close(job *j);
+wh_status job_open(server_job *j, wh_list *body);
+void job_close(server_job *j);
 
 /* Ends the job with an error, whose message is wh_last_error(). */
-void job_fail(job *j, problem kind);
+void job_fail(server_job *j, problem kind);
 
 /* ---- To a working thread ---- */
 
 typedef struct job_queue {
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    STAILQ_HEAD(, job) jobs;
+    TAILQ_HEAD(, server_job) jobs;
     bool woken;
     atomic_bool closed;
 } job_queue;
 
-void job_queue_open(job_queue *q);
-void job_queue_free(job_queue *q);
-void job_queue_put(job_queue *q, job *j);
+void job_queue_init(job_queue *q);
+void job_queue_put(job_queue *q, server_job *j);
 
 /* The oldest job, or NULL. With `wait`, NULL comes only after a wake or a close. */
-job *job_queue_take(job_queue *q, bool wait);
+server_job *job_queue_take(job_queue *q, bool wait);
 
 /* False if the job is no longer in the queue. */
-bool job_queue_remove(job_queue *q, job *j);
+bool job_queue_remove(job_queue *q, server_job *j);
 
 void job_queue_wake(job_queue *q);
 void job_queue_close(job_queue *q);
 
 /* ---- Back to the event loop ---- */
 
-typedef struct mailbox {
+typedef struct job_mailbox {
     pthread_mutex_t lock;
-    STAILQ_HEAD(, job) jobs;
-    int bell; /* an eventfd */
-} mailbox;
+    STAILQ_HEAD(, server_job) jobs;
+    int eventfd; /* writing to it, after any number of posts, wakes the event loop */
+} job_mailbox;
 
-/* Free it even after a failure. */
-wh_status mailbox_open(mailbox *m);
-void mailbox_free(mailbox *m);
+/* Hands over the job's events and progress. */
+void mailbox_post(job_mailbox *m, server_job *j);
 
-/* Hands over the job's events and progress. The event loop is not woken until the bell is rung. */
-void mailbox_post(mailbox *m, job *j);
-void mailbox_ring(mailbox *m);
+/* A job that was posted, with its taken_events and taken_progress brought up to date; or NULL. */
+server_job *mailbox_take(job_mailbox *m);
 
-/* A job with news, whose events are moved to `events`; NULL if there is none. */
-job *mailbox_take(mailbox *m, struct evbuffer *events, job_progress *progress);
+/* ---- The working threads ---- */
+
+/* Parses and tokenizes bodies, which neither the event loop nor the engine may wait for. Set the
+ * first two fields, and leave the rest zero. */
+typedef struct parser_thread {
+    job_mailbox *mailbox; /* gets each job back, as JOB_PARSED or JOB_ENDED */
+    size_t json_bytes;    /* the most that one body may be parsed into */
+    job_queue queue;
+    pthread_t thread;
+    bool started;
+} parser_thread;
+
+/* No other thread may be using jansson meanwhile. */
+wh_status parser_thread_start(parser_thread *p);
+
+/* Waits for the job in hand, and leaves the queued ones. A zeroed parser may be stopped. */
+void parser_thread_stop(parser_thread *p);
+
+/* The one user of the engine: it submits parsed jobs, steps, and posts their events. */
+typedef struct engine_thread {
+    wh_engine *engine;
+    job_mailbox *mailbox;
+    engine_metrics metrics;
+    job_queue queue;       /* wake it after a change to a job's flags, or to cut_short */
+    atomic_bool cut_short; /* every job, present or to come, ends with an error */
+    TAILQ_HEAD(, server_job) running;
+} engine_thread;
+
+/* Runs on the caller's thread until the queue is closed, and leaves no request in the engine. */
+void engine_thread_run(engine_thread *t);
 
 #endif

@@ -3,12 +3,11 @@
 #ifndef WH_SERVER_LOGPROBS_H
 #define WH_SERVER_LOGPROBS_H
 
-#include <event2/buffer.h>
-
+#include "server/output.h"
 #include "writehead/engine.h"
 
 /* Set the first four fields, and leave the rest zero. */
-typedef struct logprobs {
+typedef struct choice_logprobs {
     const wh_tokenizer *tokenizer;
     bool chat;
     int most_top, most_tokens; /* alternatives for a token, and tokens in all */
@@ -16,20 +15,17 @@ typedef struct logprobs {
     char *rows; /* [room], one for each token */
     int count, room;
     int list, row; /* where the writing goes on */
-} logprobs;
+} choice_logprobs;
 
-/* Adds an event's token, which starts at `offset` characters. These return false if memory ran out.
- */
-bool logprobs_add(logprobs *l, const wh_event *event, size_t offset);
+/* Adds an event's token, which starts at `offset` characters. A top_count of -1 marks a prompt's
+ * first token, which has no logprob. False if memory ran out. */
+bool logprobs_add(choice_logprobs *l, const wh_event *event, size_t offset);
 
-/* Adds a completion's first prompt token, which has no logprob. */
-bool logprobs_add_first(logprobs *l, int32_t id);
+/* Moves what was added into `out`, as one object, and returns true. If `out` reaches `limit` bytes
+ * first, it returns false, and the next call goes on from there. */
+bool logprobs_write(choice_logprobs *l, text_output *out, size_t limit);
 
-/* Moves what was added into `output`, as one object. If the output reaches `limit` bytes first, it
- * sets *midway, and the next call goes on from there. */
-bool logprobs_write(logprobs *l, struct evbuffer *output, size_t limit, bool *midway);
-
-size_t logprobs_bytes(const logprobs *l);
-void logprobs_free(logprobs *l);
+size_t logprobs_bytes(const choice_logprobs *l);
+void logprobs_free(choice_logprobs *l);
 
 #endif

@@ -2,39 +2,73 @@
 #ifndef WH_SERVER_REQUEST_H
 #define WH_SERVER_REQUEST_H
 
-#include "server/problem.h"
-#include "server/prompt.h"
+#include "server/fields.h"
+#include "server/response.h"
+#include "writehead/chat.h"
+#include "writehead/engine.h"
 
-/* A zeroed request may be freed, as may one whose reading failed. It must not be moved. */
-typedef struct request {
-    bool chat; /* set by the caller */
+/* What the server serves. All of it is borrowed, and constant while the server runs. */
+typedef struct served_model {
+    const char *name; /* the model's, in requests and answers; UTF-8 */
+    const wh_model_info *info;
+    const wh_tokenizer *tokenizer;
+    const wh_chat_template *chat_template; /* NULL if there is none that can be used */
+    wh_engine *engine;
+    /* Its sampling and stop strings stand in for absent fields, and its max_tokens, unless 0,
+     * lowers the default length. A request's logit_bias adds to its biases. */
+    wh_request_desc defaults;
+} served_model;
+
+typedef struct request_prompt {
+    int32_t *ids; /* [count], at least one */
+    size_t count;
+    wh_list text; /* as the client would read it; empty for a chat */
+} request_prompt;
+
+/* Set the first two fields, and leave the rest zero. It must not be moved. */
+typedef struct completion_request {
+    const served_model *served;
+    bool chat;
+
     bool stream, include_usage, echo;
-    prompt *prompts; /* [prompt_count] */
+    request_prompt *prompts; /* [prompt_count] */
     int prompt_count;
+    wh_request_desc common; /* to all the prompts */
+    field_error error;
 
-    /* The rest is for request_describe. */
-    wh_request_desc common;
+    /* The memory that it and the engine's copies take, and what each generated token adds. */
+    size_t bytes, token_bytes;
+
     bool has_seed, has_max_tokens;
     json_t *stop, *salt; /* own the strings that `common` points at */
     const char *stop_strings[WH_MAX_STOPS];
     int32_t stop_ids[WH_MAX_STOPS];
     wh_logit_bias *biases;
-} request;
+} completion_request;
 
 /* Parses, tokenizes and checks that the engine can answer. A problem's message is in
- * wh_last_error(). Any thread may call this. */
-problem request_read(request *r, const service *s, const char *body, size_t length);
+ * wh_last_error(), and its field in r->error.param. Any thread may call this. */
+problem request_read(completion_request *r, wh_span body);
 
 /* What the engine is asked for one of the prompts. */
-wh_request_desc request_describe(const request *r, const service *s, int index);
+wh_request_desc request_describe(const completion_request *r, int index);
 
-/* Submits every prompt to the engine, or none. The events of requests[i] carry users[i]. */
-wh_status request_submit(const request *r, const service *s, void *const *users,
-                         wh_request **requests);
+/* Also after a failed read, or none. */
+void request_free(completion_request *r);
 
-/* Whether a token of the answer is left out of its text. */
-bool request_hides_token(const request *r, const service *s, int32_t id);
+/* The ends of messages. LiteLLM and other clients look for the second one's words. */
+#define OTHER_MODEL_FORMAT "is \"%.100s\", but this server has only \"%s\""
+#define CONTEXT_FORMAT                                                                             \
+    ", but this model's maximum context length is %d tokens; shorten the prompt or lower "         \
+    "max_tokens"
 
-void request_free(request *r);
+/* ---- prompt.c ---- */
+
+/* Reads the body's last fields, and refuses any that are left, before it tokenizes r->prompts. */
+wh_status prompts_read(completion_request *r, json_fields *body);
+
+/* Copies the JSON list of token ids in the field `name` into ids[its size]. */
+wh_status prompt_read_ids(const served_model *s, json_fields *body, const char *name,
+                          const json_t *list, int32_t *ids);
 
 #endif

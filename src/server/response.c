@@ -1,72 +1,92 @@
-/* HTTP/1.1's responses. A client of HTTP/1.0 knows no chunks, so only closing can end its stream.
- */
+/* The table of errors, and the framing of responses. A client of HTTP/1.0 knows no chunks, so only
+ * closing the connection can end its stream. */
 #include "server/response.h"
 
 #include <event2/util.h>
 
-#include "server/json_text.h"
+#define RETRY "Retry-After: 1\r\n"
 
-response response_to(const http_request *request) {
-    return (response){request->method == HTTP_HEAD, request->is_http_1_0, !request->keep_alive};
-}
+const problem_info problem_table[PROBLEM_COUNT] = {
+    [PROBLEM_NONE] = {200, "OK", "ok"},
+    [PROBLEM_INVALID] = {400, "Bad Request", "invalid_request"},
+    [PROBLEM_UNSUPPORTED] = {400, "Bad Request", "unsupported_parameter"},
+    [PROBLEM_CONTEXT] = {400, "Bad Request", "context_length_exceeded"},
+    [PROBLEM_KEY] = {401, "Unauthorized", "invalid_api_key", "WWW-Authenticate: Bearer\r\n"},
+    [PROBLEM_WEB_PAGE] = {403, "Forbidden", "origin_not_allowed"},
+    [PROBLEM_MODEL] = {404, "Not Found", "model_not_found"},
+    [PROBLEM_PATH] = {404, "Not Found", "unknown_url"},
+    [PROBLEM_METHOD] = {405, "Method Not Allowed", "method_not_allowed"},
+    [PROBLEM_BODY_SIZE] = {413, "Content Too Large", "request_too_large"},
+    [PROBLEM_QUEUE] = {429, "Too Many Requests", "queue_full", RETRY},
+    [PROBLEM_INTERNAL] = {500, "Internal Server Error", "internal_error"},
+    [PROBLEM_CONNECTIONS] = {503, "Service Unavailable", "too_many_connections"},
+    [PROBLEM_MEMORY] = {503, "Service Unavailable", "out_of_memory", RETRY},
+    [PROBLEM_STOPPING] = {503, "Service Unavailable", "shutting_down"},
+};
 
-bool response_continue(struct evbuffer *output) {
-    return json_text_put(output, "HTTP/1.1 100 Continue\r\n\r\n");
+void refusal_write(text_output *out, refusal error) {
+    const problem_info *info = &problem_table[error.kind];
+    const char *type = info->status >= 500           ? "server_error"
+                       : error.kind == PROBLEM_QUEUE ? "rate_limit_error"
+                                                     : "invalid_request_error";
+    output_put(out, "{\"error\":{\"message\":");
+    output_string(out, wh_last_error(), strlen(wh_last_error()));
+    output_printf(out, ",\"type\":\"%s\",\"param\":", type);
+    if (error.param && *error.param) output_string(out, error.param, strlen(error.param));
+    else output_put(out, "null");
+    output_printf(out, ",\"code\":\"%s\"}}", info->code);
 }
 
 /* All of the head but the body's framing and the empty line. */
-static bool put_head(const response *r, struct evbuffer *output, problem kind,
-                     const char *headers) {
-    const problem_info *info = problem_get_info(kind);
-    const char *connection = r->closes        ? "Connection: close\r\n"
-                             : r->to_http_1_0 ? "Connection: keep-alive\r\n"
-                                              : "";
+static void put_head(http_response *r, problem kind, const char *headers) {
+    const problem_info *info = &problem_table[kind];
     char date[32];
     evutil_date_rfc1123(date, sizeof date, NULL);
-    return evbuffer_add_printf(output,
-                               "HTTP/1.1 %d %s\r\nDate: %s\r\nCache-Control: no-store\r\n%s%s",
-                               info->status, info->reason, date, connection, headers) >= 0;
+    output_printf(&r->out, "HTTP/1.1 %d %s\r\nDate: %s\r\nCache-Control: no-store\r\n%s%s",
+                  info->status, info->reason, date, headers, info->headers ? info->headers : "");
+    if (r->closes) output_put(&r->out, "Connection: close\r\n");
+    else if (r->to_http_1_0) output_put(&r->out, "Connection: keep-alive\r\n");
 }
 
-static bool put_body(const response *r, struct evbuffer *output, struct evbuffer *body) {
+static void put_body(http_response *r, struct evbuffer *body) {
     size_t length = evbuffer_get_length(body);
+    output_printf(&r->out, "Content-Length: %zu\r\n\r\n", length);
     if (r->to_head) evbuffer_drain(body, length);
-    return evbuffer_add_printf(output, "Content-Length: %zu\r\n\r\n", length) >= 0 &&
-           evbuffer_add_buffer(output, body) == 0;
+    else output_move(&r->out, body);
 }
 
-bool response_whole(const response *r, struct evbuffer *output, const char *headers,
-                    struct evbuffer *body) {
-    return put_head(r, output, PROBLEM_NONE, headers) && put_body(r, output, body);
+void response_whole(http_response *r, const char *headers, struct evbuffer *body) {
+    put_head(r, PROBLEM_NONE, headers);
+    put_body(r, body);
 }
 
-bool response_refuse(const response *r, struct evbuffer *output, problem kind,
-                     const char *headers) {
-    struct evbuffer *body = evbuffer_new();
-    if (!body) return false;
-    problem_write(body, kind, wh_last_error());
-    const char *advice = kind == PROBLEM_KEY ? "WWW-Authenticate: Bearer\r\n"
-                         : kind == PROBLEM_QUEUE || kind == PROBLEM_MEMORY ? "Retry-After: 1\r\n"
-                                                                           : "";
-    bool written = put_head(r, output, kind, headers) &&
-                   json_text_put(output, "Content-Type: application/json\r\n") &&
-                   json_text_put(output, advice) && put_body(r, output, body);
-    evbuffer_free(body);
-    return written;
+void response_refuse(http_response *r, refusal error) {
+    text_output body = {evbuffer_new()};
+    r->out.failed |= !body.buffer;
+    if (!body.buffer) return;
+    refusal_write(&body, error);
+    /* Without memory for the body, the status still tells. */
+    if (body.failed) evbuffer_drain(body.buffer, output_length(&body));
+    put_head(r, error.kind, HTTP_JSON);
+    if (error.allow) output_printf(&r->out, "Allow: %s\r\n", error.allow);
+    put_body(r, body.buffer);
+    evbuffer_free(body.buffer);
 }
 
-bool response_start(response *r, struct evbuffer *output, const char *headers) {
+void response_start(http_response *r, const char *headers) {
     r->closes |= r->to_http_1_0;
-    return put_head(r, output, PROBLEM_NONE, headers) &&
-           json_text_put(output, r->to_http_1_0 ? "\r\n" : "Transfer-Encoding: chunked\r\n\r\n");
+    put_head(r, PROBLEM_NONE, headers);
+    output_put(&r->out, r->to_http_1_0 ? "\r\n" : "Transfer-Encoding: chunked\r\n\r\n");
 }
 
-bool response_piece(const response *r, struct evbuffer *output, struct evbuffer *piece) {
-    if (r->to_http_1_0) return evbuffer_add_buffer(output, piece) == 0;
-    return evbuffer_add_printf(output, "%zx\r\n", evbuffer_get_length(piece)) >= 0 &&
-           evbuffer_add_buffer(output, piece) == 0 && json_text_put(output, "\r\n");
+void response_piece(http_response *r, struct evbuffer *piece) {
+    size_t length = evbuffer_get_length(piece);
+    bool is_chunk = length && !r->to_http_1_0; /* an empty chunk would end the body */
+    if (is_chunk) output_printf(&r->out, "%zx\r\n", length);
+    output_move(&r->out, piece);
+    if (is_chunk) output_put(&r->out, "\r\n");
 }
 
-bool response_end(const response *r, struct evbuffer *output) {
-    return r->to_http_1_0 || json_text_put(output, "0\r\n\r\n");
+void response_end(http_response *r) {
+    if (!r->to_http_1_0) output_put(&r->out, "0\r\n\r\n");
 }

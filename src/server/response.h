@@ -1,32 +1,63 @@
-/* Writes an HTTP response: its status line, its headers and its body's framing.
- *
- * `headers` are whole lines. Each of these returns false if memory ran out. */
+/* Writes HTTP responses, and errors in OpenAI's shape. `headers` are whole lines. */
 #ifndef WH_SERVER_RESPONSE_H
 #define WH_SERVER_RESPONSE_H
 
-#include "server/framing.h"
-#include "server/problem.h"
+#include "server/output.h"
 
-typedef struct response {
+#define HTTP_JSON "Content-Type: application/json\r\n"
+
+/* Why a request was not answered. */
+typedef enum problem {
+    PROBLEM_NONE = 0,
+    PROBLEM_INVALID,
+    PROBLEM_UNSUPPORTED,
+    PROBLEM_CONTEXT,
+    PROBLEM_KEY,
+    PROBLEM_WEB_PAGE,
+    PROBLEM_MODEL,
+    PROBLEM_PATH,
+    PROBLEM_METHOD,
+    PROBLEM_BODY_SIZE,
+    PROBLEM_QUEUE,
+    PROBLEM_INTERNAL,
+    PROBLEM_CONNECTIONS,
+    PROBLEM_MEMORY,
+    PROBLEM_STOPPING,
+    PROBLEM_COUNT,
+} problem;
+
+typedef struct problem_info {
+    int status;
+    const char *reason; /* the words of the status line */
+    const char *code;
+    const char *headers; /* may be NULL */
+} problem_info;
+
+extern const problem_info problem_table[PROBLEM_COUNT];
+
+/* An error for a client. Its message is wh_last_error(). */
+typedef struct refusal {
+    problem kind;
+    const char *param; /* the field at fault; NULL or empty if there is none */
+    const char *allow; /* for PROBLEM_METHOD: the methods that the path takes */
+} refusal;
+
+/* Appends {"error": ...}. */
+void refusal_write(text_output *out, refusal error);
+
+typedef struct http_response {
+    text_output out;
     bool to_head, to_http_1_0;
     bool closes; /* it is the connection's last */
-} response;
-
-response response_to(const http_request *request);
-
-/* Tells a client that waits with its body to send it. */
-bool response_continue(struct evbuffer *output);
+} http_response;
 
 /* Status 200. It empties `body`. */
-bool response_whole(const response *r, struct evbuffer *output, const char *headers,
-                    struct evbuffer *body);
+void response_whole(http_response *r, const char *headers, struct evbuffer *body);
+void response_refuse(http_response *r, refusal error);
 
-/* An error as JSON, whose message is wh_last_error(). */
-bool response_refuse(const response *r, struct evbuffer *output, problem kind, const char *headers);
-
-/* Status 200, with a body of unknown length. A piece must not be empty, and is emptied. */
-bool response_start(response *r, struct evbuffer *output, const char *headers);
-bool response_piece(const response *r, struct evbuffer *output, struct evbuffer *piece);
-bool response_end(const response *r, struct evbuffer *output);
+/* Status 200, with a body of unknown length. Each piece is emptied. */
+void response_start(http_response *r, const char *headers);
+void response_piece(http_response *r, struct evbuffer *piece);
+void response_end(http_response *r);
 
 #endif

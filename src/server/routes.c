@@ -1,137 +1,108 @@
 /* Checks a request's path, method and right of access, and answers all but completions. */
-#include "server/routes.h"
-
 #include <event2/http.h>
-#include <jansson.h>
 #include <stdlib.h>
-#include <string.h>
 
-#include "base/error.h"
 #include "base/sizes.h"
-#include "server/json_text.h"
+#include "server/server.h"
 
-typedef struct call {
-    const routes *routes;
-    http_connection *connection;
-    wh_list *body;
-    const char *operand; /* what follows the route's own part of the path */
-} call;
-
-/* Frees the body, which is NULL or not `written` if memory ran out. */
-static void reply(const call *c, const char *headers, struct evbuffer *body, bool written) {
-    if (written) {
-        http_reply(c->connection, headers, body);
-    } else {
-        wh_set_error("out of memory for the reply");
-        http_refuse(c->connection, PROBLEM_MEMORY, "");
-    }
-    if (body) evbuffer_free(body);
+static void write_health(api_server *s, text_output *out) {
+    (void)s;
+    output_put(out, "{\"status\":\"ok\"}");
 }
 
-static void reply_json(const call *c, json_t *value) {
-    char *text = json_dumps(value, JSON_COMPACT);
-    struct evbuffer *body = evbuffer_new();
-    reply(c, HTTP_JSON, body, text && body && json_text_put(body, text));
-    free(text);
-    json_decref(value);
+static void write_metrics(api_server *s, text_output *out) {
+    metrics_write(out, &s->dispatcher.engine.metrics, &s->http, s->dispatcher.held);
 }
 
-/* ---- The routes ---- */
-
-static void get_health(const call *c) { reply_json(c, json_pack("{ss}", "status", "ok")); }
-
-static void get_metrics(const call *c) {
-    struct evbuffer *body = evbuffer_new();
-    if (body) metrics_write(c->routes->metrics, body);
-    reply(c, "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n", body, body != NULL);
+static void write_model(api_server *s, text_output *out) {
+    output_put(out, "{\"id\":");
+    output_string(out, s->served.name, strlen(s->served.name));
+    output_printf(out,
+                  ",\"object\":\"model\",\"created\":%lld,\"owned_by\":\"writehead\","
+                  "\"max_model_len\":%d}",
+                  (long long)s->started, wh_engine_get_info(s->served.engine)->context);
 }
 
-static json_t *describe_model(const routes *r) {
-    return json_pack("{ss ss sI ss si}", "id", r->service->name, "object", "model", "created",
-                     (json_int_t)r->started, "owned_by", "writehead", "max_model_len",
-                     wh_engine_get_info(r->service->engine)->context);
+static void write_models(api_server *s, text_output *out) {
+    output_put(out, "{\"object\":\"list\",\"data\":[");
+    write_model(s, out);
+    output_put(out, "]}");
 }
-
-static void get_models(const call *c) {
-    reply_json(c, json_pack("{ss s[o]}", "object", "list", "data", describe_model(c->routes)));
-}
-
-static void get_model(const call *c) {
-    const char *served = c->routes->service->name;
-    size_t length;
-    char *name = evhttp_uridecode(c->operand, false, &length);
-    bool found = name && length == strlen(served) && strcmp(name, served) == 0;
-    free(name);
-    if (found) {
-        reply_json(c, describe_model(c->routes));
-        return;
-    }
-    wh_set_error("'model' is \"%.100s\", but this server has only \"%s\"", c->operand, served);
-    http_refuse(c->connection, PROBLEM_MODEL, "");
-}
-
-static void post_completion(const call *c) {
-    dispatcher_accept(c->routes->dispatcher, c->connection, false, c->body);
-}
-
-static void post_chat(const call *c) {
-    dispatcher_accept(c->routes->dispatcher, c->connection, true, c->body);
-}
-
-/* ---- Finding one ---- */
 
 typedef struct route {
-    const char *path; /* one that ends in a slash takes an operand */
-    void (*handle)(const call *c);
-    bool post, open_to_all;
+    const char *path;
+    void (*write)(api_server *s, text_output *out); /* a GET's body; NULL for a completion's POST */
+    const char *headers;
+    bool chat, open_to_all;
+    bool names_model; /* after the path */
 } route;
 
 static const route *find_route(const char *path) {
     static const route table[] = {
-        {"/v1/chat/completions", post_chat, .post = true},
-        {"/v1/completions", post_completion, .post = true},
-        {"/v1/models", get_models},
-        {"/v1/models/", get_model},
-        {"/metrics", get_metrics},
-        {"/health", get_health, .open_to_all = true},
+        {"/v1/chat/completions", .chat = true},
+        {"/v1/completions"},
+        {"/v1/models", write_models, HTTP_JSON},
+        {"/v1/models/", write_model, HTTP_JSON, .names_model = true},
+        {"/metrics", write_metrics, "Content-Type: text/plain; version=0.0.4; charset=utf-8\r\n"},
+        {"/health", write_health, HTTP_JSON, .open_to_all = true},
     };
-    for (size_t i = 0; i < WH_COUNT(table); i++) {
-        size_t length = strlen(table[i].path);
-        bool takes_operand = table[i].path[length - 1] == '/';
-        if (strncmp(path, table[i].path, length) == 0 && (takes_operand || !path[length]))
-            return &table[i];
+    for (const route *r = table; r < table + WH_COUNT(table); r++) {
+        size_t length = strlen(r->path);
+        if (strncmp(path, r->path, length) == 0 && (r->names_model || !path[length])) return r;
     }
     return NULL;
 }
 
-static problem check(const routes *r, const route *found, const http_request *request) {
-    problem denial = found && found->open_to_all ? PROBLEM_NONE : access_check(&r->access, request);
-    if (denial) return denial;
-    if (!found) {
+static refusal check_model(const char *served, const char *encoded) {
+    size_t length;
+    char *name = evhttp_uridecode(encoded, false, &length);
+    bool found = name && length == strlen(served) && strcmp(name, served) == 0;
+    free(name);
+    if (found) return (refusal){PROBLEM_NONE};
+    wh_set_error("'model' " OTHER_MODEL_FORMAT, encoded, served);
+    return (refusal){PROBLEM_MODEL, "model"};
+}
+
+static refusal check(const api_server *s, const route *r, const http_request *request) {
+    problem denial = r && r->open_to_all ? PROBLEM_NONE : access_check(&s->limits.access, request);
+    if (denial) return (refusal){denial};
+    if (!r) {
         wh_set_error("there is nothing at %.100s; this server has /v1/chat/completions, "
                      "/v1/completions, /v1/models, /health and /metrics",
                      request->path);
-        return PROBLEM_PATH;
+        return (refusal){PROBLEM_PATH};
     }
     bool reads = request->method == HTTP_GET || request->method == HTTP_HEAD;
-    if (found->post ? request->method != HTTP_POST : !reads) {
-        wh_set_error("%s takes only %s", found->path, found->post ? "POST" : "GET, HEAD");
-        return PROBLEM_METHOD;
+    if (r->write ? !reads : request->method != HTTP_POST) {
+        const char *methods = r->write ? "GET, HEAD" : "POST";
+        wh_set_error("%s takes only %s", r->path, methods);
+        return (refusal){PROBLEM_METHOD, .allow = methods};
     }
-    if (!r->stopping) return PROBLEM_NONE;
-    wh_set_error("the server is shutting down");
-    return PROBLEM_STOPPING;
+    if (s->http.draining) {
+        wh_set_error("the server is shutting down");
+        return (refusal){PROBLEM_STOPPING};
+    }
+    if (r->names_model) return check_model(s->served.name, request->path + strlen(r->path));
+    return (refusal){PROBLEM_NONE};
+}
+
+static void answer_get(api_server *s, const route *r, http_connection *connection) {
+    text_output body = {evbuffer_new()};
+    if (body.buffer) r->write(s, &body);
+    if (body.buffer && !body.failed) {
+        http_reply(connection, r->headers, body.buffer);
+    } else {
+        wh_set_error("out of memory for the reply");
+        http_refuse(connection, (refusal){PROBLEM_MEMORY});
+    }
+    if (body.buffer) evbuffer_free(body.buffer);
 }
 
 void routes_handle(void *context, http_connection *connection, http_request *request) {
-    const route *found = find_route(request->path);
-    problem refusal = check(context, found, request);
-    if (refusal == PROBLEM_METHOD) {
-        http_refuse(connection, refusal, found->post ? "Allow: POST\r\n" : "Allow: GET, HEAD\r\n");
-    } else if (refusal) {
-        http_refuse(connection, refusal, "");
-    } else {
-        const char *operand = request->path + strlen(found->path);
-        found->handle(&(call){context, connection, &request->body, operand});
-    }
+    api_server *s = context;
+    const route *r = find_route(request->path);
+    refusal error = check(s, r, request);
+    if (error.kind) http_refuse(connection, error);
+    else if (r->write) answer_get(s, r, connection);
+    else dispatcher_accept(&s->dispatcher, connection, r->chat, &request->body);
 }

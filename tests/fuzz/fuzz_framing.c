@@ -52,20 +52,20 @@ typedef struct framed {
 
 static framed read_in_pieces(wh_span text, size_t piece) {
     struct evbuffer *input = evbuffer_new();
-    framing f = {0};
+    http_framing f = {0};
     framing_restart(&f);
     framed result = {0};
     for (size_t given = 0; !result.refused;) {
-        framing_news news;
+        framing_event event;
         result.refused =
-            !ACCEPTS(framing_read(&f, input, &news)) || f.request.length > MAX_BODY_BYTES;
+            !ACCEPTS(framing_read(&f, input, &event)) || f.request.length > MAX_BODY_BYTES;
         if (result.refused) break;
-        if (news == FRAMING_COMPLETE) {
+        if (event == FRAMING_COMPLETE) {
             size_t end = given - evbuffer_get_length(input);
             check_request(text.data + result.bytes, text.data + end, &f.request);
             result.bytes = end;
             framing_restart(&f);
-        } else if (news == FRAMING_NONE) {
+        } else if (event == FRAMING_NONE) {
             if (given == text.length) break;
             if (piece > text.length - given) piece = text.length - given;
             CHECK(evbuffer_add(input, text.data + given, piece) == 0);

@@ -4,11 +4,11 @@
 #include <sys/random.h>
 
 #include "fuzz.h"
-#include "server/events.h"
+#include "server/answer.h"
 
 enum { MAX_STEPS = 4, MAX_PROMPT_TOKENS = 24, MAX_CHOICES = 4 };
 
-static service served;
+static served_model served;
 
 /* A request without a seed must be repeatable too. */
 ssize_t getrandom(void *buffer, size_t length, unsigned flags) {
@@ -23,7 +23,8 @@ static void start(void) {
     wh_chat_template *template;
     CHECK(wh_chat_template_create(source, strlen(source), "{\"eos_token\": \"</s>\"}", &template) ==
           WH_OK);
-    served = (service){"rig", wh_model_get_info(rig_model(NO_WINDOW)), fuzz_tokenizer(), template};
+    served =
+        (served_model){"rig", wh_model_get_info(rig_model(NO_WINDOW)), fuzz_tokenizer(), template};
     wh_engine_desc desc = {rig_model(NO_WINDOW), fuzz_tokenizer(), .threads = 1};
     CHECK(wh_engine_create(&desc, &served.engine) == WH_OK);
 }
@@ -47,18 +48,18 @@ static void check_output(struct evbuffer *output, bool stream) {
     }
 }
 
-static bool is_short(const request *r) {
+static bool is_short(const completion_request *r) {
     size_t tokens = 0;
     for (int i = 0; i < r->prompt_count; i++) tokens += r->prompts[i].count;
     return tokens <= MAX_PROMPT_TOKENS && r->prompt_count * r->common.choices <= MAX_CHOICES;
 }
 
 /* False if the model failed, as it does on the rig's poisoned token. */
-static bool generate(const request *r, answer *a, struct evbuffer *output) {
+static bool generate(const completion_request *r, answer_writer *a, text_output *out) {
     struct evbuffer *events = evbuffer_new();
     wh_request *submitted[MAX_CHOICES];
     for (int i = 0; i < r->prompt_count; i++) {
-        wh_request_desc desc = request_describe(r, &served, i);
+        wh_request_desc desc = request_describe(r, i);
         desc.user = &submitted[i];
         CHECK(wh_engine_submit(served.engine, &desc, &submitted[i]) == WH_OK);
     }
@@ -67,14 +68,14 @@ static bool generate(const request *r, answer *a, struct evbuffer *output) {
         CHECK(wh_engine_step(served.engine) == WH_OK);
         for (wh_event event; wh_engine_next_event(served.engine, &event);) {
             healthy &= event.status == WH_OK;
-            CHECK(events_put(events, (int)((wh_request **)event.user - submitted), &event) ==
-                  WH_OK);
+            CHECK(answer_record_event(events, (int)((wh_request **)event.user - submitted),
+                                      &event) == WH_OK);
         }
     }
     /* The writing is stopped as often as it can be. */
-    for (size_t length = SIZE_MAX; healthy && length != evbuffer_get_length(output);) {
-        length = evbuffer_get_length(output);
-        CHECK(events_answer(events, a, output, length + 1) == WH_OK);
+    for (size_t length = SIZE_MAX; healthy && length != output_length(out);) {
+        length = output_length(out);
+        CHECK(answer_write(a, events, out, length + 1) == WH_OK);
     }
     evbuffer_free(events);
     for (int i = 0; i < r->prompt_count; i++) wh_request_release(submitted[i]);
@@ -82,21 +83,21 @@ static bool generate(const request *r, answer *a, struct evbuffer *output) {
 }
 
 static bool run(wh_span bytes, json_t *document) {
-    request r = {.chat = json_object_get(document, "messages")};
-    struct evbuffer *output = evbuffer_new();
-    problem found = request_read(&r, &served, bytes.data, bytes.length);
-    CHECK(output && found != PROBLEM_INTERNAL);
+    completion_request r = {&served, json_object_get(document, "messages")};
+    text_output out = {evbuffer_new()};
+    problem found = request_read(&r, bytes);
+    CHECK(out.buffer && found != PROBLEM_INTERNAL && (found || !r.error.status));
     if (found) {
-        problem_write(output, found, wh_last_error());
-        CHECK(evbuffer_get_length(output));
-        check_output(output, false);
+        refusal_write(&out, (refusal){found, r.error.param});
+        CHECK(output_length(&out));
+        check_output(out.buffer, false);
     } else if (is_short(&r)) {
-        answer *a;
-        CHECK(answer_create(&served, &r, &a) == WH_OK);
-        if (generate(&r, a, output)) check_output(output, r.stream);
+        answer_writer *a;
+        CHECK(answer_create(&r, &a) == WH_OK);
+        if (generate(&r, a, &out)) check_output(out.buffer, r.stream);
         answer_destroy(a);
     }
-    evbuffer_free(output);
+    evbuffer_free(out.buffer);
     request_free(&r);
     return !found;
 }
