@@ -286,11 +286,11 @@ static char *format_head(const completion_request *r) {
 static void start_choice(answer_writer *a, int index) {
     const completion_request *r = a->request;
     wh_request_desc desc = request_describe(r, index / r->common.choices);
-    int most = desc.max_tokens + (desc.prompt_logprobs ? desc.prompt.count : 0);
-    a->choices[index].logprobs =
-        (choice_logprobs){r->served->tokenizer, r->chat, desc.top_logprobs, most};
+    int scored = desc.prompt_logprobs ? desc.prompt.count : 0;
+    a->choices[index].logprobs = (choice_logprobs){r->served->tokenizer, r->chat, desc.top_logprobs,
+                                                   scored + desc.max_tokens, scored};
     wh_event first = {.token = {desc.prompt.tokens[0]}, .top_count = -1};
-    if (desc.prompt_logprobs) take_prompt_token(a, index, &first, 0);
+    if (scored) take_prompt_token(a, index, &first, 0);
 }
 
 wh_status answer_create(const completion_request *r, answer_writer **created) {

@@ -236,5 +236,5 @@ void dispatcher_close(job_dispatcher *d) {
         free_exchange(e);
     }
     if (d->mailbox_event) event_free(d->mailbox_event);
-    if (d->mailbox.eventfd) close(d->mailbox.eventfd);
+    if (d->mailbox.eventfd) close(d->mailbox.eventfd); /* 0 until it is made */
 }

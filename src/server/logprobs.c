@@ -118,7 +118,7 @@ static logprob_row *row_at(const choice_logprobs *l, int index) {
 
 bool logprobs_add(choice_logprobs *l, const wh_event *event, size_t offset) {
     if (l->count == l->room) {
-        int room = (int)wh_min(l->room + l->room / 2 + 1, l->most_tokens);
+        int room = (int)wh_min(wh_max(l->room + l->room / 2, l->prompt_tokens) + 1, l->most_tokens);
         char *rows = room > l->room ? reallocarray(l->rows, room, row_bytes(l)) : NULL;
         if (!rows) return false;
         l->rows = rows;

@@ -6,11 +6,12 @@
 #include "server/output.h"
 #include "writehead/engine.h"
 
-/* Set the first four fields, and leave the rest zero. */
+/* Set the first five fields, and leave the rest zero. */
 typedef struct choice_logprobs {
     const wh_tokenizer *tokenizer;
     bool chat;
     int most_top, most_tokens; /* alternatives for a token, and tokens in all */
+    int prompt_tokens; /* given room at once, so that their memory is counted before they come */
 
     char *rows; /* [room], one for each token */
     int count, room;

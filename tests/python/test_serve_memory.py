@@ -14,6 +14,7 @@ import pytest
 from serving import (
     COMPLETIONS,
     EMPTY_OBJECTS,
+    ENDLESS,
     HUGE_BODY,
     HUGE_REPLY,
     Server,
@@ -67,11 +68,18 @@ def test_unread_replies_keep_to_the_limit_and_memory_goes_back(start, stream):
         server.wait_for(request_memory_bytes=0, request_memory_limit_bytes=DEFAULT_MIB << 20)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_answer_that_outgrows_the_limit_ends_with_an_error(start, stream):
+def test_a_prompt_whose_scores_cannot_fit_is_refused_before_it_is_computed(start):
     with start("--request-memory=8MiB") as server:
-        status, _, body = server.fetch(COMPLETIONS, HUGE_REPLY | {"stream": stream})
-        error = (json.loads(body) if status == 503 else parse_events(body)[-1])["error"]
+        assert outcome(server.fetch(COMPLETIONS, HUGE_REPLY | {"stream": True})) == "memory"
+        assert server.wait_idle()["computed_tokens_total"] == 0
+
+
+@pytest.mark.parametrize("fields", [{"logprobs": 10}, {"stream": True, "presence_penalty": 1}])
+def test_an_answer_that_outgrows_the_limit_ends_with_an_error(start, fields):
+    with start("--request-memory=512KiB") as server:
+        status, _, body = server.fetch(COMPLETIONS, ENDLESS | {"max_tokens": 2000} | fields)
+        assert status == (200 if "stream" in fields else 503)
+        error = (parse_events(body)[-1] if status == 200 else json.loads(body))["error"]
         assert error["code"] == "out_of_memory" and "--request-memory" in error["message"]
         server.wait_idle()
 
