@@ -118,134 +118,134 @@ static wh_status check_options(const plan_options *o) {
 
 /* ---- The model: a config file, a pipe, a folder, a name on the hub or plain numbers ---- */
 
-static wh_status read_piped_config(const char *path, wh_config *config) {
+static wh_status read_piped_config(const char *path, wh_config *file) {
     char *text = NULL;
-    config->path = strcmp(path, "-") == 0 ? "standard input" : path;
+    file->path = strcmp(path, "-") == 0 ? "standard input" : path;
     wh_status status = text_file_read(path, &text);
-    if (status == WH_OK && !*text) status = WH_FAIL(WH_CORRUPT, "%s is empty", config->path);
-    if (status == WH_OK) status = wh_json_read_text(config->path, text, &config->object);
+    if (status == WH_OK && !*text) status = WH_FAIL(WH_CORRUPT, "%s is empty", file->path);
+    if (status == WH_OK) status = wh_json_read_text(file->path, text, &file->object);
     free(text);
     return status;
 }
 
-static wh_status read_config(const char *model, wh_checkpoint **checkpoint, wh_config *config) {
+static wh_status read_config(const char *model, wh_checkpoint **checkpoint, wh_config *file) {
     struct stat info;
     bool exists = stat(model, &info) == 0;
     if (strcmp(model, "-") == 0 || (exists && S_ISFIFO(info.st_mode)))
-        return read_piped_config(model, config);
+        return read_piped_config(model, file);
     const char *ending = strstr(model, "://") ? NULL : strrchr(model, '.');
     if (exists ? !S_ISDIR(info.st_mode) : ending && strcmp(ending, ".json") == 0) {
-        config->path = model;
-        return wh_json_read_file(model, &config->object);
+        file->path = model;
+        return wh_json_read_file(model, &file->object);
     }
     WH_TRY(wh_checkpoint_open(model, NULL, NULL, checkpoint));
-    return wh_config_read(*checkpoint, "config.json", config);
+    return wh_config_read(*checkpoint, "config.json", file);
 }
 
-static wh_status or_assume(wh_outline *outline, const char *option, bool given, int fallback,
+static wh_status or_assume(wh_model_config *config, const char *option, bool given, int fallback,
                            int *value) {
     if (given) return WH_OK;
     *value = fallback;
-    return wh_outline_assume(outline, option, json_integer(fallback));
+    return wh_record_default(config, option, json_integer(fallback));
 }
 
-static wh_status outline_numbers(plan_numbers m, wh_outline *outline) {
-    *outline = (wh_outline){
+static wh_status describe_numbers(plan_numbers m, wh_model_config *config) {
+    *config = (wh_model_config){
         .model_type = "", .layer_count = m.layers, .assumed = json_object(), .notes = json_array()};
-    outline->layers = wh_calloc(m.layers, sizeof *outline->layers, "a model's layers");
-    if (!outline->layers) return WH_NO_MEMORY;
-    wh_layer_outline layer = {.heads = m.heads,
-                              .kv_heads = m.kv_heads,
-                              .head_dim = m.head_dim,
-                              .value_dim = m.value_dim ? m.value_dim : m.head_dim,
-                              .window = m.window};
+    config->layers = wh_calloc(m.layers, sizeof *config->layers, "a model's layers");
+    if (!config->layers) return WH_NO_MEMORY;
+    wh_layer_config layer = {.heads = m.heads,
+                             .kv_heads = m.kv_heads,
+                             .head_dim = m.head_dim,
+                             .value_dim = m.value_dim ? m.value_dim : m.head_dim,
+                             .window = m.window};
     if (m.latent_rank) {
-        WH_TRY(or_assume(outline, "--rope-dim", m.rope_dim >= 0, WH_USUAL_ROPE_DIM, &m.rope_dim));
+        WH_TRY(or_assume(config, "--rope-dim", m.rope_dim >= 0, WH_USUAL_ROPE_DIM, &m.rope_dim));
         WH_TRY(wh_check_range("--latent-rank plus --rope-dim", m.latent_rank + m.rope_dim, 1,
                               WH_MAX_DIM));
-        outline->latent = (wh_latent_outline){0, m.latent_rank, m.head_dim - m.rope_dim, m.rope_dim,
-                                              layer.value_dim};
+        config->latent = (wh_latent_widths){0, m.latent_rank, m.head_dim - m.rope_dim, m.rope_dim,
+                                            layer.value_dim};
         layer.latent = true;
         layer.kv_heads = 1;
         layer.head_dim = m.latent_rank + m.rope_dim;
         layer.value_dim = m.latent_rank;
     }
-    WH_TRY(or_assume(outline, "--kv-heads", layer.kv_heads, m.heads, &layer.kv_heads));
-    for (int i = 0; i < m.layers; i++) outline->layers[i] = layer;
+    WH_TRY(or_assume(config, "--kv-heads", layer.kv_heads, m.heads, &layer.kv_heads));
+    for (int i = 0; i < m.layers; i++) config->layers[i] = layer;
     return WH_OK;
 }
 
 /* ---- Defaults ---- */
 
 /* The option's type, or else the config's, or else bf16. */
-static wh_status choose_type(wh_outline *outline, const char *option, wh_type given,
+static wh_status choose_type(wh_model_config *config, const char *option, wh_type given,
                              wh_type declared, wh_type *type) {
     *type = given ? given : declared ? declared : WH_BF16;
     if (given || declared) return WH_OK;
-    return wh_outline_assume(outline, option, json_string(wh_type_name(*type)));
+    return wh_record_default(config, option, json_string(wh_type_name(*type)));
 }
 
 /* Models are served with 16-bit caches whatever they were saved in, so that is what is planned.
  * Running one never lowers precision unasked, and a note says where the two differ. */
-static wh_status choose_cache_type(const plan_options *o, wh_outline *outline, wh_type *type) {
-    wh_type half = outline->type == WH_F32 ? WH_TYPE_DEFAULT : outline->type;
-    WH_TRY(choose_type(outline, "--kv", o->run.kv.keys, half, type));
+static wh_status choose_cache_type(const plan_options *o, wh_model_config *config, wh_type *type) {
+    wh_type half = config->dtype == WH_F32 ? WH_TYPE_DEFAULT : config->dtype;
+    WH_TRY(choose_type(config, "--kv", o->run.kv.keys, half, type));
     if (o->run.kv.keys || half || !o->model) return WH_OK;
-    return wh_outline_note(outline,
-                           "%s writehead's other commands default to an f32 cache for %s, twice "
-                           "this size, unless given --kv bf16.",
-                           outline->type ? "The checkpoint is f32." : "The config names no dtype.",
-                           outline->type ? "it" : "an f32 checkpoint");
+    return wh_record_note(config,
+                          "%s writehead's other commands default to an f32 cache for %s, twice "
+                          "this size, unless given --kv bf16.",
+                          config->dtype ? "The checkpoint is f32." : "The config names no dtype.",
+                          config->dtype ? "it" : "an f32 checkpoint");
 }
 
 /* The other commands keep keys with a large bias in f32, which only the weights can tell. */
-static wh_status heed_key_bias(wh_checkpoint *checkpoint, const wh_config *config, wh_estimate *e) {
-    wh_key_bias bias = wh_find_key_bias(checkpoint, config);
+static wh_status heed_key_bias(wh_checkpoint *checkpoint, const wh_config *file, wh_estimate *e) {
+    wh_key_bias bias = wh_find_key_bias(checkpoint, file);
     if (bias == WH_KEY_BIAS_UNKNOWN && wh_checkpoint_hub(checkpoint))
-        return wh_outline_note(&e->outline,
-                               "The weights have not been downloaded. If the keys' bias is large, "
-                               "as in Qwen2, the other commands default to f32 keys.");
+        return wh_record_note(&e->config,
+                              "The weights have not been downloaded. If the keys' bias is large, "
+                              "as in Qwen2, the other commands default to f32 keys.");
     if (bias != WH_KEY_BIAS_LARGE) return WH_OK;
     e->workload.type = WH_F32;
-    if (e->outline.latent.kv_rank) e->workload.value_type = WH_F32;
-    return wh_outline_note(&e->outline, "The keys have a large bias, so they default to f32.");
+    if (e->config.latent.kv_rank) e->workload.value_type = WH_F32;
+    return wh_record_note(&e->config, "The keys have a large bias, so they default to f32.");
 }
 
 static wh_status choose_workload(const plan_options *o, wh_estimate *e) {
-    wh_outline *outline = &e->outline;
+    wh_model_config *config = &e->config;
     wh_workload *w = &e->workload;
     *w = (wh_workload){o->tokens, o->batch, o->run.prefill_chunk};
     if (!w->tokens) {
-        w->tokens = outline->context ? outline->context : DEFAULT_TOKENS;
-        WH_TRY(wh_outline_assume(outline, "--tokens", json_integer(w->tokens)));
+        w->tokens = config->context ? config->context : DEFAULT_TOKENS;
+        WH_TRY(wh_record_default(config, "--tokens", json_integer(w->tokens)));
     }
-    WH_TRY(choose_cache_type(o, outline, &w->type));
+    WH_TRY(choose_cache_type(o, config, &w->type));
     w->value_type = o->run.kv.values ? o->run.kv.values : w->type;
-    if (outline->latent.kv_rank && w->value_type != w->type)
+    if (config->latent.kv_rank && w->value_type != w->type)
         return WH_FAIL(WH_INVALID, "MLA stores keys and values as one latent; give --kv one type");
-    if (!outline->context || w->tokens <= outline->context) return WH_OK;
-    return wh_outline_note(outline, "--tokens is past the model's context of %s.",
-                           plan_format_number(outline->context).text);
+    if (!config->context || w->tokens <= config->context) return WH_OK;
+    return wh_record_note(config, "--tokens is past the model's context of %s.",
+                          plan_format_number(config->context).text);
 }
 
 /* A cache can be planned without the weights, so a config that does not tell them is no error. */
-static wh_status count_parameters(const plan_options *o, const wh_config *config, wh_estimate *e) {
-    wh_outline *outline = &e->outline;
-    outline->text.path = "config.json"; /* for the note below, which must be short and UTF-8 */
-    wh_status status = wh_parameters_count(config, outline, &e->parameters);
+static wh_status count_parameters(const plan_options *o, wh_model_config *config) {
+    const wh_config *file = &config->file;
+    config->text.path = "config.json"; /* for the note below, which must be short and UTF-8 */
+    wh_status status = wh_model_config_read_matrices(config, false);
     if (status != WH_OK && status != WH_UNSUPPORTED && status != WH_CORRUPT) return status;
     if (o->weight_bytes) return WH_OK;
     if (status != WH_OK)
-        return wh_outline_note(outline,
-                               "Not counted: the weights, as %s. --weight-bytes gives their size.",
-                               wh_last_error());
-    if (outline->text.object != config->object || wh_config_get(config, "vision_config"))
-        WH_TRY(wh_outline_note(outline, "Not counted: any weights outside the language model."));
-    if (!wh_config_get(config,
-                       wh_config_spelling(config, WH_KEYS("quantization_config", "quantization"))))
+        return wh_record_note(config,
+                              "Not counted: the weights, as %s. --weight-bytes gives their size.",
+                              wh_last_error());
+    if (config->text.object != file->object || wh_config_get(file, "vision_config"))
+        WH_TRY(wh_record_note(config, "Not counted: any weights outside the language model."));
+    if (!wh_config_get(file,
+                       wh_config_spelling(file, WH_KEYS("quantization_config", "quantization"))))
         return WH_OK;
-    return wh_outline_note(outline, "The checkpoint has a quantisation of its own. To plan for "
-                                    "that, give its size with --weight-bytes.");
+    return wh_record_note(config, "The checkpoint has a quantisation of its own. To plan for "
+                                  "that, give its size with --weight-bytes.");
 }
 
 static wh_status choose_rates(const plan_options *o, wh_estimate *e) {
@@ -265,17 +265,17 @@ static wh_status choose_rates(const plan_options *o, wh_estimate *e) {
 
 /* ---- The command ---- */
 
-/* config has no object for plain numbers. checkpoint is NULL for those, and for a lone config. */
-static wh_status run(const plan_options *o, wh_checkpoint *checkpoint, const wh_config *config,
+/* file has no object for plain numbers. checkpoint is NULL for those, and for a lone config. */
+static wh_status run(const plan_options *o, wh_checkpoint *checkpoint, const wh_config *file,
                      wh_estimate *e) {
-    wh_outline *outline = &e->outline;
-    WH_TRY(o->model ? wh_outline_read(config, outline) : outline_numbers(o->plain, outline));
-    if (o->model) outline->context = wh_rope_context(&outline->text, outline->context);
+    wh_model_config *config = &e->config;
+    WH_TRY(o->model ? wh_model_config_read(file, config) : describe_numbers(o->plain, config));
+    if (o->model) wh_extend_context(config);
     WH_TRY(choose_workload(o, e));
-    if (checkpoint && !o->run.kv.keys) WH_TRY(heed_key_bias(checkpoint, config, e));
-    if (o->model) WH_TRY(count_parameters(o, config, e));
-    if (e->parameters.total > 0 || o->weight_bytes)
-        WH_TRY(choose_type(outline, "--weights", o->run.weights, outline->type, &e->weight_type));
+    if (checkpoint && !o->run.kv.keys) WH_TRY(heed_key_bias(checkpoint, file, e));
+    if (o->model) WH_TRY(count_parameters(o, config));
+    if (e->config.parameters.total > 0 || o->weight_bytes)
+        WH_TRY(choose_type(config, "--weights", o->run.weights, config->dtype, &e->weight_type));
     WH_TRY(choose_rates(o, e));
     WH_TRY(wh_estimate_complete(e));
 
@@ -294,12 +294,12 @@ int cli_plan(int argc, const char **argv) {
     if (check_options(&o) != WH_OK) return cli_usage_error(argv[0], "%s", wh_last_error());
 
     wh_checkpoint *checkpoint = NULL;
-    wh_config config = {0};
+    wh_config file = {0};
     wh_estimate e = {.memory = o.memory, .weight_bytes = o.weight_bytes};
-    wh_status status = o.model ? read_config(o.model, &checkpoint, &config) : WH_OK;
-    code = cli_finish(status == WH_OK ? run(&o, checkpoint, &config, &e) : status);
+    wh_status status = o.model ? read_config(o.model, &checkpoint, &file) : WH_OK;
+    code = cli_finish(status == WH_OK ? run(&o, checkpoint, &file, &e) : status);
     wh_estimate_free(&e);
-    wh_config_close(&config);
+    wh_config_close(&file);
     wh_checkpoint_destroy(checkpoint);
     return code;
 }

@@ -27,6 +27,6 @@ void plan_write_text(FILE *stream, const char *text, bool as_xml);
 cli_label plan_format_number(int64_t number);
 
 /* Such as "GQA, 8 KV heads". */
-cli_label plan_format_kind(const wh_layer_outline *layer);
+cli_label plan_format_kind(const wh_layer_config *layer);
 
 #endif

@@ -16,7 +16,7 @@ typedef struct axis {
 
 typedef struct curve {
     wh_variant kind;
-    const wh_layer_outline *layer;
+    const wh_layer_config *layer;
     double bytes[POINTS];
     double label_y;
 } curve;
@@ -39,16 +39,16 @@ static double y_of(const chart *c, double bytes) { return place(c->y, bytes, BOT
 /* ---- The data ---- */
 
 static wh_status add_curve(chart *c, wh_variant kind) {
-    const wh_outline *outline = &c->e->alternatives[kind].outline;
+    const wh_model_config *config = &c->e->alternatives[kind].config;
     curve *added = &c->curves[c->curve_count++];
-    *added = (curve){kind, wh_typical_layer(outline)};
+    *added = (curve){kind, wh_typical_layer(config)};
     wh_workload one = c->e->workload;
     one.batch = 1;
     if (kind == WH_MLA) one.value_type = one.type;
     for (int i = 0; i < POINTS; i++) {
         wh_footprint footprint;
         one.tokens = c->tokens[i];
-        WH_TRY(wh_footprint_of(outline, &one, &footprint));
+        WH_TRY(wh_footprint_of(config, &one, &footprint));
         added->bytes[i] = (double)footprint.total_bytes * c->e->workload.batch;
     }
     return WH_OK;
@@ -71,12 +71,12 @@ static void place_labels(chart *c) {
 static wh_status lay_out(chart *c) {
     enum { FIRST = 7, LEAST_LAST = 12 };
     const wh_estimate *e = c->e;
-    double tokens = log2(e->workload.tokens), context = log2(fmax(e->outline.context, 1));
+    double tokens = log2(e->workload.tokens), context = log2(fmax(e->config.context, 1));
     c->x = (axis){(int)fmin(FIRST, tokens), (int)ceil(fmax(LEAST_LAST, fmax(tokens, context)))};
     for (int i = 0; i < POINTS; i++)
         c->tokens[i] = (int)lround(exp2(c->x.low + (c->x.high - c->x.low) * i / (POINTS - 1.0)));
     for (wh_variant kind = 0; kind < WH_VARIANTS; kind++)
-        if (e->alternatives[kind].outline.layer_count) WH_TRY(add_curve(c, kind));
+        if (e->alternatives[kind].config.layer_count) WH_TRY(add_curve(c, kind));
 
     double least = e->memory ? (double)e->memory : INFINITY, most = (double)e->memory;
     for (int i = 0; i < c->curve_count; i++) {
@@ -191,7 +191,7 @@ wh_status plan_save_chart(const wh_estimate *e, const char *name, const char *pa
             WIDTH, HEIGHT, WIDTH, HEIGHT);
     draw_title(svg, e, name);
     draw_axes(svg, &c);
-    wh_variant own = wh_variant_of(wh_typical_layer(&e->outline));
+    wh_variant own = wh_variant_of(wh_typical_layer(&e->config));
     for (int i = 0; i < c.curve_count; i++)
         draw_curve(svg, &c, &c.curves[i], c.curves[i].kind == own);
     draw_marks(svg, &c);

@@ -15,13 +15,13 @@ static json_t *tokens_json(bool known, wh_capacity fit) {
 
 static json_t *groups_json(const wh_estimate *e) {
     static const char *const caches[] = {
-        [WH_LAYER_CACHED] = "own", [WH_LAYER_BORROWED] = "borrowed", [WH_LAYER_UNCACHED] = "none"};
+        [WH_OWN_CACHE] = "own", [WH_BORROWED_CACHE] = "borrowed", [WH_NO_CACHE] = "none"};
     json_t *groups = json_array();
     for (int i = 0; i < e->group_count; i++) {
-        const wh_layer_outline *l = e->groups[i].layer;
+        const wh_layer_config *l = e->groups[i].layer;
         groups = cli_json_append(
             groups, json_pack("{si ss si si si si si sb sb}", "layers", e->groups[i].count, "cache",
-                              caches[l->kind], "heads", l->heads, "kv_heads", l->kv_heads,
+                              caches[l->cache], "heads", l->heads, "kv_heads", l->kv_heads,
                               "head_dim", l->head_dim, "value_dim", l->value_dim, "window",
                               l->window, "chunked", l->chunked, "recurrent", l->recurrent));
     }
@@ -29,17 +29,16 @@ static json_t *groups_json(const wh_estimate *e) {
 }
 
 static json_t *model_json(const wh_estimate *e) {
-    const wh_outline *outline = &e->outline;
-    const wh_layer_outline *typical = wh_typical_layer(outline);
+    const wh_model_config *config = &e->config;
+    const wh_layer_config *typical = wh_typical_layer(config);
     int cached = 0;
-    for (int i = 0; i < outline->layer_count; i++)
-        cached += outline->layers[i].kind == WH_LAYER_CACHED;
+    for (int i = 0; i < config->layer_count; i++) cached += config->layers[i].cache == WH_OWN_CACHE;
     return json_pack(
         "{ss ss? si si si si si si so so}", "kind", wh_variant_name(wh_variant_of(typical)),
-        "model_type", *outline->model_type ? outline->model_type : NULL, "layers",
-        outline->layer_count, "cached_layers", cached, "heads", typical->heads, "kv_heads",
+        "model_type", *config->model_type ? config->model_type : NULL, "layers",
+        config->layer_count, "cached_layers", cached, "heads", typical->heads, "kv_heads",
         typical->kv_heads, "head_dim", typical->head_dim, "value_dim", typical->value_dim,
-        "context", integer_if(outline->context, outline->context), "layer_groups", groups_json(e));
+        "context", integer_if(config->context, config->context), "layer_groups", groups_json(e));
 }
 
 static json_t *cache_json(const wh_estimate *e) {
@@ -53,7 +52,7 @@ static json_t *cache_json(const wh_estimate *e) {
 }
 
 static json_t *memory_json(const wh_estimate *e) {
-    const wh_parameters *p = &e->parameters;
+    const wh_parameters *p = &e->config.parameters;
     bool given = e->memory, weighed = e->weight_bytes, counted = p->total > 0;
     return json_pack(
         "{so so ss? so so so so so so}", "parameters", integer_if(counted, (int64_t)p->total),
@@ -70,12 +69,12 @@ static json_t *alternatives_json(const wh_estimate *e) {
     json_t *rows = json_array();
     for (wh_variant kind = 0; kind < WH_VARIANTS; kind++) {
         const wh_alternative *v = &e->alternatives[kind];
-        for (int type = 0; v->outline.layer_count && type < WH_TYPES; type++)
+        for (int type = 0; v->config.layer_count && type < WH_TYPES; type++)
             if (wh_serves(type, WH_FOR_PAGES))
                 rows = cli_json_append(
                     rows,
                     json_pack("{ss si ss sI sI so}", "kind", wh_variant_name(kind), "kv_heads",
-                              wh_typical_layer(&v->outline)->kv_heads, "kv", wh_type_name(type),
+                              wh_typical_layer(&v->config)->kv_heads, "kv", wh_type_name(type),
                               "bytes_per_token", (json_int_t)v->footprints[type].token_bytes,
                               "total_bytes", (json_int_t)v->footprints[type].total_bytes,
                               "max_tokens", tokens_json(e->memory, v->fits[type])));
@@ -99,7 +98,7 @@ json_t *plan_json(const wh_estimate *e) {
                   seconds > 0 ? json_real(e->workload.batch / seconds) : json_null(), "step",
                   "weights", part_json(&e->parts[WH_STEP_WEIGHTS]), "attention",
                   part_json(&e->parts[WH_STEP_ATTENTION]), "alternatives", alternatives_json(e),
-                  "assumed", e->outline.assumed, "notes", e->outline.notes);
+                  "assumed", e->config.assumed, "notes", e->config.notes);
     return cli_json_merge(
         cli_json_merge(cli_json_merge(model_json(e), cache_json(e)), memory_json(e)), rest);
 }

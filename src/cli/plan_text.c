@@ -40,7 +40,7 @@ static cli_label format_decimal(double amount, const char *unit) {
     return number;
 }
 
-cli_label plan_format_kind(const wh_layer_outline *layer) {
+cli_label plan_format_kind(const wh_layer_config *layer) {
     cli_label label;
     if (layer->latent)
         snprintf(label.text, sizeof label.text, "MLA, a latent of %d", layer->head_dim);
@@ -54,12 +54,12 @@ cli_label plan_format_kind(const wh_layer_outline *layer) {
 /* ---- The model and its cache ---- */
 
 static void print_group(const wh_alike_layers *group) {
-    const wh_layer_outline *l = group->layer;
+    const wh_layer_config *l = group->layer;
     printf("  %3d layer%-2s", group->count, group->count == 1 ? ":" : "s:");
-    if (l->kind == WH_LAYER_UNCACHED) {
-        printf(" %s, no cache\n", l->recurrent ? "recurrent"
-                                  : l->cross   ? "cross-attention"
-                                               : "without attention");
+    if (l->cache == WH_NO_CACHE) {
+        printf(" %s, no cache\n", l->recurrent                ? "recurrent"
+                                  : l->type == WH_LAYER_CROSS ? "cross-attention"
+                                                              : "without attention");
         return;
     }
     printf(" %d query head%s, ", l->heads, cli_plural(l->heads));
@@ -69,20 +69,20 @@ static void print_group(const wh_alike_layers *group) {
     if (l->window)
         printf(", %s of %s", l->chunked ? "chunks" : "a window",
                plan_format_number(l->window).text);
-    printf("%s\n", l->kind == WH_LAYER_BORROWED ? ", on an earlier layer's cache" : "");
+    printf("%s\n", l->cache == WH_BORROWED_CACHE ? ", on an earlier layer's cache" : "");
 }
 
 static void print_model(const wh_estimate *e, const char *name) {
-    const wh_outline *outline = &e->outline;
+    const wh_model_config *config = &e->config;
     if (name) {
         plan_write_text(stdout, name, false);
         fputs(": ", stdout);
     }
-    fputs(wh_variant_name(wh_variant_of(wh_typical_layer(outline))), stdout);
-    if (*outline->model_type) fputs(", ", stdout);
-    plan_write_text(stdout, outline->model_type, false);
-    if (outline->context)
-        printf(", a context of %s tokens", plan_format_number(outline->context).text);
+    fputs(wh_variant_name(wh_variant_of(wh_typical_layer(config))), stdout);
+    if (*config->model_type) fputs(", ", stdout);
+    plan_write_text(stdout, config->model_type, false);
+    if (config->context)
+        printf(", a context of %s tokens", plan_format_number(config->context).text);
     putchar('\n');
     for (int i = 0; i < e->group_count; i++) print_group(&e->groups[i]);
 }
@@ -109,15 +109,15 @@ static void print_cache(const wh_estimate *e) {
 static bool has_column(wh_type type) { return wh_serves(type, WH_FOR_PAGES) && type != WH_F16; }
 
 static void print_alternatives(const wh_estimate *e) {
-    wh_variant own = wh_variant_of(wh_typical_layer(&e->outline));
+    wh_variant own = wh_variant_of(wh_typical_layer(&e->config));
     printf("\n%-25s", "The total as");
     for (int type = 0; type < WH_TYPES; type++)
         if (has_column(type)) printf(" %11s", type == WH_BF16 ? "f16, bf16" : wh_type_name(type));
     putchar('\n');
     for (wh_variant kind = 0; kind < WH_VARIANTS; kind++) {
         const wh_alternative *other = &e->alternatives[kind];
-        if (!other->outline.layer_count) continue;
-        const wh_layer_outline *layer = wh_typical_layer(&other->outline);
+        if (!other->config.layer_count) continue;
+        const wh_layer_config *layer = wh_typical_layer(&other->config);
         printf("%c %-23s", kind == own ? '*' : ' ', plan_format_kind(layer).text);
         for (int type = 0; type < WH_TYPES; type++)
             if (has_column(type))
@@ -135,7 +135,7 @@ static void print_parameters(double count, const char *words) {
 }
 
 static void print_weights(const wh_estimate *e, bool size_given) {
-    const wh_parameters *p = &e->parameters;
+    const wh_parameters *p = &e->config.parameters;
     printf("\nWeights");
     if (!size_given) printf(" in %s", wh_type_name(e->weight_type));
     if (p->total > 0) print_parameters(p->total, "parameters");
@@ -208,15 +208,15 @@ static void print_assumed(const char *key, const json_t *value) {
     putchar('\n');
 }
 
-static void print_remarks(const wh_outline *outline) {
+static void print_remarks(const wh_model_config *config) {
     const char *key;
     json_t *value;
-    if (json_object_size(outline->assumed)) printf("\nAssumed\n");
-    json_object_foreach(outline->assumed, key, value) print_assumed(key, value);
-    if (json_array_size(outline->notes)) printf("\nNotes\n");
-    for (size_t i = 0; i < json_array_size(outline->notes); i++) {
+    if (json_object_size(config->assumed)) printf("\nAssumed\n");
+    json_object_foreach(config->assumed, key, value) print_assumed(key, value);
+    if (json_array_size(config->notes)) printf("\nNotes\n");
+    for (size_t i = 0; i < json_array_size(config->notes); i++) {
         fputs("  ", stdout);
-        plan_write_text(stdout, json_string_value(json_array_get(outline->notes, i)), false);
+        plan_write_text(stdout, json_string_value(json_array_get(config->notes, i)), false);
         putchar('\n');
     }
 }
@@ -228,5 +228,5 @@ void plan_print(const wh_estimate *e, const char *name, bool weight_bytes_given)
     if (e->weight_bytes) print_weights(e, weight_bytes_given);
     if (e->memory) print_memory(e);
     print_speed(e);
-    print_remarks(&e->outline);
+    print_remarks(&e->config);
 }

@@ -48,6 +48,7 @@ wh_status runner_open_model(runner *r, const runner_options *options) {
     wh_model_desc desc = {options->model, progress_download, &r->progress, options->identify,
                           progress_load};
     WH_TRY(wh_model_open(&desc, &r->model));
+    r->model->int8_advice = "--weights int8";
     r->info = wh_model_get_info(r->model);
     if (options->context > r->info->context)
         return WH_FAIL(WH_INVALID, "--context is %d, but the model's context is %d",

@@ -6,7 +6,6 @@
 #include "convert/fit.h"
 #include "convert/steps.h"
 #include "model/model.h"
-#include "model/stages.h"
 #include "nn/layer.h"
 #include "nn/rowwise.h"
 
@@ -85,7 +84,7 @@ void wh_calibration_close(wh_calibration *c) {
 
 /* ---- Running a layer ---- */
 
-static const wh_block *block_of(const wh_calibration *c) {
+static const wh_block_weights *block_of(const wh_calibration *c) {
     return &c->model->weights->blocks[c->layer];
 }
 
@@ -184,7 +183,7 @@ static wh_status gather(wh_calibration *c, wh_workspace *w, const wh_projections
     *s = (wh_layer_statistics){0};
     WH_TRY(gather_moments(c, w, s));
     WH_TRY(gather_importances(c, w, p, s));
-    wh_layer_desc desc = wh_describe_attention(&c->model->architecture, c->layer);
+    wh_layer_desc desc = wh_describe_attention(&c->model->config, c->layer);
     if (!desc.rope.style) return WH_OK;
     int context = c->model->info.context;
     int span = desc.window ? (int)wh_min(desc.window, context) : context;
@@ -222,7 +221,7 @@ static void add_to_regression(const wh_calibration *c, const wh_workspace *w, co
 
 /* A ridge regression for the change of W_O. Its penalty weighs as much as `width` tokens. */
 static wh_status solve_regression(const wh_calibration *c, const regression *r, wh_matrix o) {
-    int width = o.columns - 1, solved = width + c->model->architecture.traits.o_bias;
+    int width = o.columns - 1, solved = width + c->model->config.family.o_bias;
     wh_matrix weights = wh_columns_of(wh_rows_of(r->moment, 0, width), 0, width);
     wh_matrix_damp(weights, 0, width / (double)c->corpus->tokens);
     wh_matrix moment = wh_columns_of(wh_rows_of(r->moment, 0, solved), 0, solved);
@@ -235,7 +234,7 @@ static wh_status solve_regression(const wh_calibration *c, const regression *r, 
 
 static wh_status pack(const wh_calibration *c, wh_workspace *w, const wh_projections *p,
                       wh_layer **layer) {
-    return wh_projections_pack(w, &c->model->architecture, c->layer, c->model->info.weight_type, p,
+    return wh_projections_pack(w, &c->model->config, c->layer, c->model->info.weight_type, p,
                                layer);
 }
 

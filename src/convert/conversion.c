@@ -40,25 +40,25 @@ static wh_status check_family(const wh_model *model) {
 }
 
 /* NULL if the model can have that many KV heads. */
-static const char *objection_to(const wh_architecture *a, int kv_heads) {
-    if (a->heads % kv_heads != 0) return "that does not divide the heads";
-    if (kv_heads > a->kv_heads) return "that is more than it has";
-    if (a->family->attention->qkv && kv_heads != 1 && kv_heads != a->kv_heads)
+static const char *objection_to(const wh_model_config *config, int kv_heads) {
+    if (config->layers[0].heads % kv_heads != 0) return "that does not divide the heads";
+    if (kv_heads > config->layers[0].kv_heads) return "that is more than it has";
+    if (config->family.attention->qkv && kv_heads != 1 && kv_heads != config->layers[0].kv_heads)
         return "its family has only MHA and MQA";
     return NULL;
 }
 
-static wh_status check_kv_heads(const wh_architecture *a, int kv_heads) {
+static wh_status check_kv_heads(const wh_model_config *config, int kv_heads) {
     WH_TRY(wh_check_range("the count of KV heads", kv_heads, 1, WH_MAX_HEADS));
-    const char *objection = objection_to(a, kv_heads);
+    const char *objection = objection_to(config, kv_heads);
     if (!objection) return WH_OK;
     char list[320] = "1";
-    for (int count = 2; count <= a->heads; count++)
-        if (!objection_to(a, count))
+    for (int count = 2; count <= config->layers[0].heads; count++)
+        if (!objection_to(config, count))
             snprintf(list + strlen(list), sizeof list - strlen(list), ", %d", count);
     return WH_FAIL(WH_INVALID,
                    "a model with %d heads and %d KV heads cannot be given %d: %s; choose from %s",
-                   a->heads, a->kv_heads, kv_heads, objection, list);
+                   config->layers[0].heads, config->layers[0].kv_heads, kv_heads, objection, list);
 }
 
 static bool calibrates(const conversion *c) {
@@ -76,14 +76,15 @@ static wh_status open_conversion(conversion *c) {
     wh_conversion_desc *d = &c->desc;
     WH_TRY(wh_resolve_threads(d->threads, &d->threads));
     WH_TRY(wh_model_open(&d->model, &c->model));
-    const wh_architecture *a = &c->model->architecture;
+    const wh_model_config *config = &c->model->config;
     WH_TRY(check_family(c->model));
-    WH_TRY(check_kv_heads(a, d->kv_heads));
+    WH_TRY(check_kv_heads(config, d->kv_heads));
     if (!d->context)
-        d->context = a->traits.rope ? (int)wh_min(a->context, ROPE_WINDOW) : a->context;
-    WH_TRY(wh_check_range("the context", d->context, 2, a->context));
+        d->context =
+            config->family.rope ? (int)wh_min(config->context, ROPE_WINDOW) : config->context;
+    WH_TRY(wh_check_range("the context", d->context, 2, config->context));
     if (!d->tokens)
-        d->tokens = (int)wh_min((int64_t)TOKENS_PER_HIDDEN * a->hidden, MOST_DEFAULT_TOKENS);
+        d->tokens = (int)wh_min((int64_t)TOKENS_PER_HIDDEN * config->hidden, MOST_DEFAULT_TOKENS);
     if (!calibrates(c)) d->tokens = 0;
     WH_TRY(open_tokenizer(c));
     *c->report = (wh_conversion_report){c->model->info.heads, c->model->info.kv_heads, d->kv_heads};

@@ -1,7 +1,7 @@
 /* Reads, pools and packs one layer's attention weights. */
 #include "convert/projections.h"
 
-#include "model/weights.h"
+#include "model/model.h"
 #include "nn/layer.h"
 
 /* to[i * stride] = from[first + i] for i below count. */
@@ -48,14 +48,15 @@ static wh_status read_gain(wh_workspace *w, const wh_weight_reader *reader, cons
 }
 
 wh_status wh_projections_read(wh_workspace *w, const wh_weight_reader *reader,
-                              const wh_architecture *a, const wh_attention_tensors *from,
+                              const wh_model_config *c, const wh_attention_tensors *from,
                               wh_projections *p) {
-    int dim = a->head_dim, members = a->heads / a->kv_heads, stride = from->group_stride;
-    *p = (wh_projections){a->heads, a->heads, dim};
-    WH_TRY(wh_matrix_create(w, a->heads * dim, a->hidden + 1, &p->q));
-    WH_TRY(wh_matrix_create(w, a->heads * dim, a->hidden + 1, &p->k));
-    WH_TRY(wh_matrix_create(w, a->heads * dim, a->hidden + 1, &p->v));
-    for (int h = 0; h < a->heads; h++) {
+    int dim = c->layers[0].head_dim, members = c->layers[0].heads / c->layers[0].kv_heads,
+        stride = from->group_stride;
+    *p = (wh_projections){c->layers[0].heads, c->layers[0].heads, dim};
+    WH_TRY(wh_matrix_create(w, c->layers[0].heads * dim, c->hidden + 1, &p->q));
+    WH_TRY(wh_matrix_create(w, c->layers[0].heads * dim, c->hidden + 1, &p->k));
+    WH_TRY(wh_matrix_create(w, c->layers[0].heads * dim, c->hidden + 1, &p->v));
+    for (int h = 0; h < c->layers[0].heads; h++) {
         int64_t group = h / members, kv_first = group * (stride ? stride : dim);
         int64_t q_first = stride ? group * stride + h % members * dim : h * dim;
         WH_TRY(read_outputs(reader, &from->q, q_first, wh_head_of(p->q, h, dim)));
@@ -103,9 +104,9 @@ static wh_status narrow(wh_workspace *w, wh_matrix m, wh_weight *weight) {
     return WH_OK;
 }
 
-wh_status wh_projections_pack(wh_workspace *w, const wh_architecture *a, int index, wh_type type,
+wh_status wh_projections_pack(wh_workspace *w, const wh_model_config *c, int index, wh_type type,
                               const wh_projections *p, wh_layer **layer) {
-    wh_layer_desc desc = wh_describe_attention(a, index);
+    wh_layer_desc desc = wh_describe_attention(c, index);
     desc.kv_heads = p->kv_heads;
     desc.weight_type = type;
     WH_TRY(narrow(w, p->q, &desc.q));

@@ -18,14 +18,14 @@ wh_status wh_projection_read(wh_workspace *w, const wh_weight_reader *reader,
 
 /* Reads a layer as MHA: each query head gets its own copy of its key and value. */
 wh_status wh_projections_read(wh_workspace *w, const wh_weight_reader *reader,
-                              const wh_architecture *a, const wh_attention_tensors *from,
+                              const wh_model_config *c, const wh_attention_tensors *from,
                               wh_projections *p);
 
 /* Gives each run of neighbouring heads of such a layer the mean of their keys and values. */
 void wh_projections_pool(wh_projections *p, int kv_heads);
 
 /* A layer that runs them, with the settings of layer `index`. It lasts as long as the workspace. */
-wh_status wh_projections_pack(wh_workspace *w, const wh_architecture *a, int index, wh_type type,
+wh_status wh_projections_pack(wh_workspace *w, const wh_model_config *c, int index, wh_type type,
                               const wh_projections *p, wh_layer **layer);
 
 /* A dense f32 copy in the workspace. */

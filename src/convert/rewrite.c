@@ -20,7 +20,7 @@ typedef struct origin {
 } origin;
 
 struct wh_rewrite {
-    const wh_architecture *architecture;
+    const wh_model_config *config;
     int kv_heads;
     wh_tensors modules;
     int count;
@@ -43,17 +43,18 @@ typedef struct layout {
 
 /* The families that fuse Q, K and V are converted only to MQA, where those lie in that order. */
 static layout layout_of(const wh_rewrite *r, int layer) {
-    const wh_architecture *a = r->architecture;
+    const wh_model_config *c = r->config;
     const wh_attention_tensors *t = &r->modules.blocks[layer].attention;
     const wh_mlp_tensors *mlp = &r->modules.blocks[layer].shared;
-    int q_rows = a->heads * a->head_dim, kv_rows = r->kv_heads * a->head_dim;
+    int q_rows = c->layers[0].heads * c->layers[0].head_dim,
+        kv_rows = r->kv_heads * c->layers[0].head_dim;
     layout l = {
-        {{&t->q, 0, q_rows}, {&t->k, 0, kv_rows}, {&t->v, 0, kv_rows}, {&t->o, 0, a->hidden}}};
-    if (a->family->attention->qkv) {
+        {{&t->q, 0, q_rows}, {&t->k, 0, kv_rows}, {&t->v, 0, kv_rows}, {&t->o, 0, c->hidden}}};
+    if (c->family.attention->qkv) {
         l.places[K] = (place){&t->q, q_rows, kv_rows};
         l.places[V] = (place){&t->q, q_rows + kv_rows, kv_rows};
     }
-    if (a->family->transposed) {
+    if (c->family.transposed) {
         l.places[UP] = (place){&mlp->up, 0, mlp->up.part.outputs};
         l.places[DOWN] = (place){&mlp->down, 0, mlp->down.part.outputs};
     }
@@ -79,7 +80,7 @@ static wh_status add_tensor(wh_rewrite *r, const char *name, bool leaves_gpt2) {
     wh_status status = wh_safetensors_find(r->modules.store, name, &stored);
     if (status != WH_OK) return status == WH_UNSUPPORTED ? WH_OK : status;
 
-    const wh_model_names *names = r->architecture->family->model;
+    const wh_model_names *names = r->config->family.model;
     bool bare = leaves_gpt2 && !strstr(name, names->prefix) && !strstr(name, names->head);
     wh_new_tensor *tensor = &r->tensors[r->count];
     if (asprintf(&tensor->name, "%s%s", bare ? names->prefix : "", name) < 0)
@@ -101,17 +102,17 @@ static void reshape(wh_rewrite *r, const void *data, int rows, int columns) {
 }
 
 static wh_status list_tensors(wh_rewrite *r) {
-    const wh_architecture *a = r->architecture;
-    bool changes = r->kv_heads != a->kv_heads;
+    const wh_model_config *c = r->config;
+    bool changes = r->kv_heads != c->layers[0].kv_heads;
     json_t *names = wh_safetensors_names(r->modules.store), *value;
     r->tensors = wh_calloc(json_object_size(names), sizeof *r->tensors, "the table of tensors");
     r->origins = wh_calloc(json_object_size(names), sizeof *r->origins, "the table of tensors");
     if (!r->tensors || !r->origins) return WH_NO_MEMORY;
     const char *name;
     json_object_foreach(names, name, value) {
-        WH_TRY(add_tensor(r, name, changes && a->family->transposed));
+        WH_TRY(add_tensor(r, name, changes && c->family.transposed));
     }
-    for (int layer = 0; changes && layer < a->layers; layer++) {
+    for (int layer = 0; changes && layer < c->layer_count; layer++) {
         layout l = layout_of(r, layer);
         for (const place *p = l.places; p < l.places + PARTS && p->rows; p++) {
             const wh_weight *weight = &p->module->part.weight;
@@ -144,7 +145,7 @@ static wh_status copy_tensor(wh_rewrite *r, int index) {
 static wh_status start(wh_rewrite *r, wh_checkpoint *checkpoint, const char *folder) {
     char path[PATH_MAX];
     WH_TRY(wh_path_format(path, "%s/model.safetensors", folder));
-    WH_TRY(wh_tensors_open(r->architecture, checkpoint, NULL, &r->modules));
+    WH_TRY(wh_tensors_open(r->config, checkpoint, NULL, &r->modules));
     if (r->modules.enlarged)
         return WH_FAIL(
             WH_UNSUPPORTED,
@@ -162,7 +163,7 @@ wh_status wh_rewrite_create(const wh_model *model, int kv_heads, const char *fol
                             wh_rewrite **rewrite) {
     wh_rewrite *r = wh_calloc(1, sizeof *r, "a new checkpoint");
     if (!r) return WH_NO_MEMORY;
-    *r = (wh_rewrite){&model->architecture, kv_heads};
+    *r = (wh_rewrite){&model->config, kv_heads};
     wh_status status = start(r, model->checkpoint, folder);
     if (status == WH_OK) *rewrite = r;
     else wh_rewrite_destroy(r);
@@ -182,7 +183,7 @@ void wh_rewrite_destroy(wh_rewrite *rewrite) {
 wh_status wh_rewrite_read_layer(const wh_rewrite *r, wh_workspace *w, int layer,
                                 wh_projections *p) {
     const wh_tensors *t = &r->modules;
-    WH_TRY(wh_projections_read(w, &t->reader, r->architecture, &t->blocks[layer].attention, p));
+    WH_TRY(wh_projections_read(w, &t->reader, r->config, &t->blocks[layer].attention, p));
     return wh_tensors_check(t);
 }
 

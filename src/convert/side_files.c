@@ -60,7 +60,7 @@ static bool leaves_gpt2(const wh_model *model, int kv_heads) {
 
 static int set_kv_heads(const wh_model *model, int kv_heads, json_t *config) {
     static const char count[] = "num_key_value_heads";
-    bool fused = model->architecture.family->attention->qkv != NULL;
+    bool fused = model->config.family.attention->qkv != NULL;
     int failed = 0;
     if (leaves_gpt2(model, kv_heads)) {
         failed |=

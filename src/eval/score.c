@@ -10,7 +10,6 @@
 #include "engine/sampler.h"
 #include "kernels/kernels.h"
 #include "model/model.h"
-#include "model/stages.h"
 
 enum { MAX_LOGIT_BYTES = 64 << 20, TIMED_STEPS = 15 };
 enum { MODEL, REFERENCE, SIDES };

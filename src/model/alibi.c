@@ -1,7 +1,7 @@
 /* Falcon adds slope x the key's position to a score, before the scale. Its code holds both factors
  * and their product in bf16, which moves a score by whole units at long positions. So attention's
  * own ALiBi, which is exact, would give other logits. */
-#include "model/alibi.h"
+#include "model/model.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 /* Compares a model's size with the memory, and words the refusal. */
-#include "model/fit.h"
+#include "model/model.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -7,7 +7,6 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "nn/linear.h"
 
 /* For the program, the pieces of the file being packed, a pass and a small cache. */
 #define WORKING_BYTES ((size_t)128 << 20)
@@ -29,18 +28,19 @@ static size_text in_gib(size_t bytes) {
     return size;
 }
 
-wh_status wh_check_fit(const char *name, double weights, wh_type type, size_t available) {
+wh_status wh_check_fit(const wh_model *model, double weights, wh_type type) {
+    const char *name = wh_checkpoint_name(model->checkpoint), *int8 = model->int8_advice;
+    size_t available = wh_available_memory();
     size_t needed = needed_bytes(weights, type), least = needed_bytes(weights, WH_INT8);
     const char *overcommit = getenv("WRITEHEAD_OVERCOMMIT");
     if (needed <= available || (overcommit && strcmp(overcommit, "1") == 0)) return WH_OK;
     wh_set_error("%s needs %s of memory with %s weights, but only %s is available", name,
                  in_gib(needed).text, wh_type_name(type), in_gib(available).text);
     if (least <= available) {
-        wh_set_error("%s; with --weights int8 it needs %s", wh_last_error(), in_gib(least).text);
+        wh_set_error("%s; with %s it needs %s", wh_last_error(), int8, in_gib(least).text);
     } else {
         if (type != WH_INT8)
-            wh_set_error("%s, and even --weights int8 needs %s", wh_last_error(),
-                         in_gib(least).text);
+            wh_set_error("%s, and even %s needs %s", wh_last_error(), int8, in_gib(least).text);
         wh_set_error("%s; free some memory, or choose a smaller model", wh_last_error());
     }
     return WH_FAIL(WH_NO_MEMORY, "%s (WRITEHEAD_OVERCOMMIT=1 loads it anyway, as into swap)",

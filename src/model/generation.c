@@ -52,14 +52,14 @@ static wh_status flatten(const wh_config *config, const wh_config *text, wh_conf
 
 wh_status wh_generation_open(wh_model *model) {
     wh_config *settings = &model->generation.settings, text;
-    WH_TRY(wh_config_section(&model->config, "text_config", &text));
+    WH_TRY(wh_config_section(&model->config_file, "text_config", &text));
     WH_TRY(wh_config_read_optional(model->checkpoint, "generation_config.json", settings));
     model->info.start_id = -1;
     model->info.stop_ids = model->generation.stop_ids;
     WH_TRY(read_ids(model, settings));
-    WH_TRY(read_ids(model, &model->config));
+    WH_TRY(read_ids(model, &model->config_file));
     WH_TRY(read_ids(model, &text));
-    return settings->object ? WH_OK : flatten(&model->config, &text, settings);
+    return settings->object ? WH_OK : flatten(&model->config_file, &text, settings);
 }
 
 void wh_generation_close(wh_generation *generation) {

@@ -1,5 +1,5 @@
 /* Hashes a model's content. Names and dates would change with a copy, and may not with an edit. */
-#include "model/identity.h"
+#include "model/model.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -25,11 +25,11 @@ static double bias_length(const wh_tensors *tensors, const wh_module *keys, int6
     return sqrt(squares);
 }
 
-wh_type wh_default_key_type(const wh_architecture *a, const wh_tensors *tensors) {
+wh_type wh_default_key_type(const wh_model_config *c, const wh_tensors *tensors) {
     wh_type type = tensors->type;
-    for (int layer = 0; layer < a->layers && type != WH_F32; layer++) {
+    for (int layer = 0; layer < c->layer_count && type != WH_F32; layer++) {
         const wh_attention_tensors *t = &tensors->blocks[layer].attention;
-        const wh_kv_shape *shape = &a->cache.shapes[layer];
+        const wh_layer_config *shape = &c->layers[layer];
         const wh_module *keys = shape->latent ? &t->kv_down : &t->k;
         int64_t stride = t->group_stride ? t->group_stride : shape->head_dim;
         for (int head = 0; head < shape->kv_heads; head++)
@@ -40,17 +40,16 @@ wh_type wh_default_key_type(const wh_architecture *a, const wh_tensors *tensors)
     return type;
 }
 
-wh_key_bias wh_find_key_bias(wh_checkpoint *checkpoint, const wh_config *config) {
-    wh_architecture a;
+wh_key_bias wh_find_key_bias(wh_checkpoint *checkpoint, const wh_config *file) {
+    wh_model_config c;
     wh_tensors tensors = {0};
     wh_key_bias found = WH_KEY_BIAS_SMALL;
-    if (wh_architecture_read(config, &a) == WH_OK && a.traits.qkv_bias &&
-        a.declared_type != WH_F32) {
-        if (wh_tensors_open(&a, checkpoint, NULL, &tensors) != WH_OK) found = WH_KEY_BIAS_UNKNOWN;
-        else if (wh_default_key_type(&a, &tensors) != tensors.type) found = WH_KEY_BIAS_LARGE;
+    if (wh_model_config_read_to_run(file, &c) == WH_OK && c.family.qkv_bias && c.dtype != WH_F32) {
+        if (wh_tensors_open(&c, checkpoint, NULL, &tensors) != WH_OK) found = WH_KEY_BIAS_UNKNOWN;
+        else if (wh_default_key_type(&c, &tensors) != tensors.type) found = WH_KEY_BIAS_LARGE;
     }
     wh_tensors_close(&tensors);
-    wh_architecture_free(&a);
+    wh_model_config_free(&c);
     return found;
 }
 

@@ -2,16 +2,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-#include "base/memory.h"
 #include "base/parallel.h"
-#include "model/fit.h"
-#include "model/identity.h"
 #include "model/model.h"
-
-static wh_status check_fit(const wh_model *model, double weights, wh_type type) {
-    return wh_check_fit(wh_checkpoint_name(model->checkpoint), weights, type,
-                        wh_available_memory());
-}
 
 typedef struct loading {
     const wh_model_desc *desc;
@@ -26,22 +18,22 @@ static void report_packed(void *context, int64_t weights) {
 }
 
 static wh_status pack(wh_model *model, wh_tensors *tensors, wh_type type, int threads) {
-    const wh_architecture *a = &model->architecture;
+    const wh_model_config *c = &model->config;
     if (!type) type = tensors->type;
-    wh_type key_type = wh_default_key_type(a, tensors);
-    bool untied = a->traits.tied && wh_module_exists(&tensors->head);
-    WH_TRY(check_fit(model, a->parameters.total + (untied ? (double)a->vocabulary * a->hidden : 0),
-                     type));
-    loading l = {&model->desc, .total = (int64_t)a->parameters.total};
+    wh_type key_type = wh_default_key_type(c, tensors);
+    bool untied = c->tied && wh_module_exists(&tensors->head);
+    WH_TRY(wh_check_fit(
+        model, c->parameters.total + (untied ? (double)c->vocabulary * c->hidden : 0), type));
+    loading l = {&model->desc, .total = (int64_t)c->parameters.total};
     wh_store store = {NULL, type, threads, model->desc.load_progress ? report_packed : NULL, &l};
     wh_weights *weights;
-    WH_TRY(wh_weights_create(a, tensors, store, &weights));
+    WH_TRY(wh_weights_create(c, tensors, store, &weights));
     if (model->desc.load_progress)
         model->desc.load_progress(model->desc.progress_context, l.total, l.total);
     model->weights = weights;
     model->info.checkpoint_type = tensors->type;
     model->info.kv_type = key_type;
-    model->info.kv_value_type = a->latent.kv_rank ? key_type : tensors->type;
+    model->info.kv_value_type = c->latent.kv_rank ? key_type : tensors->type;
     model->info.weight_type = type;
     model->info.weight_bytes = weights->bytes;
     return WH_OK;
@@ -59,16 +51,15 @@ wh_status wh_model_load(wh_model *model, wh_type weight_type, int threads) {
     if (model->weights) return WH_FAIL(WH_INVALID, "the model is loaded already");
     WH_TRY(wh_resolve_threads(threads, &threads));
     /* Until the tensors are fetched, their type is a guess. None is smaller than 16 bits. */
-    wh_type likely = weight_type ? weight_type : model->architecture.declared_type;
+    wh_type likely = weight_type ? weight_type : model->config.dtype;
     WH_TRY(wh_resolve_weight_type(likely ? likely : WH_BF16, &likely));
     /* Tensors that are at hand first get to show that the config's sizes are wrong. */
     if (!wh_checkpoint_has_locally(model->checkpoint, "model.safetensors"))
-        WH_TRY(check_fit(model, model->architecture.parameters.total, likely));
+        WH_TRY(wh_check_fit(model, model->config.parameters.total, likely));
 
     WH_TRY(wh_model_complete_stop_ids(model));
     wh_tensors tensors;
-    wh_status status =
-        wh_tensors_open(&model->architecture, model->checkpoint, &model->desc, &tensors);
+    wh_status status = wh_tensors_open(&model->config, model->checkpoint, &model->desc, &tensors);
     uint64_t hash = 0;
     if (status == WH_OK && model->desc.identify) status = wh_hash_weights(&tensors, threads, &hash);
     if (status == WH_OK) status = pack(model, &tensors, weight_type, threads);
@@ -82,7 +73,7 @@ wh_status wh_model_describe_cache(const wh_model *model, wh_type type, wh_type v
     WH_REQUIRE(model);
     WH_REQUIRE(desc);
     if (!type) WH_TRY(wh_model_check_loaded(model));
-    const wh_cache_desc *own = &model->architecture.cache;
+    const wh_cache_desc *own = &model->cache;
     *desc = (wh_cache_desc){own->layers, .shape = own->shapes[0], .windows = own->windows};
     desc->shape.type = type ? type : model->info.kv_type;
     desc->shape.value_type = value_type || type ? value_type : model->info.kv_value_type;

@@ -5,20 +5,20 @@
 
 #include "base/memory.h"
 #include "hub/hub.h"
-#include "model/identity.h"
 
 static wh_status read_settings(wh_model *model) {
-    const wh_architecture *a = &model->architecture;
-    WH_TRY(wh_architecture_read(&model->config, &model->architecture));
+    const wh_model_config *c = &model->config;
+    WH_TRY(wh_model_config_read_to_run(&model->config_file, &model->config));
+    WH_TRY(wh_describe_cache(c, WH_F32, WH_F32, &model->cache));
     model->info = (wh_model_info){
-        .family = a->model_type,
-        .layers = a->layers,
-        .hidden = a->hidden,
-        .heads = a->heads,
-        .kv_heads = a->cache.shapes[0].kv_heads,
-        .head_dim = a->cache.shapes[0].head_dim,
-        .vocabulary = a->vocabulary,
-        .context = a->context,
+        .family = c->family_name,
+        .layers = c->layer_count,
+        .hidden = c->hidden,
+        .heads = c->layers[0].heads,
+        .kv_heads = c->layers[0].kv_heads,
+        .head_dim = c->layers[0].head_dim,
+        .vocabulary = c->vocabulary,
+        .context = c->context,
     };
     return wh_generation_open(model);
 }
@@ -26,11 +26,12 @@ static wh_status read_settings(wh_model *model) {
 static wh_status open_checkpoint(wh_model *model, const wh_model_desc *desc) {
     WH_TRY(
         wh_checkpoint_open(desc->name, desc->progress, desc->progress_context, &model->checkpoint));
-    WH_TRY(wh_config_read(model->checkpoint, "config.json", &model->config));
+    WH_TRY(wh_config_read(model->checkpoint, "config.json", &model->config_file));
     WH_TRY(read_settings(model));
     model->desc = *desc;
     model->desc.name = NULL;
-    return desc->identify ? wh_hash_config(&model->config, &model->config_hash) : WH_OK;
+    model->int8_advice = "weight_type int8";
+    return desc->identify ? wh_hash_config(&model->config_file, &model->config_hash) : WH_OK;
 }
 
 wh_status wh_model_open(const wh_model_desc *desc, wh_model **model) {
@@ -48,11 +49,12 @@ wh_status wh_model_open(const wh_model_desc *desc, wh_model **model) {
 void wh_model_destroy(wh_model *model) {
     if (!model) return;
     wh_weights_destroy(model->weights);
-    wh_architecture_free(&model->architecture);
+    wh_free_cache_desc(&model->cache);
+    wh_model_config_free(&model->config);
     wh_tokenizer_destroy(model->spare_tokenizer);
     wh_tokenizer_config_close(&model->tokenizer_config);
     wh_generation_close(&model->generation);
-    wh_config_close(&model->config);
+    wh_config_close(&model->config_file);
     wh_checkpoint_destroy(model->checkpoint);
     free(model);
 }

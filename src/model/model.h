@@ -1,17 +1,41 @@
-/* What a wh_model holds. */
+/* What a wh_model holds, and the parts of loading and running one. */
 #ifndef WH_MODEL_MODEL_H
 #define WH_MODEL_MODEL_H
 
 #include "model/generation.h"
-#include "model/weights.h"
+#include "model/tensors.h"
 #include "tokenizer/config.h"
 #include "writehead/model.h"
 #include "writehead/snapshot.h"
 
+/* A norm that the family lacks has no weight. */
+typedef struct wh_block_weights {
+    wh_norm attention_norm, attention_output_norm, mlp_norm, mlp_output_norm;
+    wh_layer *attention;
+    wh_feed_forward feed_forward;
+} wh_block_weights;
+
+typedef struct wh_weights {
+    wh_arena arena;             /* holds every matrix, layer and norm */
+    const wh_linear *embedding; /* [vocabulary][hidden] */
+    const wh_linear *positions; /* [context][hidden], or NULL */
+    const wh_linear *head;      /* [vocabulary][hidden]; it is the embedding if they are tied */
+    wh_norm final_norm;
+    size_t bytes;
+    int layers;
+    wh_block_weights blocks[];
+} wh_weights;
+
+/* Copies the tensors as the store says, but into an arena of their own. */
+wh_status wh_weights_create(const wh_model_config *c, wh_tensors *tensors, wh_store store,
+                            wh_weights **weights);
+void wh_weights_destroy(wh_weights *weights);
+
 struct wh_model {
     wh_checkpoint *checkpoint;
-    wh_config config; /* config.json */
-    wh_architecture architecture;
+    wh_config config_file;
+    wh_model_config config;
+    wh_cache_desc cache; /* each layer's shape and window */
     wh_generation generation;
     wh_tokenizer_config tokenizer_config; /* read when it is first needed */
     /* Whether info has the tokenizer's start and end tokens. A caller that never generates may set
@@ -20,7 +44,8 @@ struct wh_model {
     wh_tokenizer *spare_tokenizer; /* opened for them, and kept for wh_model_open_tokenizer */
     wh_weights *weights;           /* NULL until the model is loaded */
     wh_model_info info;
-    wh_model_desc desc; /* without the name, which the caller may have freed */
+    wh_model_desc desc;      /* without the name, which the caller may have freed */
+    const char *int8_advice; /* how messages tell the user to ask for int8 weights */
     uint64_t config_hash;
     char identity[128];
 };
@@ -38,16 +63,47 @@ wh_status wh_model_complete_stop_ids(wh_model *model);
 wh_status wh_model_check_ids(const wh_model *model, const char *name, const int32_t *ids,
                              size_t count);
 
+/* ---- Parts of loading ---- */
+
+/* fit.c: WH_NO_MEMORY, with the sizes and the remedy, unless this many weights fit in the memory
+ * that is available. */
+wh_status wh_check_fit(const wh_model *model, double weights, wh_type type);
+
+/* identity.c: a hash of settings, in which the file's spacing and the order of its keys do not
+ * count; and of every byte of the weights' files, with any adapter's settings and tensors. */
+wh_status wh_hash_config(const wh_config *config, uint64_t *hash);
+wh_status wh_hash_weights(const wh_tensors *tensors, int threads, uint64_t *hash);
+
+/* ---- Parts of the forward pass ---- */
+
+/* Falcon's ALiBi, as a mask for sequences of at most `keys` tokens, which borrows `memory`. */
+wh_status wh_alibi_mask(int heads, int head_dim, int keys, wh_buffer *memory, wh_mask *mask);
+
+/* The rest are for a caller that keeps the residual and runs attention itself. The model is loaded
+ * and has no parallel blocks. Arrays are [rows][hidden]; threads is at least 1. */
+
+/* The residual that enters the first layer. Each of the batch's texts starts at position 0, and its
+ * sequences and outputs are not read. The ids must be in the vocabulary. */
+wh_status wh_pass_embed(const wh_model *model, wh_pass *pass, const wh_batch *batch, int64_t rows,
+                        float *residual);
+
+/* Takes the residual from a layer's start to its end, given what its attention made. */
+wh_status wh_pass_finish_layer(const wh_model *model, wh_pass *pass, int layer, float *residual,
+                               float *attended, int64_t rows, int threads);
+
+/* [outputs][hidden]: what the head read in the latest wh_model_forward. */
+const float *wh_pass_head_inputs(const wh_pass *pass);
+
 /* ---- Keys with a large bias ---- */
 
 /* The checkpoint's own type, or f32 if that would round the keys too coarsely. */
-wh_type wh_default_key_type(const wh_architecture *a, const wh_tensors *tensors);
+wh_type wh_default_key_type(const wh_model_config *c, const wh_tensors *tensors);
 
 typedef enum wh_key_bias { WH_KEY_BIAS_SMALL, WH_KEY_BIAS_LARGE, WH_KEY_BIAS_UNKNOWN } wh_key_bias;
 
 /* Whether a checkpoint's keys default to f32 because of their bias. It downloads nothing, so the
  * answer is unknown for biases that are not on this machine. */
-wh_key_bias wh_find_key_bias(wh_checkpoint *checkpoint, const wh_config *config);
+wh_key_bias wh_find_key_bias(wh_checkpoint *checkpoint, const wh_config *file);
 
 /* Whether a snapshot is of this model, which was opened with `identify`, and has keys of the
  * checkpoint's 16-bit type where the default is f32. */

@@ -13,14 +13,16 @@ typedef struct label {
 } label;
 
 typedef struct finder {
-    const wh_architecture *architecture;
+    const wh_model_config *config;
     wh_tensors *tensors;
+    int layer;
     label scope; /* what goes before a module's name */
 } finder;
 
+/* more may be NULL, for a module that the family lacks; no tensor has the resulting name. */
 static label joined(label start, const char *more) {
     size_t used = strlen(start.text);
-    snprintf(start.text + used, sizeof start.text - used, "%s", more);
+    snprintf(start.text + used, sizeof start.text - used, "%s", more ? more : "?");
     return start;
 }
 
@@ -33,6 +35,10 @@ static finder within_number(finder f, int number) {
     char scope[16];
     snprintf(scope, sizeof scope, "%d.", number);
     return within(f, scope);
+}
+
+static const wh_feed_forward_shape *mlp_shape(const finder *f) {
+    return &f->config->layers[f->layer].mlp;
 }
 
 static label tensor_name(const finder *f, const char *module, const char *suffix) {
@@ -114,12 +120,12 @@ static wh_status find_module(const finder *f, const char *name, int outputs, int
 }
 
 static wh_status find_norm(const finder *f, const char *name, int width, wh_module *norm) {
-    int form = VECTOR | (f->architecture->traits.layer_norm ? BIASED : PLAIN);
+    int form = VECTOR | (f->config->family.layer_norm ? BIASED : PLAIN);
     return find_module(f, name, width, 1, form, norm);
 }
 
-static int projection_form(const wh_architecture *a, bool biased) {
-    return (a->family->transposed ? TRANSPOSED : PLAIN) | (biased ? BIASED : PLAIN);
+static int projection_form(const wh_model_config *c, bool biased) {
+    return (c->family.transposed ? TRANSPOSED : PLAIN) | (biased ? BIASED : PLAIN);
 }
 
 static wh_module slice(wh_module module, int64_t first, int count) {
@@ -129,13 +135,14 @@ static wh_module slice(wh_module module, int64_t first, int count) {
 
 /* ---- Attention ---- */
 
-static wh_status find_fused_qkv(const finder *f, int form, wh_attention_tensors *t) {
-    const wh_architecture *a = f->architecture;
+static wh_status find_fused_qkv(const finder *f, const wh_layer_desc *a, int form,
+                                wh_attention_tensors *t) {
+    const wh_model_config *c = f->config;
     int q_width = a->heads * a->head_dim, kv_width = a->kv_heads * a->head_dim;
     wh_module fused;
     WH_TRY(
-        find_module(f, a->family->attention->qkv, q_width + 2 * kv_width, a->hidden, form, &fused));
-    int groups = a->traits.fused_by_group ? a->kv_heads : 1;
+        find_module(f, c->family.attention->qkv, q_width + 2 * kv_width, c->hidden, form, &fused));
+    int groups = c->family.fused_by_group ? a->kv_heads : 1;
     if (groups > 1) t->group_stride = fused.part.outputs / groups;
     t->q = slice(fused, 0, q_width);
     t->k = slice(fused, q_width / groups, kv_width);
@@ -144,37 +151,39 @@ static wh_status find_fused_qkv(const finder *f, int form, wh_attention_tensors 
 }
 
 /* Only the projections that read the layer's input into a bottleneck can have a bias. */
-static wh_status find_latent(const finder *f, int form, wh_attention_tensors *t) {
-    const wh_architecture *a = f->architecture;
-    const wh_attention_names *names = a->family->attention;
-    const wh_latent_outline *l = &a->latent;
+static wh_status find_latent(const finder *f, const wh_layer_desc *a, int form,
+                             wh_attention_tensors *t) {
+    const wh_model_config *c = f->config;
+    const wh_attention_names *names = c->family.attention;
+    const wh_latent_widths *l = &c->latent;
     int q_width = a->heads * a->head_dim, up_width = a->heads * (l->nope_dim + l->value_dim);
-    WH_TRY(find_module(f, names->kv_down, l->kv_rank + l->rope_dim, a->hidden, form, &t->kv_down));
+    WH_TRY(find_module(f, names->kv_down, l->kv_rank + l->rope_dim, c->hidden, form, &t->kv_down));
     WH_TRY(find_norm(f, names->kv_norm, l->kv_rank, &t->kv_norm));
     WH_TRY(find_module(f, names->kv_up, up_width, l->kv_rank, PLAIN, &t->kv_up));
-    if (!l->query_rank) return find_module(f, names->q, q_width, a->hidden, PLAIN, &t->q);
-    WH_TRY(find_module(f, names->q_down, l->query_rank, a->hidden, form, &t->q_down));
+    if (!l->query_rank) return find_module(f, names->q, q_width, c->hidden, PLAIN, &t->q);
+    WH_TRY(find_module(f, names->q_down, l->query_rank, c->hidden, form, &t->q_down));
     WH_TRY(find_norm(f, names->q_norm, l->query_rank, &t->q_down_norm));
     return find_module(f, names->q_up, q_width, l->query_rank, PLAIN, &t->q);
 }
 
-static wh_status find_attention(const finder *f, wh_attention_tensors *t) {
-    const wh_architecture *a = f->architecture;
-    const wh_attention_names *names = a->family->attention;
-    int form = projection_form(a, a->traits.qkv_bias);
+static wh_status find_attention(const finder *f, const wh_layer_desc *a, wh_attention_tensors *t) {
+    const wh_norm_names *norms = f->config->layers[f->layer].norms;
+    const wh_model_config *c = f->config;
+    const wh_attention_names *names = c->family.attention;
+    int form = projection_form(c, c->family.qkv_bias);
     if (names->kv_down) {
-        WH_TRY(find_latent(f, form, t));
+        WH_TRY(find_latent(f, a, form, t));
     } else if (names->qkv) {
-        WH_TRY(find_fused_qkv(f, form, t));
+        WH_TRY(find_fused_qkv(f, a, form, t));
     } else {
-        WH_TRY(find_module(f, names->q, a->heads * a->head_dim, a->hidden, form, &t->q));
-        WH_TRY(find_module(f, names->k, a->kv_heads * a->head_dim, a->hidden, form, &t->k));
-        WH_TRY(find_module(f, names->v, a->kv_heads * a->value_dim, a->hidden, form, &t->v));
+        WH_TRY(find_module(f, names->q, a->heads * a->head_dim, c->hidden, form, &t->q));
+        WH_TRY(find_module(f, names->k, a->kv_heads * a->head_dim, c->hidden, form, &t->k));
+        WH_TRY(find_module(f, names->v, a->kv_heads * a->value_dim, c->hidden, form, &t->v));
     }
-    WH_TRY(find_norm(f, a->norms->q, a->head_dim, &t->q_norm));
-    WH_TRY(find_norm(f, a->norms->k, a->head_dim, &t->k_norm));
-    return find_module(f, names->o, a->hidden, a->heads * a->value_dim,
-                       projection_form(a, a->traits.o_bias), &t->o);
+    WH_TRY(find_norm(f, norms->q, a->head_dim, &t->q_norm));
+    WH_TRY(find_norm(f, norms->k, a->head_dim, &t->k_norm));
+    return find_module(f, names->o, c->hidden, a->heads * a->value_dim,
+                       projection_form(c, c->family.o_bias), &t->o);
 }
 
 /* ---- MLPs and experts ---- */
@@ -185,21 +194,21 @@ static void split_gate_up(wh_module fused, int width, wh_mlp_tensors *t) {
 }
 
 static wh_status find_mlp(const finder *f, int width, bool biased, wh_mlp_tensors *t) {
-    const wh_architecture *a = f->architecture;
-    const wh_mlp_names *names = a->family->mlp;
-    int form = projection_form(a, biased);
-    WH_TRY(find_module(f, names->gate, width, a->hidden, form, &t->gate));
-    WH_TRY(find_module(f, names->up, width, a->hidden, form, &t->up));
+    const wh_model_config *c = f->config;
+    const wh_mlp_names *names = c->family.mlp;
+    int form = projection_form(c, biased);
+    WH_TRY(find_module(f, names->gate, width, c->hidden, form, &t->gate));
+    WH_TRY(find_module(f, names->up, width, c->hidden, form, &t->up));
     if (names->gate_up) {
-        WH_TRY(find_module(f, names->gate_up, 2 * width, a->hidden, form, &t->gate));
+        WH_TRY(find_module(f, names->gate_up, 2 * width, c->hidden, form, &t->gate));
         split_gate_up(t->gate, width, t);
     }
-    return find_module(f, names->down, a->hidden, width, form, &t->down);
+    return find_module(f, names->down, c->hidden, width, form, &t->down);
 }
 
 static wh_status find_stacked_experts(const finder *f, wh_mlp_tensors *experts) {
-    const wh_mlp_names *names = f->architecture->family->mlp;
-    const wh_feed_forward_shape *s = &f->architecture->sparse;
+    const wh_mlp_names *names = f->config->family.mlp;
+    const wh_feed_forward_shape *s = mlp_shape(f);
     int count = s->routing.experts, width = s->expert_width, hidden = s->hidden;
     wh_stored_tensor ups, downs;
     WH_TRY(
@@ -216,8 +225,8 @@ static wh_status find_stacked_experts(const finder *f, wh_mlp_tensors *experts) 
 
 /* transformers stacks the experts as it loads them, so an adapter has one term for them all. */
 static wh_status adapt_experts(const finder *f, wh_mlp_tensors *experts) {
-    const wh_mlp_names *names = f->architecture->family->mlp;
-    const wh_feed_forward_shape *s = &f->architecture->sparse;
+    const wh_mlp_names *names = f->config->family.mlp;
+    const wh_feed_forward_shape *s = mlp_shape(f);
     wh_adapter *adapter = f->tensors->adapter;
     label ups = tensor_name(f, names->stacked_gate_up, ""),
           downs = tensor_name(f, names->stacked_down, "");
@@ -234,8 +243,8 @@ static wh_status adapt_experts(const finder *f, wh_mlp_tensors *experts) {
 }
 
 static wh_status find_router(const finder *f, wh_block_tensors *t) {
-    const wh_mlp_names *names = f->architecture->family->mlp;
-    const wh_feed_forward_shape *s = &f->architecture->sparse;
+    const wh_mlp_names *names = f->config->family.mlp;
+    const wh_feed_forward_shape *s = mlp_shape(f);
     int experts = s->routing.experts;
     WH_TRY(find_module(f, names->router, experts, s->hidden, APART, &t->router));
     if (!s->routing.sigmoid) return refuse_unexpected(f, names->router_bias, "");
@@ -246,38 +255,41 @@ static wh_status find_router(const finder *f, wh_block_tensors *t) {
 }
 
 static wh_status find_sparse(const finder *f, wh_block_tensors *t) {
-    const wh_architecture *a = f->architecture;
-    const wh_mlp_names *names = a->family->mlp;
+    const wh_model_config *c = f->config;
+    const wh_mlp_names *names = c->family.mlp;
+    const wh_feed_forward_shape *s = mlp_shape(f);
     WH_TRY(find_router(f, t));
     finder shared = within(*f, names->shared_experts);
-    if (a->sparse.width) WH_TRY(find_mlp(&shared, a->sparse.width, a->traits.mlp_bias, &t->shared));
+    if (s->width) WH_TRY(find_mlp(&shared, s->width, c->family.mlp_bias, &t->shared));
     else if (has(&shared, names->down, ".weight")) /* transformers saves empty ones */
-        WH_TRY(find_tensor(&shared, names->down, ".weight", (int64_t[]){a->hidden, 0}, 2,
+        WH_TRY(find_tensor(&shared, names->down, ".weight", (int64_t[]){c->hidden, 0}, 2,
                            &(wh_stored_tensor){0}));
 
-    t->experts = wh_calloc(a->sparse.routing.experts, sizeof *t->experts, "the experts");
+    t->experts = wh_calloc(s->routing.experts, sizeof *t->experts, "the experts");
     if (!t->experts) return WH_NO_MEMORY;
     bool stacked = has(f, names->stacked_gate_up, "");
     if (stacked) WH_TRY(find_stacked_experts(f, t->experts));
-    for (int e = 0; !stacked && e < a->sparse.routing.experts; e++) {
+    for (int e = 0; !stacked && e < s->routing.experts; e++) {
         finder expert = within_number(within(*f, names->experts), e);
-        WH_TRY(find_mlp(&expert, a->sparse.expert_width, false, &t->experts[e]));
+        WH_TRY(find_mlp(&expert, s->expert_width, false, &t->experts[e]));
     }
     return adapt_experts(f, t->experts);
 }
 
 /* ---- The model ---- */
 
-static wh_status find_block(const finder *f, int layer, wh_block_tensors *t) {
-    const wh_architecture *a = f->architecture;
-    WH_TRY(find_norm(f, a->norms->attention, a->hidden, &t->attention_norm));
-    WH_TRY(find_attention(f, &t->attention));
-    WH_TRY(find_norm(f, a->norms->attention_output, a->hidden, &t->attention_output_norm));
-    WH_TRY(find_norm(f, a->norms->mlp, a->hidden, &t->mlp_norm));
-    WH_TRY(find_norm(f, a->norms->mlp_output, a->hidden, &t->mlp_output_norm));
-    finder mlp = within(*f, a->family->mlp->scope);
-    if (layer >= a->dense_layers) return find_sparse(&mlp, t);
-    return find_mlp(&mlp, a->dense.width, a->traits.mlp_bias, &t->shared);
+static wh_status find_block(const finder *f, wh_block_tensors *t) {
+    const wh_model_config *c = f->config;
+    const wh_norm_names *norms = c->layers[f->layer].norms;
+    wh_layer_desc attention = wh_describe_attention(c, f->layer);
+    WH_TRY(find_norm(f, norms->attention, c->hidden, &t->attention_norm));
+    WH_TRY(find_attention(f, &attention, &t->attention));
+    WH_TRY(find_norm(f, norms->attention_output, c->hidden, &t->attention_output_norm));
+    WH_TRY(find_norm(f, norms->mlp, c->hidden, &t->mlp_norm));
+    WH_TRY(find_norm(f, norms->mlp_output, c->hidden, &t->mlp_output_norm));
+    finder mlp = within(*f, c->family.mlp->scope);
+    if (mlp_shape(f)->routing.experts) return find_sparse(&mlp, t);
+    return find_mlp(&mlp, mlp_shape(f)->width, c->family.mlp_bias, &t->shared);
 }
 
 static bool same_values(const wh_weight_reader *reader, const wh_module *first,
@@ -299,13 +311,13 @@ static bool same_values(const wh_weight_reader *reader, const wh_module *first,
 /* A tied checkpoint may hold either table or both. If the two differ, or if an adapter makes them,
  * both are used, as in transformers. */
 static wh_status find_tables(const finder *outer, const finder *f, wh_tensors *t) {
-    const wh_architecture *a = f->architecture;
-    const wh_model_names *names = a->family->model;
-    bool tied = a->traits.tied, has_head = !tied || has(outer, names->head, ".weight");
+    const wh_model_config *c = f->config;
+    const wh_model_names *names = c->family.model;
+    bool tied = c->tied, has_head = !tied || has(outer, names->head, ".weight");
     if (has_head)
-        WH_TRY(find_stored(outer, names->head, a->vocabulary, a->hidden, PLAIN, &t->head));
+        WH_TRY(find_stored(outer, names->head, c->vocabulary, c->hidden, PLAIN, &t->head));
     if (tied && has_head && !has(f, names->embedding, ".weight")) t->embedding = t->head;
-    else WH_TRY(find_stored(f, names->embedding, a->vocabulary, a->hidden, PLAIN, &t->embedding));
+    else WH_TRY(find_stored(f, names->embedding, c->vocabulary, c->hidden, PLAIN, &t->embedding));
     if (!has_head) t->head = t->embedding;
 
     bool one_stored = t->head.part.weight.data == t->embedding.part.weight.data;
@@ -313,14 +325,14 @@ static wh_status find_tables(const finder *outer, const finder *f, wh_tensors *t
     WH_TRY(adapt(outer, names->head, PLAIN, &t->head));
     if (tied && same_values(&t->reader, &t->embedding, &t->head)) t->head = (wh_module){0};
     else t->enlarged |= one_stored;
-    return find_module(f, names->positions, a->context, a->hidden, PLAIN, &t->positions);
+    return find_module(f, names->positions, c->context, c->hidden, PLAIN, &t->positions);
 }
 
 /* The first of the scopes that holds the module, or else the first of all. Beside a vision model,
  * the language model is in a scope of its own, either inside the prefix or around it. */
 static finder locate(finder root, const char *module, bool prefixed) {
     static const char text[] = "language_model.";
-    const char *prefix = root.architecture->family->model->prefix;
+    const char *prefix = root.config->family.model->prefix;
     finder scopes[] = {within(root, prefixed ? prefix : ""), within(root, prefixed ? "" : prefix),
                        within(root, text), within(within(root, text), prefix),
                        within(within(root, prefix), text)};
@@ -329,25 +341,26 @@ static finder locate(finder root, const char *module, bool prefixed) {
     return scopes[0];
 }
 
-static wh_status find_all(const wh_architecture *architecture, wh_tensors *tensors) {
-    const wh_model_names *names = architecture->family->model;
-    tensors->blocks = wh_calloc(architecture->layers, sizeof *tensors->blocks, "the layers");
+static wh_status find_all(const wh_model_config *config, wh_tensors *tensors) {
+    const wh_model_names *names = config->family.model;
+    tensors->blocks = wh_calloc(config->layer_count, sizeof *tensors->blocks, "the layers");
     if (!tensors->blocks) return WH_NO_MEMORY;
-    tensors->layers = architecture->layers;
+    tensors->layers = config->layer_count;
 
-    finder root = {architecture, tensors};
+    finder root = {config, tensors};
     finder outer = locate(root, names->head, false), f = locate(root, names->final_norm, true);
     WH_TRY(find_tables(&outer, &f, tensors));
-    WH_TRY(find_norm(&f, names->final_norm, architecture->hidden, &tensors->final_norm));
+    WH_TRY(find_norm(&f, names->final_norm, config->hidden, &tensors->final_norm));
     finder layers = within(within(f, names->layer), ".");
     for (int layer = 0; layer < tensors->layers; layer++) {
         f = within_number(layers, layer);
-        WH_TRY(find_block(&f, layer, &tensors->blocks[layer]));
+        f.layer = layer;
+        WH_TRY(find_block(&f, &tensors->blocks[layer]));
     }
     /* DeepSeek-V3 ends with a layer that only drafts further tokens, and has this norm. */
     f = within_number(layers, tensors->layers);
     if (has(&f, "enorm", ".weight")) return WH_OK;
-    return refuse_unexpected(&f, architecture->norms->attention, ".weight");
+    return refuse_unexpected(&f, config->family.norms->attention, ".weight");
 }
 
 /* The state of a model that peft had wrapped, saved whole, has no config for its terms. */
@@ -372,16 +385,14 @@ static void read_stored(const void *source, const void *address, size_t bytes, v
 
 /* On the hub an adapter goes on the base model that it names, as in transformers: the weights
  * beside it there often have it merged in already. In a folder it goes on the folder's weights. */
-static wh_status open_files(const wh_architecture *a, wh_checkpoint *checkpoint,
+static wh_status open_files(const wh_model_config *c, wh_checkpoint *checkpoint,
                             const wh_model_desc *downloads, wh_tensors *t) {
     static const char key[] = "base_model_name_or_path";
-    WH_TRY(wh_adapter_open(checkpoint, a->family->model->prefix, &t->adapter));
+    WH_TRY(wh_adapter_open(checkpoint, c->family.model->prefix, &t->adapter));
     const char *name = NULL;
     if (t->adapter && wh_checkpoint_hub(checkpoint))
         name = json_string_value(wh_config_get(wh_adapter_config(t->adapter), key));
-    if (!name || !*name)
-        return wh_safetensors_open_named(checkpoint, *a->weights_file ? a->weights_file : NULL,
-                                         &t->store);
+    if (!name || !*name) return wh_safetensors_open_named(checkpoint, c->weights_file, &t->store);
     wh_checkpoint *base = NULL;
     wh_model_desc desc = downloads ? *downloads : (wh_model_desc){0};
     wh_status status = wh_checkpoint_open(name, desc.progress, desc.progress_context, &base);
@@ -395,16 +406,16 @@ static wh_status open_files(const wh_architecture *a, wh_checkpoint *checkpoint,
                    wh_checkpoint_name(checkpoint), key, wh_last_error());
 }
 
-wh_status wh_tensors_open(const wh_architecture *architecture, wh_checkpoint *checkpoint,
+wh_status wh_tensors_open(const wh_model_config *config, wh_checkpoint *checkpoint,
                           const wh_model_desc *downloads, wh_tensors *tensors) {
     *tensors = (wh_tensors){.reader = {read_stored, tensors}};
-    if (architecture->declared_type == WH_F32) tensors->type = WH_F32;
+    if (config->dtype == WH_F32) tensors->type = WH_F32;
     wh_checkpoint_allow_downloads(checkpoint, downloads != NULL);
-    wh_status status = open_files(architecture, checkpoint, downloads, tensors);
+    wh_status status = open_files(config, checkpoint, downloads, tensors);
     wh_checkpoint_allow_downloads(checkpoint, true);
     WH_TRY(status);
     status = refuse_unmerged(tensors->store);
-    if (status == WH_OK) status = find_all(architecture, tensors);
+    if (status == WH_OK) status = find_all(config, tensors);
     if (status == WH_OK && tensors->adapter) status = wh_adapter_check_applied(tensors->adapter);
     if (status != WH_CORRUPT) return status;
     return WH_FAIL(status, "%s: %s", wh_checkpoint_name(checkpoint), wh_last_error());

@@ -1,9 +1,9 @@
-/* A checkpoint's tensors, found by their family's names and checked against the architecture. */
+/* A checkpoint's tensors, found by their family's names and checked against the config. */
 #ifndef WH_MODEL_TENSORS_H
 #define WH_MODEL_TENSORS_H
 
+#include "config/model_config.h"
 #include "model/adapter.h"
-#include "model/architecture.h"
 #include "writehead/model.h"
 
 /* A matrix or a norm's vector, with its bias. Both are stored addresses. A zeroed one is a module
@@ -46,7 +46,7 @@ typedef struct wh_tensors {
 /* Opens the weights and any adapter. `downloads` has the progress callback; if it is NULL, only
  * files that are on this machine count. The tensors must stay where they are, and borrow the
  * checkpoint. The caller closes them, even after a failure. */
-wh_status wh_tensors_open(const wh_architecture *architecture, wh_checkpoint *checkpoint,
+wh_status wh_tensors_open(const wh_model_config *config, wh_checkpoint *checkpoint,
                           const wh_model_desc *downloads, wh_tensors *tensors);
 void wh_tensors_close(wh_tensors *tensors);
 

@@ -3,7 +3,7 @@
 #include "model/model.h"
 
 static wh_status read_config(wh_model *model) {
-    return wh_tokenizer_config_read(model->checkpoint, &model->config, model->info.family,
+    return wh_tokenizer_config_read(model->checkpoint, &model->config_file, model->info.family,
                                     &model->tokenizer_config);
 }
 
@@ -22,8 +22,8 @@ static wh_status open_tokenizer(wh_model *model, wh_tokenizer **tokenizer) {
     WH_TRY(read_config(model));
     wh_tokenizer *made;
     int32_t bos = model->info.start_id;
-    WH_TRY(wh_tokenizer_open_checkpoint(model->checkpoint, &model->config, &model->tokenizer_config,
-                                        &bos, &made));
+    WH_TRY(wh_tokenizer_open_checkpoint(model->checkpoint, &model->config_file,
+                                        &model->tokenizer_config, &bos, &made));
     wh_status status = model->knows_tokenizer ? WH_OK : take_special_ids(model, made, bos);
     if (status == WH_OK) *tokenizer = made;
     else wh_tokenizer_destroy(made);

@@ -1,5 +1,5 @@
 /* Packs a checkpoint's tensors for the kernels, without ever holding two copies of the model. */
-#include "model/weights.h"
+#include "model/model.h"
 
 #include <stdlib.h>
 
@@ -8,7 +8,7 @@
 #include "nn/layer.h"
 
 typedef struct packer {
-    const wh_architecture *architecture;
+    const wh_model_config *config;
     wh_store store;
     size_t bytes; /* packed so far */
 } packer;
@@ -40,11 +40,12 @@ static wh_status copy_floats(packer *p, const void *data, wh_type type, int coun
 }
 
 static wh_status pack_norm(packer *p, const wh_module *module, wh_norm *norm) {
-    const wh_architecture *a = p->architecture;
+    const wh_model_config *c = p->config;
     const wh_weight *from = &module->part.weight;
-    *norm = (wh_norm){module->part.outputs, a->traits.layer_norm, .epsilon = a->epsilon};
+    *norm =
+        (wh_norm){module->part.outputs, c->family.layer_norm, .epsilon = (float)c->family.epsilon};
     WH_TRY(copy_floats(p, from->data, from->type, norm->width, &norm->weight));
-    for (int i = 0; a->family->offset_norms && i < norm->width; i++) norm->weight[i] += 1;
+    for (int i = 0; c->family.offset_norms && i < norm->width; i++) norm->weight[i] += 1;
     return copy_floats(p, from->bias, from->bias_type, norm->width, &norm->bias);
 }
 
@@ -58,22 +59,6 @@ static wh_status describe_low_rank(packer *p, const wh_module *down, const wh_mo
     return WH_OK;
 }
 
-wh_layer_desc wh_describe_attention(const wh_architecture *a, int layer) {
-    const wh_rope_settings *rope = &a->rope[wh_reach_of(a, layer)];
-    return (wh_layer_desc){
-        .hidden = a->hidden,
-        .heads = a->heads,
-        .kv_heads = a->latent.kv_rank ? 0 : a->kv_heads,
-        .head_dim = a->head_dim,
-        .value_dim = a->value_dim,
-        .rope = {a->traits.rope, rope->dims, .frequencies = rope->dims ? rope->frequencies : NULL},
-        .scale = a->scale,
-        .window = a->cache.windows[layer],
-        .norm_epsilon = a->epsilon,
-        .rope_gain = rope->gain,
-    };
-}
-
 static wh_status pack_attention(packer *p, const wh_attention_tensors *from, int index,
                                 wh_layer **layer) {
     wh_norm q_norm, k_norm;
@@ -82,7 +67,7 @@ static wh_status pack_attention(packer *p, const wh_attention_tensors *from, int
     wh_latent latent = {.kv_up = from->kv_up.part.weight};
     WH_TRY(describe_low_rank(p, &from->kv_down, &from->kv_norm, &latent.kv));
     WH_TRY(describe_low_rank(p, &from->q_down, &from->q_down_norm, &latent.q));
-    wh_layer_desc desc = wh_describe_attention(p->architecture, index);
+    wh_layer_desc desc = wh_describe_attention(p->config, index);
     desc.weight_type = p->store.type;
     desc.q = from->q.part.weight;
     desc.k = from->k.part.weight;
@@ -118,14 +103,15 @@ static wh_status pack_experts(packer *p, const wh_block_tensors *from, wh_feed_f
 }
 
 /* In the order of their use, by which a pass reads ahead. */
-static wh_status pack_block(packer *p, const wh_block_tensors *from, int index, wh_block *block) {
+static wh_status pack_block(packer *p, const wh_block_tensors *from, int index,
+                            wh_block_weights *block) {
     WH_TRY(pack_norm(p, &from->attention_norm, &block->attention_norm));
     WH_TRY(pack_norm(p, &from->attention_output_norm, &block->attention_output_norm));
     WH_TRY(pack_norm(p, &from->mlp_norm, &block->mlp_norm));
     WH_TRY(pack_norm(p, &from->mlp_output_norm, &block->mlp_output_norm));
     WH_TRY(pack_attention(p, &from->attention, index, &block->attention));
     wh_feed_forward *f = &block->feed_forward;
-    f->shape = *wh_feed_forward_of(p->architecture, index);
+    f->shape = p->config->layers[index].mlp;
     if (f->shape.routing.experts) WH_TRY(pack_experts(p, from, f));
     return pack_mlp(p, &from->shared, &f->shared);
 }
@@ -144,15 +130,15 @@ static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights
     return WH_OK;
 }
 
-wh_status wh_weights_create(const wh_architecture *architecture, wh_tensors *tensors,
-                            wh_store store, wh_weights **weights) {
+wh_status wh_weights_create(const wh_model_config *config, wh_tensors *tensors, wh_store store,
+                            wh_weights **weights) {
     wh_weights *made =
-        wh_calloc(1, sizeof *made + architecture->layers * sizeof *made->blocks, "the layers");
+        wh_calloc(1, sizeof *made + config->layer_count * sizeof *made->blocks, "the layers");
     if (!made) return WH_NO_MEMORY;
-    made->layers = architecture->layers;
+    made->layers = config->layer_count;
     store.arena = &made->arena;
     store.reader = &tensors->reader;
-    packer p = {architecture, store, 0};
+    packer p = {config, store, 0};
     wh_status status = pack_all(&p, tensors, made);
     if (status == WH_OK) *weights = made;
     else wh_weights_destroy(made);

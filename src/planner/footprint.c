@@ -1,4 +1,4 @@
-/* Sizes an outline's cache with the allocator's own arithmetic. */
+/* Sizes a model's cache with the allocator's own arithmetic. */
 #include "planner/planner.h"
 
 #include <stdlib.h>
@@ -13,7 +13,7 @@ const char *wh_variant_name(wh_variant kind) {
     return names[kind];
 }
 
-wh_variant wh_variant_of(const wh_layer_outline *layer) {
+wh_variant wh_variant_of(const wh_layer_config *layer) {
     if (layer->latent) return WH_MLA;
     return layer->kv_heads == layer->heads ? WH_MHA : layer->kv_heads == 1 ? WH_MQA : WH_GQA;
 }
@@ -25,7 +25,7 @@ static int grouped_kv_heads(int heads) {
     return kv_heads;
 }
 
-static void change_kind(wh_layer_outline *layer, wh_variant kind, const wh_latent_outline *latent) {
+static void change_kind(wh_layer_config *layer, wh_variant kind, const wh_latent_widths *latent) {
     if (kind == WH_MLA) {
         layer->head_dim = WH_USUAL_KV_RANK + WH_USUAL_ROPE_DIM;
         layer->value_dim = WH_USUAL_KV_RANK;
@@ -39,17 +39,18 @@ static void change_kind(wh_layer_outline *layer, wh_variant kind, const wh_laten
                                        : 1;
 }
 
-wh_status wh_outline_as_kind(const wh_outline *outline, wh_variant kind, wh_outline *variant) {
-    *variant = (wh_outline){0};
-    variant->layers = wh_calloc(outline->layer_count, sizeof *variant->layers, "a model's layers");
+wh_status wh_config_as_variant(const wh_model_config *config, wh_variant kind,
+                               wh_model_config *variant) {
+    *variant = (wh_model_config){0};
+    variant->layers = wh_calloc(config->layer_count, sizeof *variant->layers, "a model's layers");
     if (!variant->layers) return WH_NO_MEMORY;
-    bool own = wh_variant_of(wh_typical_layer(outline)) == kind;
-    for (int i = 0; i < outline->layer_count; i++) {
-        wh_layer_outline *layer = &variant->layers[i];
-        *layer = outline->layers[i];
-        if (!own && layer->kind != WH_LAYER_UNCACHED) change_kind(layer, kind, &outline->latent);
+    bool own = wh_variant_of(wh_typical_layer(config)) == kind;
+    for (int i = 0; i < config->layer_count; i++) {
+        wh_layer_config *layer = &variant->layers[i];
+        *layer = config->layers[i];
+        if (!own && layer->cache != WH_NO_CACHE) change_kind(layer, kind, &config->latent);
     }
-    variant->layer_count = outline->layer_count;
+    variant->layer_count = config->layer_count;
     if (wh_variant_of(wh_typical_layer(variant)) != kind) variant->layer_count = 0;
     return WH_OK;
 }
@@ -67,11 +68,10 @@ static size_t token_padding(const wh_kv_shape *s) {
     return s->kv_heads * (keys + (s->latent ? 0 : values));
 }
 
-static wh_status measure_sequence(const wh_outline *outline, const wh_workload *workload,
+static wh_status measure_sequence(const wh_model_config *config, const wh_workload *workload,
                                   int tokens, wh_cache_size *size) {
     wh_cache_desc desc;
-    wh_status status =
-        wh_outline_describe_cache(outline, workload->type, workload->value_type, &desc);
+    wh_status status = wh_describe_cache(config, workload->type, workload->value_type, &desc);
     if (status == WH_OK) status = wh_cache_measure(&desc, tokens, workload->step_tokens, size);
     for (int i = 0; status == WH_OK && i < desc.layers; i++) {
         size_t padding = token_padding(&desc.shapes[i]);
@@ -80,14 +80,14 @@ static wh_status measure_sequence(const wh_outline *outline, const wh_workload *
         size->window_token_bytes -= window ? padding : 0;
         size->exact_bytes -= padding * (window ? wh_min(tokens, window) : tokens);
     }
-    wh_outline_free_cache_desc(&desc);
+    wh_free_cache_desc(&desc);
     return status;
 }
 
-wh_status wh_footprint_of(const wh_outline *outline, const wh_workload *workload,
+wh_status wh_footprint_of(const wh_model_config *config, const wh_workload *workload,
                           wh_footprint *footprint) {
     wh_cache_size size;
-    WH_TRY(measure_sequence(outline, workload, workload->tokens, &size));
+    WH_TRY(measure_sequence(config, workload, workload->tokens, &size));
     size_t unwindowed =
         wh_size_mul(wh_size_mul(size.token_bytes, workload->tokens), workload->batch);
     size_t allocated = wh_size_mul(size.peak_bytes, workload->batch);
@@ -101,13 +101,13 @@ wh_status wh_footprint_of(const wh_outline *outline, const wh_workload *workload
     return WH_OK;
 }
 
-static wh_status longest_sequence(const wh_outline *outline, const wh_workload *workload,
+static wh_status longest_sequence(const wh_model_config *config, const wh_workload *workload,
                                   size_t memory, int64_t *tokens) {
     int widest = 0;
-    for (int i = 0; i < outline->layer_count; i++)
-        widest = (int)wh_max(widest, outline->layers[i].window);
+    for (int i = 0; i < config->layer_count; i++)
+        widest = (int)wh_max(widest, config->layers[i].window);
     wh_cache_size size;
-    WH_TRY(measure_sequence(outline, workload, widest, &size));
+    WH_TRY(measure_sequence(config, workload, widest, &size));
     if (size.exact_bytes <= memory) { /* from here on, only the layers without a window grow */
         size_t growth = size.token_bytes - size.window_token_bytes;
         *tokens = growth ? widest + (int64_t)((memory - size.exact_bytes) / growth) : WH_UNLIMITED;
@@ -116,18 +116,18 @@ static wh_status longest_sequence(const wh_outline *outline, const wh_workload *
     int fits = 0, too_long = widest;
     while (too_long - fits > 1) {
         int middle = fits + (too_long - fits) / 2;
-        WH_TRY(measure_sequence(outline, workload, middle, &size));
+        WH_TRY(measure_sequence(config, workload, middle, &size));
         *(size.exact_bytes <= memory ? &fits : &too_long) = middle;
     }
     *tokens = fits;
     return WH_OK;
 }
 
-wh_status wh_capacity_of(const wh_outline *outline, const wh_workload *workload, int64_t memory,
+wh_status wh_capacity_of(const wh_model_config *config, const wh_workload *workload, int64_t memory,
                          wh_capacity *fit) {
     size_t room = wh_max(memory, 0);
     wh_cache_size size;
-    WH_TRY(measure_sequence(outline, workload, workload->tokens, &size));
+    WH_TRY(measure_sequence(config, workload, workload->tokens, &size));
     fit->sequences = (int64_t)(room / size.exact_bytes);
-    return longest_sequence(outline, workload, room / workload->batch, &fit->tokens);
+    return longest_sequence(config, workload, room / workload->batch, &fit->tokens);
 }

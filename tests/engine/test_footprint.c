@@ -6,13 +6,13 @@
 
 enum { LAYERS = 4, BATCH = 2, MAX_STEP = 100, MAX_ROW = 3 * 72 };
 
-static wh_layer_outline layers[LAYERS] = {
+static wh_layer_config layers[LAYERS] = {
     {.heads = 6, .kv_heads = 3, .head_dim = 40, .value_dim = 24},
-    {WH_LAYER_UNCACHED, .recurrent = true},
+    {WH_NO_CACHE, .recurrent = true},
     {.heads = 6, .kv_heads = 1, .head_dim = 72, .value_dim = 72, .window = 100},
     {.heads = 6, .kv_heads = 1, .head_dim = 48, .value_dim = 32, .latent = true},
 };
-static const wh_outline outline = {.layer_count = LAYERS, .layers = layers};
+static const wh_model_config config = {.layer_count = LAYERS, .layers = layers};
 
 static void append_step(wh_sequence **sequences, int cached_layers, int tokens) {
     static float zeros[BATCH * MAX_STEP * MAX_ROW];
@@ -26,8 +26,8 @@ static size_t peak_of_real_cache(const wh_workload *workload, int first_step) {
     wh_cache_desc desc;
     wh_cache *cache;
     wh_sequence *sequences[BATCH];
-    assert_int_equal(
-        wh_outline_describe_cache(&outline, workload->type, workload->value_type, &desc), WH_OK);
+    assert_int_equal(wh_describe_cache(&config, workload->type, workload->value_type, &desc),
+                     WH_OK);
     desc.max_tokens = 4 * BATCH * workload->tokens;
     assert_int_equal(wh_cache_create(&desc, &cache), WH_OK);
     for (int b = 0; b < BATCH; b++)
@@ -42,7 +42,7 @@ static size_t peak_of_real_cache(const wh_workload *workload, int first_step) {
         peak = wh_max(peak, (int64_t)wh_cache_get_usage(cache).live_bytes);
     }
     wh_cache_destroy(cache);
-    wh_outline_free_cache_desc(&desc);
+    wh_free_cache_desc(&desc);
     return peak;
 }
 
@@ -55,7 +55,7 @@ static void allocated_bytes_are_the_peak_of_a_real_cache(void **state) {
         for (size_t i = 0; i < WH_COUNT(runs); i++) {
             wh_workload workload = {runs[i].tokens, BATCH, runs[i].step_tokens, type, type};
             wh_footprint footprint;
-            assert_int_equal(wh_footprint_of(&outline, &workload, &footprint), WH_OK);
+            assert_int_equal(wh_footprint_of(&config, &workload, &footprint), WH_OK);
             assert_int_equal(footprint.allocated_bytes,
                              peak_of_real_cache(&workload, runs[i].first_step));
         }

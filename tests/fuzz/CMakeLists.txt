@@ -1,7 +1,7 @@
 # Each fuzz_NAME.c is a program: libFuzzer's with WRITEHEAD_FUZZ, and otherwise a short blind run.
 set(sources_safetensors checkpoint/safetensors.c)
 set(sources_adapter model/adapter*.c)
-set(sources_config model/*.c planner/*.c)
+set(sources_config config/*.c model/*.c planner/*.c)
 set(sources_tokenizer tokenizer/*.c model/tokenizer.c)
 set(sources_template jinja/*.c)
 set(sources_snapshot cache/snapshot_load.c)

@@ -11,10 +11,10 @@
 static const wh_workload workloads[] = {{1, 1, 1, WH_BF16, WH_BF16},
                                         {1 << 30, 1 << 20, 256, WH_INT8, WH_INT4}};
 
-static void estimate(const wh_config *config, wh_estimate *e) {
-    e->workload = workloads[json_object_size(config->object) % 2];
-    if (ACCEPTS(wh_parameters_count(config, &e->outline, &e->parameters))) {
-        CHECK(e->parameters.total > 0 && wh_parameters_active(&e->parameters, 1) > 0);
+static void estimate(const wh_config *file, wh_estimate *e) {
+    e->workload = workloads[json_object_size(file->object) % 2];
+    if (ACCEPTS(wh_model_config_read_matrices(&e->config, false))) {
+        CHECK(e->config.parameters.total > 0 && wh_parameters_active(&e->config.parameters, 1) > 0);
         e->weight_type = WH_BF16;
     }
     if (!ACCEPTS(wh_estimate_complete(e))) return;
@@ -27,13 +27,13 @@ static void estimate(const wh_config *config, wh_estimate *e) {
 static bool plan(void) {
     wh_checkpoint *checkpoint;
     CHECK(wh_checkpoint_open(".", NULL, NULL, &checkpoint) == WH_OK);
-    wh_config config;
+    wh_config file;
     wh_estimate e = {.memory = (int64_t)1 << 33};
-    bool accepted = ACCEPTS(wh_config_read(checkpoint, "config.json", &config)) &&
-                    ACCEPTS(wh_outline_read(&config, &e.outline));
-    if (accepted) estimate(&config, &e);
+    bool accepted = ACCEPTS(wh_config_read(checkpoint, "config.json", &file)) &&
+                    ACCEPTS(wh_model_config_read(&file, &e.config));
+    if (accepted) estimate(&file, &e);
     wh_estimate_free(&e);
-    wh_config_close(&config);
+    wh_config_close(&file);
     wh_checkpoint_destroy(checkpoint);
     return accepted;
 }

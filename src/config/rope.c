@@ -1,16 +1,22 @@
 /* Computes RoPE's frequencies. The arithmetic is f32, as in training: a position multiplies any
  * difference in a frequency, so more exact ones would give other logits. */
-#include "model/rope.h"
-
 #include <math.h>
 #include <string.h>
 
+#include "config/internal.h"
+
+/* Where one kind of layer's settings are. */
+typedef struct rope_source {
+    const wh_model_config *model;
+    wh_config section;
+} rope_source;
+
 /* The context that the model was first trained for. A value beside the section wins. */
-static wh_status read_original_context(const wh_rope_source *source, double *original) {
+static wh_status read_original_context(const rope_source *source, double *original) {
     static const char key[] = "original_max_position_embeddings";
-    *original = source->context;
+    *original = source->model->context;
     WH_TRY(wh_config_positive(&source->section, key, original));
-    return wh_config_positive(source->config, key, original);
+    return wh_config_positive(&source->model->text, key, original);
 }
 
 /* For the settings in which 0 stands for the default. */
@@ -33,7 +39,7 @@ static wh_status scale_linear(const wh_config *section, wh_rope_settings *rope) 
 
 /* A pair that turns fewer than `low` times over the original context slows by `factor`. One that
  * turns more than `high` times keeps its speed, and those between get a blend. */
-static wh_status scale_llama3(const wh_rope_source *source, wh_rope_settings *rope) {
+static wh_status scale_llama3(const rope_source *source, wh_rope_settings *rope) {
     const wh_config *section = &source->section;
     double factor = 0, low = 0, high = 0, original;
     WH_TRY(wh_config_positive(section, "factor", &factor));
@@ -62,10 +68,10 @@ static double yarn_gain(double factor, double weight) {
 }
 
 static wh_status read_yarn_gain(const wh_config *section, double factor, float *gain) {
-    double turning = 0, all = 0;
-    WH_TRY(read_unless_zero(section, "mscale", &turning));
+    double rotated = 0, all = 0;
+    WH_TRY(read_unless_zero(section, "mscale", &rotated));
     WH_TRY(read_unless_zero(section, "mscale_all_dim", &all));
-    double value = turning > 0 && all > 0 ? yarn_gain(factor, turning) / yarn_gain(factor, all)
+    double value = rotated > 0 && all > 0 ? yarn_gain(factor, rotated) / yarn_gain(factor, all)
                                           : yarn_gain(factor, 1);
     WH_TRY(wh_config_positive(section, "attention_factor", &value));
     *gain = (float)value;
@@ -73,30 +79,30 @@ static wh_status read_yarn_gain(const wh_config *section, double factor, float *
 }
 
 /* The pair, with a fraction, that turns this many times over the original context. */
-static double pair_turning(double turns, double original, double theta, int dims) {
+static double pair_with_turns(double turns, double original, double theta, int dims) {
     return dims * log(original / (turns * 2 * M_PI)) / (2 * log(theta));
 }
 
 /* A null factor is the ratio of the two contexts. */
-static wh_status read_stretch(const wh_rope_source *source, double *original, double *factor) {
+static wh_status read_yarn_factor(const rope_source *source, double *original, double *factor) {
     WH_TRY(read_original_context(source, original));
-    *factor = wh_config_has(&source->section, "factor") ? source->context / *original : 0;
+    *factor = wh_config_has(&source->section, "factor") ? source->model->context / *original : 0;
     return wh_config_positive(&source->section, "factor", factor);
 }
 
 /* As llama3, but the blend is linear in the pair's number. */
-static wh_status scale_yarn(const wh_rope_source *source, double theta, wh_rope_settings *rope) {
+static wh_status scale_yarn(const rope_source *source, double theta, wh_rope_settings *rope) {
     const wh_config *section = &source->section;
     double original, factor, fast = 32, slow = 1;
     bool truncate = true;
-    WH_TRY(read_stretch(source, &original, &factor));
+    WH_TRY(read_yarn_factor(source, &original, &factor));
     WH_TRY(read_unless_zero(section, "beta_fast", &fast));
     WH_TRY(read_unless_zero(section, "beta_slow", &slow));
     WH_TRY(wh_config_bool(section, "truncate", &truncate));
     WH_TRY(read_yarn_gain(section, factor, &rope->gain));
 
-    double first = pair_turning(fast, original, theta, rope->dims);
-    double last = pair_turning(slow, original, theta, rope->dims);
+    double first = pair_with_turns(fast, original, theta, rope->dims);
+    double last = pair_with_turns(slow, original, theta, rope->dims);
     first = fmax(truncate ? floor(first) : first, 0);
     last = fmin(truncate ? ceil(last) : last, rope->dims - 1);
     float span = last == first ? 0.001F : (float)(last - first);
@@ -108,19 +114,9 @@ static wh_status scale_yarn(const wh_rope_source *source, double theta, wh_rope_
     return WH_OK;
 }
 
-wh_status wh_rope_read_score_gain(const wh_config *section, double *gain) {
-    double weight = 0, factor = 0;
-    *gain = 1;
-    WH_TRY(read_unless_zero(section, "mscale_all_dim", &weight));
-    if (weight == 0) return WH_OK;
-    WH_TRY(wh_config_positive(section, "factor", &factor));
-    *gain = yarn_gain(factor, weight) * yarn_gain(factor, weight);
-    return WH_OK;
-}
-
 /* ---- Every kind ---- */
 
-wh_status wh_rope_find_section(const wh_config *config, wh_config *section) {
+static wh_status find_section(const wh_config *config, wh_config *section) {
     WH_TRY(wh_config_section(config, "rope_scaling", section));
     if (json_object_size(section->object) > 0) return WH_OK;
     return wh_config_section(config, "rope_parameters", section);
@@ -130,41 +126,29 @@ static const char *kind_key(const wh_config *section) {
     return wh_config_spelling(section, WH_KEYS("rope_type", "type"));
 }
 
-int wh_rope_context(const wh_config *config, int context) {
-    wh_rope_source source = {config, .context = context};
-    wh_config *section = &source.section;
-    if (wh_rope_find_section(config, section) != WH_OK) return context;
-    json_t *global = json_object_get(section->object, "full_attention");
-    if (global) section->object = global;
-    const char *kind = json_string_value(wh_config_get(section, kind_key(section)));
-    double original, factor;
-    if (!wh_is_among(kind, WH_KEYS("yarn")) || read_stretch(&source, &original, &factor) != WH_OK)
-        return context;
-    return (int)fmin(fmax(context, round(original * factor)), WH_MAX_TOKENS);
-}
-
-static wh_status read_dims(const wh_rope_source *source, int *dims) {
+static wh_status read_dims(const rope_source *source, int *dims) {
     static const char key[] = "partial_rotary_factor";
-    const wh_config *from =
-        wh_config_get(&source->section, key) ? &source->section : source->config;
-    double fraction = source->fraction > 0 ? source->fraction : 1;
+    const wh_model_config *c = source->model;
+    const wh_config *from = wh_config_get(&source->section, key) ? &source->section : &c->text;
+    double fraction = c->family.rope_fraction > 0 ? c->family.rope_fraction : 1;
     WH_TRY(wh_config_positive(from, key, &fraction));
-    if (source->fraction == 0 && fraction != 1)
+    if (c->family.rope_fraction == 0 && fraction != 1)
         return wh_config_refuse(from, WH_UNSUPPORTED, key, "this family supports only 1");
     if (fraction > 1) return wh_config_refuse(from, WH_CORRUPT, key, "it must be at most 1");
-    *dims = (int)(source->head_dim * fraction);
+    *dims = (int)((c->latent.kv_rank ? c->latent.rope_dim : c->layers[0].head_dim) * fraction);
     if (*dims > 0 && *dims % 2 == 0) return WH_OK;
     return WH_FAIL(WH_CORRUPT,
                    "%s: RoPE would turn %d of a head's dimensions; it needs an even number",
-                   source->config->path, *dims);
+                   c->text.path, *dims);
 }
 
-wh_status wh_rope_read(const wh_rope_source *source, wh_rope_settings *rope) {
+/* theta is the default. theta_key, beside the section, changes it, and the section's own wins. */
+static wh_status read_settings(const rope_source *source, const char *theta_key, double theta,
+                               wh_rope_settings *rope) {
     const wh_config *section = &source->section;
     *rope = (wh_rope_settings){.gain = 1};
     WH_TRY(read_dims(source, &rope->dims));
-    double theta = source->theta;
-    WH_TRY(wh_config_positive(source->config, source->theta_key, &theta));
+    WH_TRY(wh_config_positive(&source->model->text, theta_key, &theta));
     WH_TRY(wh_config_positive(section, "rope_theta", &theta));
     for (int i = 0; i < rope->dims / 2; i++)
         rope->frequencies[i] = 1 / period_of(theta, i, rope->dims);
@@ -182,4 +166,71 @@ wh_status wh_rope_read(const wh_rope_source *source, wh_rope_settings *rope) {
     if (strcmp(type, "yarn") == 0) return scale_yarn(source, theta, rope);
     return wh_config_refuse(section, WH_UNSUPPORTED, key,
                             "the supported kinds of RoPE are default, linear, llama3 and yarn");
+}
+
+/* ---- A model's ---- */
+
+/* rope_parameters has a section for each kind of layer. rope_scaling is laid over the global one.
+ */
+static wh_status read_both_kinds(wh_model_config *c) {
+    const wh_config *text = &c->text;
+    /* A layer's RoPE follows its window, so the windows cannot be turned off. */
+    if (wh_config_has(text, "sliding_window"))
+        WH_TRY(wh_config_int(text, "sliding_window", 1, WH_MAX_TOKENS, &(int){0}));
+    if (json_is_false(wh_config_get(text, "use_sliding_window")))
+        return wh_config_refuse(text, WH_UNSUPPORTED, "use_sliding_window",
+                                "this family always has windows");
+    wh_config sections, global, scaling;
+    rope_source local = {c};
+    WH_TRY(wh_config_section(text, "rope_parameters", &sections));
+    WH_TRY(wh_config_section(&sections, "full_attention", &global));
+    WH_TRY(wh_config_section(&sections, "sliding_attention", &local.section));
+    if (json_object_size(sections.object) > 0 && !global.object && !local.section.object)
+        return wh_config_refuse(text, WH_CORRUPT, "rope_parameters",
+                                "it must hold full_attention and sliding_attention");
+    WH_TRY(read_settings(&local, "rope_local_base_freq", c->family.window_theta,
+                         &c->rope[WH_WINDOWED]));
+
+    WH_TRY(wh_config_section(text, "rope_scaling", &scaling));
+    json_t *merged = global.object ? json_copy(global.object) : json_object();
+    if (wh_config_get(&scaling, "type")) json_object_del(merged, "rope_type");
+    rope_source source = {c, {text->path, merged}};
+    bool complete = merged && (!scaling.object || json_object_update(merged, scaling.object) == 0);
+    wh_status status =
+        complete ? read_settings(&source, "rope_theta", c->family.theta, &c->rope[WH_GLOBAL])
+                 : WH_FAIL(WH_NO_MEMORY, "out of memory for RoPE's settings");
+    json_decref(merged);
+    return status;
+}
+
+wh_status wh_read_rope(wh_model_config *c) {
+    if (c->family.window_theta > 0) return read_both_kinds(c);
+    rope_source source = {c};
+    WH_TRY(find_section(&c->text, &source.section));
+    WH_TRY(read_settings(&source, "rope_theta", c->family.theta, &c->rope[WH_GLOBAL]));
+    c->rope[WH_WINDOWED] = c->rope[WH_GLOBAL];
+    if (!c->latent.kv_rank) return WH_OK;
+
+    /* With MLA, a scaled RoPE also lengthens the part of the queries and keys that it leaves alone.
+     */
+    double weight = 0, factor = 0;
+    if (c->rope[WH_GLOBAL].scaled)
+        WH_TRY(read_unless_zero(&source.section, "mscale_all_dim", &weight));
+    if (weight > 0) WH_TRY(wh_config_positive(&source.section, "factor", &factor));
+    double gain = yarn_gain(factor, weight);
+    c->scale = (float)(gain * gain / sqrt(c->latent.nope_dim + c->latent.rope_dim));
+    return WH_OK;
+}
+
+void wh_extend_context(wh_model_config *c) {
+    rope_source source = {c};
+    wh_config *section = &source.section;
+    if (find_section(&c->text, section) != WH_OK) return;
+    json_t *global = json_object_get(section->object, "full_attention");
+    if (global) section->object = global;
+    const char *kind = json_string_value(wh_config_get(section, kind_key(section)));
+    double original, factor;
+    if (wh_is_among(kind, WH_KEYS("yarn")) &&
+        read_yarn_factor(&source, &original, &factor) == WH_OK)
+        c->context = (int)fmin(fmax(c->context, round(original * factor)), WH_MAX_TOKENS);
 }

@@ -1,9 +1,7 @@
-/* What an outline cannot describe: models to refuse, and memory to mention. */
+/* What lies outside the description of a model: models to refuse, and memory to mention. */
 #include <string.h>
 
-#include "base/error.h"
-#include "base/sizes.h"
-#include "model/outline_reader.h"
+#include "config/internal.h"
 
 static bool contains_any(const char *name, const char *const *parts) {
     for (; name && *parts; parts++)
@@ -47,7 +45,7 @@ static wh_status check_decoder(const wh_config *config, const wh_model_type *typ
     return WH_OK;
 }
 
-wh_status wh_outline_check_scope(const wh_config *config, const wh_model_type *type) {
+wh_status wh_check_scope(const wh_config *config, const wh_model_type *type) {
     static const char loops[] = "models that run their layers more than once are not modelled";
     static const char compressed[] =
         "caches that compress several tokens into one are not modelled";
@@ -70,69 +68,67 @@ wh_status wh_outline_check_scope(const wh_config *config, const wh_model_type *t
 }
 
 /* Of an unknown type, any key that sounds as if it changed the cache is worth a look. */
-static wh_status note_unknown_type(const wh_outline_reader *reader, bool has_recurrent_layers) {
+static wh_status note_unknown_type(wh_model_config *c, bool has_recurrent_layers) {
     const char *const *hints =
         WH_KEYS("kv_", "_kv", "window", "local", "global", "mamba", "ssm", "linear_", "hybrid",
                 "pattern", "group", "sparse", "multi_query");
     const char *const *harmless = WH_KEYS("expert", "moe", "bias", "rope", "topk", "n_group", "qkv",
                                           "decoder_sparse_step", "mlp", "beam", "kv_lora_rank");
     const char *const *plain = WH_KEYS("n_kv_heads", "num_kv_heads", "n_head_kv", "multi_query");
-    wh_outline *outline = reader->outline;
     char keys[240] = "";
     const char *key;
     json_t *value;
-    json_object_foreach(reader->text->object, key, value) {
+    json_object_foreach(c->text.object, key, value) {
         size_t used = strlen(keys);
         if (json_is_null(value) || json_is_false(value) || !contains_any(key, hints) ||
             contains_any(key, harmless) || wh_is_among(key, plain))
             continue;
-        if (json_object_get(outline->assumed, "num_key_value_heads") &&
+        if (json_object_get(c->assumed, "num_key_value_heads") &&
             contains_any(key, WH_KEYS("kv_head", "head_kv", "heads_kv", "kv_group", "query_group")))
-            return wh_config_refuse(reader->text, WH_UNSUPPORTED, key,
+            return wh_config_refuse(&c->text, WH_UNSUPPORTED, key,
                                     "if that counts the KV heads, name it num_key_value_heads");
         if (!has_recurrent_layers && contains_any(key, WH_KEYS("mamba", "ssm_", "linear_att")))
-            return wh_config_refuse(reader->text, WH_UNSUPPORTED, key,
+            return wh_config_refuse(&c->text, WH_UNSUPPORTED, key,
                                     "say which layers are recurrent in a list of layer_types");
         if (used + strlen(key) + 3 <= sizeof keys)
             snprintf(keys + used, sizeof keys - used, "%s%s", used ? ", " : "", key);
     }
-    return wh_outline_note(outline,
-                           "The config names no known model_type, so its keys are taken to mean "
-                           "what they do in other models.%s%s%s",
-                           *keys ? " Check what these do: " : "", keys, *keys ? "." : "");
+    return wh_record_note(c,
+                          "The config names no known model_type, so its keys are taken to mean "
+                          "what they do in other models.%s%s%s",
+                          *keys ? " Check what these do: " : "", keys, *keys ? "." : "");
 }
 
-wh_status wh_outline_note_gaps(const wh_outline_reader *reader) {
-    wh_outline *outline = reader->outline;
-    const wh_config *text = reader->text;
+wh_status wh_note_uncounted(wh_model_config *c) {
+    const wh_config *text = &c->text;
 
     int with_state = 0;
     bool cross = json_is_true(wh_config_get(text, "add_cross_attention"));
-    for (int i = 0; i < outline->layer_count; i++) {
-        with_state += outline->layers[i].recurrent;
-        cross |= outline->layers[i].cross;
+    for (int i = 0; i < c->layer_count; i++) {
+        with_state += c->layers[i].recurrent;
+        cross |= c->layers[i].type == WH_LAYER_CROSS;
     }
-    if (!reader->type->name) WH_TRY(note_unknown_type(reader, with_state > 0));
+    if (!c->type->name) WH_TRY(note_unknown_type(c, with_state > 0));
     if (with_state)
-        WH_TRY(wh_outline_note(
-            outline,
+        WH_TRY(wh_record_note(
+            c,
             "Not counted: the state of fixed size that each sequence keeps in %d recurrent layers.",
             with_state));
     if (cross)
-        WH_TRY(wh_outline_note(outline, "Not counted: the keys and values of cross-attention, "
-                                        "which grow with its input and not with the text."));
+        WH_TRY(wh_record_note(c, "Not counted: the keys and values of cross-attention, "
+                                 "which grow with its input and not with the text."));
     const char *key = wh_config_spelling(
         text, WH_KEYS("index_topk", "indexer_budget", "sparse_attention_config"));
     if (wh_config_get(text, key))
-        WH_TRY(wh_outline_note(outline,
-                               "Not counted: the keys of the sparse-attention indexer (%s), which "
-                               "grow with the text, nor the reads that it saves.",
-                               key));
+        WH_TRY(wh_record_note(c,
+                              "Not counted: the keys of the sparse-attention indexer (%s), which "
+                              "grow with the text, nor the reads that it saves.",
+                              key));
     key = wh_config_spelling(text, WH_KEYS("num_nextn_predict_layers", "num_mtp_layers"));
     if (json_integer_value(wh_config_get(text, key)) > 0)
-        WH_TRY(wh_outline_note(outline,
-                               "Not counted: the layers of multi-token prediction (%s), which only "
-                               "speculative decoding runs.",
-                               key));
+        WH_TRY(wh_record_note(c,
+                              "Not counted: the layers of multi-token prediction (%s), which only "
+                              "speculative decoding runs.",
+                              key));
     return WH_OK;
 }

@@ -1,15 +1,14 @@
-/* Adds up the matrices of each layer, in doubles: they are exact to 2^53, and cannot wrap. */
-#include "model/parameters.h"
-
+/* Reads the sizes of each layer's MLP and experts, and adds up the model's matrices. The sums are
+ * doubles, which are exact to 2^53 and cannot wrap. */
 #include <math.h>
 #include <string.h>
 
-#include "model/layouts.h"
+#include "config/internal.h"
 
 typedef struct counter {
-    wh_outline *outline;
+    wh_model_config *model;
     const wh_config *text;
-    const wh_layout *layout;
+    bool to_run;
     double hidden;
     int layer;
     wh_parameters sum;
@@ -18,35 +17,45 @@ typedef struct counter {
 
 /* ---- Reading numbers ---- */
 
-enum { REQUIRED = -1 };
+enum { REQUIRED = -1, MAX_MLP_WIDTH = WH_MAX_FEATURES / 2 };
 
-/* The key's number, or this layer's where it holds a list. A default is recorded unless it is 0,
- * which stands for a part that the model lacks. */
-static double read_from(counter *c, const wh_config *config, int fallback,
-                        const char *const *keys) {
+/* The key's number, which in a model that is to run is at most `high`. For planning it may also be
+ * a list, with one for each layer. A default is recorded unless it is 0, which stands for a part
+ * that the model lacks. */
+static double read_within(counter *c, const wh_config *config, int fallback, int low, int high,
+                          const char *const *keys) {
     const char *key = wh_config_spelling(config, keys);
     const json_t *found = wh_config_get(config, key), *entry = json_array_get(found, c->layer);
-    if (json_is_integer(entry) && json_integer_value(entry) >= 0) return json_number_value(entry);
+    if (!c->to_run && json_is_integer(entry) && json_integer_value(entry) >= 0)
+        return json_number_value(entry);
     if (!found && fallback == 0) return 0;
     int value = fallback;
     if (c->status == WH_OK)
-        c->status =
-            wh_outline_int(c->outline, config, key, fallback == REQUIRED, INT32_MAX, &value);
+        c->status = wh_read_size(c->model, config, key, low, c->to_run ? high : INT32_MAX, &value);
     return c->status == WH_OK ? value : 1;
+}
+
+static double read_from(counter *c, const wh_config *config, int fallback,
+                        const char *const *keys) {
+    return read_within(c, config, fallback, fallback == REQUIRED, INT32_MAX, keys);
 }
 
 #define NUMBER(c, ...) read_from(c, (c)->text, REQUIRED, WH_KEYS(__VA_ARGS__))
 #define NUMBER_OR(c, fallback, ...) read_from(c, (c)->text, (int)(fallback), WH_KEYS(__VA_ARGS__))
 
+/* A size that must be given, unless the type's own may stand in. */
+static double read_size(counter *c, const char *key, int of_type, int high) {
+    int fallback = wh_default_size(c->model, of_type);
+    return read_within(c, c->text, fallback ? fallback : REQUIRED, 1, high, WH_KEYS(key));
+}
+
+static int to_int(double size) { return (int)fmin(size, INT32_MAX); }
+
 static bool is_on(const counter *c, const char *key) {
     return json_is_true(wh_config_get(c->text, key));
 }
 
-static bool has_trait(const counter *c, unsigned trait) { return c->layout->traits & trait; }
-
-static int size_default(const counter *c, int size) {
-    return size && c->outline->sizes_may_default ? size : REQUIRED;
-}
+static bool has_trait(const counter *c, unsigned trait) { return wh_has_trait(c->model, trait); }
 
 /* The object under a key, or the text model's own where there is none. */
 static wh_config section_or_text(const counter *c, const char *key) {
@@ -57,7 +66,7 @@ static wh_config section_or_text(const counter *c, const char *key) {
 /* ---- Attention and recurrences ---- */
 
 static double latent_attention(counter *c, double heads) {
-    const wh_latent_outline *l = &c->outline->latent;
+    const wh_latent_widths *l = &c->model->latent;
     double queries = heads * (l->nope_dim + l->rope_dim);
     double sum = l->query_rank ? l->query_rank * (c->hidden + queries) : c->hidden * queries;
     sum +=
@@ -68,12 +77,12 @@ static double latent_attention(counter *c, double heads) {
     return sum + (is_on(c, "mla_use_output_gate") ? 2 : 1) * heads * l->value_dim * c->hidden;
 }
 
-static double attention(counter *c, const wh_layer_outline *layer) {
+static double attention(counter *c, const wh_layer_config *layer) {
     if (layer->latent) return latent_attention(c, layer->heads);
     int query_matrices = has_trait(c, WH_ATTENTION_GATE) ? 2 : 1;
     double width = layer->heads * (query_matrices * layer->head_dim + layer->value_dim);
     bool keys_are_values = is_on(c, "attention_k_eq_v") && !layer->window;
-    if (layer->kind == WH_LAYER_CACHED)
+    if (layer->cache == WH_OWN_CACHE)
         width += layer->kv_heads * (layer->head_dim + (keys_are_values ? 0 : layer->value_dim));
     return c->hidden * width;
 }
@@ -111,8 +120,8 @@ static double kimi_delta(counter *c) {
            (full_gate ? c->hidden * width : low_rank_gate);
 }
 
-static double recurrence(counter *c, const wh_layer_outline *typical) {
-    switch (c->layout->recurrence) {
+static double recurrence(counter *c, const wh_layer_config *typical) {
+    switch (c->model->type->recurrence) {
     case WH_MAMBA: return mamba(c);
     case WH_MAMBA2: return mamba2(c);
     case WH_DELTA_NET: return delta_net(c);
@@ -145,23 +154,30 @@ static double trimmed_width(counter *c, double width) {
            ceil(floor(width * (factor ? fabs(json_number_value(factor)) : 1)) / multiple);
 }
 
-static double dense_mlp(counter *c, const wh_layer_outline *layer) {
-    const char *const *keys = WH_KEYS("intermediate_size_mlp", "prefix_dense_intermediate_size",
-                                      "shared_intermediate_size", "block_ff_dim", "ffn_hidden_size",
-                                      "n_inner", "ffn_dim", "dff");
-    double width = read_from(c, c->text, 0, keys);
-    if (width == 0 && has_trait(c, WH_FOURFOLD) && !wh_config_get(c->text, "intermediate_size")) {
-        const json_t *ratio = wh_config_get(
-            c->text,
-            wh_config_spelling(c->text, WH_KEYS("expansion_ratio", "intermediate_multiple_size")));
-        width = floor(c->hidden * (json_number_value(ratio) > 0 ? json_number_value(ratio) : 4));
-    }
-    if (width == 0)
-        width = NUMBER_OR(c, size_default(c, c->layout->mlp_width), "intermediate_size");
+/* A type that runs has one key for the width. Any other may spell it in any known way. */
+static double stated_width(counter *c) {
+    const wh_model_type *type = c->model->type;
+    const char *key = type->family ? c->model->family.keys.mlp_width : "intermediate_size";
+    double width = type->family
+                       ? 0
+                       : NUMBER_OR(c, 0, "intermediate_size_mlp", "prefix_dense_intermediate_size",
+                                   "shared_intermediate_size", "block_ff_dim", "ffn_hidden_size",
+                                   "n_inner", "ffn_dim", "dff");
+    if (width > 0) return width;
+    if (!has_trait(c, WH_FOURFOLD) || wh_config_get(c->text, key))
+        return read_size(c, key, type->mlp_width, MAX_MLP_WIDTH);
+    key = wh_config_spelling(c->text, WH_KEYS("expansion_ratio", "intermediate_multiple_size"));
+    double ratio = type->family ? 0 : json_number_value(wh_config_get(c->text, key));
+    return floor(c->hidden * (ratio > 0 ? ratio : 4));
+}
+
+static void add_dense_mlp(counter *c, wh_layer_config *layer) {
+    double width = stated_width(c);
     if (has_trait(c, WH_HALVED)) width = floor(width / 2);
     if (has_trait(c, WH_TRIMMED)) width = trimmed_width(c, width);
-    if (layer->kind == WH_LAYER_BORROWED && is_on(c, "use_double_wide_mlp")) width *= 2;
-    return mlp(c, c->hidden, width);
+    if (layer->cache == WH_BORROWED_CACHE && is_on(c, "use_double_wide_mlp")) width *= 2;
+    layer->mlp.width = to_int(width);
+    c->sum.total += mlp(c, c->hidden, width);
 }
 
 static bool lists_layer(const counter *c, const char *key) {
@@ -176,13 +192,13 @@ static bool layer_has_experts(counter *c) {
         json_string_value(json_array_get(wh_config_get(c->text, "mlp_layer_types"), c->layer));
     if (listed) return strcmp(listed, "dense") != 0;
     if (wh_config_get(c->text, "moe_layers")) return lists_layer(c, "moe_layers");
-    if (c->layout->recurrence == WH_MAMBA)
+    if (c->model->type->recurrence == WH_MAMBA)
         return fmod(c->layer, NUMBER_OR(c, 2, "expert_layer_period")) ==
                NUMBER_OR(c, 1, "expert_layer_offset");
 
     double frequency = NUMBER_OR(c, 0, "moe_layer_freq");
     if (json_is_array(wh_config_get(c->text, "moe_layer_freq"))) return frequency != 0;
-    double first = NUMBER_OR(c, c->layout->dense_layers, "first_k_dense_replace",
+    double first = NUMBER_OR(c, c->model->type->experts.dense_layers, "first_k_dense_replace",
                              "num_dense_layers", "moe_layer_start_index");
     double step =
         NUMBER_OR(c, 0, "decoder_sparse_step", "moe_layer_interval", "interleave_moe_layer_step");
@@ -196,36 +212,47 @@ static bool layer_has_experts(counter *c) {
 static double expert_count(counter *c) {
     const char *const *keys =
         WH_KEYS("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts");
+    const char *own_key = c->model->family.keys.experts;
+    if (own_key) return read_size(c, own_key, 0, WH_MAX_EXPERTS);
     if (has_trait(c, WH_EXPERTS_BESIDE) && !is_on(c, "enable_moe_block")) return 0;
     if (!has_trait(c, WH_EXPERTS)) {
         const char *key = wh_config_spelling(c->text, keys);
         if (c->status == WH_OK && json_number_value(wh_config_get(c->text, key)) > 1)
             c->status =
-                wh_outline_note(c->outline, "Not counted: experts (%s), which %s does not have.",
-                                key, c->outline->known_type);
+                wh_record_note(c->model, "Not counted: experts (%s), which %s does not have.", key,
+                               c->model->type->name);
         return 0;
     }
     wh_config ffn = section_or_text(c, "ffn_config");
     bool stated = wh_config_has(&ffn, wh_config_spelling(&ffn, keys));
-    return read_from(c, &ffn, stated ? 0 : REQUIRED, keys);
+    return read_within(c, &ffn, stated ? 0 : REQUIRED, !stated, WH_MAX_EXPERTS, keys);
 }
 
-static void add_experts(counter *c, double experts) {
+static void add_experts(counter *c, double experts, wh_feed_forward_shape *shape) {
+    const wh_model_type *type = c->model->type;
     wh_config ffn = section_or_text(c, "ffn_config");
-    double width =
-        read_from(c, &ffn, REQUIRED,
-                  WH_KEYS("moe_intermediate_size", "ffn_hidden_size", "intermediate_size"));
+    const char *const *width_keys =
+        type->experts.width
+            ? WH_KEYS("moe_intermediate_size")
+            : WH_KEYS("moe_intermediate_size", "ffn_hidden_size", "intermediate_size");
+    double width = read_within(c, &ffn, type->experts.width ? type->experts.width : REQUIRED, 1,
+                               MAX_MLP_WIDTH, width_keys);
     double chosen =
-        read_from(c, &ffn, REQUIRED,
-                  WH_KEYS("num_experts_per_tok", "num_experts_per_token", "experts_per_token",
-                          "top_k_experts", "moe_k", "moe_topk", "moe_top_k"));
+        read_within(c, &ffn, REQUIRED, 1, to_int(experts),
+                    WH_KEYS("num_experts_per_tok", "num_experts_per_token", "experts_per_token",
+                            "top_k_experts", "moe_k", "moe_topk", "moe_top_k"));
     double shared = NUMBER_OR(c, 0, "shared_expert_intermediate_size",
                               "moe_shared_expert_intermediate_size", "shared_intermediate_size");
     const char *const *keys = WH_KEYS("n_shared_experts", "num_shared_experts",
                                       "moe_num_shared_experts", "num_shared_expert");
     bool stated = wh_config_has(c->text, wh_config_spelling(c->text, keys));
     if (shared == 0)
-        shared = width * read_from(c, c->text, stated ? 0 : c->layout->shared_experts, keys);
+        shared = width * read_within(c, c->text, stated ? 0 : type->experts.shared, 0,
+                                     MAX_MLP_WIDTH / to_int(fmax(width, 1)), keys);
+    shape->routing = (wh_routing){to_int(experts), to_int(chosen)};
+    shape->expert_width = to_int(width);
+    shape->width = to_int(shared);
+
     double latent = NUMBER_OR(c, 0, "moe_latent_size", "routed_expert_hidden_size");
     double routed = experts * mlp(c, latent > 0 ? latent : c->hidden, width);
     c->sum.routed += routed;
@@ -233,24 +260,26 @@ static void add_experts(counter *c, double experts) {
     c->sum.total += routed + mlp(c, c->hidden, shared) + c->hidden * (experts + 2 * latent);
 }
 
-static void add_feed_forward(counter *c, const wh_layer_outline *layer) {
+static void add_feed_forward(counter *c, wh_layer_config *layer) {
+    layer->mlp = (wh_feed_forward_shape){c->model->hidden, .gated = !has_trait(c, WH_UNGATED)};
     bool one_part = has_trait(c, WH_ONE_PART);
-    if (one_part && (layer->recurrent || layer->kind != WH_LAYER_UNCACHED)) return;
-    double experts = one_part && !layer->experts ? 0 : expert_count(c);
-    bool sparse = experts > 1 && (one_part || layer_has_experts(c));
-    if (sparse) add_experts(c, experts);
-    if (!sparse || has_trait(c, WH_EXPERTS_BESIDE)) c->sum.total += dense_mlp(c, layer);
+    if (one_part && (layer->recurrent || layer->cache != WH_NO_CACHE)) return;
+    double experts = one_part && layer->type != WH_LAYER_EXPERTS ? 0 : expert_count(c);
+    /* One expert is a plain MLP in most types, but the families that run still route to it. */
+    bool sparse = experts > (c->model->type->family ? 0 : 1) && (one_part || layer_has_experts(c));
+    if (sparse) add_experts(c, experts, &layer->mlp);
+    if (!sparse || has_trait(c, WH_EXPERTS_BESIDE)) add_dense_mlp(c, layer);
 }
 
 /* ---- The model ---- */
 
 /* A wrapper and its text model may each carry the key, and then one holds only a default. */
-static bool is_tied(counter *c, const wh_config *config) {
+static bool is_tied(counter *c) {
     const char *key = wh_config_spelling(c->text, WH_KEYS("tie_word_embeddings", "tie_embedding"));
-    const json_t *outer = wh_config_get(config, key), *inner = wh_config_get(c->text, key);
+    const json_t *outer = wh_config_get(&c->model->file, key), *inner = wh_config_get(c->text, key);
     if (outer || inner) return json_is_true(outer) || json_is_true(inner);
     bool tied = has_trait(c, WH_TIED);
-    if (c->status == WH_OK) c->status = wh_outline_assume(c->outline, key, json_boolean(tied));
+    if (c->status == WH_OK) c->status = wh_record_default(c->model, key, json_boolean(tied));
     return tied;
 }
 
@@ -259,48 +288,47 @@ static void add_table(counter *c, double elements) {
     c->sum.looked_up += elements;
 }
 
-static void add_embeddings(counter *c, const wh_config *config) {
-    double vocabulary = NUMBER_OR(c, 0, "padded_vocab_size");
-    if (vocabulary == 0)
-        vocabulary = NUMBER_OR(c, size_default(c, c->layout->vocabulary), "vocab_size");
+static void add_embeddings(counter *c) {
+    const wh_model_type *type = c->model->type;
+    const char *key = type->family                               ? c->model->family.keys.vocabulary
+                      : NUMBER_OR(c, 0, "padded_vocab_size") > 0 ? "padded_vocab_size"
+                                                                 : "vocab_size";
+    double vocabulary = read_size(c, key, type->vocabulary, WH_MAX_FEATURES);
+    c->model->vocabulary = to_int(vocabulary);
     double width = NUMBER_OR(c, 0, "word_embed_proj_dim");
     if (width == 0) width = c->hidden;
     c->sum.total += vocabulary * width + (width == c->hidden ? 0 : 2 * width * c->hidden);
-    if (!is_tied(c, config)) add_table(c, vocabulary * width);
-    if (has_trait(c, WH_POSITIONS)) add_table(c, c->outline->context * c->hidden);
+    if (!is_tied(c)) add_table(c, vocabulary * width);
+    if (has_trait(c, WH_POSITIONS)) add_table(c, c->model->context * c->hidden);
 
     if (has_trait(c, WH_LAYER_INPUTS)) {
-        double inputs = c->outline->layer_count * NUMBER_OR(c, 256, "hidden_size_per_layer_input");
+        double inputs = c->model->layer_count * NUMBER_OR(c, 256, "hidden_size_per_layer_input");
         add_table(c, inputs * NUMBER_OR(c, 262144, "vocab_size_per_layer_input"));
         c->sum.total += 3 * inputs * c->hidden;
     }
-    if (has_trait(c, WH_ALTERNATING))
+    if (has_trait(c, WH_ALTUP))
         c->sum.total += 2 * c->hidden *
                         ((NUMBER_OR(c, 4, "altup_num_inputs") - 1) * c->hidden +
-                         NUMBER_OR(c, 64, "laurel_rank") * c->outline->layer_count);
+                         NUMBER_OR(c, 64, "laurel_rank") * c->model->layer_count);
 }
 
-wh_status wh_parameters_count(const wh_config *config, wh_outline *outline,
-                              wh_parameters *parameters) {
-    counter c = {outline, &outline->text, wh_layout_find(outline->known_type), outline->hidden};
-    if (!c.layout) return WH_FAIL(WH_UNSUPPORTED, "the matrices of this model_type are not known");
-    WH_TRY(wh_outline_require_hidden(outline));
-    const wh_layer_outline *typical = wh_typical_layer(outline);
-    add_embeddings(&c, config);
-    for (; c.layer < outline->layer_count && c.status == WH_OK; c.layer++) {
-        const wh_layer_outline *layer = &outline->layers[c.layer];
-        if (layer->kind != WH_LAYER_UNCACHED) c.sum.total += attention(&c, layer);
-        if (layer->cross) c.sum.total += attention(&c, typical);
+wh_status wh_model_config_read_matrices(wh_model_config *model, bool to_run) {
+    if (wh_has_trait(model, WH_UNCOUNTED))
+        return WH_FAIL(WH_UNSUPPORTED, "the matrices of this model_type are not known");
+    WH_TRY(wh_require_hidden(model));
+    counter c = {model, &model->text, to_run, model->hidden};
+    const wh_layer_config *typical = wh_typical_layer(model);
+    add_embeddings(&c);
+    for (; c.layer < model->layer_count && c.status == WH_OK; c.layer++) {
+        wh_layer_config *layer = &model->layers[c.layer];
+        if (layer->cache != WH_NO_CACHE) c.sum.total += attention(&c, layer);
+        if (layer->type == WH_LAYER_CROSS) c.sum.total += attention(&c, typical);
         if (layer->recurrent) c.sum.total += recurrence(&c, typical);
         add_feed_forward(&c, layer);
     }
     WH_TRY(c.status);
     if (!(c.sum.total < 0x1p53))
-        return WH_FAIL(WH_INVALID, "%s: the number of parameters overflows 2^53", config->path);
-    *parameters = c.sum;
+        return WH_FAIL(WH_INVALID, "%s: the number of parameters overflows 2^53", model->file.path);
+    model->parameters = c.sum;
     return WH_OK;
-}
-
-double wh_parameters_active(const wh_parameters *p, int tokens) {
-    return p->total - p->looked_up - p->routed * pow(1 - p->routed_share, tokens);
 }

@@ -1,0 +1,53 @@
+/* What the files that read a model's config share. */
+#ifndef WH_CONFIG_INTERNAL_H
+#define WH_CONFIG_INTERNAL_H
+
+#include "config/model_config.h"
+
+#define WH_QUANTIZED_RULE                                                                          \
+    "quantised checkpoints are not supported; use the model's F32, F16 or BF16 weights"
+
+static inline bool wh_has_trait(const wh_model_config *c, unsigned trait) {
+    return c->type->traits & trait;
+}
+
+/* Whether transformers has a class for the type. A class ignores the keys of other families, which
+ * conversions and merges leave behind; a model with code of its own may mean any of them. */
+static inline bool wh_has_class(const wh_model_config *c) { return c->type->hidden > 0; }
+
+/* transformers saves every size of a model, but of a nested one only those that differ from its
+ * type's. Elsewhere a missing size is a mistake, and the result is 0: no default stands in. */
+static inline int wh_default_size(const wh_model_config *c, int of_type) {
+    return c->text.object != c->file.object || wh_has_trait(c, WH_OMITS_SIZES) ? of_type : 0;
+}
+
+/* model_config.c: wh_config_int, which records the default if it is used. */
+wh_status wh_read_size(wh_model_config *c, const wh_config *from, const char *key, int low,
+                       int high, int *value);
+
+/* The config's spelling of hidden_size. A cache does not need that size, but the weights do. */
+const char *wh_hidden_key(const wh_model_config *c);
+wh_status wh_require_hidden(const wh_model_config *c);
+
+/* layer_types.c: gives each layer its type, its use of a cache and its window. */
+wh_status wh_read_layer_types(wh_model_config *c);
+
+/* The layers that a list or a pattern of types names, or 0 if the config has neither. */
+int wh_count_listed_layers(const wh_config *text);
+
+/* False if no_rope_layers, despite its name, has a 0 for the layer. */
+bool wh_layer_has_rope(const wh_config *text, int layer);
+
+/* heads.c: gives each attending layer its heads and widths. */
+wh_status wh_read_heads(wh_model_config *c);
+
+/* scope.c: refuses a model that is no decoder, or whose cache cannot be described. */
+wh_status wh_check_scope(const wh_config *config, const wh_model_type *type);
+
+/* Notes what the model may keep in memory besides the cache that is described. */
+wh_status wh_note_uncounted(wh_model_config *c);
+
+/* rope.c: fills in c->rope, and the scale of MLA's scores, which depends on it. */
+wh_status wh_read_rope(wh_model_config *c);
+
+#endif
