@@ -89,6 +89,7 @@ typedef struct wh_sampling {
 } wh_sampling;
 
 /* Submitting copies all of this but `snapshot`. */
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): released fields keep their order */
 typedef struct wh_request_desc {
     /* At least one token. Requests share the pages of a common start only if their salts match. */
     wh_prompt prompt;

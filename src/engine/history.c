@@ -1,7 +1,7 @@
 /* Counts tokens in a hash table, so that a penalty's cost does not grow with the text's length. */
 #include <stdlib.h>
 
-#include "base/memory.h"
+#include "base/error.h"
 #include "engine/random.h"
 #include "engine/sampler.h"
 
@@ -13,19 +13,15 @@ static int32_t *find_slot(const wh_history *h, int32_t id) {
 }
 
 static wh_status grow(wh_history *h) {
-    wh_history grown = {.count = h->count, .slot_count = h->slot_count ? 2 * h->slot_count : 64};
-    grown.tokens = wh_calloc(grown.slot_count / 2, sizeof *grown.tokens, "the penalties");
-    grown.slots = wh_calloc(grown.slot_count, sizeof *grown.slots, "the penalties");
-    if (!grown.tokens || !grown.slots) {
-        wh_history_free(&grown);
-        return WH_NO_MEMORY;
-    }
-    for (int i = 0; i < h->count; i++) {
-        grown.tokens[i] = h->tokens[i];
-        *find_slot(&grown, h->tokens[i].id) = i + 1;
-    }
-    wh_history_free(h);
-    *h = grown;
+    int slot_count = h->slot_count ? 2 * h->slot_count : 64;
+    wh_token_count *tokens = reallocarray(h->tokens, slot_count / 2, sizeof *tokens);
+    if (tokens) h->tokens = tokens;
+    int32_t *slots = tokens ? calloc(slot_count, sizeof *slots) : NULL;
+    if (!slots) return WH_FAIL(WH_NO_MEMORY, "out of memory for the penalties");
+    free(h->slots);
+    h->slots = slots;
+    h->slot_count = slot_count;
+    for (int i = 0; i < h->count; i++) *find_slot(h, tokens[i].id) = i + 1;
     return WH_OK;
 }
 
@@ -38,7 +34,7 @@ wh_status wh_history_add(wh_history *history, const wh_sampling *sampling, const
         if (history->count == history->slot_count / 2) WH_TRY(grow(history));
         int32_t *slot = find_slot(history, tokens[i]);
         if (!*slot) {
-            history->tokens[history->count++].id = tokens[i];
+            history->tokens[history->count++] = (wh_token_count){tokens[i]};
             *slot = history->count;
         }
         history->tokens[*slot - 1].in_answer += in_answer;
