@@ -104,8 +104,10 @@ def attention(
     arrays = arrays_of("q", q)
     if scale is not None or softcap is not None:
         q, scale, softcap = check_factors(q, scale, softcap)
-    if alibi_slopes is not None or sinks is not None:
-        alibi_slopes, sinks = arrays.vector(alibi_slopes), arrays.vector(sinks)
+    if alibi_slopes is not None:
+        alibi_slopes = arrays.vector(alibi_slopes)
+    if sinks is not None:
+        sinks = arrays.vector(sinks)
     options = Options(
         mask,
         alibi_slopes,

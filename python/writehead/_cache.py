@@ -209,9 +209,9 @@ class KVCache:
         scale, softcap = options.get("scale"), options.get("softcap")
         if scale is not None or softcap is not None:
             q, options["scale"], options["softcap"] = check_factors(q, scale, softcap)
-        for name in "alibi_slopes", "sinks":
-            if name in options:
-                options[name] = arrays.vector(options[name])
+        if "sinks" in options or "alibi_slopes" in options:
+            for name in "alibi_slopes", "sinks":
+                options[name] = arrays.vector(options.get(name))
         is_layers_window = shape.window and options.get("window") is None
         if is_layers_window:
             options["window"] = shape.window

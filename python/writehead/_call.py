@@ -89,12 +89,13 @@ class Call(Arguments):
             counts = vector("key_counts", counts, "i", self.batch)
         k_shape, k_tensor = self.tensor("k", k, counts)
         v_shape, v_tensor = self.tensor("v", v, counts)
-        rows, kv_heads, keys, _ = k_shape
+        rows, kv_heads, keys, head_dim = k_shape
         if rows != self.batch:
             if counts is None:
                 raise ValueError(f"q has a batch of {self.batch}, but k has one of {rows}")
             keys = max(counts, default=0)
-        self.check_pair(k_shape, v_shape)
+        if k_shape != v_shape or head_dim != self.q_shape[3]:
+            self.check_pair(k_shape, v_shape)
         self.kv = pack_kv(k_tensor, v_tensor, 0, 0, 0, 0)
         self.describe(kv_heads, v_shape[3], keys, counts)
 
@@ -151,6 +152,7 @@ class Call(Arguments):
             raise ValueError(f"a size, scale or softcap is out of C's range: {error}") from None
 
     def extras(self, lse: int) -> bytes | None:
+        """The wh_extras, or None if the call has none. lse is an address, or 0."""
         options = self.options
         mask, slopes, sinks = options.mask, options.alibi_slopes, options.sinks
         if mask is None and slopes is None and sinks is None and not lse:

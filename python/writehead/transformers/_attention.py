@@ -16,6 +16,7 @@ from writehead.transformers._unfit import refuse_weights
 
 # Models pass these to kernels that choose keys, and then leave the choice out of the mask.
 UNSUPPORTED = ("indices", "block_indices")
+_CHECKED = frozenset((*UNSUPPORTED, "output_attentions", "cache"))  # the keywords that _check reads
 
 
 def _check(dropout: float, others: dict[str, Any]) -> None:
@@ -78,20 +79,27 @@ def attention_forward(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim] tensors, and gives [batch, tokens, heads, dim]."""
-    _check(dropout, others)
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap}
-    mask, is_empty = for_kernels(attention_mask)
-    is_bare = attention_mask is None
-    if mask is None and query.shape[2] > 1:  # noqa: SIM102 - A lone query sees every key.
-        if not is_bare or _is_causal_without_a_mask(module, is_causal):
-            options.update(causal=True, query_offsets=0)
-    options["mask"] = mask = mask if position_bias is None else _with_bias(mask, position_bias)
+    if dropout or not _CHECKED.isdisjoint(others):
+        _check(dropout, others)
+    mask, is_empty = (None, None) if attention_mask is None else for_kernels(attention_mask)
+    # A lone query sees every key. A model's mask that needs no tensor is the causal one.
+    causal = (
+        mask is None
+        and query.shape[2] > 1
+        and (attention_mask is not None or _is_causal_without_a_mask(module, is_causal))
+    )
+    if position_bias is not None:
+        mask = _with_bias(mask, position_bias)
+    trained_mask = None
     if mask is not None and mask.requires_grad:
-        options["mask"] = mask.detach()
+        trained_mask, mask = mask, mask.detach()
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "mask": mask}
+    if causal:
+        options.update(causal=True, query_offsets=0)
     sinks = sinks if s_aux is None else s_aux
     if sinks is not None and sinks.numel() == query.shape[1]:
         options["sinks"] = sinks.reshape(-1)
-    elif sinks is not None:  # [batch, heads, queries, 1]
+    elif sinks is not None:  # [batch, heads, queries, 1], which is applied below through the lse
         options["return_lse"] = True
 
     out: Any
@@ -107,6 +115,6 @@ def attention_forward(
     if "return_lse" in options:
         out, lse = out
         out = out * torch.sigmoid(lse[..., None] - sinks).to(out.dtype)
-    if mask is not None and mask.requires_grad:
-        out = out + untrained(mask).to(out.dtype)
+    if trained_mask is not None:
+        out = out + untrained(trained_mask).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None

@@ -97,7 +97,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 "assigned: use crop to remove its last tokens, or else the default cache"
             )
 
-    keys = values = property(_only_none, _only_none)  # type: ignore[assignment]
+    keys = values = property(_only_none, _only_none)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:

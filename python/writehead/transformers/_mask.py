@@ -24,7 +24,8 @@ _READS_NO_VALUES += [getattr(Tensor, name).__get__ for name in _ATTRIBUTES]
 class LazyMask(Tensor):
     """Behaves as a [batch, 1, queries, keys] mask that adds 0 or the lowest finite number."""
 
-    shown: Tensor | None  # None is causal, with the first query on the first key or a lone query.
+    # Booleans. None is causal: the first query stands on the first key, or a lone one sees all.
+    shown: Tensor | None
     is_empty: Tensor | None  # [batch, 1, queries, 1]: the rows that show no key, if there are any
     written: Tensor | None  # Once this exists it is the mask, as the model may have edited it.
 
@@ -52,6 +53,7 @@ class LazyMask(Tensor):
 
 
 def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
+    """The function that transformers calls for a mask. None, as under eager, shows every key."""
     if needs_its_own_attention(type(config).__module__):
         refuse(config.model_type)
     # Early releases give cache_position in place of q_length and device.
@@ -60,11 +62,12 @@ def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     )
     # Code that reads a tensor's memory behind PyTorch's back gets NaN, and not a wrong mask.
     blank = torch.full((), math.nan, dtype=options.get("dtype"), device=device)
-    if torch.jit.is_tracing() or type(blank) is not Tensor:  # as under torch.export
+    if torch._C._is_tracing() or type(blank) is not Tensor:  # as under torch.export
         return eager_mask(**options)
     shown, is_empty = sdpa_mask(**options), None
     if shown is None and options.get("allow_is_bidirectional_skip"):
         return None
+    shape: tuple[int, ...]
     if shown is None:
         queries = options["q_length"] if "q_length" in options else len(options["cache_position"])
         shape = options["batch_size"], 1, queries, options["kv_length"]

@@ -40,6 +40,11 @@ def _globals_of(module_name: str) -> dict[str, Any]:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def needs_its_own_attention(config_module: str) -> bool:
     """Such a model would run, but without writehead."""
+    return _has_only_its_own_attention(config_module)
+
+
+@functools.cache  # It is asked at every step. torch.compile cannot mark a cached function constant.
+def _has_only_its_own_attention(config_module: str) -> bool:
     names = _globals_of(config_module.replace(".configuration_", ".modeling_"))
     models = [
         model
