@@ -62,7 +62,8 @@ def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     )
     # Code that reads a tensor's memory behind PyTorch's back gets NaN, and not a wrong mask.
     blank = torch.full((), math.nan, dtype=options.get("dtype"), device=device)
-    if torch._C._is_tracing() or type(blank) is not Tensor:  # as under torch.export
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced or type(blank) is not Tensor:  # It is a fake tensor under torch.export.
         return eager_mask(**options)
     shown, is_empty = sdpa_mask(**options), None
     if shown is None and options.get("allow_is_bidirectional_skip"):
