@@ -5,7 +5,6 @@
 #include "checkpoint/safetensors.h"
 
 #include <endian.h>
-#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -21,17 +20,11 @@
 enum { LENGTH_BYTES = 8, MAX_HEADER_MIB = 32 };
 
 typedef struct shard {
-    wh_input_file file;
+    wh_input_file *file;
+    int number;     /* in the source */
     json_t *header; /* without __metadata__ */
     size_t data_start;
 } shard;
-
-struct wh_safetensors {
-    char *model;
-    json_t *shard_of_tensor; /* name -> index into shards */
-    int shard_count;
-    shard shards[WH_MAX_SHARDS];
-};
 
 /* One tensor's part of a header. */
 typedef struct entry {
@@ -67,16 +60,16 @@ static wh_status read_entry(const shard *from, const char *name, entry *tensor) 
         tensor->begin < 0 || tensor->end < tensor->begin)
         return WH_FAIL(WH_CORRUPT,
                        "%s: tensor %s needs a dtype, a shape and two rising data_offsets" REMEDY,
-                       from->file.path, name);
+                       from->file->path, name);
     size_t count = count_elements(tensor->shape);
     if (count == SIZE_MAX)
-        return WH_FAIL(WH_CORRUPT, "%s: tensor %s has an impossible shape" REMEDY, from->file.path,
+        return WH_FAIL(WH_CORRUPT, "%s: tensor %s has an impossible shape" REMEDY, from->file->path,
                        name);
     wh_type type = type_of(tensor->dtype);
     size_t bytes = tensor->end - tensor->begin;
     if (type != WH_TYPE_DEFAULT && wh_size_mul(count, wh_type_bytes(type)) != bytes)
         return WH_FAIL(WH_CORRUPT, "%s: tensor %s has %zu bytes for %zu elements of %s" REMEDY,
-                       from->file.path, name, bytes, count, tensor->dtype);
+                       from->file->path, name, bytes, count, tensor->dtype);
     return WH_OK;
 }
 
@@ -100,22 +93,20 @@ static wh_status check_layout(const shard *from, entry *entries) {
         if ((size_t)entries[i].begin != end)
             return WH_FAIL(WH_CORRUPT,
                            "%s: tensor %s starts at offset %lld, where %zu is due" REMEDY,
-                           from->file.path, entries[i].name, entries[i].begin, end);
+                           from->file->path, entries[i].name, entries[i].begin, end);
         end = entries[i].end;
     }
     end += from->data_start;
-    if (end == from->file.bytes) return WH_OK;
+    if (end == from->file->bytes) return WH_OK;
     return WH_FAIL(WH_CORRUPT, "%s is %s: it has %zu bytes, and its header describes %zu" REMEDY,
-                   from->file.path, end > from->file.bytes ? "cut short" : "too long",
-                   from->file.bytes, end);
+                   from->file->path, end > from->file->bytes ? "cut short" : "too long",
+                   from->file->bytes, end);
 }
 
 static wh_status read_header_length(wh_input_file *file, uint64_t *length) {
     const char *path = file->path;
     if (file->bytes <= LENGTH_BYTES)
         return WH_FAIL(WH_CORRUPT, "%s is cut short at %zu bytes" REMEDY, path, file->bytes);
-    if (file->bytes >> WH_OFFSET_BITS)
-        return WH_FAIL(WH_UNSUPPORTED, "%s has 2^%d bytes or more", path, WH_OFFSET_BITS);
     char start[LENGTH_BYTES + 1];
     wh_file_read(file, 0, sizeof start, start);
     WH_TRY(wh_file_check(file));
@@ -132,16 +123,17 @@ static wh_status read_header_length(wh_input_file *file, uint64_t *length) {
 
 static wh_status read_header(shard *to) {
     uint64_t length;
-    WH_TRY(read_header_length(&to->file, &length));
+    WH_TRY(read_header_length(to->file, &length));
     char *text = wh_calloc(length, 1, "a header");
     if (!text) return WH_NO_MEMORY;
-    wh_file_read(&to->file, LENGTH_BYTES, length, text);
+    wh_file_read(to->file, LENGTH_BYTES, length, text);
     json_error_t error;
     to->header = wh_json_parse(text, length, JSON_REJECT_DUPLICATES, &error);
     free(text);
-    WH_TRY(wh_file_check(&to->file));
+    WH_TRY(wh_file_check(to->file));
     if (!to->header)
-        return WH_FAIL(WH_CORRUPT, "%s has a broken header (%s)" REMEDY, to->file.path, error.text);
+        return WH_FAIL(WH_CORRUPT, "%s has a broken header (%s)" REMEDY, to->file->path,
+                       error.text);
     json_object_del(to->header, "__metadata__");
     to->data_start = LENGTH_BYTES + length;
     return WH_OK;
@@ -203,38 +195,53 @@ static wh_status unwrap_names(json_t *from, json_t **to) {
 
 /* ---- Shards ---- */
 
-static wh_status set_index(json_t *table, const char *key, json_int_t index) {
-    if (json_object_set_new(table, key, json_integer(index)) == 0) return WH_OK;
-    return WH_FAIL(WH_NO_MEMORY, "out of memory for the table of tensors");
+static wh_status add_tensor(wh_tensor_source *source, const shard *from, const char *name) {
+    entry found;
+    WH_TRY(read_entry(from, name, &found));
+    wh_stored_tensor tensor = {
+        wh_stored_address(from->number, (int64_t)from->data_start + found.begin),
+        found.end - found.begin, type_of(found.dtype), (int)json_array_size(found.shape)};
+    for (int axis = 0; axis < wh_min(tensor.rank, WH_MAX_RANK); axis++)
+        tensor.shape[axis] = json_integer_value(json_array_get(found.shape, axis));
+    snprintf(tensor.type_name, sizeof tensor.type_name, "%s", found.dtype);
+    return wh_tensor_source_add(source, name, &tensor);
 }
 
-static wh_status add_shard(wh_safetensors *store, const char *path) {
-    if (store->shard_count == WH_MAX_SHARDS)
-        return WH_FAIL(WH_UNSUPPORTED, "%s has more than %d shards", store->model, WH_MAX_SHARDS);
-    int index = store->shard_count++;
-    shard *added = &store->shards[index];
-    WH_TRY(wh_file_open(path, &added->file));
-    WH_TRY(read_header(added));
-    entry *entries = wh_calloc(json_object_size(added->header), sizeof *entries, "a header");
-    if (!entries) return WH_NO_MEMORY;
-    wh_status status = check_layout(added, entries);
+/* Checks a header, and gives it its plain names. */
+static wh_status read_shard(shard *to) {
+    WH_TRY(read_header(to));
+    entry *entries = wh_calloc(json_object_size(to->header), sizeof *entries, "a header");
+    wh_status status = entries ? check_layout(to, entries) : WH_NO_MEMORY;
     free(entries);
     WH_TRY(status);
-    json_t *as_stored = added->header, *value;
-    status = unwrap_names(as_stored, &added->header);
+    json_t *as_stored = to->header;
+    status = unwrap_names(as_stored, &to->header);
     json_decref(as_stored);
-    if (status != WH_OK) return WH_FAIL(status, "%s: %s", path, wh_last_error());
-    const char *name;
-    json_object_foreach(added->header, name, value) {
-        if (!wh_safetensors_has(store, name))
-            WH_TRY(set_index(store->shard_of_tensor, name, index));
-    }
-    return WH_OK;
+    return status == WH_OK ? WH_OK : WH_FAIL(status, "%s: %s", to->file->path, wh_last_error());
 }
 
-/* The index decides between shards that hold the same name. shard_of_file starts empty. */
-static wh_status add_listed_shards(wh_safetensors *store, wh_checkpoint *checkpoint,
-                                   json_t *weight_map, json_t *shard_of_file) {
+/* Of shards that hold the same name, the one that an index's weight_map gives for it counts, and
+ * otherwise the first. `listed` is this file's name in the map. Both are NULL without an index. */
+static wh_status add_shard(wh_tensor_source *source, const char *path, const json_t *weight_map,
+                           const json_t *listed) {
+    shard added = {0};
+    WH_TRY(wh_tensor_source_add_file(source, path, &added.number));
+    added.file = wh_tensor_source_file(source, added.number);
+    wh_status status = read_shard(&added);
+    const char *name;
+    json_t *value;
+    json_object_foreach(added.header, name, value) {
+        if (status == WH_OK && (!wh_tensor_source_get(source, name) ||
+                                json_equal(json_object_get(weight_map, name), listed)))
+            status = add_tensor(source, &added, name);
+    }
+    json_decref(added.header);
+    return status;
+}
+
+/* numbers starts empty, and gets each file's number in the source. */
+static wh_status add_listed_shards(wh_tensor_source *source, wh_checkpoint *checkpoint,
+                                   json_t *weight_map, json_t *numbers) {
     if (json_object_size(weight_map) == 0)
         return WH_FAIL(WH_CORRUPT, "its weight_map is missing or empty" REMEDY);
     const char *name, *path;
@@ -243,36 +250,38 @@ static wh_status add_listed_shards(wh_safetensors *store, wh_checkpoint *checkpo
         const char *file = json_string_value(value);
         if (!file || strlen(file) != json_string_length(value))
             return WH_FAIL(WH_CORRUPT, "tensor %s has no file name" REMEDY, name);
-        if (!json_object_get(shard_of_file, file)) {
+        if (!json_object_get(numbers, file)) {
             wh_status status = wh_checkpoint_file(checkpoint, file, &path);
             if (status == WH_NOT_FOUND)
                 return WH_FAIL(status, "a shard is missing: %s; download the whole model",
                                wh_last_error());
             WH_TRY(status);
-            WH_TRY(set_index(shard_of_file, file, store->shard_count));
-            WH_TRY(add_shard(store, path));
+            json_t *number = json_integer((json_int_t)json_object_size(numbers));
+            if (json_object_set_new(numbers, file, number) != 0)
+                return WH_FAIL(WH_NO_MEMORY, "out of memory for the list of shards");
+            WH_TRY(add_shard(source, path, weight_map, value));
         }
-        json_int_t index = json_integer_value(json_object_get(shard_of_file, file));
-        if (!json_object_get(store->shards[index].header, name))
+        const wh_stored_tensor *tensor = wh_tensor_source_get(source, name);
+        if (!tensor ||
+            wh_stored_file(tensor->data) != json_integer_value(json_object_get(numbers, file)))
             return WH_FAIL(WH_CORRUPT, "tensor %s is not in %s; download the whole model again",
                            name, file);
-        WH_TRY(set_index(store->shard_of_tensor, name, index));
     }
     return WH_OK;
 }
 
-static wh_status add_index(wh_safetensors *store, wh_checkpoint *checkpoint, const char *file,
+static wh_status add_index(wh_tensor_source *source, wh_checkpoint *checkpoint, const char *file,
                            const char *path) {
     json_t *index, *weight_map;
     WH_TRY(wh_json_read_file(path, &index));
-    json_t *shard_of_file = json_object();
+    json_t *numbers = json_object();
     wh_status status = unwrap_names(json_object_get(index, "weight_map"), &weight_map);
-    if (status == WH_OK) status = add_listed_shards(store, checkpoint, weight_map, shard_of_file);
+    if (status == WH_OK) status = add_listed_shards(source, checkpoint, weight_map, numbers);
     json_decref(weight_map);
-    json_decref(shard_of_file);
+    json_decref(numbers);
     json_decref(index);
     if (status == WH_OK) return WH_OK;
-    return WH_FAIL(status, "%s of %s: %s", file, store->model, wh_last_error());
+    return WH_FAIL(status, "%s of %s: %s", file, wh_checkpoint_name(checkpoint), wh_last_error());
 }
 
 static wh_status refuse_missing_weights(const wh_checkpoint *checkpoint) {
@@ -289,120 +298,33 @@ static wh_status refuse_missing_weights(const wh_checkpoint *checkpoint) {
                    wh_last_error());
 }
 
-static wh_status add_weights(wh_safetensors *store, wh_checkpoint *checkpoint) {
+static wh_status add_weights(wh_tensor_source *source, wh_checkpoint *checkpoint) {
     const char *path;
     /* An index that is at hand saves asking the hub about the single file. */
     if (wh_checkpoint_has_locally(checkpoint, SINGLE_FILE) ||
         !wh_checkpoint_has_locally(checkpoint, INDEX_FILE)) {
         wh_status status = wh_checkpoint_file(checkpoint, SINGLE_FILE, &path);
-        if (status != WH_NOT_FOUND) return status == WH_OK ? add_shard(store, path) : status;
+        if (status != WH_NOT_FOUND)
+            return status == WH_OK ? add_shard(source, path, NULL, NULL) : status;
     }
     wh_status status = wh_checkpoint_file(checkpoint, INDEX_FILE, &path);
     if (status == WH_NOT_FOUND) return refuse_missing_weights(checkpoint);
-    return status == WH_OK ? add_index(store, checkpoint, INDEX_FILE, path) : status;
+    return status == WH_OK ? add_index(source, checkpoint, INDEX_FILE, path) : status;
 }
 
-static wh_status add_named(wh_safetensors *store, wh_checkpoint *checkpoint, const char *file) {
+static wh_status add_named(wh_tensor_source *source, wh_checkpoint *checkpoint, const char *file) {
     const char *path;
     WH_TRY(wh_checkpoint_file(checkpoint, file, &path));
-    return wh_text_ends_with(file, ".json") ? add_index(store, checkpoint, file, path)
-                                            : add_shard(store, path);
+    return wh_text_ends_with(file, ".json") ? add_index(source, checkpoint, file, path)
+                                            : add_shard(source, path, NULL, NULL);
 }
 
-wh_status wh_safetensors_open(wh_checkpoint *checkpoint, wh_safetensors **store) {
-    return wh_safetensors_open_named(checkpoint, NULL, store);
-}
-
-wh_status wh_safetensors_open_named(wh_checkpoint *checkpoint, const char *file,
-                                    wh_safetensors **store) {
-    WH_REQUIRE(checkpoint);
-    WH_REQUIRE(store);
-    wh_safetensors *opened = wh_calloc(1, sizeof *opened, "a tensor store");
-    if (!opened) return WH_NO_MEMORY;
-    opened->shard_of_tensor = json_object(); /* if NULL, set_index reports it */
-    wh_status status = wh_text_copy(wh_checkpoint_name(checkpoint), &opened->model);
-    if (status == WH_OK)
-        status = file ? add_named(opened, checkpoint, file) : add_weights(opened, checkpoint);
-    if (status == WH_OK) *store = opened;
-    else wh_safetensors_destroy(opened);
+wh_status wh_safetensors_open(wh_checkpoint *checkpoint, const char *file,
+                              wh_tensor_source **source) {
+    wh_tensor_source *opened;
+    WH_TRY(wh_tensor_source_create(wh_checkpoint_name(checkpoint), &opened));
+    wh_status status = file ? add_named(opened, checkpoint, file) : add_weights(opened, checkpoint);
+    if (status == WH_OK) *source = opened;
+    else wh_tensor_source_destroy(opened);
     return status;
-}
-
-void wh_safetensors_destroy(wh_safetensors *store) {
-    if (!store) return;
-    for (int i = 0; i < store->shard_count; i++) {
-        json_decref(store->shards[i].header);
-        wh_file_close(&store->shards[i].file);
-    }
-    json_decref(store->shard_of_tensor);
-    free(store->model);
-    free(store);
-}
-
-bool wh_safetensors_has(const wh_safetensors *store, const char *name) {
-    return json_object_get(store->shard_of_tensor, name) != NULL;
-}
-
-json_t *wh_safetensors_names(const wh_safetensors *store) { return store->shard_of_tensor; }
-
-wh_status wh_safetensors_find(const wh_safetensors *store, const char *name,
-                              wh_stored_tensor *tensor) {
-    const json_t *index = json_object_get(store->shard_of_tensor, name);
-    if (!index) return WH_FAIL(WH_NOT_FOUND, "%s has no tensor %s", store->model, name);
-    const shard *from = &store->shards[json_integer_value(index)];
-    entry found;
-    WH_TRY(read_entry(from, name, &found));
-    wh_type type = type_of(found.dtype);
-    if (type == WH_TYPE_DEFAULT)
-        return WH_FAIL(WH_UNSUPPORTED,
-                       "%s: tensor %s is %s; use a checkpoint whose weights are F32, F16 or BF16",
-                       from->file.path, name, found.dtype);
-    size_t rank = json_array_size(found.shape);
-    if (rank > WH_MAX_RANK)
-        return WH_FAIL(WH_UNSUPPORTED, "%s: tensor %s has %zu axes; the limit is %d",
-                       from->file.path, name, rank, WH_MAX_RANK);
-    int64_t offset = (int64_t)from->data_start + found.begin;
-    *tensor = (wh_stored_tensor){.data = wh_stored_address((int)json_integer_value(index), offset),
-                                 .bytes = found.end - found.begin,
-                                 .type = type,
-                                 .rank = (int)rank};
-    for (size_t axis = 0; axis < rank; axis++)
-        tensor->shape[axis] = json_integer_value(json_array_get(found.shape, axis));
-    return WH_OK;
-}
-
-typedef struct shape_text {
-    char text[WH_MAX_RANK * 24];
-} shape_text;
-
-static shape_text format_shape(const int64_t *shape, int rank) {
-    shape_text list = {""};
-    for (int i = 0; i < rank; i++) {
-        size_t used = strlen(list.text);
-        snprintf(list.text + used, sizeof list.text - used, "%s%" PRId64, i ? ", " : "", shape[i]);
-    }
-    return list;
-}
-
-wh_status wh_check_shape(const char *name, const wh_stored_tensor *tensor, const int64_t *shape,
-                         int rank, const char *source) {
-    if (tensor->rank == rank && memcmp(tensor->shape, shape, rank * sizeof *shape) == 0)
-        return WH_OK;
-    return WH_FAIL(WH_CORRUPT, "tensor %s has shape [%s], but %s implies [%s]", name,
-                   format_shape(tensor->shape, tensor->rank).text, source,
-                   format_shape(shape, rank).text);
-}
-
-void wh_safetensors_read(wh_safetensors *store, const void *address, size_t bytes, void *to) {
-    wh_file_read(&store->shards[wh_stored_file(address)].file, wh_stored_offset(address), bytes,
-                 to);
-}
-
-wh_status wh_safetensors_check(const wh_safetensors *store) {
-    for (int i = 0; i < store->shard_count; i++) WH_TRY(wh_file_check(&store->shards[i].file));
-    return WH_OK;
-}
-
-wh_input_file *wh_safetensors_file(wh_safetensors *store, int index) {
-    return index < store->shard_count ? &store->shards[index].file : NULL;
 }

@@ -1,5 +1,5 @@
 /* Writes a safetensors file. safetensors.c describes the format. */
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors.h"
 
 #include <endian.h>
 #include <errno.h>

@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/memory.h"
-#include "checkpoint/safetensors_writer.h"
+#include "checkpoint/safetensors.h"
 #include "convert/steps.h"
 #include "formats/formats.h"
 #include "model/model.h"
@@ -77,7 +77,7 @@ static wh_status add_tensor(wh_rewrite *r, const char *name, bool leaves_gpt2) {
         (wh_text_ends_with(name, ".attn.bias") || wh_text_ends_with(name, ".attn.masked_bias")))
         return WH_OK;
     wh_stored_tensor stored;
-    wh_status status = wh_safetensors_find(r->modules.store, name, &stored);
+    wh_status status = wh_tensor_source_find(r->modules.source, name, &stored);
     if (status != WH_OK) return status == WH_UNSUPPORTED ? WH_OK : status;
 
     const wh_model_names *names = r->config->family.model;
@@ -104,7 +104,7 @@ static void reshape(wh_rewrite *r, const void *data, int rows, int columns) {
 static wh_status list_tensors(wh_rewrite *r) {
     const wh_model_config *c = r->config;
     bool changes = r->kv_heads != c->layers[0].kv_heads;
-    json_t *names = wh_safetensors_names(r->modules.store), *value;
+    json_t *names = wh_tensor_source_names(r->modules.source), *value;
     r->tensors = wh_calloc(json_object_size(names), sizeof *r->tensors, "the table of tensors");
     r->origins = wh_calloc(json_object_size(names), sizeof *r->origins, "the table of tensors");
     if (!r->tensors || !r->origins) return WH_NO_MEMORY;

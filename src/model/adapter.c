@@ -4,8 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "model/adapter_config.h"
-#include "model/lora.h"
+#include "checkpoint/safetensors.h"
 #include "tokenizer/text.h"
 
 #define TENSORS_FILE "adapter_model.safetensors"
@@ -27,7 +26,7 @@ typedef struct change {
 struct wh_adapter {
     wh_config config;
     const char *prefix;
-    wh_safetensors *store;
+    wh_tensor_source *source;
     json_t *unapplied;  /* a tensor's short name -> its whole name */
     wh_arena arena;     /* holds the factors */
     wh_list merged;     /* of wh_lora */
@@ -59,7 +58,7 @@ static wh_status list_tensors(wh_adapter *adapter) {
     adapter->unapplied = json_object();
     const char *name;
     json_t *value;
-    json_object_foreach(wh_safetensors_names(adapter->store), name, value) {
+    json_object_foreach(wh_tensor_source_names(adapter->source), name, value) {
         if (is_unused(name)) continue;
         const char *key = short_name(adapter, name);
         if (json_object_get(adapter->unapplied, key))
@@ -67,13 +66,13 @@ static wh_status list_tensors(wh_adapter *adapter) {
         if (json_object_set_new(adapter->unapplied, key, json_string(name)) != 0)
             return WH_FAIL(WH_NO_MEMORY, "out of memory for the adapter's tensors");
     }
-    if (json_object_size(wh_safetensors_names(adapter->store)) > 0) return WH_OK;
+    if (json_object_size(wh_tensor_source_names(adapter->source)) > 0) return WH_OK;
     return WH_FAIL(WH_CORRUPT, TENSORS_FILE " has no tensors; save the adapter again");
 }
 
 static wh_status open_tensors(wh_adapter *adapter, wh_checkpoint *checkpoint) {
     WH_TRY(wh_adapter_config_check(&adapter->config));
-    wh_status status = wh_safetensors_open_named(checkpoint, TENSORS_FILE, &adapter->store);
+    wh_status status = wh_safetensors_open(checkpoint, TENSORS_FILE, &adapter->source);
     if (status != WH_NOT_FOUND) return status == WH_OK ? list_tensors(adapter) : status;
     if (wh_checkpoint_has_locally(checkpoint, "adapter_model.bin"))
         return WH_FAIL(WH_UNSUPPORTED,
@@ -106,7 +105,7 @@ wh_status wh_adapter_open(wh_checkpoint *checkpoint, const char *prefix, wh_adap
 void wh_adapter_destroy(wh_adapter *adapter) {
     if (!adapter) return;
     wh_config_close(&adapter->config);
-    wh_safetensors_destroy(adapter->store);
+    wh_tensor_source_destroy(adapter->source);
     json_decref(adapter->unapplied);
     wh_arena_free(&adapter->arena);
     free(adapter->merged.data);
@@ -114,7 +113,7 @@ void wh_adapter_destroy(wh_adapter *adapter) {
     free(adapter);
 }
 
-wh_safetensors *wh_adapter_store(const wh_adapter *adapter) { return adapter->store; }
+wh_tensor_source *wh_adapter_source(const wh_adapter *adapter) { return adapter->source; }
 const wh_config *wh_adapter_config(const wh_adapter *adapter) { return &adapter->config; }
 
 /* ---- Its tensors ---- */
@@ -147,7 +146,7 @@ static wh_status take(wh_adapter *adapter, const char *module, const char *suffi
     label key = key_of(adapter, module, suffix);
     const char *name = whole_name(adapter, module, suffix);
     if (!name) return WH_FAIL(WH_CORRUPT, TENSORS_FILE " has no tensor %s", key.text);
-    WH_TRY(wh_safetensors_find(adapter->store, name, tensor));
+    WH_TRY(wh_tensor_source_find(adapter->source, name, tensor));
     if (wh_check_shape(name, tensor, (int64_t[]){rows, columns}, columns ? 2 : 1,
                        "the model, with adapter_config.json,") != WH_OK)
         return WH_FAIL(WH_CORRUPT, TENSORS_FILE ": %s", wh_last_error());
@@ -157,7 +156,8 @@ static wh_status take(wh_adapter *adapter, const char *module, const char *suffi
 
 static void read_own(const void *source, const void *address, size_t bytes, void *to) {
     const wh_adapter *adapter = source;
-    wh_safetensors_read(adapter->store, wh_stored_address(0, wh_stored_offset(address)), bytes, to);
+    wh_tensor_source_read(adapter->source, wh_stored_address(0, wh_stored_offset(address)), bytes,
+                          to);
 }
 
 /* A tensor as f32 in the arena. If it is `turned`, a row of the tensor becomes a column. */

@@ -4,7 +4,7 @@
 #define WH_MODEL_ADAPTER_H
 
 #include "checkpoint/config.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/tensor_source.h"
 #include "nn/linear.h"
 
 typedef struct wh_adapter wh_adapter;
@@ -42,7 +42,46 @@ void wh_adapter_redirect(const wh_adapter *adapter, const void **data, wh_type *
 bool wh_adapter_read(const wh_adapter *adapter, const wh_weight_reader *reader, const void *address,
                      size_t bytes, void *to);
 
-wh_safetensors *wh_adapter_store(const wh_adapter *adapter);
+wh_tensor_source *wh_adapter_source(const wh_adapter *adapter);
 const wh_config *wh_adapter_config(const wh_adapter *adapter);
+
+/* ---- adapter_config.c: the settings in adapter_config.json ---- */
+
+/* Refuses, by name, any adapter that is more than a low-rank term added to some matrices. */
+wh_status wh_adapter_config_check(const wh_config *config);
+
+/* A matrix W becomes W + scale B A, where A has `rank` rows. */
+typedef struct wh_lora_settings {
+    int rank;
+    float scale;
+    bool biased; /* B has a bias */
+} wh_lora_settings;
+
+/* The settings for a module or a parameter, by its whole name. Fails if the config does not target
+ * it, since peft would then leave its tensors out. */
+wh_status wh_adapter_config_settings(const wh_config *config, const char *name,
+                                     wh_lora_settings *settings);
+
+/* Whether target_parameters lists this name. */
+bool wh_adapter_config_has_parameter(const wh_config *config, const char *name);
+
+/* ---- lora.c: a stored matrix with a low-rank term added to it ---- */
+
+/* merged[i][j] = base[i][j] + scale * (the sum over k < rank of left[k][i] * right[k][j]) */
+typedef struct wh_lora {
+    const void *base; /* the address of [rows][columns]; NULL: zeros */
+    wh_type base_type;
+    int64_t columns;
+    int rank;
+    float scale;
+    const float *left; /* [rank][rows], whose lines lie left_stride apart */
+    int64_t left_stride;
+    const float *right; /* [rank][columns] */
+} wh_lora;
+
+/* Elements first to first + count - 1 of the merged matrix. They are f32, so that a small term is
+ * rounded only once, when the matrix is packed. */
+void wh_lora_merge(const wh_lora *lora, const wh_weight_reader *reader, int64_t first,
+                   int64_t count, float *merged);
 
 #endif

@@ -1,5 +1,5 @@
 /* Checks adapter_config.json, and matches modules against its lists and patterns as peft does. */
-#include "model/adapter_config.h"
+#include "model/adapter.h"
 
 #include <math.h>
 #include <stdlib.h>

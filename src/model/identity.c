@@ -33,10 +33,11 @@ static void hash_block(void *context, int64_t block, int worker) {
     h->hashes[block] = wh_hash(data, bytes, 0);
 }
 
-/* Continues *hash over each of a store's files. */
-static wh_status hash_files(wh_safetensors *store, int threads, wh_buffer *memory, uint64_t *hash) {
+/* Continues *hash over each of a source's files. */
+static wh_status hash_files(wh_tensor_source *source, int threads, wh_buffer *memory,
+                            uint64_t *hash) {
     wh_input_file *file;
-    for (int shard = 0; (file = wh_safetensors_file(store, shard)); shard++) {
+    for (int shard = 0; (file = wh_tensor_source_file(source, shard)); shard++) {
         int64_t blocks = wh_ceil_div((int64_t)file->bytes, BLOCK_BYTES);
         size_t buffer_bytes = (size_t)wh_min(threads, blocks) * BLOCK_BYTES;
         WH_TRY(
@@ -53,9 +54,9 @@ static wh_status hash_all(const wh_tensors *tensors, int threads, wh_buffer *mem
     *hash = 0;
     if (tensors->adapter) {
         WH_TRY(wh_hash_config(wh_adapter_config(tensors->adapter), hash));
-        WH_TRY(hash_files(wh_adapter_store(tensors->adapter), threads, memory, hash));
+        WH_TRY(hash_files(wh_adapter_source(tensors->adapter), threads, memory, hash));
     }
-    return hash_files(tensors->store, threads, memory, hash);
+    return hash_files(tensors->source, threads, memory, hash);
 }
 
 wh_status wh_hash_weights(const wh_tensors *tensors, int threads, uint64_t *hash) {

@@ -1,5 +1,5 @@
 /* Adds a low-rank term to any part of a matrix as that part is read. */
-#include "model/lora.h"
+#include "model/adapter.h"
 
 #include <string.h>
 

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "base/sizes.h"
+#include "checkpoint/safetensors.h"
 #include "hub/hub.h"
 
 typedef struct label {
@@ -46,13 +47,13 @@ static label tensor_name(const finder *f, const char *module, const char *suffix
 }
 
 static bool has(const finder *f, const char *module, const char *suffix) {
-    return wh_safetensors_has(f->tensors->store, tensor_name(f, module, suffix).text);
+    return wh_tensor_source_get(f->tensors->source, tensor_name(f, module, suffix).text);
 }
 
 static wh_status find_tensor(const finder *f, const char *module, const char *suffix,
                              const int64_t *shape, int rank, wh_stored_tensor *tensor) {
     label name = tensor_name(f, module, suffix);
-    WH_TRY(wh_safetensors_find(f->tensors->store, name.text, tensor));
+    WH_TRY(wh_tensor_source_find(f->tensors->source, name.text, tensor));
     return wh_check_shape(name.text, tensor, shape, rank, "config.json");
 }
 
@@ -364,10 +365,10 @@ static wh_status find_all(const wh_model_config *config, wh_tensors *tensors) {
 }
 
 /* The state of a model that peft had wrapped, saved whole, has no config for its terms. */
-static wh_status refuse_unmerged(const wh_safetensors *store) {
+static wh_status refuse_unmerged(const wh_tensor_source *source) {
     const char *name;
     json_t *value;
-    json_object_foreach(wh_safetensors_names(store), name, value) {
+    json_object_foreach(wh_tensor_source_names(source), name, value) {
         if (strstr(name, ".lora_") && !strstr(name, "vision_tower."))
             return WH_FAIL(WH_CORRUPT,
                            "tensor %s is part of an adapter that was saved among the weights; call "
@@ -380,7 +381,7 @@ static wh_status refuse_unmerged(const wh_safetensors *store) {
 static void read_stored(const void *source, const void *address, size_t bytes, void *to) {
     const wh_tensors *t = source;
     if (!t->adapter || !wh_adapter_read(t->adapter, &t->reader, address, bytes, to))
-        wh_safetensors_read(t->store, address, bytes, to);
+        wh_tensor_source_read(t->source, address, bytes, to);
 }
 
 /* On the hub an adapter goes on the base model that it names, as in transformers: the weights
@@ -392,13 +393,13 @@ static wh_status open_files(const wh_model_config *c, wh_checkpoint *checkpoint,
     const char *name = NULL;
     if (t->adapter && wh_checkpoint_hub(checkpoint))
         name = json_string_value(wh_config_get(wh_adapter_config(t->adapter), key));
-    if (!name || !*name) return wh_safetensors_open_named(checkpoint, c->weights_file, &t->store);
+    if (!name || !*name) return wh_safetensors_open(checkpoint, c->weights_file, &t->source);
     wh_checkpoint *base = NULL;
     wh_model_desc desc = downloads ? *downloads : (wh_model_desc){0};
     wh_status status = wh_checkpoint_open(name, desc.progress, desc.progress_context, &base);
     if (status == WH_OK) {
         wh_checkpoint_allow_downloads(base, downloads != NULL);
-        status = wh_safetensors_open(base, &t->store);
+        status = wh_safetensors_open(base, NULL, &t->source);
     }
     wh_checkpoint_destroy(base);
     if (status == WH_OK) return WH_OK;
@@ -414,7 +415,7 @@ wh_status wh_tensors_open(const wh_model_config *config, wh_checkpoint *checkpoi
     wh_status status = open_files(config, checkpoint, downloads, tensors);
     wh_checkpoint_allow_downloads(checkpoint, true);
     WH_TRY(status);
-    status = refuse_unmerged(tensors->store);
+    status = refuse_unmerged(tensors->source);
     if (status == WH_OK) status = find_all(config, tensors);
     if (status == WH_OK && tensors->adapter) status = wh_adapter_check_applied(tensors->adapter);
     if (status != WH_CORRUPT) return status;
@@ -425,11 +426,11 @@ void wh_tensors_close(wh_tensors *tensors) {
     for (int layer = 0; layer < tensors->layers; layer++) free(tensors->blocks[layer].experts);
     free(tensors->blocks);
     wh_buffer_free(&tensors->reader.staging);
-    wh_safetensors_destroy(tensors->store);
+    wh_tensor_source_destroy(tensors->source);
     wh_adapter_destroy(tensors->adapter);
 }
 
 wh_status wh_tensors_check(const wh_tensors *tensors) {
-    WH_TRY(wh_safetensors_check(tensors->store));
-    return tensors->adapter ? wh_safetensors_check(wh_adapter_store(tensors->adapter)) : WH_OK;
+    WH_TRY(wh_tensor_source_check(tensors->source));
+    return tensors->adapter ? wh_tensor_source_check(wh_adapter_source(tensors->adapter)) : WH_OK;
 }

@@ -32,7 +32,7 @@ typedef struct wh_block_tensors {
 } wh_block_tensors;
 
 typedef struct wh_tensors {
-    wh_safetensors *store;
+    wh_tensor_source *source;
     wh_adapter *adapter;     /* NULL if the checkpoint has none */
     wh_weight_reader reader; /* of the modules' addresses, with the adapter merged in */
     bool enlarged;           /* the adapter adds a bias, or makes two tables of a tied one */
@@ -50,7 +50,7 @@ wh_status wh_tensors_open(const wh_model_config *config, wh_checkpoint *checkpoi
                           const wh_model_desc *downloads, wh_tensors *tensors);
 void wh_tensors_close(wh_tensors *tensors);
 
-/* As wh_safetensors_check, for all their files. */
+/* As wh_tensor_source_check, for all their files. */
 wh_status wh_tensors_check(const wh_tensors *tensors);
 
 static inline bool wh_module_exists(const wh_module *module) { return module->part.outputs > 0; }

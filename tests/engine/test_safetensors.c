@@ -45,37 +45,37 @@ static void write_index(const char *text) {
     scratch_write(INDEX, file, requote(file, text));
 }
 
-static wh_status open_store(wh_safetensors **store) {
+static wh_status open_store(wh_tensor_source **store) {
     wh_checkpoint *checkpoint = NULL;
     assert_int_equal(wh_checkpoint_open(".", NULL, NULL, &checkpoint), WH_OK);
-    wh_status status = wh_safetensors_open(checkpoint, store);
+    wh_status status = wh_safetensors_open(checkpoint, NULL, store);
     wh_checkpoint_destroy(checkpoint);
     return status;
 }
 
-static wh_safetensors *valid_store(void) {
-    wh_safetensors *store = NULL;
+static wh_tensor_source *valid_store(void) {
+    wh_tensor_source *store = NULL;
     assert_int_equal(open_store(&store), WH_OK);
     return store;
 }
 
 static void assert_store_refused(wh_status status, const char *file, const char *words) {
-    wh_safetensors *store = NULL;
+    wh_tensor_source *store = NULL;
     assert_refused(open_store(&store), status, words);
     assert_message_has(file);
     assert_null(store);
 }
 
-static wh_stored_tensor find(const wh_safetensors *store, const char *name) {
+static wh_stored_tensor find(const wh_tensor_source *store, const char *name) {
     wh_stored_tensor tensor = {0};
-    assert_int_equal(wh_safetensors_find(store, name, &tensor), WH_OK);
+    assert_int_equal(wh_tensor_source_find(store, name, &tensor), WH_OK);
     return tensor;
 }
 
-static void assert_holds(wh_safetensors *store, wh_stored_tensor tensor, const float *values) {
+static void assert_holds(wh_tensor_source *store, wh_stored_tensor tensor, const float *values) {
     char bytes[sizeof VALUES];
-    wh_safetensors_read(store, tensor.data, tensor.bytes, bytes);
-    assert_int_equal(wh_safetensors_check(store), WH_OK);
+    wh_tensor_source_read(store, tensor.data, tensor.bytes, bytes);
+    assert_int_equal(wh_tensor_source_check(store), WH_OK);
     assert_memory_equal(bytes, values, tensor.bytes);
 }
 
@@ -88,7 +88,7 @@ static void tensors_keep_their_type_shape_and_bytes(void **state) {
                   "'empty':{'dtype':'F32','shape':[0,5],'data_offsets':[0,0]},"
                   "'row':{'dtype':'BF16','shape':[3],'data_offsets':[24,30]}}",
                   32);
-    wh_safetensors *store = valid_store();
+    wh_tensor_source *store = valid_store();
     wh_stored_tensor matrix = find(store, "matrix"), row = find(store, "row");
     assert_true(matrix.type == WH_F32 && matrix.rank == 2 && matrix.bytes == 24);
     assert_true(matrix.shape[0] == 2 && matrix.shape[1] == 3);
@@ -97,9 +97,9 @@ static void tensors_keep_their_type_shape_and_bytes(void **state) {
     assert_holds(store, row, VALUES + 6);
     assert_true(find(store, "scalar").type == WH_F16 && find(store, "scalar").rank == 0);
     assert_int_equal(find(store, "empty").bytes, 0);
-    assert_false(wh_safetensors_has(store, "__metadata__"));
-    assert_refused(wh_safetensors_find(store, "bias", &row), WH_NOT_FOUND, "no tensor bias");
-    wh_safetensors_destroy(store);
+    assert_false(wh_tensor_source_get(store, "__metadata__"));
+    assert_refused(wh_tensor_source_find(store, "bias", &row), WH_NOT_FOUND, "no tensor bias");
+    wh_tensor_source_destroy(store);
 }
 
 static void a_header_may_have_any_length(void **state) {
@@ -108,9 +108,9 @@ static void a_header_may_have_any_length(void **state) {
         char header[FILE_BYTES];
         snprintf(header, sizeof header, "%s%*s", ONE_FLOAT("a"), spaces, "");
         write_weights(WEIGHTS, header, 4);
-        wh_safetensors *store = valid_store();
+        wh_tensor_source *store = valid_store();
         assert_holds(store, find(store, "a"), VALUES);
-        wh_safetensors_destroy(store);
+        wh_tensor_source_destroy(store);
     }
 }
 
@@ -120,12 +120,12 @@ static void an_unusable_tensor_is_refused_only_when_asked_for(void **state) {
                   "{'mask':{'dtype':'BOOL','shape':[4],'data_offsets':[0,4]},"
                   "'deep':{'dtype':'F32','shape':[1,1,1,1,1,1,1,1,1],'data_offsets':[4,8]}}",
                   8);
-    wh_safetensors *store = valid_store();
+    wh_tensor_source *store = valid_store();
     wh_stored_tensor tensor;
-    assert_true(wh_safetensors_has(store, "mask"));
-    assert_refused(wh_safetensors_find(store, "mask", &tensor), WH_UNSUPPORTED, "mask is BOOL");
-    assert_refused(wh_safetensors_find(store, "deep", &tensor), WH_UNSUPPORTED, "9 axes");
-    wh_safetensors_destroy(store);
+    assert_true(wh_tensor_source_get(store, "mask"));
+    assert_refused(wh_tensor_source_find(store, "mask", &tensor), WH_UNSUPPORTED, "mask is BOOL");
+    assert_refused(wh_tensor_source_find(store, "deep", &tensor), WH_UNSUPPORTED, "9 axes");
+    wh_tensor_source_destroy(store);
 }
 
 static void a_file_cut_at_any_byte_is_refused(void **state) {
@@ -182,13 +182,14 @@ static void a_changed_byte_never_gives_a_tensor_outside_the_data(void **state) {
         for (const char *change = "\x01\xFF-019 ,\"]}"; *change; change++) {
             file[at] = *change;
             scratch_write(WEIGHTS, file, bytes);
-            wh_safetensors *store = NULL;
+            wh_tensor_source *store = NULL;
             wh_stored_tensor tensor;
-            if (open_store(&store) == WH_OK && wh_safetensors_find(store, "a", &tensor) == WH_OK) {
+            if (open_store(&store) == WH_OK &&
+                wh_tensor_source_find(store, "a", &tensor) == WH_OK) {
                 assert_int_equal(tensor.bytes, 32);
                 assert_holds(store, tensor, VALUES);
             }
-            wh_safetensors_destroy(store);
+            wh_tensor_source_destroy(store);
         }
         file[at] = original;
     }
@@ -201,10 +202,10 @@ static void the_index_chooses_between_shards(void **state) {
     write_weights("2", "{" TENSOR("b", "F32", "1", "0,4") "," TENSOR("a", "F32", "1", "4,8") "}",
                   8);
     write_index("{'weight_map':{'a':'1','b':'2'}}");
-    wh_safetensors *store = valid_store();
+    wh_tensor_source *store = valid_store();
     assert_holds(store, find(store, "a"), VALUES);
     assert_holds(store, find(store, "b"), VALUES);
-    wh_safetensors_destroy(store);
+    wh_tensor_source_destroy(store);
 }
 
 static void a_broken_index_gets_its_cause(void **state) {
@@ -232,13 +233,13 @@ static void a_folder_without_safetensors_says_what_it_needs(void **state) {
 static void a_file_cut_after_it_was_opened_gives_zeros_and_an_error(void **state) {
     (void)state;
     size_t bytes = write_weights(WEIGHTS, "{" TENSOR("a", "F32", "2", "0,8") "}", 8);
-    wh_safetensors *store = valid_store();
+    wh_tensor_source *store = valid_store();
     assert_int_equal(truncate(WEIGHTS, bytes - 1), 0);
     float values[] = {1, 1};
-    wh_safetensors_read(store, find(store, "a").data, sizeof values, values);
+    wh_tensor_source_read(store, find(store, "a").data, sizeof values, values);
     assert_true(values[0] == 0 && values[1] == 0);
-    assert_refused(wh_safetensors_check(store), WH_IO, "cut short while it was being read");
-    wh_safetensors_destroy(store);
+    assert_refused(wh_tensor_source_check(store), WH_IO, "cut short while it was being read");
+    wh_tensor_source_destroy(store);
 }
 
 static void a_small_file_stays_readable_once_it_is_cut(void **state) {

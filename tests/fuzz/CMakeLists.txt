@@ -1,5 +1,5 @@
 # Each fuzz_NAME.c is a program: libFuzzer's with WRITEHEAD_FUZZ, and otherwise a short blind run.
-set(sources_safetensors checkpoint/safetensors.c)
+set(sources_safetensors checkpoint/safetensors.c checkpoint/tensor_source.c)
 set(sources_adapter model/adapter*.c)
 set(sources_config config/*.c model/*.c planner/*.c)
 set(sources_tokenizer tokenizer/*.c model/tokenizer.c)

@@ -53,7 +53,7 @@ static void write_files(wh_span bytes, json_t *document) {
     free(text.data);
 }
 
-static void check_tensor(wh_safetensors *store, const wh_stored_tensor *tensor) {
+static void check_tensor(wh_tensor_source *store, const wh_stored_tensor *tensor) {
     size_t bytes = wh_type_bytes(tensor->type);
     for (int axis = 0; axis < tensor->rank; axis++) {
         CHECK(tensor->shape[axis] >= 0);
@@ -62,8 +62,8 @@ static void check_tensor(wh_safetensors *store, const wh_stored_tensor *tensor) 
     CHECK(bytes == tensor->bytes);
     char *copy = malloc(bytes + 1);
     CHECK(copy);
-    wh_safetensors_read(store, tensor->data, bytes, copy);
-    CHECK(wh_safetensors_check(store) == WH_OK);
+    wh_tensor_source_read(store, tensor->data, bytes, copy);
+    CHECK(wh_tensor_source_check(store) == WH_OK);
     free(copy);
 }
 
@@ -71,17 +71,17 @@ static bool run(wh_span bytes, json_t *document) {
     write_files(bytes, document);
     wh_checkpoint *checkpoint;
     CHECK(wh_checkpoint_open(".", NULL, NULL, &checkpoint) == WH_OK);
-    wh_safetensors *store;
-    bool accepted = ACCEPTS(wh_safetensors_open(checkpoint, &store));
+    wh_tensor_source *store;
+    bool accepted = ACCEPTS(wh_safetensors_open(checkpoint, NULL, &store));
     wh_checkpoint_destroy(checkpoint);
     if (!accepted) return false;
     const char *name;
     json_t *value;
-    json_object_foreach(wh_safetensors_names(store), name, value) {
+    json_object_foreach(wh_tensor_source_names(store), name, value) {
         wh_stored_tensor tensor;
-        if (ACCEPTS(wh_safetensors_find(store, name, &tensor))) check_tensor(store, &tensor);
+        if (ACCEPTS(wh_tensor_source_find(store, name, &tensor))) check_tensor(store, &tensor);
     }
-    wh_safetensors_destroy(store);
+    wh_tensor_source_destroy(store);
     return true;
 }
 

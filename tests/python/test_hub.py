@@ -50,6 +50,7 @@ class StoredTensor(ctypes.Structure):
         ("type", ctypes.c_int),
         ("rank", ctypes.c_int),
         ("shape", ctypes.c_int64 * 8),
+        ("type_name", ctypes.c_char * 16),
     ]
 
 
@@ -96,15 +97,17 @@ class Client:
     def tensor(self, name):
         store, tensor = ctypes.c_void_p(), StoredTensor()
         with self.open() as checkpoint:
-            self.check(self.engine.wh_safetensors_open(checkpoint, ctypes.byref(store)))
+            self.check(self.engine.wh_safetensors_open(checkpoint, None, ctypes.byref(store)))
         try:
-            self.check(self.engine.wh_safetensors_find(store, name.encode(), ctypes.byref(tensor)))
+            self.check(
+                self.engine.wh_tensor_source_find(store, name.encode(), ctypes.byref(tensor))
+            )
             data, address = ctypes.create_string_buffer(tensor.bytes), ctypes.c_void_p(tensor.data)
-            self.engine.wh_safetensors_read(store, address, ctypes.c_size_t(tensor.bytes), data)
+            self.engine.wh_tensor_source_read(store, address, ctypes.c_size_t(tensor.bytes), data)
             values = np.frombuffer(data.raw, np.float32)
             return values.reshape(tensor.shape[: tensor.rank])
         finally:
-            self.engine.wh_safetensors_destroy(store)
+            self.engine.wh_tensor_source_destroy(store)
 
 
 @pytest.fixture
