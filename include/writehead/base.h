@@ -109,7 +109,8 @@ typedef void wh_executor_task(void *argument, int index);
 typedef struct wh_executor {
     /* Calls task(argument, i) once for each i below count, and returns when all have returned. The
      * calls may be on any threads, in any order, at once or one after another. count is at most the
-     * `threads` of the call that is being served. */
+     * `threads` of the call that is being served. A task may need 256 KiB of stack, and for the
+     * same bits its thread must have the caller's floating-point mode, such as flush-to-zero. */
     void (*run)(void *context, int count, wh_executor_task *task, void *argument);
     void *context;
     int threads; /* that the pool has, the calling one included if it takes tasks */

@@ -52,7 +52,7 @@ typedef struct wh_cache_desc {
     const int32_t *windows;
 
     /* The tokens that a layer can hold for all sequences together, rounded up to whole pages. A
-     * sequence takes whole pages, and a shared page counts once. The room is address space at
+     * sequence takes whole pages, and a shared page counts once. All this is address space at
      * first, and takes memory as it is used. */
     int64_t max_tokens;
     int64_t max_window_tokens; /* the same for a layer with a window. 0: max_tokens */
@@ -87,12 +87,12 @@ typedef struct wh_cache_size {
     size_t window_token_bytes; /* the part of that which is in layers with a window */
     size_t exact_bytes;        /* the tokens that its last query sees, without page rounding */
     size_t peak_bytes;         /* the most that its pages come to */
-    int64_t max_tokens, max_window_tokens; /* the room that it needs; 0 without such layers */
+    int64_t max_tokens, max_window_tokens; /* the capacity that it needs; 0 without such layers */
     uint64_t reserved[8];
 } wh_cache_size;
 
 /* For a sequence that grows to `length` by appends of at most step_tokens (0: 1). Nothing is
- * reserved, and desc's own room is not read. */
+ * reserved, and desc's own capacity is not read. */
 WH_API wh_status wh_cache_measure(const wh_cache_desc *desc, int length, int step_tokens,
                                   wh_cache_size *size);
 
@@ -113,8 +113,8 @@ WH_API void wh_sequence_release(wh_sequence *sequence);
 WH_API int wh_sequence_length(const wh_sequence *sequence);
 
 /* Adds tokens to one layer of sequences[batch], which are distinct and of one cache.
- * WH_FULL if the free and cached pages cannot hold them all. A step's first call takes the room for
- * every layer, so the other layers' calls with the same counts never lack pages or memory. */
+ * WH_FULL if the free and cached pages cannot hold them all. A step's first call takes the pages
+ * for every layer, so the other layers' calls with the same counts never lack pages or memory. */
 WH_API wh_status wh_cache_append(wh_sequence *const *sequences, int layer,
                                  const wh_new_tokens *tokens);
 
@@ -138,7 +138,7 @@ typedef struct wh_prompt {
 } wh_prompt;
 
 /* Declares that the sequence starts with these tokens, and indexes their whole pages, which then
- * outlive it until the room is needed. Where the index has a page already, the sequence shares that
+ * outlive it until they are evicted. Where the index has a page already, the sequence shares that
  * one and gives back its own. Tokens in pages that an earlier insert or find covered are not read
  * again, so this is cheap enough to call after every step. With windows, do: a page that has been
  * given back can no longer be indexed. A page is indexed only under its first tokens and salt. */
@@ -170,7 +170,7 @@ typedef struct wh_pages {
 } wh_pages;
 
 /* Stores sequence b's tokens from position positions[b] on. An int8 or int4 page's keys are
- * coded against its first, so write them in order: rewriting the first undoes the rest. */
+ * quantised against its first, so write them in order: rewriting the first undoes the rest. */
 WH_API wh_status wh_pages_write(const wh_pages *pages, const int32_t *positions,
                                 const wh_new_tokens *tokens);
 

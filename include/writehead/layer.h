@@ -37,8 +37,8 @@ typedef struct wh_low_rank {
 } wh_low_rank;
 
 /* MLA, as in DeepSeek-V2 and V3. Every head's key and value are made from one latent a token, and
- * only that is cached. The last rope.dims of a head's head_dim turn, and that part of the key is
- * shared by all heads. The layer's k, v and kv_heads stay zero. */
+ * only that is cached. The last rope.dims of a head's head_dim have RoPE, and that part of the key
+ * is shared by all heads. The layer's k, v and kv_heads stay zero. */
 typedef struct wh_latent {
     /* kv.down is [kv.rank + rope.dims][hidden]: the latent, then the shared part of the key. */
     wh_low_rank kv;
@@ -78,7 +78,7 @@ typedef struct wh_layer_desc {
     /* [head_dim] each, or NULL: the weights of an RMSNorm of each query or key, before RoPE. */
     const float *q_norm, *k_norm;
     float norm_epsilon; /* 0: 1e-6 */
-    float rope_gain;    /* multiplies the dimensions that turn, as YaRN does; 0: 1 */
+    float rope_gain;    /* multiplies the rotated dimensions, as YaRN does; 0: 1 */
     /* For a fused matrix that keeps each KV head beside its queries: q, k and v point at the first
      * group's outputs, and each next group's lie this many outputs on. 0: each is in one piece. */
     int group_stride;

@@ -12,10 +12,10 @@ typedef enum wh_rope_style {
     WH_ROPE_INTERLEAVED, /* pair i is dimensions 2i and 2i + 1, as in GPT-J */
 } wh_rope_style;
 
-/* Pair i of a token at position p turns by p * frequencies[i] radians. */
+/* Pair i of a token at position p is rotated by p * frequencies[i] radians. */
 typedef struct wh_rope {
     wh_rope_style style;
-    int dims;                 /* the leading dimensions that turn; even. 0: head_dim */
+    int dims;                 /* the leading dimensions that are rotated; even. 0: head_dim */
     float theta;              /* 0: 10000 */
     const float *frequencies; /* [dims / 2]; NULL: theta ^ (-2i / dims) */
     uint64_t reserved[2];
@@ -39,7 +39,7 @@ typedef struct wh_rope_desc {
     wh_rope rope;
     wh_rope_tables tables; /* optional; they stand in for rope.theta and rope.frequencies */
     /* [all tokens of the batch]; NULL: each sequence counts from 0. A negative position, which has
-     * no row in a table, turns backwards. */
+     * no row in a table, rotates backwards. */
     const int32_t *positions;
     int threads;
 
@@ -47,7 +47,7 @@ typedef struct wh_rope_desc {
 } wh_rope_desc;
 
 /* x and out are [batch][tokens][heads][head_dim], each of any float type. They are the same
- * tensor, or they do not overlap. The dimensions that do not turn are copied. */
+ * tensor, or they do not overlap. The other dimensions are copied. */
 WH_API wh_status wh_rope_apply(const wh_rope_desc *desc, const wh_tensor *x, const wh_tensor *out);
 
 #endif

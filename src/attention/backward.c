@@ -135,8 +135,7 @@ static void run_share(void *context, int64_t share, int worker) {
 }
 
 /* Weights are rebuilt from lse. But a very large lse, as under a mask of -1e9, has lost the digits
- * of the sum. The forward pass is then run again, to give those rows their maximum and sum apart.
- */
+ * of the sum. The forward pass is then run again, to give such rows a separate maximum and sum. */
 static void find_normalizers(wh_backward *b) {
     const wh_attend_call *call = &b->call;
     bool any_coarse = false;

@@ -104,15 +104,15 @@ static void note_loss(int64_t start, int64_t end, int64_t lost) {
     stalled.alone_until = end + (lost << stalled.in_a_row) - lost;
 }
 
-typedef struct loop {
+typedef struct parallel_loop {
     wh_loop_body *body; /* NULL dismisses a team */
     void *context;
     int64_t count;
     int workers;
-} loop;
+} parallel_loop;
 
 /* Returns the nanoseconds that the part took, for worker 0. */
-static int64_t do_part(loop l, atomic_llong *taken, int worker) {
+static int64_t do_part(parallel_loop l, atomic_llong *taken, int worker) {
     int64_t begun = worker == 0 ? wh_nanoseconds() : 0;
     for (int64_t index = worker; index < l.count;) {
         l.body(l.context, index, worker);
@@ -122,21 +122,21 @@ static int64_t do_part(loop l, atomic_llong *taken, int worker) {
     return worker == 0 ? wh_nanoseconds() - begun : 0;
 }
 
-static int64_t run_on_new_team(int threads, loop l) {
+static int64_t run_on_new_team(int threads, parallel_loop l) {
     int64_t own_work = 0;
     _Alignas(WH_LINE) atomic_llong taken = 0;
 #pragma omp parallel num_threads(threads)
     {
         int worker = omp_get_thread_num();
-        int64_t work =
-            do_part((loop){l.body, l.context, l.count, omp_get_num_threads()}, &taken, worker);
+        int64_t work = do_part((parallel_loop){l.body, l.context, l.count, omp_get_num_threads()},
+                               &taken, worker);
         if (worker == 0) own_work = work;
     }
     return own_work;
 }
 
 typedef struct hosted_loop {
-    loop loop;
+    parallel_loop loop;
     _Alignas(WH_LINE) atomic_llong taken;
 } hosted_loop;
 
@@ -161,7 +161,7 @@ static void work_for_executor(void *argument, int worker) {
 /* Threads that stay in one OpenMP region, and are handed loops by its first. */
 typedef struct team {
     _Alignas(WH_LINE) wh_progress posted; /* loops */
-    loop latest;
+    parallel_loop latest;
     _Alignas(WH_LINE) wh_progress finished; /* the others' parts of them */
     _Alignas(WH_LINE) atomic_llong taken;
     _Alignas(WH_LINE) int threads, workers, loops; /* the first's own; threads were asked for */
@@ -177,7 +177,7 @@ void wh_read_while_waiting(wh_read_ahead next, wh_read_ahead after) {
     upcoming[1] = after;
 }
 
-static void post(team *t, loop l) {
+static void post(team *t, parallel_loop l) {
     l.workers = t->workers;
     t->latest = l;
     wh_progress_set(&t->posted, ++t->loops);
@@ -192,7 +192,7 @@ static void stand_by(team *t, int worker) {
     }
 }
 
-static int64_t run_on_team(team *t, loop l) {
+static int64_t run_on_team(team *t, parallel_loop l) {
     own_team = NULL; /* a loop inside this one cannot have the team too */
     if (l.count > t->workers) atomic_store_explicit(&t->taken, 0, memory_order_relaxed);
     post(t, l);
@@ -214,7 +214,7 @@ void wh_parallel_for(int threads, int64_t count, wh_loop_body *body, void *conte
         for (int64_t index = 0; index < count; index++) body(context, index, 0);
         return;
     }
-    loop l = {body, context, count};
+    parallel_loop l = {body, context, count};
     int64_t own_work = own_team && own_team->threads == threads ? run_on_team(own_team, l)
                                                                 : run_on_new_team(threads, l);
     int64_t end = wh_nanoseconds();
@@ -229,7 +229,7 @@ static int64_t lead(team *t, void (*work)(void *context), void *context) {
     work(context);
     int64_t working = wh_nanoseconds() - begun;
     own_team = NULL;
-    post(t, (loop){0});
+    post(t, (parallel_loop){0});
     return working;
 }
 

@@ -1,15 +1,15 @@
 /* Appends to a batch of sequences: first all that can fail, and then the changes.
  *
- * The first layer to pass a sequence's reach takes the pages for all the layers. The last
+ * The first layer to pass a sequence's reserved length takes the pages for all the layers. The last
  * part of this file foresees whether appends will succeed. */
 #include "cache/cache.h"
 #include "cache/sequence.h"
 
-/* A sequence whose reach moves. */
+/* A sequence whose reserved length grows. */
 typedef struct growth {
     wh_sequence *sequence;
-    int length; /* where its step begins */
-    int reach;  /* the new one */
+    int length;   /* where its step begins */
+    int reserved; /* the new one */
 } growth;
 
 typedef struct append {
@@ -35,7 +35,7 @@ static wh_status find_growths(append *a, wh_sequence *const *sequences, int laye
         a->positions[b] = sequence->lengths[layer];
         int64_t end = (int64_t)a->positions[b] + wh_count(write->counts, b);
         WH_TRY(wh_check_range("a sequence's new length", end, 0, WH_MAX_TOKENS));
-        if (end > sequence->reach)
+        if (end > sequence->reserved)
             a->growths[a->growth_count++] =
                 (growth){sequence, wh_sequence_length(sequence), (int)end};
     }
@@ -52,25 +52,25 @@ static int64_t shift_holders(const append *a, int group, int change) {
         int first = wh_first_kept_page(&a->cache->geometry.groups[group], g->length);
         for (int i = table->first; i < first; i++)
             unheld += (pages[table->pages[i]].holders += change) == 0;
-        int reach = g->sequence->reach;
-        if (reach % WH_PAGE_TOKENS)
-            unheld += (pages[table->pages[reach / WH_PAGE_TOKENS]].holders += change) == 0;
+        int reserved = g->sequence->reserved;
+        if (reserved % WH_PAGE_TOKENS)
+            unheld += (pages[table->pages[reserved / WH_PAGE_TOKENS]].holders += change) == 0;
     }
     return unheld;
 }
 
 /* The count is exact, so that the pool can be used to its last page. */
-static wh_status check_room(const append *a, int64_t tokens) {
+static wh_status check_capacity(const append *a, int64_t tokens) {
     int64_t written = 0;
     for (const growth *g = a->growths; g < a->growths + a->growth_count; g++)
-        written += wh_pages_for(g->reach) - g->sequence->reach / WH_PAGE_TOKENS;
+        written += wh_pages_for(g->reserved) - g->sequence->reserved / WH_PAGE_TOKENS;
     for (int group = 0; group < a->cache->geometry.group_count; group++) {
         int64_t unheld = shift_holders(a, group, -1);
         shift_holders(a, group, 1);
-        WH_TRY(wh_check_room(a->cache, group, written - unheld, tokens));
+        WH_TRY(wh_check_capacity(a->cache, group, written - unheld, tokens));
     }
     for (const growth *g = a->growths; g < a->growths + a->growth_count; g++)
-        WH_TRY(wh_sequence_grow_tables(g->sequence, g->reach));
+        WH_TRY(wh_sequence_grow_tables(g->sequence, g->reserved));
     return WH_OK;
 }
 
@@ -86,7 +86,7 @@ static wh_status unshare_last_page(wh_sequence *sequence, int group) {
     wh_cache *cache = sequence->cache;
     wh_pool *pool = &cache->pools[group];
     wh_table *table = &sequence->tables[group];
-    int last = sequence->reach / WH_PAGE_TOKENS, tokens = sequence->reach % WH_PAGE_TOKENS;
+    int last = sequence->reserved / WH_PAGE_TOKENS, tokens = sequence->reserved % WH_PAGE_TOKENS;
     if (tokens == 0 || wh_pool_is_private(pool, table->pages[last])) return WH_OK;
     int32_t shared = table->pages[last];
     wh_pool_drop(pool, shared);
@@ -105,13 +105,13 @@ static wh_status unshare_last_page(wh_sequence *sequence, int group) {
 
 static void take_pages(const growth *g, int group) {
     wh_pool *pool = &g->sequence->cache->pools[group];
-    int begin = wh_pages_for(g->sequence->reach), end = wh_pages_for(g->reach);
+    int begin = wh_pages_for(g->sequence->reserved), end = wh_pages_for(g->reserved);
     wh_pool_make_free(pool, end - begin);
     wh_table_take(&g->sequence->tables[group], pool, begin, end);
 }
 
 /* Only a device can fail, and the pages are accounted for even then. */
-static wh_status take_room(const append *a) {
+static wh_status reserve_pages(const append *a) {
     wh_status status = WH_OK;
     const growth *end = a->growths + a->growth_count;
     for (int group = 0; group < a->cache->geometry.group_count; group++) {
@@ -122,7 +122,7 @@ static wh_status take_room(const append *a) {
             take_pages(g, group);
         }
     }
-    for (const growth *g = a->growths; g < end; g++) g->sequence->reach = g->reach;
+    for (const growth *g = a->growths; g < end; g++) g->sequence->reserved = g->reserved;
     return status;
 }
 
@@ -135,9 +135,9 @@ wh_status wh_cache_append(wh_sequence *const *sequences, int layer, const wh_new
     WH_TRY(wh_write_of(tokens, &paged, &write));
     append a = {.cache = sequences[0]->cache};
     WH_TRY(find_growths(&a, sequences, layer, &write));
-    WH_TRY(check_room(&a, write.total));
+    WH_TRY(check_capacity(&a, write.total));
 
-    WH_TRY(take_room(&a));
+    WH_TRY(reserve_pages(&a));
     for (int b = 0; b < write.batch; b++) sequences[b]->lengths[layer] += wh_count(write.counts, b);
     return wh_write_pages(&write, &paged, a.positions);
 }
@@ -148,7 +148,7 @@ static int64_t pages_held_alone(const wh_sequence *sequence, int group) {
     const wh_pool *pool = &sequence->cache->pools[group];
     const wh_table *table = &sequence->tables[group];
     int64_t count = 0;
-    for (int i = table->first; i < wh_pages_for(sequence->reach); i++)
+    for (int i = table->first; i < wh_pages_for(sequence->reserved); i++)
         count += pool->pages[table->pages[i]].holders == 1;
     return count;
 }
@@ -158,14 +158,14 @@ static int64_t pages_to_take(const wh_sequence *sequence, int group, int length,
     const wh_pool *pool = &sequence->cache->pools[group];
     const wh_layer_group *shape = &sequence->cache->geometry.groups[group];
     const wh_table *table = &sequence->tables[group];
-    int end = wh_pages_for(sequence->reach);
+    int end = wh_pages_for(sequence->reserved);
     bool copies =
-        sequence->reach % WH_PAGE_TOKENS && !wh_pool_is_private(pool, table->pages[end - 1]);
+        sequence->reserved % WH_PAGE_TOKENS && !wh_pool_is_private(pool, table->pages[end - 1]);
     int64_t pages = wh_pages_for(length) - end + copies;
     if (!shape->window) return pages;
 
     /* A window uses its pages again, unless another sequence still holds them. */
-    int64_t peak = wh_peak_pages(shape, wh_min(step_tokens, length - sequence->reach));
+    int64_t peak = wh_peak_pages(shape, wh_min(step_tokens, length - sequence->reserved));
     return wh_max(0, wh_min(pages, peak - pages_held_alone(sequence, group)));
 }
 

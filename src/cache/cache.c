@@ -15,10 +15,10 @@ static wh_status create_pools(wh_cache *cache, const wh_cache_desc *desc) {
     if (!cache->pools) return WH_NO_MEMORY;
     for (int g = 0; g < geometry->group_count; g++) {
         const wh_layer_group *group = &geometry->groups[g];
-        int64_t room =
+        int64_t capacity =
             group->window && desc->max_window_tokens ? desc->max_window_tokens : desc->max_tokens;
-        WH_TRY(wh_check_range("max_tokens", room, 1, most));
-        WH_TRY(wh_pool_init(&cache->pools[g], &cache->trie, g, wh_pages_for(room),
+        WH_TRY(wh_check_range("max_tokens", capacity, 1, most));
+        WH_TRY(wh_pool_init(&cache->pools[g], &cache->trie, g, wh_pages_for(capacity),
                             group->page_bytes, desc->device));
     }
     return WH_OK;
@@ -28,7 +28,7 @@ wh_status wh_cache_create(const wh_cache_desc *desc, wh_cache **cache) {
     WH_REQUIRE(cache);
     wh_cache *made = wh_calloc(1, sizeof *made, "a cache");
     if (!made) return WH_NO_MEMORY;
-    wh_list_init(&made->sequences);
+    wh_link_init(&made->sequences);
     wh_status status = wh_geometry_of(desc, &made->geometry);
     if (status == WH_OK) status = create_pools(made, desc);
     if (status == WH_OK) *cache = made;
@@ -38,7 +38,7 @@ wh_status wh_cache_create(const wh_cache_desc *desc, wh_cache **cache) {
 
 void wh_cache_destroy(wh_cache *cache) {
     if (!cache) return;
-    while (wh_list_first(&cache->sequences)) wh_sequence_release(wh_list_first(&cache->sequences));
+    while (wh_link_first(&cache->sequences)) wh_sequence_release(wh_link_first(&cache->sequences));
     for (int g = 0; cache->pools && g < cache->geometry.group_count; g++) {
         wh_pool_clear_index(&cache->pools[g]);
         wh_pool_free(&cache->pools[g]);
@@ -67,19 +67,7 @@ wh_cache_usage wh_cache_get_usage(const wh_cache *cache) {
     return usage;
 }
 
-wh_paged wh_layer_pages(const wh_cache *cache, int layer) {
-    const wh_cache_layer *place = &cache->geometry.layers[layer];
-    const wh_pool *pool = &cache->pools[place->group];
-    int shift = pool->slabs.shift;
-    return (wh_paged){.data = pool->data + (place->offset << shift),
-                      .device = cache->device,
-                      .slab_shift = shift,
-                      .slab_stride = cache->geometry.groups[place->group].page_bytes << shift,
-                      .layout = place->layout,
-                      .group = place->group};
-}
-
-wh_status wh_check_room(const wh_cache *cache, int group, int64_t pages, int64_t tokens) {
+wh_status wh_check_capacity(const wh_cache *cache, int group, int64_t pages, int64_t tokens) {
     const wh_pool *pool = &cache->pools[group];
     if (pages <= wh_pool_available(pool)) return WH_OK;
     return WH_FAIL(WH_FULL,

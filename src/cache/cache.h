@@ -16,25 +16,25 @@ struct wh_cache {
     uint64_t appends;
 };
 
-/* A sequence's pages in one group. It holds those from `first` up to the sequence's reach. */
+/* A sequence's pages in one group. It holds those from `first` up to the reserved length. */
 typedef struct wh_table {
-    int32_t *pages; /* [room], by page number */
-    int room, first;
+    int32_t *pages; /* [capacity], by page number */
+    int capacity, first;
     int taken; /* free pages that it has taken so far, counted up to WH_MAX_RUN */
 } wh_table;
 
-/* The pages that hold tokens between its length and its reach are private. */
+/* The pages that hold tokens between its length and its reserved length are private. */
 struct wh_sequence {
     wh_link link;
     wh_cache *cache;
     wh_trie_node *node;   /* the last that an insert or a find reached; NULL if none */
     uint64_t last_append; /* finds a sequence that stands twice in a batch */
-    int reach;            /* the greatest of the lengths */
+    int reserved;         /* the greatest of the lengths: every layer has pages up to it */
     int32_t *lengths;     /* [layers] */
     wh_table tables[];    /* [groups] */
 };
 
-/* A layer's pages, without the tables of a batch. */
+/* sequence.c: a layer's pages, without the tables of a batch. */
 wh_paged wh_layer_pages(const wh_cache *cache, int layer);
 
 static inline wh_status wh_check_snapshot_device(const wh_cache *cache) {
@@ -43,7 +43,7 @@ static inline wh_status wh_check_snapshot_device(const wh_cache *cache) {
 }
 
 /* WH_FULL unless a group has this many pages available for this many tokens. */
-wh_status wh_check_room(const wh_cache *cache, int group, int64_t pages, int64_t tokens);
+wh_status wh_check_capacity(const wh_cache *cache, int group, int64_t pages, int64_t tokens);
 
 /* Lets every table hold `length` tokens. */
 wh_status wh_sequence_grow_tables(wh_sequence *sequence, int64_t length);

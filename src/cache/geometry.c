@@ -65,8 +65,8 @@ static wh_status measure(const wh_geometry *geometry, int length, int step_token
         size_t token_bytes = group->page_bytes / WH_PAGE_TOKENS;
         int64_t seen = group->window ? wh_min(length, group->window) : length;
         int64_t pages = wh_min(wh_pages_for(length), wh_peak_pages(group, step_tokens));
-        int64_t *room = group->window ? &sum.max_window_tokens : &sum.max_tokens;
-        *room = wh_max(*room, pages * WH_PAGE_TOKENS);
+        int64_t *capacity = group->window ? &sum.max_window_tokens : &sum.max_tokens;
+        *capacity = wh_max(*capacity, pages * WH_PAGE_TOKENS);
         sum.token_bytes += token_bytes;
         sum.window_token_bytes += group->window ? token_bytes : 0;
         sum.exact_bytes = wh_size_add(sum.exact_bytes, wh_size_mul(seen, token_bytes));

@@ -200,10 +200,10 @@ wh_status wh_kvcache_truncate(wh_kvcache *batch, const int32_t *lengths, int cou
 
 int wh_kvcache_size(const wh_kvcache *batch) { return batch ? batch->count : CLOSED; }
 
-wh_status wh_kvcache_lengths(wh_kvcache *batch, int layer, int room, int32_t *out) {
+wh_status wh_kvcache_lengths(wh_kvcache *batch, int layer, int capacity, int32_t *out) {
     WH_TRY(wh_kvcache_lock(batch));
     *out++ = batch->count;
-    for (int i = 0; i < batch->count && i < room; i++) {
+    for (int i = 0; i < batch->count && i < capacity; i++) {
         const wh_sequence *sequence = batch->sequences[i];
         out[i] = layer == WH_EVERY_LAYER   ? wh_sequence_length(sequence)
                  : layer == WH_MIN_LENGTHS ? wh_sequence_min_length(sequence)

@@ -68,8 +68,9 @@ WH_PRIVATE_API wh_status wh_kvcache_truncate(wh_kvcache *batch, const int32_t *l
 /* In place of a layer: wh_sequence_length, and wh_sequence_min_length. */
 enum { WH_EVERY_LAYER = -1, WH_MIN_LENGTHS = -2 };
 
-/* Stores the number of sequences in out[0], and after it the first `room` of their lengths. */
-WH_PRIVATE_API wh_status wh_kvcache_lengths(wh_kvcache *batch, int layer, int room, int32_t *out);
+/* Stores the number of sequences in out[0], and after it the first `capacity` of their lengths. */
+WH_PRIVATE_API wh_status wh_kvcache_lengths(wh_kvcache *batch, int layer, int capacity,
+                                            int32_t *out);
 
 WH_PRIVATE_API wh_status wh_kvcache_usage(wh_kvcache *batch, wh_cache_usage *usage);
 

@@ -8,20 +8,20 @@ typedef struct wh_link {
     struct wh_link *previous, *next;
 } wh_link;
 
-static inline void wh_list_init(wh_link *list) { *list = (wh_link){list, list}; }
+static inline void wh_link_init(wh_link *list) { *list = (wh_link){list, list}; }
 
 /* NULL if the list is empty. */
-static inline void *wh_list_first(const wh_link *list) {
+static inline void *wh_link_first(const wh_link *list) {
     return list->next == list ? NULL : list->next;
 }
 
-static inline void wh_list_append(wh_link *list, wh_link *link) {
+static inline void wh_link_append(wh_link *list, wh_link *link) {
     *link = (wh_link){list->previous, list};
     link->previous->next = link;
     list->previous = link;
 }
 
-static inline void wh_list_remove(wh_link *link) {
+static inline void wh_link_remove(wh_link *link) {
     link->previous->next = link->next;
     link->next->previous = link->previous;
 }

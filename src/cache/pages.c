@@ -1,4 +1,4 @@
-/* The size of a page, and writing tokens into pages. */
+/* The size of a page, and page_writer tokens into pages. */
 #include "cache/pages.h"
 
 #include <string.h>
@@ -72,16 +72,16 @@ void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int
 
 enum { CHECKED_AT_A_TIME = 1 << 14 };
 
-typedef struct checking {
+typedef struct table_check {
     const int32_t *pages;
     int64_t count;
     uint32_t page_count;
     atomic_bool failed;
-} checking;
+} table_check;
 
 static void check_pages(void *context, int64_t index, int worker) {
     (void)worker;
-    checking *c = context;
+    table_check *c = context;
     const int32_t *pages = c->pages + index * CHECKED_AT_A_TIME;
     uint32_t outside = 0;
     for (int64_t i = wh_min(c->count - index * CHECKED_AT_A_TIME, CHECKED_AT_A_TIME); i > 0; i--)
@@ -99,8 +99,8 @@ wh_status wh_check_page_table(const wh_page_table *tables, int page_tokens, int 
                        "sequence %d reaches %lld tokens, but its page table covers %lld", sequence,
                        (long long)end, (long long)covered);
     int64_t first = begin / page_tokens;
-    checking c = {table->pages + first, wh_ceil_div(end, page_tokens) - first,
-                  wh_max(page_count, 0)};
+    table_check c = {table->pages + first, wh_ceil_div(end, page_tokens) - first,
+                     wh_max(page_count, 0)};
     wh_parallel_for(threads, wh_ceil_div(c.count, CHECKED_AT_A_TIME), check_pages, &c);
     if (!c.failed) return WH_OK;
     while ((uint32_t)*c.pages < c.page_count) c.pages++;
@@ -141,15 +141,15 @@ wh_status wh_write_of(const wh_new_tokens *tokens, const wh_paged *paged, wh_wri
     return paged->device ? paged->device->check_write(paged->device, write, paged) : WH_OK;
 }
 
-typedef struct writing {
+typedef struct page_writer {
     const wh_write *write;
     const wh_paged *paged;
     const int32_t *positions;
     int shares;
-} writing;
+} page_writer;
 
 /* One head of the tokens that go into one page. */
-static void write_tile(const writing *w, const wh_write_run *run, int head) {
+static void write_tile(const page_writer *w, const wh_write_run *run, int head) {
     const wh_page_layout *layout = &w->paged->layout;
     int sequence = run->sequence, position = run->position;
     wh_tiles key_tiles, value_tiles;
@@ -178,14 +178,14 @@ static void write_tile(const writing *w, const wh_write_run *run, int head) {
     w->write->kernels->pack_depths(&values);
 }
 
-/* Every share walks the whole batch and takes its turn of the tiles. */
+/* Share s walks the whole batch, and writes tiles s, s + shares, s + 2 * shares and so on. */
 static void write_share(void *context, int64_t share, int worker) {
     (void)worker;
-    const writing *w = context;
-    int64_t turn = 0;
+    const page_writer *w = context;
+    int64_t tile = 0;
     for (wh_write_run run = {0}; wh_next_run(w->write, w->positions, &run);)
         for (int head = 0; head < w->paged->layout.shape.kv_heads; head++)
-            if (turn++ % w->shares == share) write_tile(w, &run, head);
+            if (tile++ % w->shares == share) write_tile(w, &run, head);
 }
 
 wh_status wh_write_pages(const wh_write *write, const wh_paged *paged, const int32_t *positions) {
@@ -194,7 +194,7 @@ wh_status wh_write_pages(const wh_write *write, const wh_paged *paged, const int
     enum { PARALLEL_BYTES = 64 << 10 };
     int64_t tokens = write->total + (int64_t)write->batch * WH_COLUMN_MULTIPLE / 2;
     bool large = tokens > PARALLEL_BYTES * WH_PAGE_TOKENS / paged->layout.bytes;
-    writing w = {write, paged, positions, large ? write->threads : 1};
+    page_writer w = {write, paged, positions, large ? write->threads : 1};
     wh_parallel_for(w.shares, w.shares, write_share, &w);
     return WH_OK;
 }

@@ -10,7 +10,7 @@ static size_t record_bytes(int32_t pages) { return pages * (sizeof(wh_page) + si
 wh_status wh_pool_init(wh_pool *pool, wh_trie *trie, int group, int32_t pages, size_t page_bytes,
                        wh_device *device) {
     *pool = (wh_pool){.trie = trie, .group = group, .device = device};
-    wh_list_init(&pool->cached);
+    wh_link_init(&pool->cached);
     pool->pages = wh_reserve(record_bytes(pages), "a list of pages");
     if (!pool->pages) return WH_NO_MEMORY;
     wh_slabs_init(&pool->slabs, pages, (wh_slab *)(pool->pages + pages));
@@ -32,7 +32,7 @@ void wh_pool_free(wh_pool *pool) {
 }
 
 static void uncache(wh_pool *pool, wh_page *page) {
-    wh_list_remove(&page->link);
+    wh_link_remove(&page->link);
     pool->cached_pages--;
 }
 
@@ -75,7 +75,7 @@ void wh_pool_drop(wh_pool *pool, int32_t page) {
     pool->live_pages--;
     wh_slabs_end_run(&pool->slabs, page);
     if (pool->pages[page].node) {
-        wh_list_append(&pool->cached, &pool->pages[page].link);
+        wh_link_append(&pool->cached, &pool->pages[page].link);
         pool->cached_pages++;
     } else {
         wh_slabs_give_back(&pool->slabs, page);

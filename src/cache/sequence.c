@@ -7,24 +7,24 @@
 #include "cache/cache.h"
 
 static void set_length(wh_sequence *sequence, int length) {
-    sequence->reach = length;
+    sequence->reserved = length;
     for (int layer = 0; layer < sequence->cache->geometry.layer_count; layer++)
         sequence->lengths[layer] = length;
 }
 
 wh_status wh_sequence_grow_tables(wh_sequence *sequence, int64_t length) {
-    int room = wh_pages_for(length), end = wh_pages_for(sequence->reach);
+    int capacity = wh_pages_for(length), end = wh_pages_for(sequence->reserved);
     for (int g = 0; g < sequence->cache->geometry.group_count; g++) {
         wh_table *table = &sequence->tables[g];
-        if (room <= table->room) continue;
-        int32_t *pages = wh_calloc(2 * (size_t)room, sizeof *pages, "a page table");
+        if (capacity <= table->capacity) continue;
+        int32_t *pages = wh_calloc(2 * (size_t)capacity, sizeof *pages, "a page table");
         if (!pages) return WH_NO_MEMORY;
         if (table->pages)
             memcpy(pages + table->first, table->pages + table->first,
                    (end - table->first) * sizeof *pages);
         free(table->pages);
         table->pages = pages;
-        table->room = 2 * room;
+        table->capacity = 2 * capacity;
     }
     return WH_OK;
 }
@@ -37,7 +37,7 @@ wh_status wh_sequence_begin(wh_cache *cache, int length, wh_sequence **sequence)
     if (!made) return WH_NO_MEMORY;
     made->cache = cache;
     made->lengths = (int32_t *)(made->tables + geometry->group_count);
-    wh_list_append(&cache->sequences, &made->link);
+    wh_link_append(&cache->sequences, &made->link);
     if (wh_sequence_grow_tables(made, length) != WH_OK) {
         wh_sequence_release(made);
         return WH_NO_MEMORY;
@@ -57,10 +57,10 @@ wh_status wh_sequence_fork(wh_sequence *parent, wh_sequence **sequence) {
     WH_REQUIRE(parent);
     WH_REQUIRE(sequence);
     int length = wh_sequence_length(parent);
-    if (length != parent->reach)
+    if (length != parent->reserved)
         return WH_FAIL(WH_INVALID,
                        "cannot fork in the middle of a step: the layers have %d to %d tokens",
-                       length, parent->reach);
+                       length, parent->reserved);
     wh_cache *cache = parent->cache;
     wh_sequence *child;
     WH_TRY(wh_sequence_begin(cache, length, &child));
@@ -86,7 +86,7 @@ static void cut(wh_sequence *sequence, int length) {
     for (int g = 0; g < cache->geometry.group_count; g++) {
         wh_table *table = &sequence->tables[g];
         int kept = (int)wh_max(wh_pages_for(length), table->first);
-        for (int i = wh_pages_for(sequence->reach) - 1; i >= kept; i--)
+        for (int i = wh_pages_for(sequence->reserved) - 1; i >= kept; i--)
             wh_pool_drop(&cache->pools[g], table->pages[i]);
         if (length == 0) table->first = table->taken = 0;
     }
@@ -106,12 +106,13 @@ wh_status wh_sequence_truncate(wh_sequence *sequence, int length) {
 void wh_sequence_release(wh_sequence *sequence) {
     if (!sequence) return;
     cut(sequence, 0);
-    wh_list_remove(&sequence->link);
+    wh_link_remove(&sequence->link);
     for (int g = 0; g < sequence->cache->geometry.group_count; g++) free(sequence->tables[g].pages);
     free(sequence);
 }
 
-/* A run is as long as what the table has taken before, so fewer pages are kept than are used. */
+/* A new run is no longer than what the table has taken so far, so a sequence never has more pages
+ * kept for it than it uses. */
 void wh_table_take(wh_table *table, wh_pool *pool, int begin, int end) {
     for (int i = begin; i < end; i++) {
         int32_t after = i > table->first ? table->pages[i - 1] : WH_NO_PAGE;
@@ -122,7 +123,7 @@ void wh_table_take(wh_table *table, wh_pool *pool, int begin, int end) {
 }
 
 int wh_sequence_length(const wh_sequence *sequence) {
-    int length = sequence->reach;
+    int length = sequence->reserved;
     for (int layer = 0; layer < sequence->cache->geometry.layer_count; layer++)
         if (sequence->lengths[layer] < length) length = sequence->lengths[layer];
     return length;
@@ -142,6 +143,18 @@ int wh_sequence_layer_length(const wh_sequence *sequence, int layer) {
 
 int wh_sequence_layer_start(const wh_sequence *sequence, int layer) {
     return sequence->tables[sequence->cache->geometry.layers[layer].group].first * WH_PAGE_TOKENS;
+}
+
+wh_paged wh_layer_pages(const wh_cache *cache, int layer) {
+    const wh_cache_layer *place = &cache->geometry.layers[layer];
+    const wh_pool *pool = &cache->pools[place->group];
+    int shift = pool->slabs.shift;
+    return (wh_paged){.data = pool->data + (place->offset << shift),
+                      .device = cache->device,
+                      .slab_shift = shift,
+                      .slab_stride = cache->geometry.groups[place->group].page_bytes << shift,
+                      .layout = place->layout,
+                      .group = place->group};
 }
 
 static const int32_t *sequence_table(const wh_paged *paged, int sequence) {

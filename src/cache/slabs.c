@@ -6,7 +6,7 @@
 void wh_slabs_init(wh_slabs *slabs, int32_t pages, wh_slab *records) {
     *slabs = (wh_slabs){.total_pages = pages, .slabs = records};
     while (slabs->shift < WH_MAX_SLAB_SHIFT && 2 << slabs->shift <= pages) slabs->shift++;
-    for (int run = 0; run <= WH_MAX_RUN; run++) wh_list_init(&slabs->by_run[run]);
+    for (int run = 0; run <= WH_MAX_RUN; run++) wh_link_init(&slabs->by_run[run]);
 }
 
 static wh_slab *slab_of(const wh_slabs *slabs, int32_t page) {
@@ -25,17 +25,18 @@ static int longest_run(unsigned mask, unsigned *starts) {
 }
 
 static void set_masks(wh_slabs *slabs, wh_slab *slab, unsigned free_mask, unsigned kept_mask) {
-    if (slab->free) wh_list_remove(&slab->link);
+    if (slab->free) wh_link_remove(&slab->link);
     slabs->free_pages += __builtin_popcount(free_mask) - __builtin_popcount(slab->free);
     slabs->kept_pages += __builtin_popcount(kept_mask) - __builtin_popcount(slab->kept);
     slab->free = free_mask;
     slab->kept = kept_mask;
     unsigned starts;
     if (free_mask)
-        wh_list_append(&slabs->by_run[longest_run(free_mask & ~kept_mask, &starts)], &slab->link);
+        wh_link_append(&slabs->by_run[longest_run(free_mask & ~kept_mask, &starts)], &slab->link);
 }
 
-/* Only while fewer opened pages are free than used, and few of those are kept for nobody. */
+/* A slab is opened only while at least half of the opened pages are in use, and while few of the
+ * free ones are outside the runs that sequences have had kept. */
 static bool may_open(const wh_slabs *slabs) {
     int32_t used = slabs->opened_pages - slabs->free_pages;
     return slabs->opened_pages < slabs->total_pages && slabs->free_pages <= used &&
@@ -55,13 +56,13 @@ static wh_slab *open_slab(wh_slabs *slabs) {
 static wh_slab *slab_for_run(wh_slabs *slabs, int run) {
     wh_slab *slab = NULL;
     for (int length = run; !slab && length <= WH_MAX_RUN; length++)
-        slab = wh_list_first(&slabs->by_run[length]);
+        slab = wh_link_first(&slabs->by_run[length]);
     if (!slab && may_open(slabs)) slab = open_slab(slabs);
-    for (int length = run - 1; !slab; length--) slab = wh_list_first(&slabs->by_run[length]);
+    for (int length = run - 1; !slab; length--) slab = wh_link_first(&slabs->by_run[length]);
     return slab;
 }
 
-/* A run that must be robbed loses its last page. */
+/* If all the slab's free pages are kept for runs, the last of them is taken. */
 static unsigned start_of_run(const wh_slab *slab) {
     unsigned starts;
     if (longest_run(slab->free & ~slab->kept, &starts)) return starts & -starts;

@@ -26,7 +26,7 @@ typedef struct wh_slabs {
     wh_link by_run[WH_MAX_RUN + 1]; /* by their longest run of pages that are free and not kept */
 } wh_slabs;
 
-/* Borrows records, which has room for one slab for each page. */
+/* Borrows records, which has as many entries as there are pages. */
 void wh_slabs_init(wh_slabs *slabs, int32_t pages, wh_slab *records);
 
 static inline int32_t wh_slabs_free_pages(const wh_slabs *slabs) {

@@ -4,40 +4,32 @@
 #include "cache/cache.h"
 #include "cache/snapshot_file.h"
 
-static const char *type_name(uint32_t type) {
-    const char *name = wh_type_name((wh_type)type);
-    return name ? name : "unknown";
+static wh_status check_number(const wh_snapshot *snapshot, int layer, const char *name,
+                              uint64_t saved, uint64_t ours) {
+    if (saved == ours) return WH_OK;
+    return WH_FAIL(WH_INVALID, "the snapshot %s has %s %llu in layer %d, but the cache has %llu",
+                   snapshot->path, name, (unsigned long long)saved, layer,
+                   (unsigned long long)ours);
+}
+
+static wh_status check_type(const wh_snapshot *snapshot, int layer, const char *name, wh_type saved,
+                            wh_type ours) {
+    if (saved == ours) return WH_OK;
+    return WH_FAIL(WH_INVALID, "the snapshot %s has %s %s in layer %d, but the cache has %s",
+                   snapshot->path, name, wh_type_name(saved) ? wh_type_name(saved) : "unknown",
+                   layer, wh_type_name(ours));
 }
 
 static wh_status check_layer(const wh_snapshot *snapshot, int layer, const wh_geometry *geometry) {
     wh_file_layer saved = snapshot->layers[layer], ours = wh_file_layer_of(geometry, layer, 0);
-    const struct {
-        const char *name;
-        uint64_t saved, ours;
-        bool is_type;
-    } fields[] = {
-        {"kv_heads", saved.kv_heads, ours.kv_heads, false},
-        {"head_dim", saved.head_dim, ours.head_dim, false},
-        {"value_dim", saved.value_dim, ours.value_dim, false},
-        {"type", saved.type, ours.type, true},
-        {"value_type", saved.value_type, ours.value_type, true},
-        {"latent", saved.latent, ours.latent, false},
-        {"window", saved.window, ours.window, false},
-        {"page bytes", saved.page_bytes, ours.page_bytes, false},
-    };
-    for (size_t i = 0; i < WH_COUNT(fields); i++) {
-        if (fields[i].saved == fields[i].ours) continue;
-        if (fields[i].is_type)
-            return WH_FAIL(WH_INVALID,
-                           "the snapshot %s has %s %s in layer %d, but the cache has %s",
-                           snapshot->path, fields[i].name, type_name(fields[i].saved), layer,
-                           type_name(fields[i].ours));
-        return WH_FAIL(WH_INVALID,
-                       "the snapshot %s has %s %llu in layer %d, but the cache has %llu",
-                       snapshot->path, fields[i].name, (unsigned long long)fields[i].saved, layer,
-                       (unsigned long long)fields[i].ours);
-    }
-    return WH_OK;
+    WH_TRY(check_number(snapshot, layer, "kv_heads", saved.kv_heads, ours.kv_heads));
+    WH_TRY(check_number(snapshot, layer, "head_dim", saved.head_dim, ours.head_dim));
+    WH_TRY(check_number(snapshot, layer, "value_dim", saved.value_dim, ours.value_dim));
+    WH_TRY(check_type(snapshot, layer, "type", saved.type, ours.type));
+    WH_TRY(check_type(snapshot, layer, "value_type", saved.value_type, ours.value_type));
+    WH_TRY(check_number(snapshot, layer, "latent", saved.latent, ours.latent));
+    WH_TRY(check_number(snapshot, layer, "window", saved.window, ours.window));
+    return check_number(snapshot, layer, "page bytes", saved.page_bytes, ours.page_bytes);
 }
 
 static wh_status check_match(const wh_snapshot *snapshot, const char *model,
@@ -53,14 +45,14 @@ static wh_status check_match(const wh_snapshot *snapshot, const char *model,
     return WH_OK;
 }
 
-typedef struct loading {
+typedef struct snapshot_load {
     wh_snapshot *snapshot;
     wh_cache *cache;
     int length;
     int *first_pages; /* [groups]: the first that the cache would keep and the file has */
-} loading;
+} snapshot_load;
 
-static void find_first_pages(const loading *l) {
+static void find_first_pages(const snapshot_load *l) {
     const wh_geometry *geometry = &l->cache->geometry;
     for (int layer = 0; l->length && layer < geometry->layer_count; layer++) {
         int g = geometry->layers[layer].group;
@@ -71,7 +63,7 @@ static void find_first_pages(const loading *l) {
 }
 
 /* With no sequence to copy them to, the pages are only checked. */
-static wh_status read_pages(const loading *l, const wh_sequence *sequence) {
+static wh_status read_pages(const snapshot_load *l, const wh_sequence *sequence) {
     for (int layer = 0; layer < l->snapshot->layer_count; layer++) {
         wh_paged pool = wh_layer_pages(l->cache, layer), record;
         for (int i = l->first_pages[pool.group]; i < wh_pages_for(l->length); i++) {
@@ -85,19 +77,19 @@ static wh_status read_pages(const loading *l, const wh_sequence *sequence) {
 }
 
 /* An eviction cannot be undone, so before one the file must prove to be sound. */
-static wh_status check_room(const loading *l) {
+static wh_status check_capacity(const snapshot_load *l) {
     bool evicts = false;
     for (int g = 0; g < l->cache->geometry.group_count; g++) {
         int pages = wh_pages_for(l->length) - l->first_pages[g];
-        WH_TRY(wh_check_room(l->cache, g, pages, l->length));
+        WH_TRY(wh_check_capacity(l->cache, g, pages, l->length));
         evicts |= pages > wh_slabs_free_pages(&l->cache->pools[g].slabs);
     }
     return evicts ? read_pages(l, NULL) : WH_OK;
 }
 
-static wh_status load(const loading *l, wh_sequence **sequence) {
+static wh_status load(const snapshot_load *l, wh_sequence **sequence) {
     find_first_pages(l);
-    WH_TRY(check_room(l));
+    WH_TRY(check_capacity(l));
     wh_sequence *made;
     WH_TRY(wh_sequence_begin(l->cache, l->length, &made));
     for (int g = 0; g < l->cache->geometry.group_count; g++) {
@@ -120,5 +112,5 @@ wh_status wh_snapshot_load(wh_snapshot *snapshot, const char *model, int length,
     WH_TRY(check_match(snapshot, model ? model : "", &cache->geometry));
     WH_TRY(wh_check_cut(length, snapshot->info.min_length, snapshot->info.length));
     int first_pages[WH_MAX_LAYERS] = {0};
-    return load(&(loading){snapshot, cache, length, first_pages}, sequence);
+    return load(&(snapshot_load){snapshot, cache, length, first_pages}, sequence);
 }

@@ -12,8 +12,7 @@
 #include <unistd.h>
 
 #include "cache/cache.h"
-#include "cache/snapshot_format.h"
-#include "writehead/snapshot.h"
+#include "cache/snapshot_file.h"
 
 enum { WRITE_BYTES = 1 << 20 };
 

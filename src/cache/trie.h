@@ -1,5 +1,4 @@
-/* The prefix index's tree. A root stands for a salt, and each node below it for a page of tokens.
- */
+/* The prefix index's tree. A root stands for a salt, and each other node for a page of tokens. */
 #ifndef WH_CACHE_TRIE_H
 #define WH_CACHE_TRIE_H
 

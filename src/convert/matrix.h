@@ -3,7 +3,7 @@
 #define WH_CONVERT_MATRIX_H
 
 #include "base/parallel.h"
-#include "nn/arena.h"
+#include "nn/linear.h"
 
 /* Has OpenBLAS take the memory that it needs to run on one thread. Call it before any algebra. */
 wh_status wh_matrix_reserve_buffer(void);

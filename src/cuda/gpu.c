@@ -94,7 +94,7 @@ static wh_status upload(const wh_launch *launch, char *to, size_t bytes) {
     return WH_OK;
 }
 
-wh_status wh_launch_begin(const wh_gpu *gpu, wh_workspace workspace, wh_lists *lists,
+wh_status wh_launch_begin(const wh_gpu *gpu, wh_gpu_workspace workspace, wh_lists *lists,
                           wh_launch *launch) {
     bool held = workspace.list_bytes <= WH_HELD_BYTES && !workspace.writes_lists;
     size_t bytes = wh_size_add(workspace.scratch_bytes, held ? 0 : workspace.list_bytes);

@@ -26,7 +26,7 @@ wh_status wh_cuda_status(cudaError_t error, const char *what);
 wh_status wh_gpu_enter(const wh_gpu *gpu, void **previous);
 void wh_gpu_leave(const wh_gpu *gpu, void *previous);
 
-/* That the GPU can reach this memory, and that it is aligned. */
+/* Checks that the GPU can address this memory, and that it is aligned. */
 wh_status wh_gpu_check_memory(const wh_gpu *gpu, const char *name, const void *data, int alignment);
 
 wh_status wh_gpu_check_pages(const wh_gpu *gpu, const wh_paged *paged);
@@ -42,14 +42,14 @@ typedef struct wh_launch {
 } wh_launch;
 
 /* The GPU memory that a launch needs. */
-typedef struct wh_workspace {
+typedef struct wh_gpu_workspace {
     size_t list_bytes, scratch_bytes;
     bool writes_lists;
-} wh_workspace;
+} wh_gpu_workspace;
 
 /* begin enters the GPU's context, allocates the workspace and sends the lists that were made last.
  * If it succeeds, call end, which returns `status` unless that is WH_OK and freeing fails. */
-wh_status wh_launch_begin(const wh_gpu *gpu, wh_workspace workspace, wh_lists *lists,
+wh_status wh_launch_begin(const wh_gpu *gpu, wh_gpu_workspace workspace, wh_lists *lists,
                           wh_launch *launch);
 wh_status wh_launch_end(const wh_launch *launch, wh_status status);
 

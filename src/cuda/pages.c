@@ -74,7 +74,7 @@ wh_status wh_gpu_write(wh_device *device, const wh_write *write, const wh_paged 
                               .layout = paged->layout,
                               .head_stride = wh_head_stride(paged)};
     wh_launch launch;
-    WH_TRY(wh_launch_begin(gpu, (wh_workspace){.list_bytes = bytes}, &params.lists, &launch));
+    WH_TRY(wh_launch_begin(gpu, (wh_gpu_workspace){.list_bytes = bytes}, &params.lists, &launch));
     wh_grid grid = {params.write_count * paged->layout.shape.kv_heads, WH_THREADS};
     return wh_launch_end(&launch,
                          wh_launch_kernel(&launch, "write", wh_write_kernel, grid, &params));

@@ -105,7 +105,7 @@ wh_status wh_gpu_run(wh_device *device, const wh_attend_call *call) {
 
     wh_attend_params params = {*plan, call->head, call->q, call->out, call->extras.lse};
     int64_t tables;
-    wh_workspace workspace = {place_lists(call, &params, &tables)};
+    wh_gpu_workspace workspace = {place_lists(call, &params, &tables)};
     char *lists;
     WH_TRY(wh_gpu_make_lists(gpu, workspace.list_bytes, &lists));
     memcpy(lists + params.members, plan->members, plan->desc.batch * sizeof *plan->members);

@@ -9,25 +9,25 @@
 #define MERGE_TIME 2.0
 #define MEMORY_LOAD 1.5 /* all the workers could read this many times what the memory gives */
 
-typedef struct divider {
+typedef struct gpu_divider {
     const wh_plan *plan;
     const wh_attend_kernel *kernel;
     int workers;
     wh_group_work *groups;
-} divider;
+} gpu_divider;
 
 /* A way to cut. Groups of up to whole_steps stay whole, unless they share a prefix. */
-typedef struct cut {
+typedef struct key_cut {
     double whole_steps;
     int state_steps, piece_steps;
-} cut;
+} key_cut;
 
-typedef struct load {
+typedef struct gpu_load {
     double tasks, steps, longest;
     double read_steps; /* the blocks of one KV head find each other's keys in the cache */
     double states;
     bool is_cut;
-} load;
+} gpu_load;
 
 static int spans(wh_range keys, int size) {
     return keys.begin < keys.end ? (keys.end - 1) / size - keys.begin / size + 1 : 0;
@@ -44,7 +44,7 @@ static void count_members(const wh_plan *plan, wh_group_work *group) {
     }
 }
 
-static void list_groups(const divider *d) {
+static void list_groups(const gpu_divider *d) {
     for (int p = 0; p < d->plan->group_count; p++) {
         const wh_prefix_group *group = &d->plan->groups[p];
         d->groups[p] = (wh_group_work){.member = group->member,
@@ -59,7 +59,7 @@ static void list_groups(const divider *d) {
 }
 
 /* Those of the group's first or last query. */
-static int steps_of(const divider *d, const wh_group_work *group, bool last) {
+static int steps_of(const gpu_divider *d, const wh_group_work *group, bool last) {
     const wh_member *member = &d->plan->members[group->member];
     if (group->is_prefix || group->parent >= 0) return spans(group->keys, d->kernel->step);
     int query = last ? member->queries - 1 : 0;
@@ -67,8 +67,8 @@ static int steps_of(const divider *d, const wh_group_work *group, bool last) {
 }
 
 /* Sets each group's pieces and states. */
-static load apply(const divider *d, cut c) {
-    load l = {0};
+static gpu_load apply(const gpu_divider *d, key_cut c) {
+    gpu_load l = {0};
     double heads = d->plan->desc.kv_heads;
     for (wh_group_work *group = d->groups; group < d->groups + d->plan->group_count; group++) {
         if (!group->rows) continue;
@@ -90,12 +90,12 @@ static load apply(const divider *d, cut c) {
 }
 
 /* Of this many tasks side by side. */
-static double wave_time(const divider *d, const load *l, double tasks) {
+static double wave_time(const gpu_divider *d, const gpu_load *l, double tasks) {
     double crowding = MEMORY_LOAD * fmin(l->read_steps / l->steps, 1) * tasks / d->workers;
     return tasks > 0 ? START_TIME + l->steps / l->tasks * fmax(crowding, 1) : 0;
 }
 
-static double time_of(const divider *d, const load *l) {
+static double time_of(const gpu_divider *d, const gpu_load *l) {
     if (l->steps == 0) return 0;
     double waves = floor(l->tasks / d->workers);
     double time = waves * wave_time(d, l, d->workers) +
@@ -109,24 +109,24 @@ static double time_of(const divider *d, const load *l) {
 
 /* States grow as rows times keys, so they are held to a small part of the keys' own size, or to a
  * few times that where they halve the time. */
-static bool is_affordable(const divider *d, const load *l, double time_share) {
+static bool is_affordable(const gpu_divider *d, const gpu_load *l, double time_share) {
     double keys = l->read_steps * d->kernel->step, few = 8.0 * d->workers * d->kernel->rows;
     return l->states <= fmax(few, keys * (time_share < 0.5 ? 4 : 0.125));
 }
 
-static cut best_cut(const divider *d) {
-    cut best = {INFINITY, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS};
-    load whole = apply(d, best);
+static key_cut best_cut(const gpu_divider *d) {
+    key_cut best = {INFINITY, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS};
+    gpu_load whole = apply(d, best);
     double whole_time = time_of(d, &whole), least = whole_time, share = whole.steps / d->workers;
     int piece = (int)fmin(ceil(share), 0.5 * WH_MAX_TOKENS / d->kernel->step);
-    const cut cuts[] = {{share, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS},
-                        {0, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS},
-                        {0, 1, piece},
-                        {0, 1, piece + piece / 8 + 1},
-                        {0, 1, piece + piece / 2 + 1},
-                        {0, 1, piece / 4 + 1}};
+    const key_cut cuts[] = {{share, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS},
+                            {0, WH_SEGMENT_STEPS, WH_SEGMENT_STEPS},
+                            {0, 1, piece},
+                            {0, 1, piece + piece / 8 + 1},
+                            {0, 1, piece + piece / 2 + 1},
+                            {0, 1, piece / 4 + 1}};
     for (size_t i = 0; piece && i < WH_COUNT(cuts); i++) {
-        load l = apply(d, cuts[i]);
+        gpu_load l = apply(d, cuts[i]);
         double time = time_of(d, &l);
         if (time < least && is_affordable(d, &l, time / whole_time)) least = time, best = cuts[i];
     }
@@ -134,7 +134,7 @@ static cut best_cut(const divider *d) {
 }
 
 /* More ways shorten a row's chain of trips to memory, until there are threads enough. */
-static int merge_ways(const divider *d, int64_t rows, int segments) {
+static int merge_ways(const gpu_divider *d, int64_t rows, int segments) {
     enum { MOST_WAYS = WH_MERGE_THREADS / 2, THREADS_A_WORKER = 512 };
     int64_t threads = rows * wh_state_quads(d->plan->desc.value_dim);
     int ways = 1;
@@ -145,9 +145,9 @@ static int merge_ways(const divider *d, int64_t rows, int segments) {
 
 wh_gpu_work wh_make_tasks(const wh_plan *plan, const wh_attend_kernel *kernel, int workers,
                           wh_group_work *groups) {
-    divider d = {plan, kernel, workers, groups};
+    gpu_divider d = {plan, kernel, workers, groups};
     list_groups(&d);
-    cut c = best_cut(&d);
+    key_cut c = best_cut(&d);
     apply(&d, c);
     wh_gpu_work work = {{.step_shift = __builtin_ctz(kernel->step),
                          .state_shift = __builtin_ctz(kernel->step * c.state_steps),

@@ -125,11 +125,11 @@ wh_status wh_engine_create(const wh_engine_desc *desc, wh_engine **engine) {
     made->model = desc->model;
     made->model_info = wh_model_get_info(desc->model);
     made->tokenizer = desc->tokenizer;
-    wh_list_init(&made->open);
-    wh_list_init(&made->ending);
-    wh_list_init(&made->ended);
-    wh_list_init(&made->running);
-    wh_list_init(&made->waiting);
+    wh_link_init(&made->open);
+    wh_link_init(&made->ending);
+    wh_link_init(&made->ended);
+    wh_link_init(&made->running);
+    wh_link_init(&made->waiting);
     wh_status status = build(made, desc);
     if (status == WH_OK) *engine = made;
     else wh_engine_destroy(made);
@@ -137,7 +137,7 @@ wh_status wh_engine_create(const wh_engine_desc *desc, wh_engine **engine) {
 }
 
 static void release_all(const wh_link *requests) {
-    while (wh_list_first(requests)) wh_request_release(wh_list_first(requests));
+    while (wh_link_first(requests)) wh_request_release(wh_link_first(requests));
 }
 
 void wh_engine_destroy(wh_engine *engine) {

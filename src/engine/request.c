@@ -144,7 +144,7 @@ static wh_status enqueue(wh_engine *engine, const wh_request_desc *desc, wh_requ
     made->group = group;
     group->owners++;
     group->prompt_tokens += desc->prompt.count;
-    wh_list_append(&engine->open, &made->link);
+    wh_link_append(&engine->open, &made->link);
     engine->open_count++;
     WH_TRY(wh_choice_begin(made->choices));
     wh_schedule_wait(made->choices);
@@ -213,7 +213,7 @@ void wh_request_release(wh_request *request) {
         wh_history_free(&request->choices[i].history);
         free(request->choices[i].tokens);
     }
-    wh_list_remove(&request->link);
+    wh_link_remove(&request->link);
     release_group(request->group);
     free(request->error);
     free(request);

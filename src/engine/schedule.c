@@ -29,7 +29,7 @@ static void insert_by_age(wh_link *list, wh_choice *choice) {
     wh_link *next = list;
     if (list->previous != list && is_older(choice, (wh_choice *)list->previous))
         for (next = list->next; is_older((wh_choice *)next, choice);) next = next->next;
-    wh_list_append(next, &choice->link);
+    wh_link_append(next, &choice->link);
 }
 
 void wh_schedule_wait(wh_choice *choice) {
@@ -38,7 +38,7 @@ void wh_schedule_wait(wh_choice *choice) {
 
 void wh_schedule_withdraw(wh_choice *choice) {
     wh_engine *engine = choice->request->engine;
-    if (choice->link.next) wh_list_remove(&choice->link);
+    if (choice->link.next) wh_link_remove(&choice->link);
     choice->link = (wh_link){0};
     engine->room_changes += choice->sequence != NULL;
     engine->running_count -= choice->sequence != NULL;
@@ -56,8 +56,8 @@ void wh_request_end(wh_request *request, wh_status status) {
     request->ended = true;
     request->status = status;
     if (status != WH_OK) request->error = strdup(wh_last_error());
-    wh_list_remove(&request->link);
-    wh_list_append(&engine->ending, &request->link);
+    wh_link_remove(&request->link);
+    wh_link_append(&engine->ending, &request->link);
 }
 
 /* ---- Preempting ---- */

@@ -263,7 +263,7 @@ static bool has_token_event(wh_engine *engine) {
 
 wh_status wh_engine_step(wh_engine *engine) {
     WH_REQUIRE(engine);
-    if (has_token_event(engine) || wh_list_first(&engine->ending))
+    if (has_token_event(engine) || wh_link_first(&engine->ending))
         return WH_FAIL(WH_INVALID, "the last step's events are unread; call wh_engine_next_event");
     engine->event_count = engine->events_read = 0;
     wh_schedule_step(engine);
@@ -285,10 +285,10 @@ bool wh_engine_next_event(wh_engine *engine, wh_event *event) {
         *event = engine->events[engine->events_read++];
         return true;
     }
-    wh_request *request = wh_list_first(&engine->ending);
+    wh_request *request = wh_link_first(&engine->ending);
     if (!request) return false;
-    wh_list_remove(&request->link);
-    wh_list_append(&engine->ended, &request->link);
+    wh_link_remove(&request->link);
+    wh_link_append(&engine->ended, &request->link);
     *event = (wh_event){.kind = WH_EVENT_END,
                         .request = request,
                         .user = request->desc.user,

@@ -7,8 +7,7 @@
 
 #include "kernels/job.h"
 
-/* Rows are multiplied in blocks of WH_BAND_BLOCK. A mask may write a vector past a tile's scores.
- */
+/* Rows are multiplied a block at a time. A mask may write one vector past a tile's scores. */
 enum { WH_BAND_BLOCK = 96, WH_TILE_STRIDE = WH_TILE + WH_COLUMN_MULTIPLE };
 
 /* A key's weight is exp(scale * (score - shift) - log_sum). */

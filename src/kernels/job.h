@@ -35,7 +35,7 @@ static inline int wh_state_floats(int value_dim) {
     return WH_STATE_VALUES + (int)wh_round_up(value_dim, WH_ROTATED_BLOCK);
 }
 
-/* Rows of scratch memory are a line longer than they need be, to spread them over the CPU cache.
+/* Rows of scratch memory have one cache line to spare, so that they fall in different cache sets.
  * For quantised values, that line of the scores has the scale and the sum of each tile's weights.
  */
 enum {

@@ -1,8 +1,5 @@
-/* A list of mappings that are filled in turn. */
-#include "nn/arena.h"
-
-#include "base/memory.h"
-#include "base/sizes.h"
+/* An arena is a list of mappings, of which only the newest is still being filled. */
+#include "nn/linear.h"
 
 /* A region's unused end is only address space, but for the rest of one huge page. */
 #define MAX_SPARE_BYTES ((size_t)256 << 20)

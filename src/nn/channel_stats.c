@@ -86,8 +86,9 @@ static int by_value(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* Each output has its own scale, so a large one counts for no more than the median one. One that is
- * all zeros, or not finite, does not count. The shares total 1, or are all 0. */
+/* Each output's share in the statistics. Outputs are scaled separately, so one that is larger than
+ * the median is shrunk to it. One of zeros, or not finite, gets 0. The shares total 1, or are all
+ * 0. */
 static void weigh_outputs(const group_sample *s, float shares[SAMPLES]) {
     float squares[SAMPLES], sorted[SAMPLES], total = 0;
     int counted = 0;

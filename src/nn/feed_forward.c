@@ -6,9 +6,9 @@
 
 #include <string.h>
 
-#include "nn/spread.h"
+#include "nn/rowwise.h"
 
-typedef struct mixing {
+typedef struct expert_batch {
     const wh_feed_forward *f;
     float *x; /* [rows][hidden] */
     int64_t rows;
@@ -20,62 +20,52 @@ typedef struct mixing {
     int64_t *ends;             /* [experts]: of each one's slots */
     wh_linear_run *runs;       /* [up, down][experts] */
     float *routed;             /* [slots][hidden]: what goes into the experts, and comes out */
-    float *raised;             /* [rows or slots][the MLP's or an expert's width] */
+    float *inner;              /* [rows or slots][the MLP's or an expert's width] */
     void *scratch;             /* for the matrices */
-} mixing;
+} expert_batch;
 
 static size_t larger(size_t a, size_t b) { return a > b ? a : b; }
 
 /* Returns the scratch memory's size, and points m's arrays into it unless it is NULL. */
-static size_t lay_out(const wh_feed_forward_shape *s, int64_t rows, char *memory, mixing *m) {
-    size_t bytes = 0, slot_count = rows * s->routing.chosen;
-    size_t logits = wh_carve(&bytes, rows, s->routing.experts * sizeof(float));
-    size_t choices = wh_carve(&bytes, slot_count, sizeof(wh_expert_weight));
-    size_t slots = wh_carve(&bytes, slot_count, sizeof(int64_t));
-    size_t ends = wh_carve(&bytes, s->routing.experts, sizeof(int64_t));
-    size_t runs = wh_carve(&bytes, s->routing.experts, 2 * sizeof(wh_linear_run));
-    size_t routed = wh_carve(&bytes, slot_count, s->hidden * sizeof(float));
-    size_t raised = wh_carve(
-        &bytes, larger(wh_size_mul(rows, s->width), wh_size_mul(slot_count, s->expert_width)),
-        sizeof(float));
-    size_t scratch =
-        wh_carve(&bytes, 1,
-                 larger(wh_linear_scratch_bytes((int)wh_max(s->hidden, s->width), rows),
-                        wh_linear_scratch_bytes((int)wh_max(s->hidden, s->expert_width),
-                                                (int64_t)slot_count)));
-    if (!memory) return bytes;
-    m->logits = (float *)(memory + logits);
-    m->choices = (wh_expert_weight *)(memory + choices);
-    m->slots = (int64_t *)(memory + slots);
-    m->ends = (int64_t *)(memory + ends);
-    m->runs = (wh_linear_run *)(memory + runs);
-    m->routed = (float *)(memory + routed);
-    m->raised = (float *)(memory + raised);
-    m->scratch = memory + scratch;
-    return bytes;
+static size_t lay_out(const wh_feed_forward_shape *s, int64_t rows, char *memory, expert_batch *m) {
+    wh_carver c = {memory};
+    size_t slot_count = rows * s->routing.chosen;
+    m->logits = wh_take(&c, rows, s->routing.experts * sizeof(float));
+    m->choices = wh_take(&c, slot_count, sizeof *m->choices);
+    m->slots = wh_take(&c, slot_count, sizeof *m->slots);
+    m->ends = wh_take(&c, s->routing.experts, sizeof *m->ends);
+    m->runs = wh_take(&c, s->routing.experts, 2 * sizeof *m->runs);
+    m->routed = wh_take(&c, slot_count, s->hidden * sizeof(float));
+    size_t inner = larger(wh_size_mul(rows, s->width), wh_size_mul(slot_count, s->expert_width));
+    m->inner = wh_take(&c, inner, sizeof(float));
+    size_t dense = wh_linear_scratch_bytes((int)wh_max(s->hidden, s->width), rows);
+    int widest = (int)wh_max(s->hidden, s->expert_width);
+    m->scratch =
+        wh_take(&c, 1, larger(dense, wh_linear_scratch_bytes(widest, (int64_t)slot_count)));
+    return c.bytes;
 }
 
 size_t wh_feed_forward_scratch_bytes(const wh_feed_forward_shape *shape, int64_t rows) {
-    return lay_out(shape, rows, NULL, NULL);
+    return lay_out(shape, rows, NULL, &(expert_batch){0});
 }
 
 /* x = W_down f(W_up x) */
-static void apply_shared(const mixing *m) {
+static void apply_shared(const expert_batch *m) {
     const wh_feed_forward *f = m->f;
     wh_linear_apply_activated(f->shared.up, f->shape.activation, f->shape.gated, m->x, m->rows,
-                              m->raised, m->scratch, m->threads);
-    wh_linear_apply(f->shared.down, m->raised, m->rows, m->x, m->scratch, m->threads);
+                              m->inner, m->scratch, m->threads);
+    wh_linear_apply(f->shared.down, m->inner, m->rows, m->x, m->scratch, m->threads);
 }
 
 static void route_row(void *context, int64_t row) {
-    const mixing *m = context;
+    const expert_batch *m = context;
     const wh_routing *routing = &m->f->shape.routing;
     wh_route(routing, m->logits + row * routing->experts, m->f->router_bias,
              m->choices + row * routing->chosen);
 }
 
 /* A counting sort. */
-static void assign_slots(const mixing *m) {
+static void assign_slots(const expert_batch *m) {
     const wh_routing *routing = &m->f->shape.routing;
     int64_t slot_count = m->rows * routing->chosen, start = 0;
     memset(m->ends, 0, routing->experts * sizeof *m->ends);
@@ -89,13 +79,13 @@ static void assign_slots(const mixing *m) {
 }
 
 static void scatter_row(void *context, int64_t row) {
-    const mixing *m = context;
+    const expert_batch *m = context;
     int64_t hidden = m->f->shape.hidden, chosen = m->f->shape.routing.chosen;
     for (int64_t i = row * chosen; i < (row + 1) * chosen; i++)
         memcpy(m->routed + m->slots[i] * hidden, m->x + row * hidden, hidden * sizeof(float));
 }
 
-static void apply_experts(const mixing *m) {
+static void apply_experts(const expert_batch *m) {
     const wh_feed_forward_shape *s = &m->f->shape;
     wh_linear_run *ups = m->runs, *downs = m->runs + s->routing.experts;
     int count = 0;
@@ -104,14 +94,14 @@ static void apply_experts(const mixing *m) {
         ups[count] = (wh_linear_run){m->f->experts[e].up, start, m->ends[e] - start};
         downs[count++] = (wh_linear_run){m->f->experts[e].down, start, m->ends[e] - start};
     }
-    wh_linear_apply_runs(ups, count, &s->activation, s->gated, m->routed, m->raised, m->scratch,
+    wh_linear_apply_runs(ups, count, &s->activation, s->gated, m->routed, m->inner, m->scratch,
                          m->threads);
-    wh_linear_apply_runs(downs, count, NULL, false, m->raised, m->routed, m->scratch, m->threads);
+    wh_linear_apply_runs(downs, count, NULL, false, m->inner, m->routed, m->scratch, m->threads);
 }
 
 /* Adds the experts' outputs in the order of the row's own choices. */
 static void gather_row(void *context, int64_t row) {
-    const mixing *m = context;
+    const expert_batch *m = context;
     int64_t hidden = m->f->shape.hidden, chosen = m->f->shape.routing.chosen;
     float *restrict y = m->x + row * hidden;
     if (!m->f->shape.width) memset(y, 0, hidden * sizeof *y);
@@ -124,17 +114,17 @@ static void gather_row(void *context, int64_t row) {
 void wh_feed_forward_apply(const wh_feed_forward *f, float *x, int64_t rows, void *scratch,
                            int threads) {
     const wh_feed_forward_shape *s = &f->shape;
-    mixing m = {f, x, rows, .threads = threads};
+    expert_batch m = {f, x, rows, .threads = threads};
     lay_out(s, rows, scratch, &m);
     int64_t routed_width = (int64_t)s->routing.chosen * s->hidden;
     if (f->router) {
         wh_linear_apply(f->router, x, rows, m.logits, m.scratch, threads);
-        wh_spread_rows(rows, (int64_t)s->routing.chosen * s->routing.experts, threads, route_row,
-                       &m);
+        wh_for_each_row(rows, (int64_t)s->routing.chosen * s->routing.experts, threads, route_row,
+                        &m);
         assign_slots(&m);
-        wh_spread_rows(rows, routed_width, threads, scatter_row, &m);
+        wh_for_each_row(rows, routed_width, threads, scatter_row, &m);
         apply_experts(&m);
     }
     if (s->width) apply_shared(&m);
-    if (f->router) wh_spread_rows(rows, routed_width, threads, gather_row, &m);
+    if (f->router) wh_for_each_row(rows, routed_width, threads, gather_row, &m);
 }

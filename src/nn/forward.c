@@ -4,16 +4,16 @@
 #include "attention/plan.h"
 #include "cache/sequence.h"
 #include "nn/layer.h"
-#include "nn/spread.h"
+#include "nn/rowwise.h"
 
-typedef struct pass {
+typedef struct layer_pass {
     const wh_kernels *kernels;
     const wh_layer *layer;
     const wh_step *step;
     wh_rows expanded; /* each head's query, head_dim wide */
     wh_rows queries;  /* as attention takes them: the same, unless they are absorbed */
     wh_type query_type;
-} pass;
+} layer_pass;
 
 /* ---- Checks ---- */
 
@@ -22,7 +22,7 @@ static bool same_shape(const wh_layer_shape *a, const wh_layer_shape *b) {
     return a->hidden == b->hidden && a->head_dim == b->head_dim && a->value_dim == b->value_dim &&
            a->q_rank == b->q_rank && a->kv_rank == b->kv_rank && x->heads == y->heads &&
            x->kv_heads == y->kv_heads && x->scale == y->scale && x->softcap == y->softcap &&
-           x->window == y->window && wh_rotation_equal(&a->rotation, &b->rotation);
+           x->window == y->window && wh_rotary_equal(&a->rotary, &b->rotary);
 }
 
 static wh_status check_step(const wh_layer *layer, const wh_step *step) {
@@ -36,7 +36,7 @@ static wh_status check_step(const wh_layer *layer, const wh_step *step) {
 }
 
 /* Checks that the cache is where the step expects it, and picks the queries' type to suit it. */
-static wh_status check_cache(pass *p, int cache_layer) {
+static wh_status check_cache(layer_pass *p, int cache_layer) {
     const wh_step *step = p->step;
     wh_paged paged;
     WH_TRY(wh_paged_of_sequences(step->sequences, step->batch, cache_layer, &paged));
@@ -65,7 +65,7 @@ static wh_rows per_head(float *data, const wh_step *step, int width) {
 }
 
 static void normalize_latents(void *context, int64_t token) {
-    const pass *p = context;
+    const layer_pass *p = context;
     const wh_layer_shape *s = &p->step->shape;
     float *row = p->step->projected + token * wh_projected_width(s);
     float *latent = row + wh_keys_offset(s);
@@ -73,11 +73,11 @@ static void normalize_latents(void *context, int64_t token) {
     p->kernels->normalize(&p->layer->kv_norm, latent, NULL, latent);
 }
 
-/* Takes each head's query into the latent's space, all but the part that turns. */
-static void absorb_queries(pass *p) {
+/* Takes each head's query into the latent's space, all but the part that has RoPE. */
+static void absorb_queries(layer_pass *p) {
     const wh_step *step = p->step;
     const wh_layer_shape *s = &step->shape;
-    wh_spread_rows(step->tokens, s->q_rank + s->kv_rank, step->threads, normalize_latents, p);
+    wh_for_each_row(step->tokens, s->q_rank + s->kv_rank, step->threads, normalize_latents, p);
     if (s->q_rank) {
         wh_rows bottleneck = p->expanded;
         p->expanded = per_head(step->expanded, step, s->head_dim);
@@ -92,7 +92,7 @@ static void absorb_queries(pass *p) {
 /* Takes each head's output back out of the latent's space. */
 static const float *expand_outputs(const wh_layer *layer, const wh_step *step) {
     const wh_layer_shape *s = &step->shape;
-    wh_linear_apply_strided(layer->expand, per_head(step->mixed, step, s->kv_rank), step->tokens,
+    wh_linear_apply_strided(layer->expand, per_head(step->attended, step, s->kv_rank), step->tokens,
                             per_head(step->expanded, step, s->value_dim), step->scratch,
                             step->threads);
     return step->expanded;
@@ -100,29 +100,29 @@ static const float *expand_outputs(const wh_layer *layer, const wh_step *step) {
 
 /* ---- Every layer ---- */
 
-static void normalize_heads(const pass *p, const wh_norm *norm, float *x, int heads) {
+static void normalize_heads(const layer_pass *p, const wh_norm *norm, float *x, int heads) {
     for (int head = 0; norm->weight && head < heads; head++, x += norm->width)
         p->kernels->normalize(norm, x, NULL, x);
 }
 
-/* Normalises and turns a token's queries and keys, and rounds its queries if need be. In MLA the
- * dimensions that turn follow the latent's. */
+/* Normalises a token's queries and keys, applies RoPE, and rounds its queries if need be. In MLA
+ * the dimensions with RoPE follow the latent's. */
 static void rotate_token(void *context, int64_t token) {
-    const pass *p = context;
+    const layer_pass *p = context;
     const wh_layer_shape *s = &p->step->shape;
-    int turning = 2 * s->rotation.pairs, dim = s->attention.head_dim, heads = s->attention.heads;
-    const float *angles = p->step->angles + token * turning;
+    int rope_dims = 2 * s->rotary.pairs, dim = s->attention.head_dim, heads = s->attention.heads;
+    const float *angles = p->step->angles + token * rope_dims;
     float *keys = p->step->projected + token * wh_projected_width(s) + wh_keys_offset(s);
     normalize_heads(p, &p->layer->k_head_norm, keys, s->attention.kv_heads);
     normalize_heads(p, &p->layer->q_head_norm, wh_row_of(p->queries, token, 0), heads);
-    for (int head = 0; turning && head < s->attention.kv_heads; head++)
-        wh_rotate(p->kernels, &s->rotation, angles, keys + head * dim + s->kv_rank);
-    for (int head = 0; turning && head < heads; head++) {
+    for (int head = 0; rope_dims && head < s->attention.kv_heads; head++)
+        wh_rotate(p->kernels, &s->rotary, angles, keys + head * dim + s->kv_rank);
+    for (int head = 0; rope_dims && head < heads; head++) {
         float *part = wh_row_of(p->queries, token, head) + s->kv_rank;
         if (s->kv_rank)
-            memcpy(part, wh_row_of(p->expanded, token, head) + s->head_dim - turning,
-                   turning * sizeof *part);
-        wh_rotate(p->kernels, &s->rotation, angles, part);
+            memcpy(part, wh_row_of(p->expanded, token, head) + s->head_dim - rope_dims,
+                   rope_dims * sizeof *part);
+        wh_rotate(p->kernels, &s->rotary, angles, part);
     }
     if (p->query_type == WH_BF16)
         p->kernels->convert((uint16_t *)p->step->scratch + token * heads * dim, WH_BF16,
@@ -130,14 +130,14 @@ static void rotate_token(void *context, int64_t token) {
 }
 
 /* Makes the queries, keys and values, and appends the last two. *kv is what the queries see. */
-static wh_status project(pass *p, int cache_layer, const float *x, wh_kv *kv) {
+static wh_status project(layer_pass *p, int cache_layer, const float *x, wh_kv *kv) {
     const wh_step *step = p->step;
     const wh_layer_shape *s = &step->shape;
     WH_TRY(check_step(p->layer, step));
     if (step->cached) WH_TRY(check_cache(p, cache_layer));
     wh_linear_apply(p->layer->in, x, step->tokens, step->projected, step->scratch, step->threads);
     if (s->kv_rank) absorb_queries(p);
-    wh_spread_rows(step->tokens, p->queries.stride, step->threads, rotate_token, p);
+    wh_for_each_row(step->tokens, p->queries.stride, step->threads, rotate_token, p);
 
     wh_tensor k = {.data = step->projected + wh_keys_offset(s),
                    .token_stride = wh_projected_width(s)};
@@ -154,20 +154,21 @@ static wh_status project(pass *p, int cache_layer, const float *x, wh_kv *kv) {
     return wh_cache_append(step->sequences, cache_layer, &tokens);
 }
 
-static wh_status attend(const pass *p, const wh_kv *kv) {
+static wh_status attend(const layer_pass *p, const wh_kv *kv) {
     const wh_step *step = p->step;
     wh_tensor q = {.data = p->queries.data, .token_stride = p->queries.stride};
     if (p->query_type == WH_BF16) q = (wh_tensor){.data = step->scratch, .type = WH_BF16};
     wh_extras extras = {step->mask, p->layer->alibi_slopes, p->layer->sinks, NULL};
-    wh_status status = wh_plan_run(step->plan, &q, kv, &(wh_tensor){.data = step->mixed}, &extras);
+    wh_status status =
+        wh_plan_run(step->plan, &q, kv, &(wh_tensor){.data = step->attended}, &extras);
     for (int b = 0; status != WH_OK && step->cached && b < step->batch; b++)
         wh_sequence_truncate(step->sequences[b], step->key_counts[b] - step->token_counts[b]);
     return status;
 }
 
-static pass pass_of(const wh_layer *layer, const wh_step *step) {
+static layer_pass pass_of(const wh_layer *layer, const wh_step *step) {
     wh_rows projected = {step->projected, wh_projected_width(&layer->shape), layer->shape.head_dim};
-    return (pass){wh_chosen_kernels(), layer, step, projected, projected, WH_F32};
+    return (layer_pass){wh_chosen_kernels(), layer, step, projected, projected, WH_F32};
 }
 
 wh_status wh_layer_forward(const wh_layer *layer, wh_step *step, int cache_layer, const float *x,
@@ -176,16 +177,16 @@ wh_status wh_layer_forward(const wh_layer *layer, wh_step *step, int cache_layer
     WH_REQUIRE(step);
     WH_REQUIRE(x);
     WH_REQUIRE(y);
-    pass p = pass_of(layer, step);
+    layer_pass p = pass_of(layer, step);
     wh_kv kv;
     WH_TRY(project(&p, cache_layer, x, &kv));
     WH_TRY(attend(&p, &kv));
-    const float *heads = layer->shape.kv_rank ? expand_outputs(layer, step) : step->mixed;
+    const float *heads = layer->shape.kv_rank ? expand_outputs(layer, step) : step->attended;
     wh_linear_apply(layer->out, heads, step->tokens, y, step->scratch, step->threads);
     return WH_OK;
 }
 
 wh_status wh_layer_append(const wh_layer *layer, wh_step *step, int cache_layer, const float *x) {
-    pass p = pass_of(layer, step);
+    layer_pass p = pass_of(layer, step);
     return project(&p, cache_layer, x, &(wh_kv){0});
 }

@@ -6,14 +6,13 @@
 
 #include "attention/plan.h"
 #include "base/parallel.h"
-#include "formats/tensor.h"
 
 /* ---- The shape ---- */
 
 /* Turns the shape of the expanded heads into that of the absorbed ones. */
 static wh_status absorb_shape(const wh_layer_desc *desc, wh_layer_shape *shape) {
     const wh_latent *latent = desc->latent;
-    int shared = 2 * shape->rotation.pairs;
+    int shared = 2 * shape->rotary.pairs;
     if (desc->k.data || desc->v.data || desc->kv_heads)
         return WH_FAIL(WH_INVALID, "a latent layer takes no k, v or kv_heads; leave them zero");
     if (desc->q_norm || desc->k_norm || desc->group_stride)
@@ -52,9 +51,9 @@ static wh_status shape_of(const wh_layer_desc *desc, wh_layer_shape *shape) {
     shape->hidden = desc->hidden;
     shape->head_dim = shape->attention.head_dim;
     shape->value_dim = shape->attention.value_dim;
-    WH_TRY(wh_rotation_of(&desc->rope, shape->head_dim, &shape->rotation));
-    if (desc->rope_gain != 0) shape->rotation.gain = desc->rope_gain;
-    if (!(shape->rotation.gain > 0 && isfinite(shape->rotation.gain)))
+    WH_TRY(wh_rotary_of(&desc->rope, shape->head_dim, &shape->rotary));
+    if (desc->rope_gain != 0) shape->rotary.gain = desc->rope_gain;
+    if (!(shape->rotary.gain > 0 && isfinite(shape->rotary.gain)))
         return WH_FAIL(WH_INVALID, "rope_gain must be positive and finite");
     return desc->latent ? absorb_shape(desc, shape) : WH_OK;
 }
@@ -103,7 +102,7 @@ static wh_status pack_groups(const wh_store *store, wh_linear_part in[3], int gr
 /* Splits kv_up into each head's W_UK, transposed, and its W_UV. */
 static wh_status pack_up_projections(const wh_store *store, wh_weight kv_up, wh_layer *layer) {
     const wh_layer_shape *s = &layer->shape;
-    int own = s->head_dim - 2 * s->rotation.pairs, heads = s->attention.heads;
+    int own = s->head_dim - 2 * s->rotary.pairs, heads = s->attention.heads;
     wh_linear_part values = {"latent.kv_up", kv_up, s->value_dim};
     WH_TRY(wh_resolve_part(&values, s->kv_rank));
     const wh_weight up = values.weight;

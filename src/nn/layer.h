@@ -6,17 +6,37 @@
 #ifndef WH_NN_LAYER_H
 #define WH_NN_LAYER_H
 
-#include "base/memory.h"
-#include "kernels/rows.h"
+#include "kernels/kernels.h"
 #include "nn/linear.h"
-#include "nn/rope.h"
+
+/* A layer's RoPE, with its defaults filled in. */
+typedef struct wh_rotary {
+    wh_rope_style style;
+    int pairs;  /* 0 without RoPE */
+    float gain; /* of the cosines and sines */
+    float frequencies[WH_MAX_DIM / 2];
+} wh_rotary;
+
+wh_status wh_rotary_of(const wh_rope *rope, int head_dim, wh_rotary *rotary);
+
+bool wh_rotary_equal(const wh_rotary *a, const wh_rotary *b);
+
+/* angles is [cosines, sines][pairs]. */
+void wh_rotary_angles(const wh_rotary *rotary, int position, float *angles);
+
+/* Rotates the pairs that start at x, in place. */
+static inline void wh_rotate(const wh_kernels *kernels, const wh_rotary *rotary,
+                             const float *angles, float *x) {
+    kernels->rope(x, angles, angles + rotary->pairs, rotary->pairs,
+                  rotary->style == WH_ROPE_INTERLEAVED);
+}
 
 /* What layers must have in common to share a step. */
 typedef struct wh_layer_shape {
     int hidden, head_dim, value_dim;
     int q_rank, kv_rank;         /* 0 without that bottleneck */
     wh_attention_desc attention; /* the heads, widths and options that the operation sees */
-    wh_rotation rotation;
+    wh_rotary rotary;
 } wh_layer_shape;
 
 /* x is projected once, to [queries or their bottleneck][keys][values, unless they are latent]. */
@@ -70,7 +90,7 @@ struct wh_step {
     int32_t *positions;      /* [tokens] */
     float *angles;           /* [tokens][2][pairs] */
     float *projected;        /* [tokens][wh_projected_width] */
-    float *mixed;            /* [tokens][heads][attention.value_dim]: attention's output */
+    float *attended;         /* [tokens][heads][attention.value_dim]: attention's output */
     float *expanded; /* MLA, [tokens][heads][head_dim or value_dim]: queries, then outputs */
     float *absorbed; /* MLA, [tokens][heads][attention.head_dim]: queries */
     void *scratch;   /* for the projections, and between them for rounded queries */

@@ -1,9 +1,9 @@
 /* A weight matrix's product with a batch of rows. */
 #include <string.h>
 
-#include "formats/tensor.h"
+#include "base/parallel.h"
 #include "nn/linear_tiles.h"
-#include "nn/spread.h"
+#include "nn/rowwise.h"
 
 enum {
     BLOCK_ROWS = 144,             /* rows that share one pass over the weights */
@@ -41,8 +41,8 @@ size_t wh_linear_scratch_bytes(int inputs, int64_t rows) {
     return wh_size_mul(rows, wh_round_up(inputs, WH_MAX_GROUP) * sizeof(float));
 }
 
-/* The depth is taken a slice at a time, against a block of rows. */
-typedef struct application {
+/* One y = f(W x). W's inputs are taken a slice at a time, against a block of x's rows. */
+typedef struct linear_call {
     const wh_linear *linear;
     wh_rows x, y;
     const wh_activation *f; /* of the outputs, or NULL */
@@ -53,21 +53,21 @@ typedef struct application {
     wh_type operand_type;
     int operand_bytes;       /* of one element */
     wh_quant_params *params; /* [heads][slices][rows], for a quantised matrix */
-} application;
+} linear_call;
 
-static int64_t index_of(const application *a, int head, int slice, int64_t row) {
+static int64_t index_of(const linear_call *a, int head, int slice, int64_t row) {
     return ((int64_t)head * a->slices + slice) * a->rows + row;
 }
 
-static char *operand_at(const application *a, int64_t index) {
+static char *operand_at(const linear_call *a, int64_t index) {
     return a->operands + index * a->slice_depth * a->operand_bytes;
 }
 
-static int depth_of(const application *a, int slice) {
+static int depth_of(const linear_call *a, int slice) {
     return (int)wh_min(a->slice_depth, a->linear->inputs - slice * a->slice_depth);
 }
 
-static void copy_slice(const application *a, int head, int slice, int64_t row) {
+static void copy_slice(const linear_call *a, int head, int slice, int64_t row) {
     const wh_kernels *kernels = a->linear->kernels;
     const float *x = wh_row_of(a->x, row, head) + slice * a->slice_depth;
     int depth = depth_of(a, slice);
@@ -85,20 +85,20 @@ static void copy_slice(const application *a, int head, int slice, int64_t row) {
 }
 
 static void copy_row(void *context, int64_t row) {
-    const application *a = context;
+    const linear_call *a = context;
     for (int head = 0; head < a->linear->heads; head++)
         for (int slice = 0; slice < a->slices; slice++) copy_slice(a, head, slice, row);
 }
 
-/* One of [heads][slices]. */
+/* `number` indexes [heads][slices]. */
 static void copy_columns(void *context, int64_t number) {
-    const application *a = context;
+    const linear_call *a = context;
     for (int64_t row = 0; row < a->rows; row++)
         copy_slice(a, (int)(number / a->slices), (int)(number % a->slices), row);
 }
 
 /* Makes p, whose B is in place, the product of one slice. Returns the bytes of that B. */
-static int64_t take_slice(const application *a, int head, int slice, int64_t first_row,
+static int64_t take_slice(const linear_call *a, int head, int slice, int64_t first_row,
                           wh_product *p) {
     int64_t first = index_of(a, head, slice, first_row);
     p->a = operand_at(a, first);
@@ -114,7 +114,7 @@ static int64_t take_slice(const application *a, int head, int slice, int64_t fir
  *
  * Rounding errors grow with the length of a running sum, so in f32 each slice is summed apart. That
  * would be lost in the rounding of narrower operands. */
-static void multiply_tile(const application *a, int head, int index, int64_t first_row, int rows,
+static void multiply_tile(const linear_call *a, int head, int index, int64_t first_row, int rows,
                           float *sums, float *to) {
     const wh_linear *linear = a->linear;
     _Alignas(WH_LINE) float apart[BLOCK_ROWS * WH_TILE];
@@ -146,8 +146,8 @@ static void multiply_tile(const application *a, int head, int index, int64_t fir
     }
 }
 
-/* A tile, or a gate's with the one that it multiplies, against a block of rows. */
-static int pieces_of(const application *a) { return a->linear->tile_count >> a->gated; }
+/* A piece is one tile, or a gate's tile and the one that it multiplies, against a block of rows. */
+static int pieces_of(const linear_call *a) { return a->linear->tile_count >> a->gated; }
 
 static void add_bias(const wh_linear *linear, int index, int rows, float sums[][WH_TILE]) {
     const wh_outputs *t = &linear->tiles[index];
@@ -155,10 +155,10 @@ static void add_bias(const wh_linear *linear, int index, int rows, float sums[][
         linear->kernels->add(sums[row], linear->bias + t->first, t->count, sums[row]);
 }
 
-/* One of [blocks][heads][pieces]. Where it can, the micro-kernel writes y itself, so that the
- * misses hide behind its arithmetic. */
+/* `number` indexes [blocks][heads][pieces]. Where it can, the micro-kernel writes y itself, so that
+ * the misses hide behind its arithmetic. */
 static void apply_piece(void *context, int64_t number) {
-    const application *a = context;
+    const linear_call *a = context;
     const wh_linear *linear = a->linear;
     int heads = linear->heads, pieces = pieces_of(a);
     int index = (int)(number % pieces) << a->gated, head = (int)(number / pieces % heads);
@@ -188,9 +188,10 @@ static void apply_piece(void *context, int64_t number) {
     }
 }
 
-/* Equal slices of whole cache lines. In f32 they decide the bits, so they ignore the rows. In
- * bf16 they are shorter to keep the prefetches near, or longer to save storing the sums. */
-static void choose_slices(application *a) {
+/* Cuts the inputs into equal slices of whole cache lines. In f32 each slice is summed apart, so the
+ * cut must not depend on the number of rows. In bf16 it may: few rows get shorter slices, which
+ * keep the prefetches near, and many get longer ones, which store the sums less often. */
+static void choose_slices(linear_call *a) {
     const wh_linear *linear = a->linear;
     a->operand_bytes = wh_type_bytes(a->operand_type);
     int bytes = linear->kernels->slice_bytes;
@@ -204,7 +205,7 @@ static void choose_slices(application *a) {
 
 /* A quantised matrix's slices are its groups. The params follow the quants in the scratch memory.
  */
-static void choose_groups(application *a) {
+static void choose_groups(linear_call *a) {
     a->operand_bytes = a->linear->kernels->quant_bytes;
     a->slices = a->linear->groups;
     a->slice_depth = a->linear->group_inputs;
@@ -212,7 +213,7 @@ static void choose_groups(application *a) {
 }
 
 /* `a` gives the matrix, x, y, the rows, the activation and the scratch memory. */
-static void divide(application *a) {
+static void divide(linear_call *a) {
     a->blocks = wh_ceil_div(a->rows, BLOCK_ROWS);
     a->operand_type = wh_operand_type(a->linear->kernels, a->linear->panel.type);
     if (a->linear->panel.integer) choose_groups(a);
@@ -235,13 +236,13 @@ static wh_read_ahead run_of(const wh_linear *linear, int run, int runs, int64_t 
 
 /* A thread that has run out of tiles will next need its own runs of the following matrices. */
 static void look_ahead(void *context, int run, int runs) {
-    const wh_linear *next = ((const application *)context)->linear->next;
+    const wh_linear *next = ((const linear_call *)context)->linear->next;
     if (!next) return;
     wh_read_ahead first = run_of(next, run, runs, READ_AHEAD_BYTES);
     wh_read_while_waiting(first, run_of(next->next, run, runs, READ_AHEAD_BYTES - first.bytes));
 }
 
-static void apply(application a, int threads) {
+static void apply(linear_call a, int threads) {
     const wh_linear *linear = a.linear;
     int64_t heads = linear->heads;
     if (a.rows == 0) return;
@@ -250,16 +251,16 @@ static void apply(application a, int threads) {
     /* A few threads can afford to read all the weights each, and then exchange no rows. */
     if (threads <= FEW_THREADS && a.rows >= SOME_ROWS * threads)
         a.blocks = wh_round_up(a.blocks, threads);
-    /* A thread takes what it most likely wrote: its own block's rows, or else its own tiles. */
-    if (a.blocks > 1) wh_spread_rows(a.rows, heads * linear->inputs, threads, copy_row, &a);
-    else wh_spread_rows(heads * a.slices, a.rows * a.slice_depth, threads, copy_columns, &a);
-    wh_spread_then(threads, a.blocks * heads * pieces_of(&a), apply_piece,
-                   a.blocks == 1 ? look_ahead : NULL, &a);
+    /* A thread converts the part of x that it most likely wrote: its rows, or else its columns. */
+    if (a.blocks > 1) wh_for_each_row(a.rows, heads * linear->inputs, threads, copy_row, &a);
+    else wh_for_each_row(heads * a.slices, a.rows * a.slice_depth, threads, copy_columns, &a);
+    wh_stealing_for(threads, a.blocks * heads * pieces_of(&a), apply_piece,
+                    a.blocks == 1 ? look_ahead : NULL, &a);
 }
 
 void wh_linear_apply_strided(const wh_linear *linear, wh_rows x, int64_t rows, wh_rows y,
                              void *scratch, int threads) {
-    apply((application){linear, x, y, .rows = rows, .operands = scratch}, threads);
+    apply((linear_call){linear, x, y, .rows = rows, .operands = scratch}, threads);
 }
 
 void wh_linear_apply(const wh_linear *linear, const float *x, int64_t rows, float *y, void *scratch,
@@ -271,17 +272,17 @@ void wh_linear_apply(const wh_linear *linear, const float *x, int64_t rows, floa
 void wh_linear_apply_activated(const wh_linear *linear, wh_activation f, bool gated, const float *x,
                                int64_t rows, float *y, void *scratch, int threads) {
     wh_rows from = {(float *)x, linear->inputs, 0}, to = {y, linear->outputs >> gated, 0};
-    apply((application){linear, from, to, &f, gated, .rows = rows, .operands = scratch}, threads);
+    apply((linear_call){linear, from, to, &f, gated, .rows = rows, .operands = scratch}, threads);
 }
 
 typedef struct run_list {
     const wh_linear_run *runs;
-    application whole; /* of the first run's matrix, to all the rows */
+    linear_call whole; /* of the first run's matrix, to all the rows */
 } run_list;
 
-static application application_of(const run_list *list, int64_t index) {
+static linear_call call_of(const run_list *list, int64_t index) {
     const wh_linear_run *run = &list->runs[index];
-    application a = list->whole;
+    linear_call a = list->whole;
     a.linear = run->linear;
     a.rows = run->rows;
     a.x.data = wh_row_of(a.x, run->first_row, 0);
@@ -292,15 +293,15 @@ static application application_of(const run_list *list, int64_t index) {
 }
 
 static void copy_run(void *context, int64_t index) {
-    application a = application_of(context, index);
+    linear_call a = call_of(context, index);
     for (int64_t row = 0; row < a.rows; row++) copy_row(&a, row);
 }
 
-/* One of [runs][pieces]. */
+/* `number` indexes [runs][pieces]. */
 static void apply_run_piece(void *context, int64_t number) {
     const run_list *list = context;
     int pieces = pieces_of(&list->whole);
-    application a = application_of(list, number / pieces);
+    linear_call a = call_of(list, number / pieces);
     for (int64_t block = 0; block < a.blocks; block++)
         apply_piece(&a, block * pieces + number % pieces);
 }
@@ -312,6 +313,6 @@ void wh_linear_apply_runs(const wh_linear_run *runs, int count, const wh_activat
     wh_rows from = {(float *)x, linear->inputs, 0}, to = {y, linear->outputs >> gated, 0};
     run_list list = {runs, {linear, from, to, f, gated, .operands = scratch}};
     threads = useful_threads(linear, rows, threads);
-    wh_spread_rows(count, rows / count * linear->inputs, threads, copy_run, &list);
-    wh_spread(threads, (int64_t)count * pieces_of(&list.whole), apply_run_piece, &list);
+    wh_for_each_row(count, rows / count * linear->inputs, threads, copy_run, &list);
+    wh_stealing_for(threads, (int64_t)count * pieces_of(&list.whole), apply_run_piece, NULL, &list);
 }

@@ -6,10 +6,24 @@
 #include "base/memory.h"
 #include "formats/formats.h"
 #include "kernels/rows.h"
-#include "nn/arena.h"
 #include "writehead/layer.h"
 
 typedef struct wh_linear wh_linear;
+
+/* Memory for weights, which is freed all at once. Small matrices that lie together in it get huge
+ * pages, which they could not get alone. A zeroed struct is an empty arena. */
+typedef struct wh_arena {
+    struct wh_region *last;
+    wh_linear *last_matrix;
+} wh_arena;
+
+/* Zeroed memory, aligned to WH_LINE. NULL, with the message set, on failure. */
+WH_PRIVATE_API void *wh_arena_take(wh_arena *arena, size_t bytes, const char *what);
+WH_PRIVATE_API void wh_arena_free(wh_arena *arena);
+
+/* An f32 copy of data[count], or NULL if data is. */
+WH_PRIVATE_API wh_status wh_arena_copy_floats(wh_arena *arena, const void *data, wh_type type,
+                                              int count, float **floats);
 
 typedef struct wh_linear_part {
     const char *name; /* for messages */

@@ -1,6 +1,5 @@
 /* Copies a weight matrix into tiles, a band of its source at a time. */
 #include "base/parallel.h"
-#include "formats/tensor.h"
 #include "nn/linear_tiles.h"
 
 enum { BAND_BYTES = 8 << 20 }; /* of the source, packed between evictions */

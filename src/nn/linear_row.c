@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "nn/linear_tiles.h"
-#include "nn/spread.h"
+#include "nn/rowwise.h"
 
 static void gather_floats(const wh_linear *linear, const char *panel, int column, float *row) {
     enum { RUN = 256 };
@@ -44,5 +44,5 @@ static void get_row(void *context, int64_t row) {
 
 void wh_linear_get_rows(const wh_linear *linear, const int32_t *outputs, int64_t rows, float *y,
                         int threads) {
-    wh_spread_rows(rows, linear->inputs, threads, get_row, &(lookup){linear, outputs, y});
+    wh_for_each_row(rows, linear->inputs, threads, get_row, &(lookup){linear, outputs, y});
 }

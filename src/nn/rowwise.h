@@ -1,17 +1,34 @@
-/* The operations between a model's matrices. Each treats every row alone, in f32.
- * They cannot fail once a wh_linear or wh_layer exists. threads is at least 1. */
+/* Work on each row of a batch: loops that deal the rows out to threads, norms and residuals. */
 #ifndef WH_NN_ROWWISE_H
 #define WH_NN_ROWWISE_H
 
 #include "base/error.h"
 #include "kernels/rows.h"
 
-/* x += addend unless that is NULL; then y = norm(x). All are [rows][norm->width]; y may be addend.
- */
+typedef void wh_index_body(void *context, int64_t index);
+typedef void wh_run_end(void *context, int run, int runs);
+
+/* Calls body for each index below count, with work stealing: each thread starts on an equal run of
+ * the indices, in order, and then helps others. Last it calls `then`, unless that is NULL.
+ *
+ * A forward pass is a chain of such loops. Each gives a thread the same rows, so activations stay
+ * in that core's caches, and a thread that goes through weights reads one unbroken stream. */
+void wh_stealing_for(int threads, int64_t count, wh_index_body *body, wh_run_end *then,
+                     void *context);
+
+static inline int64_t wh_run_start(int64_t count, int64_t run, int runs) {
+    return count * run / runs;
+}
+
+/* The same for each row, on threads if rows x width floats are enough to gain by them. */
+void wh_for_each_row(int64_t rows, int64_t width, int threads, wh_index_body *body, void *context);
+
+/* x += addend unless that is NULL; then y = norm(x). All are [rows][norm->width], and y may be
+ * addend. A wh_linear or wh_layer must exist, and threads is at least 1. */
 WH_PRIVATE_API void wh_add_and_normalize(const wh_norm *norm, float *x, const float *addend,
                                          int64_t rows, float *y, int threads);
 
-/* x += addend. Both are [rows][width]. */
+/* Only x += addend. Both are [rows][width]. */
 WH_PRIVATE_API void wh_add_rows(float *x, const float *addend, int64_t rows, int width,
                                 int threads);
 

@@ -4,7 +4,7 @@
 #include "base/parallel.h"
 #include "cache/sequence.h"
 #include "nn/layer.h"
-#include "nn/spread.h"
+#include "nn/rowwise.h"
 
 wh_status wh_step_create(wh_step **step) {
     WH_REQUIRE(step);
@@ -29,34 +29,22 @@ static size_t scratch_bytes(const wh_layer_shape *s, int64_t tokens) {
     return whole > per_head ? whole : per_head;
 }
 
-static wh_status allocate(wh_step *step) {
+static size_t lay_out(wh_step *step, char *memory) {
     const wh_layer_shape *s = &step->shape;
-    size_t bytes = 0, tokens = step->tokens;
-    size_t rows = tokens * s->attention.heads, latent_rows = s->kv_rank ? rows : 0;
-    size_t sequences = wh_carve(&bytes, step->batch, sizeof(wh_sequence *));
-    size_t token_counts = wh_carve(&bytes, step->batch, sizeof(int32_t));
-    size_t key_counts = wh_carve(&bytes, step->batch, sizeof(int32_t));
-    size_t positions = wh_carve(&bytes, tokens, sizeof(int32_t));
-    size_t angles = wh_carve(&bytes, tokens, sizeof(float) * 2 * s->rotation.pairs);
-    size_t projected = wh_carve(&bytes, tokens, sizeof(float) * wh_projected_width(s));
-    size_t mixed = wh_carve(&bytes, rows, sizeof(float) * s->attention.value_dim);
-    size_t expanded =
-        wh_carve(&bytes, latent_rows, sizeof(float) * wh_max(s->head_dim, s->value_dim));
-    size_t absorbed = wh_carve(&bytes, latent_rows, sizeof(float) * s->attention.head_dim);
-    size_t scratch = wh_carve(&bytes, 1, scratch_bytes(s, step->tokens));
-    WH_TRY(wh_buffer_reserve(&step->memory, bytes, "a step's activations"));
-    char *memory = step->memory.data;
-    step->sequences = (wh_sequence **)(memory + sequences);
-    step->token_counts = (int32_t *)(memory + token_counts);
-    step->key_counts = (int32_t *)(memory + key_counts);
-    step->positions = (int32_t *)(memory + positions);
-    step->angles = (float *)(memory + angles);
-    step->projected = (float *)(memory + projected);
-    step->mixed = (float *)(memory + mixed);
-    step->expanded = (float *)(memory + expanded);
-    step->absorbed = (float *)(memory + absorbed);
-    step->scratch = memory + scratch;
-    return WH_OK;
+    wh_carver c = {memory};
+    size_t tokens = step->tokens, rows = tokens * s->attention.heads,
+           latent_rows = s->kv_rank ? rows : 0;
+    step->sequences = wh_take(&c, step->batch, sizeof(wh_sequence *));
+    step->token_counts = wh_take(&c, step->batch, sizeof(int32_t));
+    step->key_counts = wh_take(&c, step->batch, sizeof(int32_t));
+    step->positions = wh_take(&c, tokens, sizeof(int32_t));
+    step->angles = wh_take(&c, tokens, sizeof(float) * 2 * s->rotary.pairs);
+    step->projected = wh_take(&c, tokens, sizeof(float) * wh_projected_width(s));
+    step->attended = wh_take(&c, rows, sizeof(float) * s->attention.value_dim);
+    step->expanded = wh_take(&c, latent_rows, sizeof(float) * wh_max(s->head_dim, s->value_dim));
+    step->absorbed = wh_take(&c, latent_rows, sizeof(float) * s->attention.head_dim);
+    step->scratch = wh_take(&c, 1, scratch_bytes(s, step->tokens));
+    return c.bytes;
 }
 
 static wh_status place_tokens(wh_step *step, const wh_step_desc *desc, wh_counts counts) {
@@ -85,9 +73,8 @@ static wh_status place_tokens(wh_step *step, const wh_step_desc *desc, wh_counts
 
 static void find_angles(void *context, int64_t token) {
     const wh_step *step = context;
-    const wh_rotation *rotation = &step->shape.rotation;
-    wh_rotation_angles(rotation, step->positions[token],
-                       step->angles + token * 2 * rotation->pairs);
+    const wh_rotary *rotary = &step->shape.rotary;
+    wh_rotary_angles(rotary, step->positions[token], step->angles + token * 2 * rotary->pairs);
 }
 
 wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_desc *desc) {
@@ -107,11 +94,12 @@ wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_des
     if (step->cached)
         WH_TRY(
             wh_paged_of_sequences(desc->sequences, step->batch, desc->cache_layer, &(wh_paged){0}));
-    WH_TRY(allocate(step));
+    WH_TRY(wh_buffer_reserve(&step->memory, lay_out(step, NULL), "a step's activations"));
+    lay_out(step, step->memory.data);
     WH_TRY(place_tokens(step, desc, counts));
     enum { PAIR_COST = 16 }; /* a sine and a cosine, in floats that could be copied meanwhile */
-    int pairs = step->shape.rotation.pairs;
-    if (pairs) wh_spread_rows(step->tokens, PAIR_COST * pairs, step->threads, find_angles, step);
+    int pairs = step->shape.rotary.pairs;
+    if (pairs) wh_for_each_row(step->tokens, PAIR_COST * pairs, step->threads, find_angles, step);
 
     wh_attention_desc attention = like->shape.attention;
     attention.batch = step->batch;

@@ -82,8 +82,7 @@ VEC_INLINE vec vec_load(const void *from) {
 
 VEC_INLINE void vec_store(void *to, vec x) { memcpy(to, &x, sizeof x); }
 
-/* x itself. After a loop, it stops gcc from carrying a second copy of x through it in another type.
- */
+/* x itself. After a loop, it stops gcc from carrying a copy of x through that in another type. */
 VEC_INLINE vec vec_settle(vec x) {
 #ifdef __AVX2__
     __asm__("" : "+v"(x));

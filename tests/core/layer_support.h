@@ -18,7 +18,7 @@ wh_layer_desc random_layer(wh_type type, bool latent);
 double *reference_linear(wh_weight w, wh_type stored, int outputs, int inputs, const double *x,
                          int tokens);
 
-/* Turns the rope.dims values at x. */
+/* Rotates the rope.dims values at x. */
 void reference_rope(wh_rope rope, int position, double *x);
 
 /* [tokens][hidden]: one whole sequence, described by step's tokens, causal, positions and a dense

@@ -19,6 +19,8 @@ static void *make_call(void *context) {
     return NULL;
 }
 
+static pthread_attr_t small_stack; /* as much as base.h asks for */
+
 /* How many tasks the pool runs at once, and how many it has been given. */
 static int width, given;
 
@@ -35,7 +37,8 @@ static void run_shuffled(void *context, int count, wh_executor_task *task, void 
         int started = 0;
         for (; started < width && first + started < count; started++) {
             calls[started] = (call){task, argument, order[first + started]};
-            assert_false(pthread_create(&threads[started], NULL, make_call, &calls[started]));
+            assert_false(
+                pthread_create(&threads[started], &small_stack, make_call, &calls[started]));
         }
         while (started--) pthread_join(threads[started], NULL);
     }
@@ -106,6 +109,22 @@ static void the_backward_pass_ends_in_any_order_of_tasks(void **state) {
     assert_pools_agree(differentiate, mqa.outputs + 2 * mqa.keys * mqa.desc.head_dim);
 }
 
+/* More sequences are shared among the threads than there are threads, so a late one also waits for
+ * an early one's array of totals. */
+static void a_ragged_backward_pass_ends_in_any_order_of_tasks(void **state) {
+    (void)state;
+    static const int32_t counts[] = {260, 200, 160, 125, 100, 80, 62, 50};
+    mqa = make_problem((wh_attention_desc){.batch = COUNT(counts),
+                                           .heads = 16,
+                                           .kv_heads = 1,
+                                           .head_dim = 16,
+                                           .query_counts = counts,
+                                           .key_counts = counts,
+                                           .causal = true},
+                       WH_F32);
+    assert_pools_agree(differentiate, mqa.outputs + 2 * mqa.keys * mqa.desc.head_dim);
+}
+
 enum { HIDDEN = 256, TOKENS = 150 };
 
 /* Packing, projections, RoPE, appending to a cache and attention. */
@@ -165,9 +184,14 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(one_kv_head_is_decoded_on_the_pool),
         TEST(the_backward_pass_ends_in_any_order_of_tasks),
+        TEST(a_ragged_backward_pass_ends_in_any_order_of_tasks),
         TEST(a_whole_layer_runs_on_the_pool),
         TEST(an_executor_is_checked_and_serves_only_its_thread),
     };
     seed_random(0);
+    pthread_attr_init(&small_stack);
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__clang__) /* instrumented frames are larger */
+    pthread_attr_setstacksize(&small_stack, 256 << 10);
+#endif
     return RUN_TESTS(tests);
 }

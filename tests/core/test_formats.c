@@ -19,7 +19,8 @@ static void every_row_is_one_that_the_kernels_can_take(void **state) {
         assert_non_null(wh_type_name(type));
         if (f->uses == WH_FOR_MASKS) continue;
         assert_int_equal(f->integer, f->operand == WH_INT8);
-        assert_true(f->pack == 1 || f->pack * f->bits == 32);
+        assert_true(f->integer ? f->pack * f->bits == 32 && f->pack >= 4
+                               : f->pack == 1 || type == WH_BF16);
         assert_true(f->integer || (!f->rotated && f->anchor == WH_NO_ANCHOR));
         assert_false(f->integer && wh_serves(type, WH_FOR_TENSORS));
         assert_int_equal(f->weight_group > 0, f->integer && wh_serves(type, WH_FOR_WEIGHTS));

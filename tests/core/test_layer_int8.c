@@ -116,7 +116,7 @@ static void inputs_that_are_all_alike_cost_nothing_more(void **state) {
     assert_product_is_close(&p, TOLERANCE);
 }
 
-/* They have no spread to divide by. The last case has nothing else. */
+/* They have no deviation to divide by. The last case has nothing else. */
 static void inputs_whose_weights_are_dead_or_constant_cost_nothing_more(void **state) {
     for (int step = 7; step >= 1; step -= 3, free_arena(state)) {
         seed_random(step);

@@ -5,8 +5,8 @@
 
 static const wh_type page_types[] = {WH_F32, WH_F16, WH_BF16, WH_INT8, WH_INT4};
 
-#define IN_EACH_CODE(test) IN_CODE(test, 3, "int8"), IN_CODE(test, 4, "int4")
-#define IN_CODE(test, t, name)                                                                     \
+#define IN_EACH_INTEGER(test) IN_INTEGER(test, 3, "int8"), IN_INTEGER(test, 4, "int4")
+#define IN_INTEGER(test, t, name)                                                                  \
     { #test " in " name, test, NULL, clean_up, (void *)&page_types[t] }
 
 /* ---- A decoder, written from the format's description. It shares nothing with the library. ----
@@ -26,8 +26,8 @@ static int level_at(const uint8_t *tile, wh_type type, int depth, int column, in
     static const int sizes[] = {6, 18, 31, 44, 58, 75, 96, 127};
     int byte = tile[(depth / (type == WH_INT8 ? 4 : 8) * columns + column) * 4 + depth % 4];
     if (type == WH_INT8) return byte < 128 ? byte : byte - 256;
-    int code = depth % 8 < 4 ? byte % 16 : byte / 16;
-    return code < 8 ? sizes[code] : -sizes[code - 8];
+    int quant = depth % 8 < 4 ? byte % 16 : byte / 16;
+    return quant < 8 ? sizes[quant] : -sizes[quant - 8];
 }
 
 static void decode_row(const uint8_t *tile, wh_type type, bool is_key, int width, int slot,
@@ -105,7 +105,7 @@ static void assert_accurate_with_bias(const problem *p, double bias) {
     wh_pages pages = poisoned_pages(p);
     float *out = attend(p, &(wh_kv){.pages = &pages});
     problem stored = as_stored(p, &pages);
-    /* The queries and the weights are rounded to codes, which are finest on x86 without VNNI.
+    /* The queries and the weights are rounded to quants, which are finest on x86 without VNNI.
      * A bias is summed in f32 beside outputs of about 0.1. */
     const char *isa;
     assert_ok(wh_isa(&isa));
@@ -202,7 +202,7 @@ static void every_option_is_accurate(void **state) {
     }
 }
 
-/* Adds 600 to `pairs` pairs of channels, as a vector that turns with the token as under RoPE. */
+/* Adds 600 to `pairs` pairs of channels, as a vector that rotates with the token as under RoPE. */
 static void add_key_bias(problem *p, int pairs, double first_angle, double turn) {
     int width = p->desc.head_dim;
     for (int64_t row = 0; row < p->keys * p->desc.kv_heads; row++) {
@@ -330,16 +330,16 @@ static void pages_are_little_more_than_their_codes(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        IN_EACH_CODE(every_width_is_accurate),
+        IN_EACH_INTEGER(every_width_is_accurate),
         cmocka_unit_test(queries_keys_and_values_may_differ_in_type),
-        IN_EACH_CODE(every_option_is_accurate),
-        IN_EACH_CODE(a_key_bias_of_600_is_survived),
+        IN_EACH_INTEGER(every_option_is_accurate),
+        IN_EACH_INTEGER(a_key_bias_of_600_is_survived),
         cmocka_unit_test(errors_grow_no_faster_than_the_logits),
-        IN_EACH_CODE(tiny_and_huge_rows_are_as_accurate),
-        IN_EACH_CODE(each_value_has_its_own_scale),
-        IN_EACH_CODE(zero_and_subnormal_rows_give_nothing),
-        IN_EACH_CODE(rounding_is_symmetric_in_sign),
-        IN_EACH_CODE(pages_are_little_more_than_their_codes),
+        IN_EACH_INTEGER(tiny_and_huge_rows_are_as_accurate),
+        IN_EACH_INTEGER(each_value_has_its_own_scale),
+        IN_EACH_INTEGER(zero_and_subnormal_rows_give_nothing),
+        IN_EACH_INTEGER(rounding_is_symmetric_in_sign),
+        IN_EACH_INTEGER(pages_are_little_more_than_their_codes),
     };
     return RUN_TESTS(tests);
 }

@@ -72,7 +72,7 @@ static const wh_kv_shape golden_shapes[] = {
      .type = WH_BF16,
      .value_type = WH_BF16,
      .latent = true},
-    /* How a writer chooses codes is its own affair, so these are only read. */
+    /* How a writer chooses quants is its own affair, so these are only read. */
     {.kv_heads = 2, .head_dim = 40, .value_dim = 20, .type = WH_INT8, .value_type = WH_INT4},
     {.kv_heads = 1, .head_dim = 13, .value_dim = 48, .type = WH_INT4, .value_type = WH_INT8},
     {.kv_heads = 1,
@@ -94,9 +94,9 @@ static double golden_value(int layer, bool is_value, int token, int head, int di
     return ((layer * 101 + is_value * 53 + token * 7 + head * 31 + dim * 13) % 255 - 127) / 16.0;
 }
 
-static int golden_code(wh_type type, int layer, bool is_value, int token, int head, int dim) {
-    int code = (int)(16 * golden_value(layer, is_value, token * (dim + 1), head, dim * dim));
-    return type == WH_INT8 ? code : code & 15;
+static int golden_quant(wh_type type, int layer, bool is_value, int token, int head, int dim) {
+    int quant = (int)(16 * golden_value(layer, is_value, token * (dim + 1), head, dim * dim));
+    return type == WH_INT8 ? quant : quant & 15;
 }
 
 static double golden_scale(int token) { return (token % 5 + 2) / 512.0; }
@@ -113,8 +113,8 @@ static double golden_meaning(int layer, bool is_value, int token, int head, int 
     int start = dim / 32 * 32, block = padded - start < 32 ? 16 : 32;
     double sum = 0;
     for (int j = 0; j < block; j++) {
-        int code = golden_code(type, layer, is_value, token, head, start + j);
-        int level = type == WH_INT8 ? code : code < 8 ? levels[code] : -levels[code - 8];
+        int quant = golden_quant(type, layer, is_value, token, head, start + j);
+        int level = type == WH_INT8 ? quant : quant < 8 ? levels[quant] : -levels[quant - 8];
         sum += __builtin_parity((dim - start) & j) ? -level : level;
     }
     return golden_scale(token) * sum / sqrt(block) +
@@ -132,13 +132,13 @@ static void put_text(bytes *to, const char *words) {
 static void put_coded_tile(bytes *to, wh_type type, int layer, bool is_value, int page, int head) {
     int width = is_value ? golden_shapes[layer].value_dim : golden_shapes[layer].head_dim;
     int padded = (width + 15) / 16 * 16, pack = type == WH_INT8 ? 4 : 8;
-    unsigned char *codes = to->data + to->size, *scales = codes + 64 * padded * 4 / pack;
+    unsigned char *quants = to->data + to->size, *scales = quants + 64 * padded * 4 / pack;
     for (int slot = 0; slot < 64 && page * 64 + slot < GOLDEN_LENGTH; slot++) {
         for (int dim = 0; dim < padded; dim++) {
             int depth = is_value ? slot : dim, column = is_value ? dim : slot;
-            unsigned code = golden_code(type, layer, is_value, page * 64 + slot, head, dim);
-            codes[(depth / pack * (is_value ? padded : 64) + column) * 4 + depth % 4] |=
-                code << depth % pack / 4 * 4;
+            unsigned quant = golden_quant(type, layer, is_value, page * 64 + slot, head, dim);
+            quants[(depth / pack * (is_value ? padded : 64) + column) * 4 + depth % 4] |=
+                quant << depth % pack / 4 * 4;
         }
         set_element(scales, WH_F32, slot, golden_scale(page * 64 + slot));
     }
@@ -178,12 +178,17 @@ static void put_page(bytes *to, int layer, int page) {
 }
 
 static void put_layer(bytes *to, int layer) {
-    static const int codes[] = {
+    static const int numbers[] = {
         [WH_F32] = 1, [WH_F16] = 2, [WH_BF16] = 3, [WH_INT8] = 4, [WH_INT4] = 5};
     wh_kv_shape s = golden_shapes[layer];
-    const int fields[] = {
-        s.kv_heads,          s.head_dim, s.value_dim,           codes[s.type],
-        codes[s.value_type], s.latent,   golden_windows[layer], golden_first_pages[layer]};
+    const int fields[] = {s.kv_heads,
+                          s.head_dim,
+                          s.value_dim,
+                          numbers[s.type],
+                          numbers[s.value_type],
+                          s.latent,
+                          golden_windows[layer],
+                          golden_first_pages[layer]};
     for (int i = 0; i < COUNT(fields); i++) put(to, fields[i], 4);
     bytes page = {allocate(1 << 16, 1), 0};
     put_page(&page, layer, 0);
@@ -322,7 +327,7 @@ static void loaded_pages_mean_what_is_documented(void **state) {
     assert_file_holds("file", golden);
 }
 
-/* Quantised pages too: their codes, scales and padding. */
+/* Quantised pages too: their quants, scales and padding. */
 static void a_file_shows_nothing_of_a_pages_earlier_use(void **state) {
     (void)state;
     const wh_cache_desc desc = {.layers = ALL_LAYERS, .shapes = golden_shapes, .max_tokens = PAGE};

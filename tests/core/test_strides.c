@@ -140,8 +140,8 @@ static void strides_may_reach_past_4_gib(void **state) {
     problem p = make_problem(
         (wh_attention_desc){.batch = 2, .heads = 2, .head_dim = 8, .queries = 2, .keys = 2}, TYPE);
     for (int axis = 0; axis < AXES; axis++) {
-        problem spread = p;
-        wh_tensor *inputs[] = {&spread.q, &spread.k, &spread.v};
+        problem strided = p;
+        wh_tensor *inputs[] = {&strided.q, &strided.k, &strided.v};
         layout l = {.tensor.type = TYPE, .sizes = {2, 2, 2}, .strides = {32, 16, 8}, .dim = 8};
         l.strides[axis] = far;
         char *buffer = allocate_fenced((far + 3 * 64) * bytes_of(TYPE), FENCE_AFTER);
@@ -149,7 +149,7 @@ static void strides_may_reach_past_4_gib(void **state) {
             scatter(&l, buffer, inputs[i]->data, p.desc.key_counts);
             *inputs[i] = (wh_tensor){buffer, TYPE, l.strides[0], l.strides[1], l.strides[2]};
         }
-        assert_views_give_the_same(&spread, &p);
+        assert_views_give_the_same(&strided, &p);
     }
 }
 

@@ -7,7 +7,7 @@ namespace {
 /* A multiplying thread's part in a task. */
 template <typename S> struct attending {
     pipeline<S> &line;
-    seat<S> own;
+    thread_place<S> own;
     const call_lists &lists = line.lists;
     const wh_attend_params &a = lists.a;
     const task &t = line.t;
@@ -16,7 +16,7 @@ template <typename S> struct attending {
 
     DEVICE bool has_row(int half) const { return own.row(half) < t.rows; }
 
-    /* A row past the last takes its place. */
+    /* A row past the task's last stands in for that one. */
     DEVICE wh_place place_of(int half) const {
         return lists.place_of(t.group, t.kv_head, t.first_row + least(own.row(half), t.rows - 1));
     }
@@ -29,8 +29,8 @@ template <typename S> struct attending {
         if constexpr (!S::HOPPER) line.fetch_ahead(step);
     }
 
-    /* A group that lags meets the other as that one begins its products, so that each one's
-     * softmax goes with the other's products. */
+    /* A warpgroup that `lags` waits for the next stage before its softmax, not after it. So while
+     * one group runs its softmax, the other has the tensor cores. */
     DEVICE void take_step(int step, bool lags) {
         int start = line.start_of(step);
         if (S::LATENT) arrive(step); /* its one tile serves both products */
@@ -117,7 +117,7 @@ template <typename S, typename Role> DEVICE void take_tasks(const wh_attend_para
 }
 
 template <typename S> DEVICE void take_role(const wh_attend_params &a) {
-    seat<S> own;
+    thread_place<S> own;
     if constexpr (S::HOPPER) {
         if (own.warpgroup() == 2) {
             give_registers<S::COPIER_REGISTERS>();

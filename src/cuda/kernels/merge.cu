@@ -5,18 +5,19 @@
 
 namespace {
 
-struct node {
+struct quad_state {
     totals of_row;
     quad values = {};
 
-    DEVICE void add(const node &right) {
+    DEVICE void add(const quad_state &right) {
         folding fold;
         of_row = fold.join(of_row, right.of_row);
         values = fold(values, right.values);
     }
 };
 
-static_assert(sizeof(node) == WH_MERGE_SHARED_BYTES / WH_MERGE_THREADS, "each thread has a node");
+static_assert(sizeof(quad_state) == WH_MERGE_SHARED_BYTES / WH_MERGE_THREADS,
+              "each thread has a quad_state");
 
 /* A quad of a row, and the stored states of one of its segments. */
 struct merging {
@@ -54,22 +55,22 @@ struct merging {
         stride = (int64_t)holder->rows * wh_stored_state_floats(a.head.value_dim);
     }
 
-    DEVICE node state(int i) const {
+    DEVICE quad_state state(int i) const {
         const float *at = first_state + i * stride;
         return {*(const totals *)at, *(const quad *)(at + WH_STATE_HEAD + column)};
     }
 
     /* All are read first, so that their trips to memory overlap. */
-    DEVICE node fold_segment() const {
-        if (count <= 1) return count ? state(0) : node{};
-        node steps[WH_SEGMENT_STEPS];
+    DEVICE quad_state fold_segment() const {
+        if (count <= 1) return count ? state(0) : quad_state{};
+        quad_state steps[WH_SEGMENT_STEPS];
         UNROLLED_FOR (int i = 0; i < WH_SEGMENT_STEPS; i++)
             if (i < count) steps[i] = state(i);
         UNROLLED_FOR (int i = 1; i < WH_SEGMENT_STEPS; i++) steps[0].add(steps[i]);
         return steps[0];
     }
 
-    DEVICE void finish(const node &whole) const {
+    DEVICE void finish(const quad_state &whole) const {
         finishing out(a, place, (column & -16) + column % 16 / 2, whole.of_row);
         auto pair = [&](int n, int i) { return whole.values.x[2 * n + i]; };
         if (a.out.type == WH_F16) out.write<WH_F16, 2, 8>(pair);
@@ -77,18 +78,18 @@ struct merging {
     }
 };
 
-DEVICE node fold_row(merging &m, int way, int lanes) {
+DEVICE quad_state fold_row(merging &m, int way, int lanes) {
     const wh_attend_params &a = m.a;
     int ways = a.division.merge_ways, segment = m.segment_keys();
-    node *nodes = (node *)shared_memory(), whole;
+    quad_state *states = (quad_state *)shared_memory(), whole;
     for (int start = m.seen.begin & -segment;;) {
         m.find_segment(start + way * segment);
         await_earlier_kernels();
-        nodes[thread_number()] = m.fold_segment();
+        states[thread_number()] = m.fold_segment();
         start = least(start + ways * segment, WH_MAX_TOKENS);
         bool has_more = barrier_any(start < m.seen.end);
         if (way == 0) {
-            for (int w = 0; w < ways; w++) whole.add(nodes[w * lanes + thread_number()]);
+            for (int w = 0; w < ways; w++) whole.add(states[w * lanes + thread_number()]);
         }
         barrier();
         if (!has_more) return whole;
@@ -103,7 +104,7 @@ KERNEL(WH_MERGE_THREADS) merge(ARGUMENT(wh_attend_params) a) {
     for (int64_t first = block_number() * lanes; first < total; first += block_count() * lanes) {
         int64_t own = first + thread_number() % lanes, i = wh_min(own, total - 1);
         merging m(lists, i / quads, i % quads * WH_QUAD);
-        node whole = fold_row(m, way, lanes);
+        quad_state whole = fold_row(m, way, lanes);
         if (way == 0 && own < total) m.finish(whole);
     }
 }

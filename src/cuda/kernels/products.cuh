@@ -14,7 +14,7 @@ template <int TILES> DEVICE void set_to_zero(float (&tiles)[TILES][4]) {
         UNROLLED_FOR (int i = 0; i < 4; i++) tiles[n][i] = 0;
 }
 
-template <typename S> DEVICE void score(score_tiles<S> &scores, seat<S> own, char *keys) {
+template <typename S> DEVICE void score(score_tiles<S> &scores, thread_place<S> own, char *keys) {
     if constexpr (S::HOPPER) {
         uint64_t q = descriptor_of(S::queries() + own.group_row() * PANEL_PITCH);
         uint64_t k = descriptor_of(keys);
@@ -59,7 +59,8 @@ DEVICE void begin_panel(panel_tiles &sums, const weight_tiles<S> &weights, uint6
 
 /* Gives take(n, sums) each tile of the warp's columns of P V. */
 template <typename S, typename Take>
-DEVICE void weigh_values(const weight_tiles<S> &weights, seat<S> own, char *values, Take take) {
+DEVICE void weigh_values(const weight_tiles<S> &weights, thread_place<S> own, char *values,
+                         Take take) {
     values += 2 * own.first_column() * S::STEP;
     if constexpr (S::HOPPER) {
         /* Where registers allow, a panel is taken while the next is multiplied. */

@@ -15,7 +15,7 @@ template <typename S> DEVICE void cap(score_tiles<S> &scores, const wh_head &hea
 template <typename S>
 DEVICE void hide(score_tiles<S> &scores, const wh_range (&seen)[2], int start) {
     UNROLLED_FOR (int i = 0; i < 4; i++) {
-        int first = start + seat<S>::pair() + i % 2;
+        int first = start + thread_place<S>::pair() + i % 2;
         int begin = seen[i / 2].begin - first, end = seen[i / 2].end - first;
         UNROLLED_FOR (int n = 0; n < S::STEP / 8; n++)
             if (8 * n < begin || 8 * n >= end) scores[n][i] = -INFINITY;
@@ -76,7 +76,7 @@ template <typename S> struct row_states {
     float values[TILES][4];
 
     /* Folds in a step: its weights, times its values. Scaling by 1 would change nothing. */
-    DEVICE void add(const step_weights<S> &step, seat<S> own, char *rows) {
+    DEVICE void add(const step_weights<S> &step, thread_place<S> own, char *rows) {
         folding fold[2];
         UNROLLED_FOR (int half = 0; half < 2; half++)
             of_row[half] = fold[half].join(of_row[half], step.of_row[half]);
@@ -111,7 +111,7 @@ template <typename S> struct row_states {
         }
     }
 
-    DEVICE void store(int half, float *state, seat<S> own, int value_dim) const {
+    DEVICE void store(int half, float *state, thread_place<S> own, int value_dim) const {
         if (own.first_column() + own.pair() == 0) *(totals *)state = of_row[half];
         quad *quads = (quad *)(state + WH_STATE_HEAD + own.first_column() + 2 * own.pair());
         UNROLLED_FOR (int n = 0; n < TILES; n += 2)

@@ -53,7 +53,6 @@ struct finishing {
         : out(wh_row_in(&a.out, &p) + column * (a.out.type == WH_F32 ? 4 : 2)), type(a.out.type),
           columns(a.head.value_dim - column), inverse(t.sum == 0 ? 0 : 1 / t.sum) {
         if (column == 0 && a.lse)
-
             a.lse[wh_row_index(&a.plan, &p)] =
                 t.sum == 0 ? -INFINITY : (t.shift + log2f(t.sum)) * (float)M_LN2;
     }

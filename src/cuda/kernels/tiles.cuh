@@ -61,7 +61,7 @@ template <wh_type TYPE_, bool QUANTIZED_, bool HOPPER_, int KEY_WIDTH_> struct s
 
 /* A thread's place in a block's products. Of each tile of 16 x 8, a lane holds rows row(0) and
  * row(1), at columns pair() and the next. */
-template <typename S> struct seat {
+template <typename S> struct thread_place {
     unsigned warp = uniform(warp_number());
 
     DEVICE int warpgroup() const { return warp / GROUP_WARPS; }

@@ -12,7 +12,8 @@ VEC_INLINE wh_tile tile_at(const wh_attend_job *job, int start, int kv_head, boo
     return t;
 }
 
-/* A tile's anchor is the last of it to arrive from memory, so few rows add its part afterwards. */
+/* A tile's anchor is the last of it to arrive from memory. With few rows that wait would show, so
+ * its part of the scores is then added after the product. */
 VEC_INLINE void score_quants(const wh_attend_job *job, wh_tile t, wh_product *product) {
     bool few = t.rows <= FEW_ROWS;
     const wh_quant_params *plain = job->params + t.first_row;

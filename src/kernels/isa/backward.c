@@ -224,7 +224,7 @@ static void add_to_queries(const wh_band *band, const wh_tile *t) {
 
 static void pack_tile(const wh_band *band, int start, int count) {
     for (int values = 1; values >= 0; values--) {
-        side s = side_of(&band->job, values);
+        kv_side s = side_of(&band->job, values);
         wh_panel panel = wh_key_panel(band->operand, s.width);
         wh_packing p = {.from = wh_row_address(s.tiles, start),
                         .from_type = s.panel->type,

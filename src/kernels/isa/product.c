@@ -20,9 +20,12 @@ enum { MAX_ROWS = VEC_BLOCK_ROWS < 6 ? VEC_BLOCK_ROWS : 6, MAX_VECTORS = 4 };
 
 VEC_INLINE int vector_bytes(wh_type type) { return VEC_LANES * wh_lane_bytes(type); }
 
-/* The multiplications that each sum takes for one step of a panel. Each takes 4 bytes of A. */
+/* The multiplications that each sum takes for one step of a panel. Each takes 4 bytes of A.
+ * If gcc cannot bound this before it knows the type, it spills more of the sums. */
 VEC_INLINE int parts_of(wh_type type, mode m) {
-    return wh_formats[type].pack * (is_integer(m) ? QUANT_BYTES : m == BF16_DOT ? 2 : 4) / 4;
+    int pack = wh_formats[type].pack;
+    if (is_integer(m)) return pack == 8 ? 2 * QUANT_BYTES : QUANT_BYTES;
+    return m == WIDENED && pack == 2 ? 2 : 1;
 }
 
 VEC_INLINE vec load_part(wh_type type, mode m, const char *b, int part) {

@@ -2,7 +2,7 @@
 #include "kernels/isa/tiles.h"
 
 /* A vector of tokens is packed at once, so rows in smaller pages are brought together first. */
-static void gather(const wh_attend_job *job, side s, const wh_tile *tile, wh_packing *packing) {
+static void gather(const wh_attend_job *job, kv_side s, const wh_tile *tile, wh_packing *packing) {
     size_t bytes = row_bytes_of(s);
     int first = tile->start + packing->first;
     int i = (int)wh_min(wh_max(job->begin - first, 0), packing->count); /* rows that do not exist */
@@ -43,7 +43,7 @@ static void prefer_range(wh_product *product) {
 }
 
 /* Dense values of a type that has one to a lane are a panel as they are. */
-static const char *values_in_place(const wh_attend_job *job, side s, const wh_tile *tile) {
+static const char *values_in_place(const wh_attend_job *job, kv_side s, const wh_tile *tile) {
     if (s.panel->pack > 1 || s.tiles->token_stride != s.panel->step_bytes ||
         s.width % WH_COLUMN_MULTIPLE || !can_stride(job, s.tiles, tile->start, tile->count))
         return NULL;
@@ -54,7 +54,7 @@ static const char *values_in_place(const wh_attend_job *job, side s, const wh_ti
 /* With few rows about half of the time is spent packing, so that prefetches too. */
 static void pack_tile(const wh_attend_job *job, bool values, const wh_tile *tile,
                       const wh_product *product) {
-    side s = side_of(job, values);
+    kv_side s = side_of(job, values);
     const wh_scattered *ahead = &product->scattered;
     bool few = tile->rows <= FEW_ROWS, scattered = few && ahead->count;
     int run = scattered || !can_stride(job, s.tiles, tile->start, tile->count) ? WH_COLUMN_MULTIPLE

@@ -1,5 +1,4 @@
-/* Reading a job's tiles as panels, whatever form they are stored in, and prefetching those to come.
- */
+/* Reads a job's tiles as panels, however they are stored, and prefetches those to come. */
 #ifndef WH_KERNELS_TILES_H
 #define WH_KERNELS_TILES_H
 
@@ -8,16 +7,16 @@
 enum { FEW_ROWS = 12 }; /* so few that reading a tile takes longer than its products */
 
 /* A job's keys, or its values. */
-typedef struct side {
+typedef struct kv_side {
     const wh_tiles *tiles;
     const wh_panel *panel;
     int width;
-} side;
+} kv_side;
 
-VEC_INLINE side side_of(const wh_attend_job *job, bool values) {
+VEC_INLINE kv_side side_of(const wh_attend_job *job, bool values) {
     const wh_head *head = job->head;
-    return values ? (side){&job->values, &head->values, head->value_dim}
-                  : (side){&job->keys, &head->keys, head->head_dim};
+    return values ? (kv_side){&job->values, &head->values, head->value_dim}
+                  : (kv_side){&job->keys, &head->keys, head->head_dim};
 }
 
 VEC_INLINE bool misses(const wh_row *row, int begin, int end) {
@@ -50,14 +49,14 @@ typedef struct lookahead {
     bool second_half;
 } lookahead;
 
-VEC_INLINE int row_bytes_of(side s) { return s.width * wh_type_bytes(s.panel->type); }
+VEC_INLINE int row_bytes_of(kv_side s) { return s.width * wh_type_bytes(s.panel->type); }
 
-VEC_INLINE bool interleaves_heads(side s) {
+VEC_INLINE bool interleaves_heads(kv_side s) {
     return !s.tiles->packed && s.tiles->head_stride == row_bytes_of(s);
 }
 
-/* Where the heads lie side by side, a head's turn is for some of the tokens, of every head. */
-VEC_INLINE wh_scattered next_rows(const wh_attend_job *job, const lookahead *next, side s) {
+/* Where a token's heads lie side by side, each head prefetches every head of some of the tokens. */
+VEC_INLINE wh_scattered next_rows(const wh_attend_job *job, const lookahead *next, kv_side s) {
     unsigned first = wh_max(next->start, job->begin), head = next->kv_head, heads = next->heads;
     unsigned count = wh_min(next->start + WH_TILE, job->end) - first;
     if (heads == 1 || !interleaves_heads(s))
@@ -72,7 +71,7 @@ VEC_INLINE wh_scattered next_rows(const wh_attend_job *job, const lookahead *nex
 VEC_INLINE wh_byte_range next_tile(const wh_attend_job *job, lookahead *next, wh_scattered *rows) {
     rows->count = 0;
     if (next->start >= job->end) return (wh_byte_range){0};
-    side s = side_of(job, next->values);
+    kv_side s = side_of(job, next->values);
     wh_byte_range range = {.continues = next->start + WH_TILE < job->end};
     if (s.tiles->packed) {
         const int32_t *page = s.tiles->pages + next->start / WH_TILE;
@@ -150,7 +149,7 @@ VEC_INLINE void prefetch_rows(const wh_scattered *rows, int begin, int end) {
 
 /* The scales of a quantised tile's values. */
 VEC_INLINE const char *value_scales(const wh_attend_job *job, int kv_head, int start) {
-    side s = side_of(job, !job->head->latent);
+    kv_side s = side_of(job, !job->head->latent);
     return packed_tile(s.tiles, kv_head, start) + s.panel->scales_offset;
 }
 
