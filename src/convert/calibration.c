@@ -167,7 +167,7 @@ static wh_status gather_importances(wh_calibration *c, wh_workspace *w, const wh
     for (int h = 0; h < p->heads; h++) {
         wh_matrix_scale(mean, 0);
         for (int t = 0; t < b.rows; t++) {
-            widen_row(mixed, t, c->step->mixed + ((int64_t)t * p->heads + h) * p->dim, 1);
+            widen_row(mixed, t, c->step->attended + ((int64_t)t * p->heads + h) * p->dim, 1);
             wh_matrix_add(mean, 1.0 / b.rows, wh_rows_of(mixed, t, 1));
         }
         for (int t = 0; t < b.rows; t++) wh_matrix_add(wh_rows_of(mixed, t, 1), -1, mean);
@@ -213,7 +213,7 @@ static void add_to_regression(const wh_calibration *c, const wh_workspace *w, co
         double weight = 1 / sqrt(squares), *row = wh_matrix_row(deficit, t);
         for (int j = 0; j < c->hidden; j++)
             row[j] = weight * (c->target[at + j] - residual[at + j] - c->branch[at + j]);
-        widen_row(mixed, t, c->step->mixed + (int64_t)t * (mixed.columns - 1), weight);
+        widen_row(mixed, t, c->step->attended + (int64_t)t * (mixed.columns - 1), weight);
     }
     wh_add_moment(w, r->moment, mixed);
     wh_multiply(w, r->cross, wh_transposed(deficit), mixed, 1);
