@@ -36,7 +36,7 @@ def brief(error):
 
 
 def is_refusal(error):
-    kinds = ValueError, TypeError, NotImplementedError
+    kinds = ValueError, TypeError, AttributeError, NotImplementedError
     return isinstance(error, kinds) and re.search("writehead|PagedCache", str(error))
 
 

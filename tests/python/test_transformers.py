@@ -281,6 +281,37 @@ def test_encoders_and_position_biases_work():
         torch.testing.assert_close(got, want, rtol=0, atol=2e-4)
 
 
+@pytest.mark.parametrize("lengths", [(9,), (9, 4)], ids=["alone", "padded"])
+@pytest.mark.parametrize("is_scaled", [False, True])
+def test_gpt2s_own_scales_apply(is_scaled, lengths):
+    scales = {"scale_attn_weights": is_scaled, "scale_attn_by_inverse_layer_idx": True}
+    models = pair("gpt2", {"n_embd": 32, "n_layer": 2, "n_head": 2} | scales)
+    want, got = (model(**batch(*lengths)).logits for model in models)
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("padding", [None, 0, 3])
+def test_a_decision_transformer_never_sees_later_steps(padding):
+    sizes = {"hidden_size": 32, "n_layer": 1, "n_head": 2, "state_dim": 3, "act_dim": 2}
+    models, steps = pair("decision_transformer", sizes, AutoModel), torch.arange(6)[None]
+    states, actions, returns = torch.randn(1, 6, 6).split([3, 2, 1], 2)
+    mask = None if padding is None else (steps >= padding).long()
+    want, got = (m(states, actions, None, returns, steps, mask).action_preds for m in models)
+    torch.testing.assert_close(got[:, padding:], want[:, padding:], rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", [None, "f32", "int8"])
+def test_a_mask_may_have_the_spare_column_of_early_releases(dtype):
+    _, model = pair("llama")
+    mask = torch.full((1, 1, 9, 10), torch.finfo(torch.float32).min).triu(1)
+
+    def run(mask):
+        cache = dtype and PagedCache(model.config, dtype)
+        return model(batch(9)["input_ids"], mask, past_key_values=cache).logits
+
+    assert torch.equal(run(mask), run(mask[..., :9]))
+
+
 def test_what_cannot_work_is_refused_by_name():
     inputs = batch(5)
     theirs, ours = pair("llama", attention_dropout=0.1)

@@ -14,7 +14,7 @@ HEADS = 4
 # Configs tie their sizes together in many ways, so these head_dims and depths are tried in turn.
 # None keeps the widths. The last number is the most parameters; a few models have large parts that
 # no rule shrinks.
-SHAPES = (16, 2, 4e8), (64, 2, 7e7), (128, 2, 7e7), (None, 2, 7e7), (16, 99, 7e7)
+SHAPES = (16, 2, 4e8), (64, 2, 2e8), (128, 2, 7e7), (None, 2, 7e7), (16, 99, 7e7)
 
 RESNET = {"model_type": "resnet", "depths": [1] * 4, "hidden_sizes": [16] * 4, "embedding_size": 16}
 # Where a default config is incomplete, has no attention layer, or needs another package.
@@ -74,6 +74,7 @@ CLASSES = {  # where _model_class would choose a part of the model
 }
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 MROPE = ROPE | {"mrope_section": [2, 2, 4]}
+TIMM_VIT = {"architecture": "vit_tiny_patch16_224", "model_args": {"embed_dim": 48, "depth": 1}}
 INDEXER = {"n_heads": 2, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 # Where the rules of _small_size break a tie between sizes. These are for a head_dim of 16.
 CORRECTIONS = {
@@ -109,12 +110,10 @@ CORRECTIONS = {
     "lw_detr|rf_detr": {"num_queries": 4},
     "mamba2": {"num_heads": 8},
     "mllama": {"vision_config": {"intermediate_layers_indices": [0]}},
-    "perception_lm": {
-        "vision_config": {
-            "architecture": "vit_tiny_patch16_224",
-            "model_args": {"embed_dim": 48, "depth": 1},
-        }
-    },
+    "pe_video": {"video_config": {"vision_config": TIMM_VIT}},
+    "pe_audio_video": {"audio_video_config": {"video_config": {"vision_config": TIMM_VIT}}},
+    "neucodec|xcodec2": {"quantization_dim": 128},
+    "perception_lm": {"vision_config": TIMM_VIT},
     "phi4_multimodal": {
         "audio_config": {"ext_pw_out_channel": 64, "depthwise_separable_out_channel": 64}
     },

@@ -179,9 +179,11 @@ def _unusual(name, config):
             "input_features": states(12, 160),
         },
         "Pe(Audio)?VideoEncoder": lambda: {
-            "pixel_values_videos": torch.randn(1, 2, 3, 336, 336),
+            "pixel_values_videos": torch.randn(1, 2, 3, 224, 224),
             **({"input_values": torch.randn(1, 1, 3840)} if "Audio" in name else {}),
         },
+        "PPOCRV5MobileDetModel": lambda: {"hidden_states": torch.randn(1, 3, 64, 64)},
+        "SpeechT5HifiGan": lambda: {"spectrogram": states(TOKENS, config.model_in_dim)},
         "PI05Model": lambda: {
             "action_embeds": states(config.chunk_size, config.dit_config.hidden_size),
             "input_ids": ids,

@@ -11,7 +11,7 @@ from writehead._operators import untrained
 from writehead.transformers._cache import PagedCache
 from writehead.transformers._latent import attend_to_latents, latents_of
 from writehead.transformers._layer import NewTokens
-from writehead.transformers._mask import for_kernels
+from writehead.transformers._mask import for_kernels, written_if_padded
 from writehead.transformers._unfit import refuse_weights
 
 # Models pass these to kernels that choose keys, and then leave the choice out of the mask.
@@ -50,6 +50,20 @@ def _is_causal_without_a_mask(module: torch.nn.Module, is_causal: bool | None) -
     return False
 
 
+def _early_gpt2_options(module: Any, query: Tensor) -> dict[str, Any]:
+    """In early releases, GPT-2's eager function takes its scale and causality from the module."""
+    scale = query.shape[3] ** -0.5 if module.scale_attn_weights else 1.0
+    if module.scale_attn_by_inverse_layer_idx:
+        scale /= module.layer_idx + 1
+    return {"scale": scale, "causal": not module.is_cross_attention}
+
+
+def _without_spare_column(mask: Tensor, key: Tensor | NewTokens) -> Tensor:
+    """In early releases, some models make a mask one key too wide, and eager attention cuts it."""
+    keys = key.length if isinstance(key, NewTokens) else key.shape[2]
+    return mask[..., :keys] if mask.shape[-1] == keys + 1 else mask
+
+
 def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
     if mask is None:
         return bias
@@ -81,21 +95,26 @@ def attention_forward(
     """Takes [batch, heads, tokens, dim] tensors, and gives [batch, tokens, heads, dim]."""
     if dropout or not _CHECKED.isdisjoint(others):
         _check(dropout, others)
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap}
+    if scaling is None and hasattr(module, "scale_attn_by_inverse_layer_idx"):
+        options |= _early_gpt2_options(module, query)
+        # Its padding sees only earlier padding, which takes eager's own mask.
+        attention_mask = written_if_padded(attention_mask)
+    latents = None if isinstance(key, NewTokens) else latents_of(key, others)
     mask, is_empty = (None, None) if attention_mask is None else for_kernels(attention_mask)
-    # A lone query sees every key. A model's mask that needs no tensor is the causal one.
-    causal = (
-        mask is None
-        and query.shape[2] > 1
-        and (attention_mask is not None or _is_causal_without_a_mask(module, is_causal))
-    )
+    if mask is not None:
+        mask = _without_spare_column(mask, latents or key)
+    elif query.shape[2] > 1 and (  # A lone query sees every key.
+        attention_mask is not None  # It is the causal mask, which needs no tensor.
+        or ("causal" not in options and _is_causal_without_a_mask(module, is_causal))
+    ):
+        options.update(causal=True, query_offsets=0)
     if position_bias is not None:
         mask = _with_bias(mask, position_bias)
     trained_mask = None
     if mask is not None and mask.requires_grad:
         trained_mask, mask = mask, mask.detach()
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap, "mask": mask}
-    if causal:
-        options.update(causal=True, query_offsets=0)
+    options["mask"] = mask
     sinks = sinks if s_aux is None else s_aux
     if sinks is not None and sinks.numel() == query.shape[1]:
         options["sinks"] = sinks.reshape(-1)
@@ -105,7 +124,7 @@ def attention_forward(
     out: Any
     if isinstance(key, NewTokens):
         out = key.attend(query, options)
-    elif (latents := latents_of(key, others)) is not None:
+    elif latents is not None:
         out = attend_to_latents(latents, module, query, key, value, options)
     else:
         out = attention(query, key, value, **options)

@@ -27,6 +27,7 @@ class NewTokens:
         self, layer: "PagedLayer", keys: Tensor, values: Tensor, undo: Callable[[], None]
     ) -> None:
         self.layer, self._tensors, self._undo = layer, (keys, values), undo
+        self.length = layer.length + keys.shape[2]  # the layer's, with these tokens
         self._is_stored = False
 
     def attend(self, query: Tensor, options: dict[str, Any]) -> Tensor:
@@ -50,8 +51,10 @@ class NewTokens:
 
         return TORCH.run("a PagedCache", step, inputs + self._tensors)
 
-    def to(self, device: torch.device) -> "NewTokens":
-        return self if torch.device(device) == self._tensors[0].device else self._refuse()
+    def to(self, *arguments: Any, **keywords: Any) -> "NewTokens":
+        """Models move their keys to the device and the type that they already have."""
+        keys = self._tensors[0]
+        return self if keys.to(*arguments, **keywords) is keys else self._refuse()
 
     @staticmethod
     def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:

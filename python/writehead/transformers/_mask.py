@@ -90,6 +90,10 @@ def for_kernels(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     return _skippable(mask), None
 
 
+def written_if_padded(mask: Tensor | None) -> Tensor | None:
+    return mask.write() if isinstance(mask, LazyMask) and mask.is_empty is not None else mask
+
+
 def _skippable(mask: Tensor | None) -> Tensor | None:
     """transformers' own float masks hide with the lowest finite number, but the kernels skip only
     tiles of -inf. A row that holds nothing else stays, since it gives the mean of the values."""

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 NAME = "writehead"
 # These give their text encoder a boolean mask, which sdpa hides with and eager attention adds.
 AMBIGUOUS_MASKS = ("grounding-dino", "mm-grounding-dino")
+_TABLE_SUFFIXES = "_ATTENTION_CLASSES", "_ATTENTION_FUNCTION"
 
 
 def refuse(model_type: str, *ignored: Any, **keywords: Any) -> NoReturn:
@@ -65,10 +66,10 @@ def _prepare(model: PreTrainedModel) -> None:
             f'they cannot take attn_implementation="{NAME}"'
         )
     names = _globals_of(type(model).__module__)
-    # Some models, such as GPT-Neo, look the name up in a table of their own attention classes, and
+    # Some models, such as GPT-Neo, look the name up in a table of their own attention code, and
     # would fail with a bare KeyError.
     for name, table in names.items():
-        if name.endswith("_ATTENTION_CLASSES") and isinstance(table, dict):
+        if name.endswith(_TABLE_SUFFIXES) and isinstance(table, dict):
             table.setdefault(NAME, functools.partial(refuse, model.config.model_type))
     if "ALL_ATTENTION_FUNCTIONS" in names and _check_call not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_check_call, with_kwargs=True)
