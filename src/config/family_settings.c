@@ -78,8 +78,8 @@ static wh_status check_layers(const wh_model_config *c) {
 static wh_status read_activation(const wh_model_config *c, wh_activation *activation) {
     const char *key = c->family.keys.activation, *name = c->family.activation;
     WH_TRY(wh_config_string(&c->text, key, &name));
+    if (c->family.gelu_is_tanh && strcmp(name, "gelu") == 0) name = "gelu_pytorch_tanh";
     if (wh_is_among(name, WH_KEYS("silu", "swish"))) *activation = WH_SILU;
-    else if (c->family.gelu_is_tanh && strcmp(name, "gelu") == 0) *activation = WH_GELU_TANH;
     else if (wh_is_among(name, WH_KEYS("gelu", "gelu_python"))) *activation = WH_GELU;
     else if (wh_is_among(name, WH_KEYS("gelu_new", "gelu_pytorch_tanh", "gelu_fast",
                                        "gelu_python_tanh", "gelu_accurate")))

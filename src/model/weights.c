@@ -45,7 +45,8 @@ static wh_status pack_norm(packer *p, const wh_module *module, wh_norm *norm) {
     *norm =
         (wh_norm){module->part.outputs, c->family.layer_norm, .epsilon = (float)c->family.epsilon};
     WH_TRY(copy_floats(p, from->data, from->type, norm->width, &norm->weight));
-    for (int i = 0; c->family.offset_norms && i < norm->width; i++) norm->weight[i] += 1;
+    for (int i = 0; c->family.offset_norms && norm->weight && i < norm->width; i++)
+        norm->weight[i] += 1;
     return copy_floats(p, from->bias, from->bias_type, norm->width, &norm->bias);
 }
 

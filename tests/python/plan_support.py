@@ -24,6 +24,7 @@ STRAY_KEYS = [
     {"multi_query_attention": True, "multi_query_group_num": 1},
     {"multi_query_group_num": 1},
     {"window_size": 4},
+    {"n_inner": 2, "ffn_hidden_size": 2, "padded_vocab_size": 2},
     {"sliding_window_size": 4},
     {"attention_window_size": 4},
     {"num_local_experts": 8, "num_experts_per_tok": 2},
