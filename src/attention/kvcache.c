@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "cache/sequence.h"
+#include "cache/pages.h"
 
 static wh_status check_mask(const wh_extras *extras, int width, int longest) {
     if (!extras || !extras->mask.data || extras->mask.width || width == longest) return WH_OK;
@@ -16,7 +16,7 @@ static wh_status attend(wh_attention_desc desc, const wh_tensor *q, const wh_kvc
                         const wh_tensor *out, const wh_extras *extras) {
     WH_TRY(wh_kvcache_check_size(kv->batch, "q", desc.batch));
     wh_kv keys = {.sequences = kv->batch->sequences, .layer = kv->layer};
-    int32_t *lengths = wh_malloc(desc.batch, sizeof *lengths, "a batch");
+    int32_t *lengths = wh_calloc(desc.batch, sizeof *lengths, "a batch");
     if (!lengths) return WH_NO_MEMORY;
     int longest = 0;
     for (int b = 0; b < desc.batch; b++) {

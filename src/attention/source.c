@@ -1,8 +1,6 @@
 /* Checks the four forms of keys and values, and finds their tiles. */
 #include "attention/source.h"
 
-#include "cache/sequence.h"
-
 wh_status wh_check_kv_shape(const wh_attention_desc *desc, const wh_kv_shape *shape) {
     if (shape->kv_heads == desc->kv_heads && shape->head_dim == desc->head_dim &&
         shape->value_dim == desc->value_dim)

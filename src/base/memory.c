@@ -24,12 +24,6 @@ void *wh_calloc(size_t count, size_t size, const char *what) {
     return data ? data : refuse(bytes, what);
 }
 
-void *wh_malloc(size_t count, size_t size, const char *what) {
-    size_t bytes = wh_size_mul(count, size);
-    void *data = bytes <= MAX_BYTES ? malloc(bytes ? bytes : 1) : NULL;
-    return data ? data : refuse(bytes, what);
-}
-
 wh_status wh_buffer_reserve(wh_buffer *buffer, size_t bytes, const char *what) {
     if (buffer->data && bytes <= buffer->bytes) return WH_OK;
     size_t lines = bytes / WH_LINE + 1;

@@ -7,9 +7,6 @@
 /* Zeroed memory for free(). NULL, with the message set, on failure; never NULL for count 0. */
 WH_PRIVATE_API void *wh_calloc(size_t count, size_t size, const char *what);
 
-/* The same, not zeroed. calloc may write a large block, and so make all of it resident. */
-void *wh_malloc(size_t count, size_t size, const char *what);
-
 /* Scratch memory, aligned to WH_LINE, that only grows. A zeroed struct is an empty buffer. */
 typedef struct wh_buffer {
     void *data;

@@ -3,7 +3,6 @@
  * The first layer to pass a sequence's reserved length takes the pages for all the layers. The last
  * part of this file foresees whether appends will succeed. */
 #include "cache/cache.h"
-#include "cache/sequence.h"
 
 /* A sequence whose reserved length grows. */
 typedef struct growth {

@@ -5,7 +5,6 @@
 
 #include "base/memory.h"
 #include "cache/geometry.h"
-#include "cache/sequence.h"
 
 enum { CLOSED = -1 }; /* as a batch's count */
 

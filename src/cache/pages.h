@@ -1,4 +1,5 @@
-/* What a page holds, and one layer's pages as the kernels reach them. */
+/* What a page holds, and how the kernels find a layer's pages, whether a cache's or the caller's.
+ */
 #ifndef WH_CACHE_PAGES_H
 #define WH_CACHE_PAGES_H
 
@@ -89,5 +90,22 @@ static inline bool wh_next_run(const wh_write *write, const int32_t *positions, 
 
 /* Stores sequence b's tokens from positions[b] on. Only a device can fail. */
 wh_status wh_write_pages(const wh_write *write, const wh_paged *paged, const int32_t *positions);
+
+/* ---- A cache's sequences, for other folders ---- */
+
+/* Checks that sequences[batch] are of one cache, which has this layer. */
+wh_status wh_paged_of_sequences(wh_sequence *const *sequences, int batch, int layer,
+                                wh_paged *paged);
+
+int wh_sequence_layer_length(const wh_sequence *sequence, int layer);
+
+/* The first token that the layer still holds: 0, unless its window has given pages back. */
+int wh_sequence_layer_start(const wh_sequence *sequence, int layer);
+
+/* Whether sequences[count], which are distinct and of one cache, can all grow to lengths[count] by
+ * appends of at most step_tokens. It errs toward false, by a page or so for each sequence. A
+ * length of 0 stands for a sequence that is released first. */
+WH_PRIVATE_API bool wh_cache_can_hold(wh_sequence *const *sequences, const int32_t *lengths,
+                                      int count, int step_tokens);
 
 #endif

@@ -1,5 +1,4 @@
 /* Creates, forks, truncates and releases sequences. */
-#include "cache/sequence.h"
 
 #include <stdlib.h>
 #include <string.h>

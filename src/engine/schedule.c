@@ -11,7 +11,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
-#include "cache/sequence.h"
+#include "cache/pages.h"
 #include "engine/state.h"
 
 enum { MAX_SCORING_BYTES = 64 << 20 }; /* of the logits of one step's prompt rows */

@@ -1,4 +1,5 @@
-/* An arena is a list of mappings, of which only the newest is still being filled. */
+/* Memory for weights, and reading floats into it. An arena is a list of mappings, of which only the
+ * newest is still being filled. */
 #include "nn/linear.h"
 
 /* A region's unused end is only address space, but for the rest of one huge page. */
@@ -41,4 +42,18 @@ wh_status wh_arena_copy_floats(wh_arena *arena, const void *data, wh_type type, 
     if (!data) return WH_OK;
     *floats = wh_arena_take(arena, count * sizeof **floats, "a vector of weights");
     return *floats ? wh_convert(*floats, WH_F32, data, type, count) : WH_NO_MEMORY;
+}
+
+wh_status wh_read_floats(const wh_weight_reader *reader, const void *address, wh_type type,
+                         int64_t count, float *to) {
+    if (!reader) return wh_convert(to, WH_F32, address, type, count);
+    enum { PIECE = 4096 };
+    float piece[PIECE];
+    int element = wh_type_bytes(type);
+    for (int64_t done = 0; done < count; done += PIECE) {
+        int64_t size = wh_min(PIECE, count - done);
+        reader->read(reader->source, (const char *)address + done * element, size * element, piece);
+        WH_TRY(wh_convert(to + done, WH_F32, piece, type, size));
+    }
+    return WH_OK;
 }

@@ -2,7 +2,6 @@
  * out before it rounds. They change only the rounding of the product, so a sample will do. */
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/hash.h"
 #include "nn/linear_tiles.h"
@@ -13,20 +12,12 @@ enum { SAMPLES = 128, NEIGHBOURS = 4 };
 /* Of the mean deviation. The sample may have missed an input's few large weights. */
 #define LEAST_DEVIATION (1.0f / 64)
 
-typedef struct group_sample {
+/* The weights of some outputs, in f32, or the part of them that is in one group of inputs. */
+typedef struct output_sample {
     int count, width;
-    float weights[SAMPLES][WH_MAX_GROUP];
-} group_sample;
-
-/* The sampled outputs with all their inputs, each in its part's own type. */
-typedef struct sampled_rows {
-    const wh_weight_reader *reader;
-    int count, inputs;
-    int64_t outputs[SAMPLES]; /* rising */
-    wh_type types[SAMPLES];
-    float *rows; /* [count][inputs] */
-    float *line; /* one input's weights in a transposed part */
-} sampled_rows;
+    int64_t stride;
+    float *weights; /* [count][stride], with zeros up to the padded width */
+} output_sample;
 
 /* The nth of the sample. Each run lies in its own share of the outputs, at a place that follows no
  * period of the heads. */
@@ -37,48 +28,37 @@ static int64_t sampled_output(int64_t outputs, int n) {
     return outputs * run / runs + (int64_t)place + n % NEIGHBOURS;
 }
 
-static void copy_weights(const sampled_rows *s, const char *from, size_t bytes, void *to) {
-    if (s->reader) s->reader->read(s->reader->source, from, bytes, to);
-    else memcpy(to, from, bytes);
-}
-
-/* Fills rows first to end - 1 from a part, whose outputs follow `earlier` others. */
-static void gather_part(sampled_rows *s, const wh_linear_part *part, int64_t earlier, int first,
-                        int end) {
-    const wh_weight *w = &part->weight;
-    const char *data = w->data;
-    int64_t element = wh_type_bytes(w->type), inputs = s->inputs;
-    for (int n = first; n < end; n++) s->types[n] = w->type;
+/* Reads the sample's rows `first` to end - 1, which are the part's outputs[first] and so on.
+ * `offset` counts elements, and `line` can hold all of one input's weights. */
+static wh_status read_part(const wh_weight_reader *reader, wh_linear_part part, int64_t offset,
+                           const int64_t *outputs, int first, int end, const output_sample *s,
+                           float *line) {
+    WH_TRY(wh_resolve_part(&part, s->width));
+    const wh_weight *w = &part.weight;
+    int64_t element = wh_type_bytes(w->type);
+    const char *data = (const char *)w->data + offset * element;
     for (int n = first; w->input_stride == 1 && n < end; n++)
-        copy_weights(s, data + (s->outputs[n] - earlier) * w->output_stride * element,
-                     inputs * element, s->rows + n * inputs);
-    for (int64_t i = 0; w->input_stride != 1 && first < end && i < inputs; i++) {
-        const char *line = data + i * w->input_stride * element;
-        if (s->reader) {
-            copy_weights(s, line, part->outputs * element, s->line);
-            line = (const char *)s->line;
-        }
-        for (int n = first; n < end; n++) {
-            char *to = (char *)(s->rows + n * inputs) + i * element;
-            const char *from = line + (s->outputs[n] - earlier) * element;
-            if (element == sizeof(float)) memcpy(to, from, sizeof(float));
-            else memcpy(to, from, sizeof(uint16_t));
-        }
+        WH_TRY(wh_read_floats(reader, data + outputs[n] * w->output_stride * element, w->type,
+                              s->width, s->weights + n * s->stride));
+    for (int i = 0; w->input_stride != 1 && first < end && i < s->width; i++) {
+        WH_TRY(wh_read_floats(reader, data + i * w->input_stride * element, w->type, part.outputs,
+                              line));
+        for (int n = first; n < end; n++) s->weights[n * s->stride + i] = line[outputs[n]];
     }
+    return WH_OK;
 }
 
-/* offset counts elements. */
-static void gather(sampled_rows *s, const wh_linear_part *parts, int count, int64_t offset) {
-    int64_t earlier = 0;
-    for (int i = 0, end = 0; i < count; earlier += parts[i++].outputs) {
-        wh_linear_part part = parts[i];
-        wh_resolve_part(&part, s->inputs);
-        part.weight.data =
-            (const char *)part.weight.data + offset * wh_type_bytes(part.weight.type);
-        int first = end;
-        while (end < s->count && s->outputs[end] < earlier + part.outputs) end++;
-        gather_part(s, &part, earlier, first, end);
+static wh_status read_sample(const wh_weight_reader *reader, const wh_linear_part *parts,
+                             int64_t total, int64_t offset, const output_sample *s) {
+    int64_t outputs[SAMPLES], earlier = 0; /* each counts from the first of its own part */
+    for (int first = 0, end = 0; end < s->count; first = end, earlier += parts++->outputs) {
+        while (end < s->count &&
+               (outputs[end] = sampled_output(total, end) - earlier) < parts->outputs)
+            end++;
+        WH_TRY(read_part(reader, *parts, offset, outputs, first, end, s,
+                         s->weights + s->count * s->stride));
     }
+    return WH_OK;
 }
 
 static int by_value(const void *left, const void *right) {
@@ -86,17 +66,16 @@ static int by_value(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-/* Each output's share in the statistics. Outputs are scaled separately, so one that is larger than
- * the median is shrunk to it. One of zeros, or not finite, gets 0. The shares total 1, or are all
- * 0. */
-static void weigh_outputs(const group_sample *s, float shares[SAMPLES]) {
+/* Each output's share of the statistics. Outputs have their own scales, so one above the median is
+ * shrunk to it. One that is zero or not finite gets none. The shares total 1, or are all 0. */
+static void weigh_outputs(const output_sample *s, float shares[SAMPLES]) {
     float squares[SAMPLES], sorted[SAMPLES], total = 0;
     int counted = 0;
     for (int n = 0; n < s->count; n++) {
+        const float *row = s->weights + n * s->stride;
         float sums[16] = {0};
         for (int i = 0; i < wh_padded_width(s->width); i += 16)
-            for (int lane = 0; lane < 16; lane++)
-                sums[lane] += s->weights[n][i + lane] * s->weights[n][i + lane];
+            for (int lane = 0; lane < 16; lane++) sums[lane] += row[i + lane] * row[i + lane];
         squares[n] = 0;
         for (int lane = 0; lane < 16; lane++) squares[n] += sums[lane];
         if (isnormal(squares[n])) sorted[counted++] = squares[n];
@@ -109,17 +88,17 @@ static void weigh_outputs(const group_sample *s, float shares[SAMPLES]) {
     for (int n = 0; total > 0 && n < s->count; n++) shares[n] /= total;
 }
 
-/* `to` starts as zeros. The deviations get a mean size of about 1, and signs at random, so that H
- * also mixes inputs that are all alike. */
-static void standardize(const group_sample *s, wh_channel_stats *restrict to) {
+/* `to` starts as zeros. The deviations get a mean magnitude of about 1, and signs at random, so
+ * that H also mixes inputs that are all alike. */
+static void standardize(const output_sample *s, wh_channel_stats *restrict to) {
     float shares[SAMPLES], variances[WH_MAX_GROUP] = {0}, mean_deviation = 0;
     weigh_outputs(s, shares);
     for (int n = 0; n < s->count; n++)
         for (int i = 0; shares[n] > 0 && i < s->width; i++)
-            to->means[i] += shares[n] * s->weights[n][i];
+            to->means[i] += shares[n] * s->weights[n * s->stride + i];
     for (int n = 0; n < s->count; n++) {
         for (int i = 0; shares[n] > 0 && i < s->width; i++) {
-            float deviation = s->weights[n][i] - to->means[i];
+            float deviation = s->weights[n * s->stride + i] - to->means[i];
             variances[i] += shares[n] * deviation * deviation;
         }
     }
@@ -131,34 +110,23 @@ static void standardize(const group_sample *s, wh_channel_stats *restrict to) {
     }
 }
 
-static void standardize_groups(const wh_linear *linear, const sampled_rows *from,
-                               wh_channel_stats *to) {
-    for (int input = 0; input < from->inputs; input += linear->group_inputs) {
-        group_sample s = {from->count, (int)wh_min(linear->group_inputs, from->inputs - input)};
-        for (int n = 0; n < s.count; n++) {
-            const char *row = (const char *)(from->rows + (int64_t)n * from->inputs);
-            linear->kernels->convert(s.weights[n], WH_F32,
-                                     row + input * wh_type_bytes(from->types[n]), from->types[n],
-                                     s.width);
-        }
-        standardize(&s, to++);
-    }
-}
-
 wh_status wh_find_channel_stats(const wh_linear *linear, const wh_weight_reader *reader,
                                 const wh_linear_part *parts, int count, int64_t head_stride) {
     int64_t outputs = 0;
     for (int i = 0; i < count; i++) outputs += parts[i].outputs;
-    sampled_rows s = {reader, (int)wh_min(SAMPLES, outputs), linear->inputs};
-    for (int n = 0; n < s.count; n++) s.outputs[n] = sampled_output(outputs, n);
-    int64_t row_floats = (int64_t)s.count * s.inputs;
-    s.rows = wh_malloc(row_floats + outputs, sizeof(float), "a sample of a matrix");
-    if (!s.rows) return WH_NO_MEMORY;
-    s.line = s.rows + row_floats;
-    for (int head = 0; head < linear->heads; head++) {
-        gather(&s, parts, count, head * head_stride);
-        standardize_groups(linear, &s, linear->stats + (int64_t)head * linear->groups);
+    output_sample s = {(int)wh_min(SAMPLES, outputs), linear->inputs,
+                       wh_padded_width(linear->inputs)};
+    s.weights = wh_calloc(s.count * s.stride + outputs, sizeof(float), "a sample of a matrix");
+    wh_status status = s.weights ? WH_OK : WH_NO_MEMORY;
+    for (int head = 0; status == WH_OK && head < linear->heads; head++) {
+        status = read_sample(reader, parts, outputs, head * head_stride, &s);
+        for (int i = 0; i < linear->groups; i++) {
+            wh_input_group group = wh_group_of(linear, head, i);
+            standardize(&(output_sample){s.count, group.width, s.stride,
+                                         s.weights + i * linear->group_inputs},
+                        (wh_channel_stats *)group.stats);
+        }
     }
-    free(s.rows);
-    return WH_OK;
+    free(s.weights);
+    return status;
 }

@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "attention/plan.h"
-#include "cache/sequence.h"
 #include "nn/layer.h"
 #include "nn/rowwise.h"
 

@@ -4,20 +4,6 @@
 
 enum { BAND_BYTES = 8 << 20 }; /* of the source, packed between evictions */
 
-wh_status wh_read_floats(const wh_weight_reader *reader, const void *address, wh_type type,
-                         int64_t count, float *to) {
-    if (!reader) return wh_convert(to, WH_F32, address, type, count);
-    enum { PIECE = 4096 };
-    float piece[PIECE];
-    int element = wh_type_bytes(type);
-    for (int64_t done = 0; done < count; done += PIECE) {
-        int64_t size = wh_min(PIECE, count - done);
-        reader->read(reader->source, (const char *)address + done * element, size * element, piece);
-        WH_TRY(wh_convert(to + done, WH_F32, piece, type, size));
-    }
-    return WH_OK;
-}
-
 /* A run of the source's lines, which are its outputs or, if it is transposed, its inputs. */
 typedef struct source_band {
     const wh_linear *linear;

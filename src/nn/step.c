@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/parallel.h"
-#include "cache/sequence.h"
+#include "cache/pages.h"
 #include "nn/layer.h"
 #include "nn/rowwise.h"
 

@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "cache/sequence.h"
+#include "cache/pages.h"
 
 void write_tokens(text *t, int from, int variant) {
     for (int i = from; i < MAX_TEXT; i++) t->tokens[i] = i + 256 * variant;

@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "cache/sequence.h"
+#include "cache/pages.h"
 #include "cache_support.h"
 
 static wh_cache_desc desc;

@@ -1,6 +1,6 @@
 /* Random calls on a cache against a naive model, with failing allocations and a useless hash. */
 #include "base/sizes.h"
-#include "cache/sequence.h"
+#include "cache/pages.h"
 #include "cache_support.h"
 
 /* ---- Faults. The linker sends the library's calls here. ---- */

@@ -2,7 +2,7 @@
  * these.
  *
  *   mma<TYPE>(c, a, b0, b1)        c[16 x 8] += a[16 x 16] b[16 x 8]: PTX's mma.m16n8k16, into f32
- *   mma_int8(c, a, b0, b1)     the same for int8, and 32 deep: mma.m16n8k32, into int32
+ *   mma_int8(c, a, b0, b1)         the same for int8, and 32 deep: mma.m16n8k32, into int32
  *   load_matrices(r, row)          ldmatrix.x4: lanes 8 i to 8 i + 7 give the rows of matrix i
  *   load_transposed(r, row)        the same with .trans
  *   exchange(x, bit)               the x of lane l ^ bit
