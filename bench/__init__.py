@@ -1,1 +1,1 @@
-"""Times writehead's attention against other implementations; see README.md."""
+"""Times writehead's attention against other implementations; see docs/performance.md."""

@@ -63,6 +63,7 @@ def make_parser() -> Parser:
     parser.add_threads()
     parser.add_rounds()
     parser.add_seconds(0.2)
+    add("--brief", "show only each case's fastest peer", action="store_true")
     add("--json", "save every measurement", type=output_file, metavar="FILE")
     add("--chart", "save the chart, as SVG", type=output_file, metavar="FILE")
     add("--load", "report on saved measurements, and time nothing", type=Path, metavar="FILE")
@@ -108,8 +109,8 @@ def measure(options: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     }
     for number, case in enumerate(cases, 1):
         progress(f"[{number}/{len(cases)}] {case.name}")
-        standings = contest(case, ours, [peers], method)
-        results["cases"].append({**asdict(case), "contenders": standings})
+        best_times = contest(case, ours, [peers], method)
+        results["cases"].append({**asdict(case), "contenders": best_times})
     return results
 
 
@@ -128,7 +129,7 @@ def main() -> None:
         results = load(options.load) if options.load else measure(options, Path(scratch))
     if options.json:
         options.json.write_text(json.dumps(results, indent=1) + "\n")
-    print(report.markdown(results))
+    print(report.markdown(results, options.brief))
     if failed := [r.case for r in report.read_rows(results) if report.PAGED not in r.microseconds]:
         raise BenchError(f"writehead has no result for {', '.join(failed)}")
     if options.chart:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from bench.command import BenchError
 from bench.program import Program
 
-STANDARD_CASES = 10  # a target is for all of them together
+STANDARD_CASES = 10  # a summary needs all of them
 
 
 @dataclass(frozen=True)

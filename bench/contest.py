@@ -14,7 +14,7 @@ TRIAL_SHARE = 0.35  # of a round's seconds
 
 # A trial is short and so is noisy. A peer's best variant enters the rounds if it took at most twice
 # the time of the fastest of all, and its second best if it took at most 1.4 times that.
-REACH = (2, 1.4)
+MAX_SLOWDOWNS = (2, 1.4)
 
 
 @dataclass(frozen=True)
@@ -58,19 +58,19 @@ class Entry:
         }
 
 
-def finalists(race: list[list[Entry]]) -> list[Entry]:
+def finalists(peers: list[list[Entry]]) -> list[Entry]:
     """Of each peer's entries, those whose trials could make them the fastest of all."""
-    trials = [{entry: entry.trial for entry in own if entry.trial} for own in race]
+    trials = [{entry: entry.trial for entry in own if entry.trial} for own in peers]
     fastest = min((trial for own in trials for trial in own.values()), default=0)
     return [
         entry
         for own in trials
-        for entry, reach in zip(sorted(own, key=own.__getitem__), REACH, strict=False)
-        if own[entry] <= reach * fastest
+        for entry, slowdown in zip(sorted(own, key=own.__getitem__), MAX_SLOWDOWNS, strict=False)
+        if own[entry] <= slowdown * fastest
     ]
 
 
-def standing(entries: list[Entry]) -> dict[str, Any]:
+def best_time(entries: list[Entry]) -> dict[str, Any]:
     """A contender's best median, or else its best trial, or else None; and all that was tried."""
     medians = [
         (statistics.median(measured.microseconds for measured in entry.rounds), entry.variant)
@@ -88,10 +88,10 @@ def standing(entries: list[Entry]) -> dict[str, Any]:
 
 
 def contest(
-    case: Case, ours: Sequence[Contender], races: Sequence[Sequence[Contender]], method: Method
+    case: Case, ours: Sequence[Contender], groups: Sequence[Sequence[Contender]], method: Method
 ) -> dict[str, Any]:
-    """Each contender's standing, by name. A race is peers of which only the fastest counts."""
-    peers = {peer.name: peer for race in races for peer in race}
+    """Each contender's best_time, by name. In a group of peers only the fastest counts."""
+    peers = {peer.name: peer for group in groups for peer in group}
     entries = {
         c.name: [Entry(c, v) for v in c.variants(case, method.threads)]
         for c in [*ours, *peers.values()]
@@ -100,11 +100,11 @@ def contest(
         if measured := entry.measure(case, method.threads, TRIAL_SHARE * method.seconds):
             entry.trial = measured.microseconds
     order = [entry for contender in ours for entry in entries[contender.name]]
-    for race in races:
-        order += finalists([entries[peer.name] for peer in race])
+    for group in groups:
+        order += finalists([entries[peer.name] for peer in group])
     results = interleave(
         order, lambda entry: entry.measure(case, method.threads, method.seconds), method.rounds
     )
     for entry, rounds in results.items():
         entry.rounds = [measured for measured in rounds if measured and not entry.failure]
-    return {name: standing(own) for name, own in entries.items()}
+    return {name: best_time(own) for name, own in entries.items()}

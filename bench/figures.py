@@ -84,7 +84,7 @@ def main() -> None:
     options = parser.parse_args()
     text, readme = ((options.root / name).read_text(encoding="utf-8") for name in (PAGE, README))
     sections = choose_sections(text, options.sections)
-    for name in page.TARGETS, *(section.name for section in sections):
+    for name in page.SUMMARY, *(section.name for section in sections):
         page.find_block(text, name)
     page.find_block(readme, page.HEADLINE)
     if not options.file:

@@ -16,20 +16,18 @@ from bench.peer_pytorch import PyTorch, make_tensors, tensor_workload
 from bench.program import Program
 from bench.rounds import interleave
 from bench.tables import (
-    Target,
     counted,
     figure,
     heading,
-    mean_target,
+    mean_and_range,
     paragraphs,
+    summary_table,
     table,
-    targets_table,
     times,
 )
 
-FORWARD_GOALS = {"bf16": 3.0, "f16": 1.5, "f32": 1.5}
-BACKWARD_GOAL = 1.5
-TINY_CALL_GOAL = 15  # microseconds
+TYPES = ["bf16", "f16", "f32"]
+SUMMARISED = "bf16 from PyTorch"
 
 
 @dataclass
@@ -61,66 +59,52 @@ def compare(
 ) -> dict[str, tuple[float, float]]:
     """The microseconds of each of ours, and its ratio to PyTorch's best form."""
     # PyTorch may answer a 16-bit type with f32, where that is faster.
-    races = {
+    peers = {
         own.name: [PyTorch(f"PyTorch {t}", (t,), backward) for t in sorted({*own.types, "f32"})]
         for own in ours
     }
-    standings = contest(case, ours, list(races.values()), method)
+    best_times = contest(case, ours, list(peers.values()), method)
     found = {}
-    for name, race in races.items():
-        time = standings[name]["microseconds"]
-        theirs = [t for peer in race if (t := standings[peer.name]["microseconds"])]
+    for name, forms in peers.items():
+        time = best_times[name]["microseconds"]
+        theirs = [t for peer in forms if (t := best_times[peer.name]["microseconds"])]
         if not time or not theirs:
             raise BenchError(f"{case.name}, {name}, has no right result to compare")
         found[name] = time, min(theirs) / time
     return found
 
 
-def time_tiny_calls(method: Method) -> list[Target]:
+def time_tiny_calls(method: Method) -> str:
     q, k = torch.rand(1, 4, 1, 32), torch.rand(1, 2, 16, 32)
     calls = {
         "PyTorch": functools.partial(writehead.attention, q, k, k),
         "NumPy": functools.partial(writehead.attention, q.numpy(), k.numpy(), k.numpy()),
     }
     rounds = interleave(calls, lambda n: median_seconds(calls[n], method.seconds), method.rounds)
-    return [
-        Target(
-            f"A call from {name} on 4/2 heads of 32 and 16 keys",
-            TINY_CALL_GOAL,
-            1e6 * statistics.median(seconds),
-            unit=" µs",
-            is_ceiling=True,
-        )
-        for name, seconds in rounds.items()
-    ]
+    each = (f"{1e6 * statistics.median(own):.1f} µs from {name}" for name, own in rounds.items())
+    return f"A call on 4/2 heads of 32 and 16 keys takes {' and '.join(each)}."
 
 
-def report(
-    results: dict[str, Any], ours: list[Contender], backward: bool
-) -> tuple[str, list[Target]]:
+def report(results: dict[str, Any], ours: list[Contender], backward: bool) -> str:
     rows = [
         [case, *(f"{figure(time)} ({times(ratio)})" for time, ratio in found.values())]
         for case, found in results.items()
     ]
-    means = [
-        mean_target(
-            f"Caller's tensors, {own.name}{', with backward' * backward}, against PyTorch",
-            BACKWARD_GOAL if backward else FORWARD_GOALS[own.types[0]],
-            {case: found[own.name][1] for case, found in results.items()},
-        )
-        for own in ours
-    ]
-    rows.append(["geometric mean", *(f"**{times(mean.measured)}**" for mean in means)])
-    text = table(["case", *(own.name for own in ours)], rows)
-    return text, means if len(results) == STANDARD_CASES else []
+    ratios = {own.name: [found[own.name][1] for found in results.values()] for own in ours}
+    means = (f"**{times(statistics.geometric_mean(own))}**" for own in ratios.values())
+    summary = {}
+    if len(results) == STANDARD_CASES and SUMMARISED in ratios:
+        what = f"Caller's tensors, {SUMMARISED}{', with backward' * backward}, against PyTorch"
+        summary[what] = mean_and_range(ratios[SUMMARISED])
+    rows.append(["geometric mean", *means])
+    return paragraphs(table(["case", *ratios], rows), summary_table(summary))
 
 
 def main() -> None:
     parser = Parser("bench.from_python", __doc__)
     parser.add_program()
     parser.add_cases()
-    types = list(FORWARD_GOALS)
-    parser.add("--types", "of the tensors", nargs="+", choices=types, default=types)
+    parser.add("--types", "of the tensors", nargs="+", choices=TYPES, default=TYPES)
     parser.add("--backward", "time the forward and backward passes together", action="store_true")
     parser.add_threads()
     parser.add_rounds()
@@ -139,11 +123,10 @@ def main() -> None:
         progress(f"[{number}/{len(cases)}] {case.name}")
         results[case.name] = compare(case, ours, backward, method)
 
-    text, targets = report(results, ours, backward)
-    targets += [] if backward else time_tiny_calls(method)
-    unit = f"Microseconds a layer{', forward and backward' * backward}, and the lead over PyTorch"
+    text = paragraphs(report(results, ours, backward), "" if backward else time_tiny_calls(method))
+    unit = f"Microseconds a layer{', forward and backward' * backward}, and speed-up"
     conditions = f"PyTorch {torch.__version__}", writehead.isa(), counted(method.threads, "thread")
-    print(paragraphs(heading(unit, method.rounds, *conditions), text, targets_table(targets)))
+    print(paragraphs(heading(unit, method.rounds, *conditions), text))
 
 
 if __name__ == "__main__":

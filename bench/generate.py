@@ -10,10 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from bench.command import Parser, count, run_command
 from bench.rounds import interleave
-from bench.tables import Target, counted, heading, paragraphs, table, targets_table, times
+from bench.tables import counted, heading, paragraphs, summary_table, table, times
 from writehead.transformers import PagedCache
-
-LONG, GOAL = 4096, 1.5  # the target is for a prompt at least this long
 
 # Each is an attn_implementation, and the type of a PagedCache or None for the default cache.
 SETUPS = {
@@ -63,8 +61,8 @@ def report(seconds: dict[str, list[tuple[float, float]]], context: int, tokens: 
         rows.append([setup, f"{first:.2f}", f"{speed:.1f}", f"{whole[setup]:.2f}", times(ratio)])
     header = ["attention", "first token", "then tokens a second", "whole call", "ratio"]
     what = f"transformers' `generate` after {context:,} tokens, against sdpa"
-    target = Target(what, GOAL, whole["sdpa"] / whole["writehead, default cache"])
-    return paragraphs(table(header, rows), targets_table([target] * (context >= LONG)))
+    summary = {what: times(whole["sdpa"] / whole["writehead, default cache"])}
+    return paragraphs(table(header, rows), summary_table(summary))
 
 
 def main() -> None:
@@ -72,7 +70,7 @@ def main() -> None:
     add = parser.add
     parser.add_model()
     add("--dtype", "of the model", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    add("--context", "tokens of the prompt", type=count, default=LONG, metavar="N")
+    add("--context", "tokens of the prompt", type=count, default=4096, metavar="N")
     add("--tokens", "to generate, at least 2", type=count, default=64, metavar="N")
     parser.add_rounds()
     options = parser.parse_args()

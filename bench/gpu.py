@@ -15,16 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import writehead
 from bench.cases import Case
 from bench.rounds import interleave
-from bench.tables import (
-    Target,
-    figure,
-    heading,
-    least_target,
-    paragraphs,
-    table,
-    targets_table,
-    times,
-)
+from bench.tables import figure, heading, paragraphs, span, summary_table, table, times
 
 ROUNDS = 3
 BACKENDS = {
@@ -151,23 +142,8 @@ def measure(case: Case, place: str) -> Result:
     return Result(seconds, keys[0].nbytes * (1 if case.latent else 2))
 
 
-def targets(results: dict[str, Result], bandwidth: float, gpu: str) -> list[Target]:
-    def ratios(*names: str) -> dict[str, float]:
-        return {name: results[name].ratio() for name in names}
-
-    shares = {name: results[name].share(bandwidth) for name in ("gqa-b64", "gqa-b16")}
-    return [
-        least_target(f"{gpu}: large-batch decode, share of the copy bandwidth", 0.9, shares, "%"),
-        least_target(f"{gpu}: small-batch MQA, against PyTorch", 2, ratios("mqa-8k", "falcon-b8")),
-        least_target(f"{gpu}: small-batch MLA, against PyTorch", 2, ratios("mla-8k", "mla-b8")),
-        least_target(
-            f"{gpu}: prefill, against PyTorch", 0.77, ratios("mqa-prefill", "gqa-prefill")
-        ),
-    ]
-
-
 def report(results: dict[str, Result], bandwidth: float, gpu: str) -> str:
-    columns = [*OURS, *PEERS]
+    columns, ratios = [*OURS, *PEERS], [result.ratio() for result in results.values()]
     rows = [
         [
             name,
@@ -181,7 +157,7 @@ def report(results: dict[str, Result], bandwidth: float, gpu: str) -> str:
         heading("Microseconds a layer", ROUNDS, gpu, "bf16", f"PyTorch {torch.__version__}"),
         table(["case", *columns, "ratio", "of the copy bandwidth"], rows),
         f"A copy moves {bandwidth / 1e9:,.0f} GB/s, counting reads and writes.",
-        targets_table(targets(results, bandwidth, gpu.removeprefix("NVIDIA ").split()[0])),
+        summary_table({f"Attention on {gpu}, against PyTorch": span(ratios)}),
     )
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from bench.command import BenchError, Parser, count, progress, run_command
 from bench.program import Program, find_peer, output_of
 from bench.rounds import interleave
-from bench.tables import Target, counted, figure, heading, paragraphs, table, targets_table, times
+from bench.tables import counted, figure, heading, paragraphs, summary_table, table, times
 
 PEER_OPTIONS = "-fa 1 -rtr 1 -thp 1 -ub 256"
-LONG = 4096  # below this many tokens, the target is only to be no slower
+LONG = 4096  # tests with at least this many tokens go in the summary
 
 Test = tuple[str, int]  # "prefill" and its tokens, or "decode" and the tokens before it
 Speeds = dict[Test, float]
@@ -23,13 +23,12 @@ Speeds = dict[Test, float]
 class Precision:
     ours: str
     peer_caches: tuple[str, ...]
-    long_goals: dict[str, float]
 
 
 # By the type of the peer's weights.
 PRECISIONS = {
-    "bf16": Precision("bf16", ("f16", "bf16"), {"prefill": 2, "decode": 1.5}),
-    "q8_0": Precision("int8", ("q8_0",), {"prefill": 2, "decode": 3}),
+    "bf16": Precision("bf16", ("f16", "bf16")),
+    "q8_0": Precision("int8", ("q8_0",)),
 }
 
 
@@ -105,7 +104,7 @@ def choose_entries(options: argparse.Namespace) -> list[Entry]:
 
 
 def report(model: str, rounds: dict[Entry, list[Speeds]], tests: list[Test]) -> str:
-    rows, targets = [], []
+    rows, summary = [], {}
     for name in (entry.precision for entry in rounds if not entry.peer_cache):
         precision = PRECISIONS[name]
         for phase, tokens in tests:
@@ -119,11 +118,11 @@ def report(model: str, rounds: dict[Entry, list[Speeds]], tests: list[Test]) -> 
             test = f"prefill {tokens:,}" if phase == "prefill" else f"decode at {tokens:,}"
             figures = figure(ours), figure(theirs), cache, f"**{times(ours / theirs)}**"
             rows.append([precision.ours, test, *figures])
-            what = f"{model}, {precision.ours}, {test}, against llama-bench"
-            goal = precision.long_goals[phase] if tokens >= LONG else 1
-            targets.append(Target(what, goal, ours / theirs))
+            if tokens >= LONG:
+                what = f"{model}, {precision.ours}, {test}, against llama-bench"
+                summary[what] = times(ours / theirs)
     header = ["precision", "test", "writehead", "peer", "peer's cache", "ratio"]
-    return paragraphs(table(header, rows, labels=2), targets_table(targets))
+    return paragraphs(table(header, rows, labels=2), summary_table(summary))
 
 
 def main() -> None:

@@ -2,23 +2,23 @@
 
 A section is a heading, some prose, a block of shell, and then that shell's output between
 `<!-- NAME -->` and `<!-- /NAME -->`. The page is the only record: a section that is not measured
-again keeps its text, and its rows in the table of targets."""
+again keeps its text, and its rows in the summary."""
 
 import re
 from dataclasses import dataclass
 
 from bench.command import BenchError
-from bench.tables import TARGET_COLUMNS, paragraphs, table
+from bench.tables import SUMMARY_COLUMNS, paragraphs, table
 
-TARGETS, HEADLINE = "targets", "figures"  # the blocks at the top of the page, and in the README
+SUMMARY, HEADLINE = "summary", "figures"  # the blocks at the top of the page, and in the README
 
-# The rows of the table of targets that the README shows.
+# The rows of the summary that the README shows.
 HEADLINES = re.compile(
     r"Attention, \d+-bit cache, against|Caller's tensors, bf16 from PyTorch, against"
     r"|.*, bf16, (prefill|decode at) 4,096|Server, \d+ clients sharing \d"
 )
 
-TARGETS_TABLE = re.compile(rf"^\| {r' . '.join(TARGET_COLUMNS)} \|\n.*((?:\n\|.*)*)", re.MULTILINE)
+SUMMARY_TABLE = re.compile(rf"^\| {r' . '.join(SUMMARY_COLUMNS)} \|\n.*((?:\n\|.*)*)", re.MULTILINE)
 LINK = re.compile(r"\[(.*)\]\(#(.*)\)")
 
 Row = list[str]
@@ -56,28 +56,28 @@ def sections_of(page: str) -> list[Section]:
     return sections
 
 
-def target_rows(text: str) -> list[Row]:
-    lines = "".join(TARGETS_TABLE.findall(text)).splitlines()
+def summary_rows(text: str) -> list[Row]:
+    lines = "".join(SUMMARY_TABLE.findall(text)).splitlines()
     return [line.strip("| ").split(" | ") for line in lines if line]
 
 
 def linked_rows(page: str) -> list[tuple[str, Row]]:
-    """Each row of the page's table of targets, after the anchor of its section."""
-    rows = target_rows(find_block(page, TARGETS)[1])
+    """Each row of the page's summary, after the anchor of its section."""
+    rows = summary_rows(find_block(page, SUMMARY)[1])
     return [(link[2], [link[1], *rest]) for what, *rest in rows if (link := LINK.fullmatch(what))]
 
 
 def with_output(page: str, section: Section, output: str, stamp: str) -> str:
-    """Puts a command's output in its section, but for its targets, which go to the top."""
+    """Puts a command's output in its section, but for its summary, which goes to the top."""
     rows = linked_rows(page)
-    unmeasured = [[*row[:2], "-", "not measured"] for at, row in rows if at == section.anchor]
+    unmeasured = [[what, "not measured"] for at, (what, _) in rows if at == section.anchor]
     rows = [(anchor, row) for anchor, row in rows if anchor != section.anchor]
-    rows += [(section.anchor, row) for row in target_rows(output) or unmeasured]
+    rows += [(section.anchor, row) for row in summary_rows(output) or unmeasured]
     anchors = dict.fromkeys(section.anchor for section in sections_of(page))
     cells = [[f"[{row[0]}](#{at})", *row[1:]] for own in anchors for at, row in rows if at == own]
-    body = re.sub(r"\n{3,}", "\n\n", TARGETS_TABLE.sub("", output)).strip()
+    body = re.sub(r"\n{3,}", "\n\n", SUMMARY_TABLE.sub("", output)).strip()
     page = with_block(page, section.name, paragraphs(body, stamp))
-    return with_block(page, TARGETS, table(TARGET_COLUMNS, cells))
+    return with_block(page, SUMMARY, table(SUMMARY_COLUMNS, cells))
 
 
 def stamp(cpu: str, threads: str, date: str) -> str:
@@ -92,5 +92,5 @@ def headline(page: str) -> str:
     machines = dict.fromkeys(
         re.findall(r"^\*Measured with (.+), [\d-]+\.\*$", blocks, re.MULTILINE)
     )
-    cells = [[what, measured, f"{goal}, {result}"] for _, (what, goal, measured, result) in rows]
-    return table([f"with {', and '.join(machines) or 'no machine'}", "speed", "target"], cells)
+    header = f"with {', and '.join(machines) or 'no machine'}", "speed-up"
+    return table(header, [row for _, row in rows])

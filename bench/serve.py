@@ -13,11 +13,11 @@ from bench.command import Parser, count, output_file, progress, run_command
 from bench.program import Program, cpu_name, find_peer
 from bench.rounds import interleave
 from bench.serve_load import Measurement, measure, post, running
-from bench.tables import Target, counted, figure, heading, paragraphs, table, targets_table, times
+from bench.tables import counted, figure, heading, paragraphs, summary_table, table, times
 
 OURS, PEER, TOLD_PEER = "writehead", "peer", "peer-told"
 # "shared" starts with the system prompt in the caches, and "cold" without it.
-GOALS = {"shared": 3.0, "cold": 3.0, "unshared": 1.5}
+WORKLOADS = "shared", "cold", "unshared"
 PEER_OPTIONS = "-rtr -thp --cache-ram 0"  # the fastest for ik_llama.cpp
 
 # The types of our weights and cache, and of the peer's cache. The GGUF sets the peer's weights.
@@ -95,25 +95,23 @@ def report(rounds: dict[Entry, list[Measurement]], options: argparse.Namespace) 
     def median(entry: Entry, field: str = "tokens_per_second") -> float:
         return float(statistics.median(getattr(result, field) for result in rounds[entry]))
 
-    rows, leads = [], {}
+    rows, speed_ups = [], {}
     for entry in rounds:
         ours = Entry(entry.workload, OURS)
         if ours in rounds and entry != ours:
-            leads[entry] = median(ours) / median(entry)
+            speed_ups[entry] = median(ours) / median(entry)
         waits = [f"{median(entry, f'first_token_{which}'):.2f} s" for which in ("median", "p99")]
-        lead = times(leads.get(entry))
-        rows.append([entry.workload, entry.server, figure(median(entry)), *waits, lead])
+        speed_up = times(speed_ups.get(entry))
+        rows.append([entry.workload, entry.server, figure(median(entry)), *waits, speed_up])
     shared = f"sharing {options.system_tokens:,} tokens"
     loads = {"shared": shared, "cold": f"{shared} not yet cached", "unshared": "sharing nothing"}
-    targets = [
-        Target(
-            f"Server, {options.clients} clients {load}, against llama-server", GOALS[name], min(own)
-        )
+    summary = {
+        f"Server, {options.clients} clients {load}, against llama-server": times(min(own))
         for name, load in loads.items()
-        if (own := [lead for entry, lead in leads.items() if entry.workload == name])
-    ]
-    header = ["workload", "server", "tokens/s", "first token, median", "p99", "writehead's lead"]
-    return paragraphs(table(header, rows, labels=2), targets_table(targets))
+        if (own := [ratio for entry, ratio in speed_ups.items() if entry.workload == name])
+    }
+    header = ["workload", "server", "tokens/s", "first token, median", "p99", "speed-up"]
+    return paragraphs(table(header, rows, labels=2), summary_table(summary))
 
 
 def make_parser() -> Parser:
@@ -126,7 +124,9 @@ def make_parser() -> Parser:
     add("--peer-options", "more options for the peer", default=PEER_OPTIONS, metavar="TEXT")
     add("--precision", "bits of the weights and the cache", choices=PRECISIONS, default="16")
     add("--servers", "which to time", nargs="+", choices=servers, default=servers)
-    add("--workloads", "which to time", nargs="+", choices=GOALS, default=["shared", "unshared"])
+    add(
+        "--workloads", "which to time", nargs="+", choices=WORKLOADS, default=["shared", "unshared"]
+    )
     parser.add_threads()
     parser.add_rounds()
     for name, about, default in [

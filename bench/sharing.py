@@ -6,11 +6,10 @@ from bench.command import BenchError, Parser, run_command
 from bench.contenders import TOLERANCES, measure_program
 from bench.program import Program
 from bench.rounds import interleave
-from bench.tables import Target, counted, figure, heading, paragraphs, table, targets_table, times
+from bench.tables import counted, figure, heading, paragraphs, table, times
 
 UNSHARED = "--batch 16 --kv-heads 8 --tokens 4160"
 SHARED = f"{UNSHARED} --shared 4096"
-SHARING_GOAL = 3
 
 # Options of `writehead bench attention`. Each is set against the first of its group.
 GROUPS = [
@@ -36,9 +35,7 @@ def report(microseconds: dict[str, float]) -> str:
         for options in others:
             ratio = microseconds[first] / microseconds[options]
             rows.append([f"`{options}`", figure(microseconds[options]), times(ratio)])
-    what = "16 sequences sharing 4,096 tokens, against our own time without sharing"
-    sharing = Target(what, SHARING_GOAL, microseconds[UNSHARED] / microseconds[SHARED])
-    return paragraphs(table(["options", "time", "faster by"], rows), targets_table([sharing]))
+    return table(["options", "time", "faster by"], rows)
 
 
 def main() -> None:

@@ -97,7 +97,7 @@ def main() -> None:
         ours, peer = (statistics.median(rounds[name]) for name in (OURS, PEER))
         rows.append([job, figure(ours), figure(peer), times(peer / ours)])
     conditions = options.model, f"tokenizers {tokenizers.__version__}", "1 thread"
-    header = ["job", OURS, PEER, "writehead's lead"]
+    header = ["job", OURS, PEER, "speed-up"]
     print(paragraphs(heading("Milliseconds", options.rounds, *conditions), table(header, rows)))
 
 

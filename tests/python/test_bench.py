@@ -167,21 +167,23 @@ def results_of(cases, cpu="A CPU", isa="avx512"):
 
 def test_the_ratio_is_against_the_fastest_peer_that_has_a_result():
     text = report.markdown(results_of({"a": [100, 110, 900, 800], "b": [200, 50, 100, None]}))
-    assert "| a | 100 | 110 | 900 | 800 | ik | **8.00x** | 50.0 | memory | 50% |" in text
-    assert "| b | 200 | 50.0 | 100 | - | PyTorch | **0.50x** | 50.0 | memory | 25% |" in text
-    assert "geometric mean of 2 cases is **2.00x**" in text
-    assert "target" not in text
+    assert "| a | 100 | 110 | 900 | 800 | **8.00x** | 50% memory |" in text
+    assert "| b | 200 | 50.0 | 100 | - | **0.50x** | 25% memory |" in text
+    assert "Geometric mean: **2.00x**" in text
+    assert "speed-up" not in text
+    brief = report.markdown(results_of({"a": [100, 110, 900, 800]}), is_brief=True)
+    assert "| a | 100 | 800 ik | **8.00x** | 50% memory |" in brief
 
 
-def test_targets_are_judged_on_all_ten_cases_and_follow_the_instruction_set():
+def test_the_summary_is_of_all_ten_cases_and_names_the_instruction_set():
     cases = {f"case-{i}": [52, 1, 900, 52 * 4] for i in range(8)}
     cases |= {"worst": [55, 1, 900, 55], "small-256": [500, 1, 8000, None]}
-    assert [target.cells()[1:] for target in report.targets(results_of(cases))] == [
-        ["3.5x", "4.00x (geometric mean; ik failed in a case)", "met"],
-        ["1.3x", "1.00x (worst; ik failed in a case)", "**missed**"],
-        ["90%", "91% (worst)", "met"],
-    ]
-    assert [target.goal for target in report.targets(results_of(cases, isa="avx2"))] == [1.5]
+    assert report.summary(results_of(cases)) == {
+        "Attention, 16-bit cache, against the fastest peer": (
+            "4.00x (1.00x to 16.00x); ik failed in a case"
+        )
+    }
+    assert "AVX2" in min(report.summary(results_of(cases, isa="avx2")))
 
 
 def test_the_chart_is_to_scale_and_keeps_text_as_text():
@@ -202,7 +204,7 @@ def test_saved_results_give_the_same_table_and_chart_again(build, tmp_path):
     options = ["--cases=small-256", "--skip=ONNX-Runtime", "--rounds=1", "--seconds=0"]
     run = harness("--program", build / "writehead", *options, "--json", saved, "--chart", first)
     assert run.returncode == 0, run.stderr
-    assert "geometric mean" in run.stdout
+    assert "Geometric mean" in run.stdout
     assert harness("--load", saved, "--chart", second).stdout == run.stdout
     assert first.read_bytes() == second.read_bytes()
 

@@ -7,15 +7,15 @@ import pytest
 
 from bench import figures, page, sharing
 from bench.command import BenchError
-from bench.tables import Target, targets_table
+from bench.tables import summary_table
 
 ROOT = Path(__file__).resolve().parents[2]
 HEADLINE = "Attention, 16-bit cache, against the fastest peer"
 
 PAGE = """# Performance
 
-<!-- targets -->
-<!-- /targets -->
+<!-- summary -->
+<!-- /summary -->
 
 ## The user's first
 
@@ -50,8 +50,8 @@ def regenerate(program, tmp_path, monkeypatch):
     monkeypatch.delenv("SECOND", raising=False)
 
     def run(*words, **outputs):
-        for name, (text, *targets) in outputs.items():
-            (tmp_path / f"{name}.txt").write_text(f"{text}\n\n{targets_table(targets)}\n")
+        for name, (text, summary) in outputs.items():
+            (tmp_path / f"{name}.txt").write_text(f"{text}\n\n{summary_table(summary)}\n")
         options = [f"--root={tmp_path}", f"--program={program.path}"]
         monkeypatch.setattr(sys, "argv", ["figures", *options, *map(str, words)])
         figures.main()
@@ -60,43 +60,43 @@ def regenerate(program, tmp_path, monkeypatch):
     return run
 
 
-def test_output_goes_to_its_section_and_targets_to_the_top_and_the_readme(regenerate, tmp_path):
-    text = regenerate(first=[r"new \1 first", Target(HEADLINE, 3.5, 2), Target("Other", 1, 1)])
-    assert f"| [{HEADLINE}](#the-users-first) | 3.5x | 2.00x | **missed** |" in text
-    assert "| [Other](#the-users-first) | 1x | 1.00x | met |" in text
+def test_output_goes_to_its_section_and_its_summary_to_the_top_and_the_readme(regenerate, tmp_path):
+    text = regenerate(first=[r"new \1 first", {HEADLINE: "2.00x", "Other": "1.00x"}])
+    assert f"| [{HEADLINE}](#the-users-first) | 2.00x |" in text
+    assert "| [Other](#the-users-first) | 1.00x |" in text
     assert "<!-- first -->\n\nnew \\1 first\n\nand more\n\n*Measured with" in text
     assert "Prose." in text and "old second" in text and "old first" not in text
     readme = (tmp_path / figures.README).read_text()
     assert readme.startswith("Above\n") and readme.endswith("Below\n")
-    assert f"| {HEADLINE} | 2.00x | 3.5x, **missed** |" in readme
+    assert f"| {HEADLINE} | 2.00x |" in readme
     assert "thread" in readme and "Other" not in readme
 
 
 def test_a_section_measured_alone_replaces_only_its_own_rows(regenerate, monkeypatch):
     monkeypatch.setenv("SECOND", "second.txt")
-    regenerate(first=["1", Target("a", 1, 2), Target("b", 1, 2)], second=["2", Target("c", 1, 3)])
-    text = regenerate("first", first=["again", Target("a", 1, 4)], second=["unread"])
-    assert [row[::2] for _, row in page.linked_rows(text)] == [["a", "4.00x"], ["c", "3.00x"]]
+    regenerate(first=["1", {"a": "2.00x", "b": "2.00x"}], second=["2", {"c": "3.00x"}])
+    text = regenerate("first", first=["again", {"a": "4.00x"}], second=["unread", {}])
+    assert [row for _, row in page.linked_rows(text)] == [["a", "4.00x"], ["c", "3.00x"]]
     assert "unread" not in text
-    rows = page.linked_rows(regenerate("first", first=["no targets"]))
-    assert rows[0][1] == ["a", "1x", "-", "not measured"]
+    rows = page.linked_rows(regenerate("first", first=["no summary", {}]))
+    assert rows[0][1] == ["a", "not measured"]
 
 
 def test_a_failed_section_keeps_its_text_and_the_rest_is_saved(regenerate, tmp_path, monkeypatch):
     monkeypatch.setenv("SECOND", "second.txt")
     with pytest.raises(BenchError, match="not measured: first$"):
-        regenerate(second=["new second"])
+        regenerate(second=["new second", {}])
     text = (tmp_path / figures.PAGE).read_text()
     assert "old first" in text and "new second" in text
 
 
 def test_output_from_another_machine_is_not_credited_to_this_one(regenerate, tmp_path):
     file = tmp_path / "elsewhere.txt"
-    lines = ["A GPU", "", *targets_table([Target("g", 0.9, 0.95, "%")]).splitlines(), ""]
+    lines = ["A GPU", "", *summary_table({"g": "0.95x"}).splitlines(), ""]
     file.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     text = regenerate("second", "--from", file)
     assert "<!-- second -->\n\nA GPU\n\n<!-- /second -->" in text
-    assert "| [g](#second) | 90% | 95% | met |" in text
+    assert "| [g](#second) | 0.95x |" in text
 
 
 @pytest.mark.parametrize(("name", "cause"), [("third", "first, second"), ("second", "second")])
@@ -106,22 +106,9 @@ def test_a_named_section_that_cannot_be_measured_is_an_error(regenerate, tmp_pat
     assert (tmp_path / figures.PAGE).read_text() == PAGE
 
 
-@pytest.mark.parametrize(
-    ("target", "cells"),
-    [
-        (Target("", 3.5, 3.4996), ["3.5x", "3.4996x", "**missed**"]),
-        (Target("", 3.5, 3.5), ["3.5x", "3.50x", "met"]),
-        (Target("", 0.9, 0.897, "%"), ["90%", "89.7%", "**missed**"]),
-        (Target("", 15, 14.98, " µs", is_ceiling=True), ["under 15 µs", "14.98 µs", "met"]),
-    ],
-)
-def test_rounding_never_carries_a_figure_across_its_target(target, cells):
-    assert target.cells()[1:] == cells
-
-
-def test_sharing_is_judged_against_the_same_batch_without_it():
+def test_sharing_is_set_against_the_same_batch_without_it():
     times = {options: 100.0 for group in sharing.GROUPS for options in group}
-    assert sharing.report(times | {sharing.SHARED: 40}).endswith("| 3x | 2.50x | **missed** |")
+    assert sharing.report(times | {sharing.SHARED: 40}).splitlines()[3].endswith("| 2.50x |")
 
 
 def test_the_readme_has_the_pages_figures_and_the_page_explains_its_variables():

@@ -68,12 +68,12 @@ def test_each_row_is_set_against_the_peers_faster_cache(program, saved_llama, tm
     options = f"--peer={tmp_path} --bf16={peer} --prefill 8 --depth 0 9 --decode=2 --rounds=2"
     done = subprocess.run([*command, *options.split()], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    _, figures, targets = (
+    _, figures = (
         [line.strip("| ").split(" | ") for line in part.splitlines()[2:]]
         for part in done.stdout.split("\n\n")
     )
-    assert [(row[1], row[4], target[3]) for row, target in zip(figures, targets, strict=True)] == [
-        ("prefill 8", "bf16", "**missed**"),
-        ("decode at 0", "f16", "met"),
-        ("decode at 9", "f16", "met"),
+    assert [(row[1], row[4], float(row[5].strip("*x")) > 1) for row in figures] == [
+        ("prefill 8", "bf16", False),
+        ("decode at 0", "f16", True),
+        ("decode at 9", "f16", True),
     ]

@@ -69,4 +69,4 @@ def test_the_benchmark_compares_with_the_fastest_peer(on_model, monkeypatch):
     page = gpu_bench.report({case.name: result for case in gpu_bench.CASES}, 32e6, "NVIDIA H100 X")
     assert "| mla-8k | 500 | 1,000 | 1,500 | 2,000 |" in page
     assert "| 4.00x | 50% |" in page
-    assert "| H100: small-batch MQA, against PyTorch | 2x | 4.00x (mqa-8k) | met |" in page
+    assert "| Attention on NVIDIA H100 X, against PyTorch | 4.00x to 4.00x |" in page

@@ -35,7 +35,7 @@ def test_a_refused_request_is_not_timed(program, served_model):
             measure(port, [["x"]], 100_000)
 
 
-def test_each_workloads_target_is_against_its_own_fastest_peer():
+def test_each_workloads_summary_is_against_its_own_fastest_peer():
     rates = {
         ("shared", "writehead"): [900, 100, 950],
         ("shared", "peer"): [200],
@@ -49,8 +49,8 @@ def test_each_workloads_target_is_against_its_own_fastest_peer():
     }
     lines = serve.report(rounds, serve.make_parser().parse_args([])).splitlines()
     assert lines[3] == "| shared | peer | 200 | 0.50 s | 2.00 s | 4.50x |"
-    assert lines[-2].endswith("| 3x | 2.00x | **missed** |")
-    assert lines[-1].endswith("| 1.5x | 2.00x | met |")
+    assert lines[-2].endswith("sharing 2,048 tokens, against llama-server | 2.00x |")
+    assert lines[-1].endswith("sharing nothing, against llama-server | 2.00x |")
 
 
 def test_the_chart_is_to_scale():
