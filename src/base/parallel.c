@@ -137,7 +137,7 @@ static int64_t run_on_new_team(int threads, parallel_loop l) {
 
 typedef struct hosted_loop {
     parallel_loop loop;
-    _Alignas(WH_LINE) atomic_llong taken;
+    atomic_llong taken;
 } hosted_loop;
 
 static void run_in_order(void *context, int count, wh_executor_task *task, void *argument) {
@@ -150,11 +150,12 @@ static void run_in_order(void *context, int count, wh_executor_task *task, void 
  * them. A loop inside the body stays on this thread, since the pool is busy. */
 static void work_for_executor(void *argument, int worker) {
     hosted_loop *h = argument;
+    parallel_loop l = h->loop;
     wh_executor own = executor;
     executor = (wh_executor){run_in_order, .threads = 1};
     for (int64_t index;
-         (index = atomic_fetch_add_explicit(&h->taken, 1, memory_order_relaxed)) < h->loop.count;)
-        h->loop.body(h->loop.context, index, worker);
+         (index = atomic_fetch_add_explicit(&h->taken, 1, memory_order_relaxed)) < l.count;)
+        l.body(l.context, index, worker);
     executor = own;
 }
 

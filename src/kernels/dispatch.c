@@ -39,8 +39,7 @@ static bool has_f16c(void) { /* which clang's test does not know */
 #endif
 
 #define DECLARE(isa, test) extern const wh_kernels wh_kernels_##isa;
-#define ADDRESS(isa, test) &wh_kernels_##isa,
-#define TEST(isa, test) test,
+#define ROW(isa, test) {&wh_kernels_##isa, test},
 #define WORD(isa, test) " " #isa
 EACH_ISA(DECLARE)
 
@@ -48,14 +47,16 @@ static const wh_kernels *chosen; /* NULL if WRITEHEAD_ISA is unknown_cap */
 static char unknown_cap[64];
 
 static void choose(void) {
-    const wh_kernels *all[] = {EACH_ISA(ADDRESS)};
-    const bool supported[] = {EACH_ISA(TEST)};
+    const struct {
+        const wh_kernels *kernels;
+        bool supported;
+    } all[] = {EACH_ISA(ROW)};
     size_t best = 0;
-    while (best + 1 < WH_COUNT(all) && supported[best + 1]) best++;
+    while (best + 1 < WH_COUNT(all) && all[best + 1].supported) best++;
     const char *cap = getenv("WRITEHEAD_ISA");
-    if (!cap || !*cap) cap = all[best]->name;
+    if (!cap || !*cap) cap = all[best].kernels->name;
     for (size_t i = 0; i < WH_COUNT(all); i++)
-        if (strcmp(cap, all[i]->name) == 0) chosen = all[i < best ? i : best];
+        if (strcmp(cap, all[i].kernels->name) == 0) chosen = all[i < best ? i : best].kernels;
     if (!chosen) snprintf(unknown_cap, sizeof unknown_cap, "%s", cap);
 }
 

@@ -31,7 +31,8 @@ typedef struct quantized_tokens {
 
 /* Quantises the rows from `row` on, less the anchor if there is one, and stores their scales. */
 static void quantize_tokens(const wh_packing *p, int row, bool are_keys, quantized_tokens *t) {
-    const char *anchor = p->panel->anchor_offset ? p->to + p->panel->anchor_offset : NULL;
+    const char *anchor = p->to + p->panel->anchor_offset;
+    bool has_anchor = p->panel->anchor_offset != 0;
     _Alignas(WH_LINE) float rotated[ROWS * WH_MAX_DIM];
     float largest[ROWS] = {0};
     int width = wh_padded_width(p->width);
@@ -40,7 +41,7 @@ static void quantize_tokens(const wh_packing *p, int row, bool are_keys, quantiz
     for (int r = 0; r < t->count; r++) {
         float *x = rotated + r * width;
         load_padded(x, p->from_type, p->from + (row + r) * p->from_stride, p->width);
-        for (int i = 0; anchor && i < width; i += VEC_LANES)
+        for (int i = 0; has_anchor && i < width; i += VEC_LANES)
             vec_store(x + i, vec_load(x + i) - load_elements(WH_BF16, anchor + 2 * i, VEC_LANES));
         rotate_token(p->panel, x, width);
         largest[r] = largest_magnitude(x, width);
