@@ -2,7 +2,8 @@
  *
  * A call runs on a GPU when its descriptor names one. Its tensors, pages and lse are then in that
  * GPU's memory, while counts, offsets and page tables stay in the CPU's. It returns once its work
- * is queued on the stream, and may be captured in a CUDA graph. docs/cuda.md says what a GPU takes.
+ * is queued on the stream, and may be captured in a CUDA graph.
+ * docs/library.md says what a GPU takes.
  *
  * A device is used by one thread at a time, and must outlive its plans and caches. */
 #ifndef WRITEHEAD_CUDA_H

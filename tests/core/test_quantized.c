@@ -233,7 +233,7 @@ static void a_key_bias_of_600_is_survived(void **state) {
     }
 }
 
-/* The table of docs/numerics.md. The rule is for unit logits; past them the error may only grow in
+/* The table of docs/library.md. The rule is for unit logits; past them the error may only grow in
  * proportion. */
 static void errors_grow_no_faster_than_the_logits(void **state) {
     (void)state;

@@ -1,4 +1,4 @@
-/* What the examples of docs/attention.md take as given. */
+/* What the examples under "Attention" in docs/library.md take as given. */
 static uint16_t q_data[4 * 32 * 128], k_data[4096 * 8 * 128], v_data[4096 * 8 * 128];
 static float out_data[4 * 32 * 128];
 

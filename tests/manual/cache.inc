@@ -1,4 +1,4 @@
-/* What the examples of docs/cache.md take as given. */
+/* What the examples under "Cache" in docs/library.md take as given. */
 enum { count = 100 };
 static int32_t ids[count];
 static float rows[count * 3 * 64];

@@ -1,4 +1,4 @@
-/* What the example of docs/cuda.md takes as given. It is compiled, and not run. */
+/* What the example under "CUDA" in docs/library.md takes as given. It is only compiled. */
 void *stream = NULL;
 wh_kv_shape shape = {0};
 wh_cache *cache;

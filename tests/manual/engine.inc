@@ -1,4 +1,4 @@
-/* What the example of docs/engine.md takes as given. */
+/* What the examples under "Engine" in docs/library.md take as given. */
 wh_model *model;
 wh_tokenizer *tokenizer;
 wh_model_open(&(wh_model_desc){.name = argv[1]}, &model);

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", "docs/python.md", "docs/transformers.md"]
+PAGES = ["README.md", "docs/python.md"]
 
 
 def examples_of(page):

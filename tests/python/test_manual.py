@@ -18,8 +18,12 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def blocks_in(text, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
 def blocks_of(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return blocks_in(page.read_text(), language)
 
 
 def each_page_with(language):
@@ -88,18 +92,27 @@ def checking_prelude():
     ]
 
 
-@each_page_with("c")
-def test_the_c_examples_run(page, build, served_model, tmp_path):
-    """A page's examples are one main(), in which each sees the names of those before it.
+def each_section_with_c():
+    sections = [section for page in PAGES for section in page.read_text().split("\n## ")]
+    return [
+        pytest.param(heading, examples, id=heading)
+        for section in sections
+        if (examples := blocks_in(section, "c"))
+        for heading in [section.split("\n")[0].lower()]
+    ]
 
-    tests/manual/PAGE.inc declares what they take as given. `// Before TEXT` starts a part of it
+
+@pytest.mark.parametrize(("section", "examples"), each_section_with_c())
+def test_the_c_examples_run(section, examples, build, served_model, tmp_path):
+    """A section's examples are one main(), in which each sees the names of those before it.
+
+    tests/manual/SECTION.inc declares what they take as given. `// Before TEXT` starts a part of it
     that goes before the example which holds TEXT.
     """
     if b"__asan_init" in (build / "libwritehead.so").read_bytes():
         pytest.skip("the examples do not clean up")
-    given, *parts = (ROOT / f"tests/manual/{page.stem}.inc").read_text().split("// Before ")
+    given, *parts = (ROOT / f"tests/manual/{section}.inc").read_text().split("// Before ")
     before = dict(part.split("\n", 1) for part in parts)
-    examples = blocks_of(page, "c")
     lines = [*checking_prelude(), "int main(int argc, char **argv) {", given]
     for example in examples:
         lines += [before.pop(text) for text in list(before) if text in example] + ["{", example]
@@ -107,7 +120,7 @@ def test_the_c_examples_run(page, build, served_model, tmp_path):
     (tmp_path / "main.c").write_text("\n".join([*lines, "}" * len(examples), "}"]))
 
     compiler = ["cc", "-std=c11", "-Wall", "-Werror", "-Wno-unused", f"-I{ROOT}/include", "main.c"]
-    if page.stem == "cuda":
+    if section == "cuda":
         run(*compiler, "-fsyntax-only", cwd=tmp_path)
         return
     link = [f"-L{build}", f"-Wl,-rpath,{build}", "-lwritehead-engine", "-lwritehead"]
@@ -173,7 +186,7 @@ def test_the_plan_is_printed_as_shown(shell, tmp_path):
     }
     (tmp_path / SMOL).mkdir()
     (tmp_path / SMOL / "config.json").write_text(json.dumps(config))
-    (session,) = blocks_of(ROOT / "docs/planning.md", "console")
+    (session,) = blocks_of(ROOT / "docs/memory.md", "console")
     command, shown = session.replace("\\\n", "").removeprefix("$ ").split("\n", 1)
     assert shell(command) == shown
 

@@ -1,6 +1,6 @@
 """What int8 and int4 caches cost published models. Skipped if those cannot be fetched.
 
-`python test_quantized_real.py FOLDER OUT` saves the biased checkpoint of docs/numerics.md.
+`python test_quantized_real.py FOLDER OUT` saves the biased checkpoint of docs/memory.md.
 """
 
 import json
