@@ -160,15 +160,15 @@ static wh_status run(runner *r, model_bench_options *o, json_t *cases) {
     if (!o->json) print_heading(r, isa);
     for (int i = 0; i < o->batches.count * o->tokens.count; i++) {
         WH_TRY(cli_flush());
-        bench_model_case c = {r->model,
-                              r->options.kv.keys,
-                              r->options.kv.values,
-                              r->options.threads,
-                              r->options.prefill_chunk,
-                              o->batches.values[i / o->tokens.count],
-                              o->tokens.values[i % o->tokens.count],
-                              o->decode,
-                              o->seconds};
+        bench_model_case c = {.model = r->model,
+                              .kv_type = r->options.kv.keys,
+                              .kv_value_type = r->options.kv.values,
+                              .threads = r->options.threads,
+                              .prefill_chunk = r->options.prefill_chunk,
+                              .batch = o->batches.values[i / o->tokens.count],
+                              .tokens = o->tokens.values[i % o->tokens.count],
+                              .decode = o->decode,
+                              .seconds = o->seconds};
         WH_TRY(measure(&c));
         if (!o->json) print_case(&c);
         else if (json_array_append_new(cases, case_json(&c)) != 0) return cli_print_json(NULL);

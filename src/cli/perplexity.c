@@ -44,12 +44,12 @@ static wh_status read_windows(perplexity_run *s, const runner_options *options, 
 static wh_status score(perplexity_run *s) {
     WH_TRY(runner_load(&s->runner));
     const runner_options *o = &s->runner.options;
-    wh_score_desc desc = {s->runner.model,
-                          &s->corpus,
-                          o->kv.keys,
-                          o->kv.values,
-                          o->prefill_chunk,
-                          o->threads,
+    wh_score_desc desc = {.model = s->runner.model,
+                          .corpus = &s->corpus,
+                          .kv_type = o->kv.keys,
+                          .kv_value_type = o->kv.values,
+                          .chunk = o->prefill_chunk,
+                          .threads = o->threads,
                           .stage = "scoring",
                           .progress = {show_progress, s},
                           .baseline_type = s->baseline.keys,

@@ -124,14 +124,14 @@ static wh_status score_row(conversion *c, const char *name, wh_type type, wh_qua
     enum { CHUNK = 64 };
     char stage[32];
     snprintf(stage, sizeof stage, "scoring %s, %s", name, wh_type_name(type));
-    wh_score_desc desc = {c->model,
-                          &c->texts.evaluation,
-                          type,
-                          type,
-                          CHUNK,
-                          c->desc.threads,
-                          stage,
-                          c->desc.progress,
+    wh_score_desc desc = {.model = c->model,
+                          .corpus = &c->texts.evaluation,
+                          .kv_type = type,
+                          .kv_value_type = type,
+                          .chunk = CHUNK,
+                          .threads = c->desc.threads,
+                          .stage = stage,
+                          .progress = c->desc.progress,
                           .time_decoding = true,
                           .reference_head_inputs = c->head_inputs};
     if (!c->head_inputs)
