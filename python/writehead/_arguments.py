@@ -37,13 +37,13 @@ def arrays_of(name: str, x: Any) -> Arrays:
     raise TypeError(f"{name} is a {type(x).__name__}; it must be a NumPy array or a PyTorch tensor")
 
 
-def integer(name: str, value: Any, least: int = 0, most: int = INT_MAX) -> int:
+def integer(name: str, value: Any, low: int = 0, high: int = INT_MAX) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} is {value!r}; it must be an integer") from None
-    if not least <= number <= most:
-        raise ValueError(f"{name} is {number}; it must be from {least} to {most}")
+    if not low <= number <= high:
+        raise ValueError(f"{name} is {number}; it must be from {low} to {high}")
     return number
 
 
@@ -121,7 +121,7 @@ class Arguments:
 
     def tensor(self, name: str, x: Any, counts: "array[int] | None" = None) -> tuple[Shape, bytes]:
         """The shape and the wh_tensor of a [batch, heads, tokens, dim] array."""
-        x, address, kind, shape, strides = self.arrays.borrow(name, x)
+        x, address, type_code, shape, strides = self.arrays.borrow(name, x)
         self.kept.append(x)
         rows, heads, tokens, dim = shape if len(strides) == 4 else (0, 0, 0, 0)
         if not heads or not dim or rows > INT_MAX or tokens > INT_MAX:
@@ -131,12 +131,12 @@ class Arguments:
             )
         batch, head, token, _ = strides
         batch = 0 if counts is not None and is_packed(name, shape, counts) else batch or BROADCAST
-        packed = pack_tensor(address, kind, batch, token or BROADCAST, head or BROADCAST)
+        packed = pack_tensor(address, type_code, batch, token or BROADCAST, head or BROADCAST)
         return (rows, heads, tokens, dim), packed
 
     def mask(self, x: Any, scores: Shape, is_tail: bool) -> bytes:
         """The wh_mask of an array that broadcasts to the scores' [batch, heads, queries, keys]."""
-        x, address, kind, given, strides = self.arrays.borrow("mask", x)
+        x, address, type_code, given, strides = self.arrays.borrow("mask", x)
         rows, heads, queries, keys = (1, 1, 1, 1, *given)[-4:]
         width = integer("the mask's width", keys) if is_tail else scores[3]
         if (
@@ -154,12 +154,12 @@ class Arguments:
             return ZEROS
         if keys != width:
             wide = self.arrays.broadcast(x, (rows, heads, queries, width))
-            x, address, kind, _, strides = self.arrays.borrow("mask", wide)
+            x, address, type_code, _, strides = self.arrays.borrow("mask", wide)
         self.kept.append(x)
         batch, head, query, _ = ((0, 0, 0, 0) + strides)[-4:]
         return pack_mask(
             address,
-            kind,
+            type_code,
             width if is_tail else 0,
             batch if rows > 1 else 0,
             head if heads > 1 else 0,

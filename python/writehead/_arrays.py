@@ -20,7 +20,7 @@ Borrowed = tuple[Any, int, int, Shape, Shape]
 Allocated = tuple[Any, int, int]
 
 LARGE_BYTES = 4 << 20
-BAND = 16  # columns that are copied together
+COPY_COLUMNS = 16  # columns that are copied together
 _libc = ctypes.CDLL(None)
 
 
@@ -33,16 +33,18 @@ def ask_for_huge_pages(address: int, size: int) -> None:
 
 
 def row_major(shape: Shape) -> Shape:
-    """The strides."""
+    """The strides of a contiguous array, in elements."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 class Arrays(ABC):
+    """An array library on one device: NumPy, PyTorch on the CPU, or PyTorch on a GPU."""
+
     float32: Any
 
     @abstractmethod
     def borrow(self, name: str, x: Any) -> Borrowed:
-        """x in place, or a copy if C cannot read it so. Its last axis is then contiguous."""
+        """Describes x for C, after copying it if it is misaligned or its last axis has gaps."""
 
     @abstractmethod
     def strides(self, x: Any) -> Shape:
@@ -60,7 +62,8 @@ class Arrays(ABC):
         """By default of like's type. The strides count elements, and leave no gaps."""
 
     @abstractmethod
-    def threads(self) -> int: ...
+    def threads(self) -> int:
+        """The default count. 0 leaves it to C."""
 
     @abstractmethod
     def run(self, name: str, function: Callable[[], Result], inputs: Sequence[Any]) -> Result:
@@ -87,12 +90,12 @@ class Arrays(ABC):
         """A copy with contiguous rows, in which the other axes stay broadcast if they were."""
         distinct = x[tuple(slice(None if stride else 1) for stride in strides[:-1])]
         shape = distinct.shape
-        if len(shape) < 2 or shape[-2] < 8 * BAND or not 0 < strides[-2] < strides[-1]:
+        if len(shape) < 2 or shape[-2] < 8 * COPY_COLUMNS or not 0 < strides[-2] < strides[-1]:
             return self.broadcast(self.dense(distinct), x.shape)
         # Whole rows of a transposed array, with strides of a power of 2, evict one another.
         copy = self.allocate(name, x, shape, row_major(shape), None)[0]
-        for first in range(0, shape[-1], BAND):
-            copy[..., first : first + BAND] = distinct[..., first : first + BAND]
+        for first in range(0, shape[-1], COPY_COLUMNS):
+            copy[..., first : first + COPY_COLUMNS] = distinct[..., first : first + COPY_COLUMNS]
         return self.broadcast(copy, x.shape)
 
 
@@ -132,13 +135,13 @@ class NumPyArrays(Arrays):
             x = np.asarray(x)
         if not (dtype := x.dtype).isnative:
             x = x.astype(dtype := dtype.newbyteorder("="))
-        kind = self.types.get(dtype) or self.learn_type(name, dtype)
+        type_code = self.types.get(dtype) or self.learn_type(name, dtype)
         size, shape, strides = x.itemsize, x.shape, x.strides
         # An aligned array's strides are whole elements.
         if not x.flags.aligned or (strides and strides[-1] != size and shape[-1] > 1):
             x = self.copy_rows(name, x, strides)
             strides = x.strides
-        return x, _address(x), kind, shape, tuple([stride // size for stride in strides])
+        return x, _address(x), type_code, shape, tuple([stride // size for stride in strides])
 
     def strides(self, x: np.ndarray[Any, Any]) -> Shape:
         return x.strides
@@ -153,9 +156,9 @@ class NumPyArrays(Arrays):
         dtype = like.dtype if dtype is None else np.dtype(dtype)
         if not dtype.isnative:
             dtype = dtype.newbyteorder("=")
-        kind, size = self.types.get(dtype) or self.learn_type(name, dtype), dtype.itemsize
+        type_code, size = self.types.get(dtype) or self.learn_type(name, dtype), dtype.itemsize
         made: Any = np.ndarray(shape, dtype, None, 0, [stride * size for stride in strides])
-        return made, _address(made), kind
+        return made, _address(made), type_code
 
     def threads(self) -> int:
         return 0

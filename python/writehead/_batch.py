@@ -28,7 +28,7 @@ def row_of(index: Any, size: int) -> int:
 class Batch(Owner):
     """A wh_kvcache."""
 
-    _lengths_type = c_int32 * 2  # with room for the count, and for as many as there were last
+    _lengths_type = c_int32 * 2  # the count, then the lengths; it grows when a batch does not fit
 
     def __init__(self, pool: Pool) -> None:
         super().__init__(library.wh_kvcache_destroy)

@@ -62,7 +62,7 @@ class KVCache:
         latent: MLA. A value is the first value_dim elements of its key, and is not stored again.
         window: as in attention. The layer gives back the pages that no query can see again.
         batch: the number of sequences. A cache that has none takes the batch of its next append.
-        max_tokens: the room in each layer, for all sequences and forks together. By default, what
+        max_tokens: each layer's capacity, for all sequences and forks together. By default, what
             the machine's memory can hold, up to 2^24. It takes memory only as it is used.
         max_rewind: windows keep enough to truncate the latest append, and this many more tokens.
         device: by default the CPU. On a CUDA GPU it needs max_tokens, and takes it all at once.
@@ -94,8 +94,8 @@ class KVCache:
             latent=latent,
             window=window,
         )
-        room = None if max_tokens is None else integer("max_tokens", max_tokens, 1, 2**62)
-        pool = Pool(shapes, room, integer("max_rewind", max_rewind), _device(device))
+        capacity = None if max_tokens is None else integer("max_tokens", max_tokens, 1, 2**62)
+        pool = Pool(shapes, capacity, integer("max_rewind", max_rewind), _device(device))
         self._join(Batch.of_empty_sequences(pool, integer("batch", batch, 0, _abi.MAX_BATCH)))
 
     def _join(self, batch: Batch) -> None:
@@ -236,7 +236,7 @@ class KVCache:
 
     def fork(self, indices: Iterable[int | None] | AnyArray | None = None) -> Self:
         """An independent cache with these sequences, by default all. The two share their pages
-        and their room, and a page is copied only when one of them appends to it."""
+        and their capacity, and a page is copied only when one of them appends to it."""
         child = object.__new__(type(self))
         child._join(self._open().fork(None if indices is None else as_list(indices)))
         return child

@@ -46,7 +46,7 @@ class Options(NamedTuple):
 
 
 def check_factors(q: Any, scale: Any, softcap: Any) -> tuple[Any, float | None, float | None]:
-    """C takes only a positive scale, so q takes its sign."""
+    """C takes only a positive scale. So a negative one negates q, and 0 makes q zero."""
     if scale is not None and (scale := factor("scale", scale)) <= 0:
         q, scale = (-q, -scale) if scale else (q - q, 1.0)
     return q, scale, None if softcap is None else factor("softcap", softcap)
@@ -64,12 +64,12 @@ def row_strides(arrays: Arrays, like: Any, shape: Shape) -> Shape:
 
 
 def lse_strides(q_shape: Shape) -> Shape:
-    """Of a [batch, heads, queries] array in C's order."""
+    """Of a [batch, heads, queries] array that is stored as C has it: [batch, queries, heads]."""
     return q_shape[2] * q_shape[1], 1, q_shape[1]
 
 
 class Call(Arguments):
-    """Made from the queries, then given one source of keys, then run.
+    """Made from the queries, then given its keys by one of the read_ methods, then run.
 
     Every line here is paid by every call, and a small one takes C only a few microseconds.
     """
@@ -124,6 +124,7 @@ class Call(Arguments):
     def describe(
         self, kv_heads: int, value_dim: int, keys: int, key_counts: "array[int] | None"
     ) -> None:
+        """Packs the wh_attention_desc. `keys` is the length of the longest sequence."""
         _, _, _, _, _, offsets, causal, window, scale, softcap, _, _, threads = self.options
         _, heads, queries, head_dim = self.q_shape
         self.value_dim, self.longest_keys, self.key_counts = value_dim, keys, key_counts
@@ -173,7 +174,7 @@ class Call(Arguments):
     ) -> tuple[Any, bytes]:
         """A new array whose padding is 0, and its wh_tensor."""
         strides = batch, head, token, _ = row_strides(self.arrays, like, shape)
-        made, address, kind = self.arrays.allocate(name, like, shape, strides, dtype)
+        made, address, type_code = self.arrays.allocate(name, like, shape, strides, dtype)
         if made.nbytes >= LARGE_BYTES and not self.arrays.device():
             ask_for_huge_pages(address, made.nbytes)
         if counts is not None:
@@ -181,7 +182,7 @@ class Call(Arguments):
                 batch = 0
             elif sum(counts) != shape[0] * shape[2]:
                 made[...] = 0
-        return made, pack_tensor(address, kind, batch, token, head)
+        return made, pack_tensor(address, type_code, batch, token, head)
 
     def real_queries(self) -> Any:
         """Which of [batch, queries] are not padding, or None if all. C's lse has only those."""
@@ -196,8 +197,8 @@ class Call(Arguments):
         real = self.real_queries()
         by_token = lse.swapaxes(1, 2)
         dense = self.arrays.dense(by_token if real is None else by_token[real])
-        packed, address, kind, _, _ = self.arrays.borrow(name, dense)
-        if kind != _abi.F32:
+        packed, address, type_code, _, _ = self.arrays.borrow(name, dense)
+        if type_code != _abi.F32:
             raise TypeError(f"{name} is {lse.dtype}; it must be float32")
         self.kept.append(packed)
         return packed, address
@@ -215,7 +216,7 @@ class Call(Arguments):
                 lse[...] = -np.inf
                 packed, lse_address = self.lse_for_c("lse", lse)
         extras = self.extras(lse_address)
-        if self.batch:  # C takes 0 for 1.
+        if self.batch:  # C would read a batch of 0 as 1.
             function = self.c_function
             check(arrays.execute(function, self.desc, self.q_tensor, self.kv, out_tensor, extras))
         if real is not None:
@@ -223,6 +224,7 @@ class Call(Arguments):
         return (out, lse) if with_lse else out
 
     def like_out(self, name: str, x: Any) -> bytes:
+        """The wh_tensor of an array that must have the output's shape."""
         shape, tensor = self.tensor(name, x, self.query_counts)
         check_shape(name, shape, (*self.q_shape[:3], self.value_dim))
         return tensor

@@ -35,22 +35,22 @@ def _merge(arrays: Arrays, pairs: Sequence[tuple[Any, Any]]) -> tuple[Any, Any]:
     kept = []
 
     def partial(name: str, out: Any, lse: Any) -> bytes:
-        out, _, kind, out_shape, _ = arrays.borrow(f"the out of {name}", out)
-        lse, _, lse_kind, lse_shape, _ = arrays.borrow(f"the lse of {name}", lse)
-        if not shape or out_shape != shape or lse_shape != shape[:-1] or lse_kind != _abi.F32:
+        out, _, type_code, out_shape, _ = arrays.borrow(f"the out of {name}", out)
+        lse, _, lse_type_code, lse_shape, _ = arrays.borrow(f"the lse of {name}", lse)
+        if not shape or out_shape != shape or lse_shape != shape[:-1] or lse_type_code != _abi.F32:
             raise ValueError(
                 f"{name} has an out of {tuple(out_shape)} and a {lse.dtype} lse of "
                 f"{tuple(lse_shape)}; they must be {shape}, and float32 {shape[:-1]}"
             )
         out, lse = arrays.borrow(name, arrays.dense(out)), arrays.borrow(name, arrays.dense(lse))
         kept.append((out, lse))
-        return _pack_partial(out[1], kind, lse[1])
+        return _pack_partial(out[1], type_code, lse[1])
 
     parts = b"".join(partial(f"part {i}", *pair) for i, pair in enumerate(pairs))
     rows = shape[:-1]
-    out, out_address, kind = arrays.allocate("out", first, shape, row_major(shape), None)
+    out, out_address, type_code = arrays.allocate("out", first, shape, row_major(shape), None)
     lse, lse_address, _ = arrays.allocate("lse", first, rows, row_major(rows), arrays.float32)
     count, value_dim = c_int64(math.prod(rows)), integer("value_dim", shape[-1])
-    merged = _pack_partial(out_address, kind, lse_address)
+    merged = _pack_partial(out_address, type_code, lse_address)
     check(library.wh_merge(parts, len(pairs), count, value_dim, merged))
     return out, lse

@@ -15,8 +15,8 @@ from writehead._tensors import (
     DIRECT,
     TORCH,
     check_tensor,
+    choose_route,
     refuse_tangents,
-    route,
     scalar,
     stacked,
 )
@@ -96,7 +96,7 @@ def _gradients(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> Any:
     options = Options._make((*tensors, *ctx.settings))
     d_out = torch.zeros_like(out) if d_out is None else d_out
     # autograd.grad's is_grads_batched leaves no sign but on the gradient itself.
-    if route((out, d_out, d_lse)) == DIRECT and not is_legacy_batchedtensor(d_out):
+    if choose_route((out, d_out, d_lse)) == DIRECT and not is_legacy_batchedtensor(d_out):
         return _call(q, k, v, options).backward(k, v, out, lse, d_out, d_lse)
     *gradients, d_sinks = _dispatch_backward(out, lse, d_out, d_lse, q, k, v, *options)
     return *gradients, None if options.sinks is None else d_sinks
@@ -205,14 +205,14 @@ def _autocast(name: str, x: Any, place: str) -> Tensor:
     return cast
 
 
-def attention(way: int, q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool) -> Any:
+def attention(route: int, q: Tensor, k: Tensor, v: Tensor, options: Options, with_lse: bool) -> Any:
     """writehead.attention, where PyTorch must see the call by this route."""
     if torch.is_autocast_enabled(place := "cuda" if q.is_cuda else "cpu"):
         q, k, v = _autocast("q", q, place), _autocast("k", k, place), _autocast("v", v, place)
-    if way == DIRECT:
+    if route == DIRECT:
         return _call(q, k, v, options).forward(with_lse)
     options = _with_tensors(options)
-    if way == AUTOGRAD:
+    if route == AUTOGRAD:
         return _Eager.apply(q, k, v, options.sinks, options, with_lse)
     if isinstance(options.window, Tensor) and torch.jit.is_tracing():
         raise NotImplementedError("torch.jit.trace would fix a window that comes from a length")

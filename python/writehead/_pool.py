@@ -1,4 +1,4 @@
-"""A C cache, which a KVCache and its forks share: its layers and its room."""
+"""A C cache, which a KVCache and its forks share: its layers and its capacity."""
 
 import mmap
 import os
@@ -13,7 +13,7 @@ from writehead import _abi
 from writehead._abi import Owner, check, library
 from writehead._layers import Layer
 
-MOST_DEFAULT_TOKENS = 2**24  # Even unused room costs a list entry for each page.
+MAX_DEFAULT_TOKENS = 2**24  # Even unused capacity costs a list entry for each page.
 ADDRESS_BUDGET = 2**42
 _STATM_COLUMNS = {resource.RLIMIT_AS: 0, resource.RLIMIT_DATA: 5}  # the pages that each limits
 _pools: "set[weakref.ref[Pool]]" = set()  # A WeakSet's callback would swallow a Ctrl-C.
@@ -31,16 +31,16 @@ def _address_budget() -> int:
 
 
 def _default_bytes() -> int:
-    """Room is address space until it is used, so take enough to fill the machine's memory. The nth
+    """Unused capacity is only address space, so take enough to fill the machine's memory. The nth
     live pool takes at most 1/n of the budget, so that thousands still leave most addresses free."""
     return min(os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, _address_budget() // (len(_pools) + 1))
 
 
-def _set_default_room(desc: Any) -> None:
-    size, room = _abi.CacheSize(), _default_bytes()
+def _set_default_capacity(desc: Any) -> None:
+    size, capacity = _abi.CacheSize(), _default_bytes()
     check(library.wh_cache_measure(byref(desc), 1, 1, byref(size)))
     desc.max_tokens, desc.max_window_tokens = (
-        min(room // max(token_bytes, 1) + 1, MOST_DEFAULT_TOKENS)
+        min(capacity // max(token_bytes, 1) + 1, MAX_DEFAULT_TOKENS)
         for token_bytes in (size.token_bytes - size.window_token_bytes, size.window_token_bytes)
     )
 
@@ -66,7 +66,7 @@ class Pool(Owner):
             device=device,
         )
         if max_tokens is None:
-            _set_default_room(desc)
+            _set_default_capacity(desc)
         try:
             check(library.wh_shared_cache_create(byref(desc), byref(self.handle)))
         except MemoryError as error:

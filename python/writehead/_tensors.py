@@ -53,10 +53,12 @@ def is_recording() -> bool:
     return is_compiling() or _is_tracing() or _len_torch_dispatch_stack() > 0
 
 
+# The routes of a call: straight to C; through an autograd.Function; or as a torch.library operator,
+# which tracers, transforms and tensor subclasses need.
 DIRECT, AUTOGRAD, DISPATCHER = range(3)
 
 
-def route(inputs: Sequence[Any]) -> int:
+def choose_route(inputs: Sequence[Any]) -> int:
     """How much of PyTorch must see a call. Its dispatcher costs more than a small call does."""
     if (
         is_compiling()
@@ -80,7 +82,7 @@ def route(inputs: Sequence[Any]) -> int:
 
 
 def scalar(x: Any) -> Tensor:
-    """torch.tensor would fix a symbolic length at its present value."""
+    """x as a 0-d tensor. torch.tensor would fix a symbolic length at its present value."""
     return x.cpu().squeeze() if isinstance(x, Tensor) else torch.full((), x, device="cpu")
 
 
@@ -97,7 +99,7 @@ def stacked(values: Any) -> Any:
 
 
 def refuse_tangents(name: str, inputs: Sequence[Any]) -> None:
-    """PyTorch would drop them silently."""
+    """Refuses forward-mode tangents, which PyTorch would drop silently."""
     unpack: Any = forward_ad.unpack_dual
     if any(isinstance(x, Tensor) and unpack(x).tangent is not None for x in inputs):
         raise NotImplementedError(f"{name} has no forward-mode derivative")
@@ -131,7 +133,7 @@ class TorchArrays(Arrays):
         if not self.holds(x):
             raise ValueError(f"{name} is on the device {x.device}; it must be on {self.place}")
         try:
-            address, kind, shape, strides = x.data_ptr(), TYPES[x.dtype], x.shape, x.stride()
+            address, type_code, shape, strides = x.data_ptr(), TYPES[x.dtype], x.shape, x.stride()
         except KeyError:
             raise refuse_type(name, x.dtype) from None
         except RuntimeError:
@@ -142,7 +144,7 @@ class TorchArrays(Arrays):
         if x.is_neg() or (strides and strides[-1] != 1 and shape[-1] > 1):
             x = self.copy_rows(name, x, strides)
             address, strides = x.data_ptr(), x.stride()
-        return x, address, kind, shape, strides
+        return x, address, type_code, shape, strides
 
     def strides(self, x: Tensor) -> Shape:
         return x.stride()
@@ -160,9 +162,9 @@ class TorchArrays(Arrays):
             made = like.new_empty_strided(shape, strides, dtype=dtype)
         else:
             raise TypeError(f"{name}_dtype is {dtype!r}; for tensors it must be a torch.dtype")
-        if (kind := TYPES.get(made.dtype)) is None:
+        if (type_code := TYPES.get(made.dtype)) is None:
             raise refuse_type(name, made.dtype)
-        return made, made.data_ptr(), kind
+        return made, made.data_ptr(), type_code
 
     def vector(self, values: Any) -> Any:
         if values is None or type(values) is Tensor:
@@ -172,8 +174,8 @@ class TorchArrays(Arrays):
         return stacked(values)
 
     def operator_route(self, inputs: Sequence[Any]) -> int | None:
-        way = route(inputs)
-        return None if way == DIRECT and not _is_any_autocast_enabled() else way
+        route = choose_route(inputs)
+        return None if route == DIRECT and not _is_any_autocast_enabled() else route
 
     def threads(self) -> int:
         threads = torch.get_num_threads()

@@ -9,11 +9,11 @@ from writehead._batch import Batch
 from writehead._call import Call
 
 # A float at or below this hides a key, as -1e4, -1e9 and finfo.min are meant to: its exp is 0.
-HIDES = -1000
+HIDING_BIAS = -1000
 
 
 class _Step(NamedTuple):
-    """Of one sequence."""
+    """The sizes of one sequence in a call. Sequences with equal sizes are checked together."""
 
     keys: int
     queries: int
@@ -32,7 +32,7 @@ def _rows_by_step(call: Call, lengths: list[int]) -> dict[_Step, list[int]]:
     return rows
 
 
-def _shown(call: Call, rows: list[int], queries: int, columns: slice) -> Any:
+def _visible(call: Call, rows: list[int], queries: int, columns: slice) -> Any:
     """Where the mask shows a key to any head of these rows, as NumPy's [queries, columns]. An axis
     that is broadcast has a size of 1."""
     mask = call.options.mask
@@ -41,11 +41,11 @@ def _shown(call: Call, rows: list[int], queries: int, columns: slice) -> Any:
     mask = mask[:, :, :queries, columns if mask.shape[3] > 1 else slice(None)]
     if len(mask) > len(rows):
         mask = mask[rows]
-    shown = (mask if mask.itemsize == 1 else mask > HIDES).any(0).any(0)
-    return np.asarray(shown.cpu() if hasattr(shown, "cpu") else shown)
+    visible = (mask if mask.itemsize == 1 else mask > HIDING_BIAS).any(0).any(0)
+    return np.asarray(visible.cpu() if hasattr(visible, "cpu") else visible)
 
 
-def _is_plainly_within(call: Call, window: int) -> bool:
+def _is_trivially_within(call: Call, window: int) -> bool:
     """A quick test for decoding. The mask's last `window` columns are outside no window."""
     mask = call.options.mask
     if call.options.query_offsets is not None or not mask.ndim or mask.shape[-1] == 1:
@@ -55,13 +55,13 @@ def _is_plainly_within(call: Call, window: int) -> bool:
     if call.q_shape[2] != 1:
         return False
     older = mask[..., :outside]
-    return not (older.any() if mask.itemsize == 1 else older.max() > HIDES)
+    return not (older.any() if mask.itemsize == 1 else older.max() > HIDING_BIAS)
 
 
 def check_mask_within_window(call: Call, batch: Batch, layer: int) -> None:
     """For a call with a mask and a window. It has run, and so has checked the mask's shape."""
     options, window = call.options, call.options.window or 0
-    if _is_plainly_within(call, window):
+    if _is_trivially_within(call, window):
         return
     for (keys, queries, offset), rows in _rows_by_step(call, batch.lengths(layer)).items():
         start = keys - (1, *options.mask.shape)[-1] if options.tail_mask else 0  # column 0's key
@@ -69,10 +69,10 @@ def check_mask_within_window(call: Call, batch: Batch, layer: int) -> None:
         begin, end = max(start, 0), min(edge + queries - 1, keys)  # outside the last query's
         if not queries or begin >= end:
             continue
-        shown = _shown(call, rows, queries, slice(begin - start, end - start))
-        if not shown.any():
+        visible = _visible(call, rows, queries, slice(begin - start, end - start))
+        if not visible.any():
             continue
-        first = np.where(shown.any(1), begin + shown.argmax(1), np.inf)  # for each query
+        first = np.where(visible.any(1), begin + visible.argmax(1), np.inf)  # for each query
         outside = np.where(first < edge + np.arange(queries), first, np.inf)
         if (key := outside.min()) < np.inf:
             raise ValueError(

@@ -154,6 +154,7 @@ def _small_size(name, value, head_dim, depth, settings):
         r"(.*_)?(layers?|depths?|blocks|layers_per_stack)|num_layers_.*": min(value, depth),
         r"max_position_embeddings": min(value, 4096),
         r"max_source_positions": min(value, 100),
+        r"frames_per_clip": min(value, 2),
         r"(mamba_)?chunk_size": min(value, 16),
     }
     if type(patch := settings.get("patch_size")) is int and head_dim:

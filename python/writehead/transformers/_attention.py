@@ -12,7 +12,7 @@ from writehead.transformers._cache import PagedCache
 from writehead.transformers._latent import attend_to_latents, latents_of
 from writehead.transformers._layer import NewTokens
 from writehead.transformers._mask import for_kernels, written_if_padded
-from writehead.transformers._unfit import refuse_weights
+from writehead.transformers._refusals import refuse_weights
 
 # Models pass these to kernels that choose keys, and then leave the choice out of the mask.
 UNSUPPORTED = ("indices", "block_indices")

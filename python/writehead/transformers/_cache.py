@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLa
 from writehead import KVCache
 from writehead.transformers._latent import send_latents
 from writehead.transformers._layer import PagedLayer
-from writehead.transformers._unfit import NAME
+from writehead.transformers._refusals import NAME
 
 
 class PagedCache(Cache):
@@ -56,7 +56,7 @@ class PagedCache(Cache):
             raise ValueError(f"{config.model_type} has no layer that a PagedCache can hold")
         super().__init__(layers=layers)
         self._latest_index = len(layers)  # of the paged layer that was last updated
-        self._is_torn = False
+        self._is_inconsistent = False
         self.was_updated = False  # by a model, which has therefore taken it as its cache
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -86,8 +86,8 @@ class PagedCache(Cache):
         """A step brings each layer to the length of the one before."""
         before, self._latest_index = self._latest_index, index
         if before < index and self.get_seq_length(before) != length:
-            self._is_torn = True
-        if self._is_torn:
+            self._is_inconsistent = True
+        if self._is_inconsistent:
             raise RuntimeError(
                 "the PagedCache's layers hold different tokens: a step stopped half-way, or its "
                 "update was called from outside the model; reset() it, or make a new one"
@@ -98,7 +98,7 @@ class PagedCache(Cache):
         for layer in paged:
             layer.truncate(length)
         if len(paged) < len(self.layers):  # A recurrent state cannot go back.
-            self._is_torn = True
+            self._is_inconsistent = True
 
     def crop(self, tokens_to_remove: int) -> None:
         for layer in self._paged_layers():  # Any refusal comes before the first layer is cut.
@@ -114,17 +114,17 @@ class PagedCache(Cache):
     def _change_every_layer(self, change: Callable[[Any], None], indices: Any) -> None:
         """Layers whose sequences are in different orders have the same lengths, so no later step
         would notice that Ctrl-C had stopped the change half-way."""
-        was_torn, self._is_torn = self._is_torn, True
+        was_inconsistent, self._is_inconsistent = self._is_inconsistent, True
         try:
             change(indices)
         except IndexError:  # The first layer raises it, before any has changed.
-            self._is_torn = was_torn
+            self._is_inconsistent = was_inconsistent
             raise
-        self._is_torn = was_torn
+        self._is_inconsistent = was_inconsistent
 
     def reset(self) -> None:
         super().reset()  # type: ignore[no-untyped-call]
-        self._is_torn = False
+        self._is_inconsistent = False
 
     @property
     def nbytes(self) -> int:

@@ -18,8 +18,9 @@ from writehead.transformers._layer import NewTokens
 LATENTS = "writehead_latents"
 
 
-class _Carrier(Tensor):
-    """Takes a step's NewTokens from the latents to the keys that are computed from them."""
+class _TaggedTensor(Tensor):
+    """A tensor that passes its new_tokens on to every tensor computed from it, so that they go from
+    the latents to the expanded keys, and so reach the attention function."""
 
     new_tokens: NewTokens
 
@@ -27,26 +28,26 @@ class _Carrier(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         new = next(x.new_tokens for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
         with torch._C.DisableTorchFunctionSubclass():
-            return tree_map_only(Tensor, lambda x: _carry(x, new), func(*args, **kwargs or {}))
+            return tree_map_only(Tensor, lambda x: _tag(x, new), func(*args, **kwargs or {}))
 
 
-def _carry(x: Tensor, new: NewTokens) -> Tensor:
-    carrier = x.as_subclass(_Carrier)
-    carrier.new_tokens = new
-    return carrier
+def _tag(x: Tensor, new: NewTokens) -> Tensor:
+    tagged = x.as_subclass(_TaggedTensor)
+    tagged.new_tokens = new
+    return tagged
 
 
 def send_latents(new: NewTokens, latents: Tensor, model_keywords: Any) -> Tensor:
     """The latents for the model to expand. Later releases of transformers show the cache the
     keywords that the attention function will get, which is the quicker way to it."""
     if model_keywords is None:
-        return _carry(latents, new)
+        return _tag(latents, new)
     model_keywords[LATENTS] = new
     return latents
 
 
 def latents_of(key: Tensor, keywords: dict[str, Any]) -> NewTokens | None:
-    return key.new_tokens if isinstance(key, _Carrier) else keywords.get(LATENTS)
+    return key.new_tokens if isinstance(key, _TaggedTensor) else keywords.get(LATENTS)
 
 
 def _up_projections(module: nn.Module, heads: int, value_dim: int) -> tuple[Tensor, Tensor]:
@@ -70,7 +71,7 @@ def attend_to_latents(
     options: dict[str, Any],
 ) -> Tensor:
     """key and value are the expanded forms of the new latents alone."""
-    if isinstance(key, _Carrier):
+    if isinstance(key, _TaggedTensor):
         with torch._C.DisableTorchFunctionSubclass():
             key, value = key.as_subclass(Tensor), value.as_subclass(Tensor)
 

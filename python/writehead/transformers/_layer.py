@@ -68,11 +68,12 @@ class NewTokens:
 
 
 def _without_padding(keys: Tensor, mask: Tensor) -> Tensor:
-    """A quantised page codes its keys against its first, so a real key stands in for padding."""
+    """A quantised page stores its keys as differences from its first, so an odd padding key there
+    would cost them all precision. Each padding key is replaced by its sequence's first real one."""
     batch, heads, tokens, dim = keys.shape
     new = mask[..., -tokens:]
-    shown = new if new.dtype == torch.bool else new > torch.finfo(new.dtype).min
-    real = shown.any(2).any(1).expand(batch, tokens)
+    visible = new if new.dtype == torch.bool else new > torch.finfo(new.dtype).min
+    real = visible.any(2).any(1).expand(batch, tokens)
     first = real.int().argmax(1).view(batch, 1, 1, 1).expand(batch, heads, 1, dim)
     return torch.where(real[:, None, :, None], keys, keys.gather(2, first))
 
@@ -92,7 +93,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
         self.is_sliding, self.is_latent = window is not None, False
         self.length = 0
 
-    def _only_none(self, assigned: Any = None) -> None:
+    def _refuse_unless_unused(self, assigned: Any = None) -> None:
         """An unused layer's keys and values are None, as in transformers' own layers."""
         if assigned is not None or self.pages is not None:
             raise NotImplementedError(
@@ -100,7 +101,7 @@ class PagedLayer(CacheLayerMixin):  # type: ignore[no-untyped-call]
                 "assigned: use crop to remove its last tokens, or else the default cache"
             )
 
-    keys = values = property(_only_none, _only_none)
+    keys = values = property(_refuse_unless_unused, _refuse_unless_unused)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:

@@ -12,10 +12,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from writehead._tensors import DIRECT, is_recording, route
-from writehead.transformers._unfit import needs_its_own_attention, refuse
+from writehead._tensors import DIRECT, choose_route, is_recording
+from writehead.transformers._refusals import needs_its_own_attention, refuse
 
-LEAST_KEYS_TO_SKIP = 256  # With fewer, rewriting a mask costs more than it saves.
+MIN_KEYS_TO_SKIP = 256  # With fewer, rewriting a mask costs more than it saves.
 _ATTRIBUTES = "shape", "ndim", "dtype", "device", "requires_grad"
 _READS_NO_VALUES = [Tensor.size, Tensor.dim, Tensor.is_floating_point]
 _READS_NO_VALUES += [getattr(Tensor, name).__get__ for name in _ATTRIBUTES]
@@ -25,18 +25,18 @@ class LazyMask(Tensor):
     """Behaves as a [batch, 1, queries, keys] mask that adds 0 or the lowest finite number."""
 
     # Booleans. None is causal: the first query stands on the first key, or a lone one sees all.
-    shown: Tensor | None
+    visible: Tensor | None
     is_empty: Tensor | None  # [batch, 1, queries, 1]: the rows that show no key, if there are any
     written: Tensor | None  # Once this exists it is the mask, as the model may have edited it.
 
     def write(self) -> Tensor:
         if self.written is None:
-            shown, (_, _, queries, keys) = self.shown, self.shape
-            if shown is None:
-                shown = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
-                shown = shown.tril() if queries > 1 else shown
+            visible, (_, _, queries, keys) = self.visible, self.shape
+            if visible is None:
+                visible = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
+                visible = visible.tril() if queries > 1 else visible
             zeros = torch.zeros(self.shape, dtype=self.dtype, device=self.device)
-            self.written = zeros.masked_fill(~shown, torch.finfo(self.dtype).min)
+            self.written = zeros.masked_fill(~visible, torch.finfo(self.dtype).min)
         return self.written
 
     @classmethod
@@ -65,19 +65,19 @@ def make_mask(*, config: Any = None, **options: Any) -> Tensor | None:
     is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     if is_traced or type(blank) is not Tensor:  # It is a fake tensor under torch.export.
         return eager_mask(**options)
-    shown, is_empty = sdpa_mask(**options), None
-    if shown is None and options.get("allow_is_bidirectional_skip"):
+    visible, is_empty = sdpa_mask(**options), None
+    if visible is None and options.get("allow_is_bidirectional_skip"):
         return None
     shape: tuple[int, ...]
-    if shown is None:
+    if visible is None:
         queries = options["q_length"] if "q_length" in options else len(options["cache_position"])
         shape = options["batch_size"], 1, queries, options["kv_length"]
     else:
-        shape, is_empty = shown.shape, ~shown.any(-1, keepdim=True)
-        if route([is_empty]) == DIRECT and not is_empty.any():
+        shape, is_empty = visible.shape, ~visible.any(-1, keepdim=True)
+        if choose_route([is_empty]) == DIRECT and not is_empty.any():
             is_empty = None
     mask = blank.expand(shape).as_subclass(LazyMask)
-    mask.shown, mask.is_empty, mask.written = shown, is_empty, None
+    mask.visible, mask.is_empty, mask.written = visible, is_empty, None
     return mask
 
 
@@ -85,7 +85,7 @@ def for_kernels(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
     """The cheapest form of a mask, which is None for a causal one, and its is_empty."""
     if isinstance(mask, LazyMask):
         if mask.written is None:
-            return mask.shown, mask.is_empty
+            return mask.visible, mask.is_empty
         mask = mask.written
     return _skippable(mask), None
 
@@ -99,7 +99,7 @@ def _skippable(mask: Tensor | None) -> Tensor | None:
     tiles of -inf. A row that holds nothing else stays, since it gives the mean of the values."""
     if mask is None or not mask.is_floating_point():
         return mask
-    if not is_recording() and mask.shape[-1] < LEAST_KEYS_TO_SKIP:
+    if not is_recording() and mask.shape[-1] < MIN_KEYS_TO_SKIP:
         return mask
     lowest = torch.finfo(mask.dtype).min
     shows_a_key = mask.amax(-1, keepdim=True) > lowest / 2

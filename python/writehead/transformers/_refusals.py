@@ -1,4 +1,4 @@
-"""Refuses by name the models that compute attention themselves, and calls for its weights."""
+"""Refuses by name the models that writehead cannot serve, and requests for attention weights."""
 
 import functools
 import sys
