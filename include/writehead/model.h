@@ -44,8 +44,8 @@ typedef struct wh_model_info {
     /* For snapshots: it changes with the weights, any adapter, config.json and weight_type, but
      * not with the model's name or place. NULL unless the model was opened with `identify`. */
     const char *identity;
-    /* The default types of the cache's keys and values: checkpoint_type, but f32 for keys with a
-     * bias so large that 16 bits would round them too coarsely. */
+    /* The default types of the cache's keys and values: each is checkpoint_type, or f32 if the keys
+     * have a bias so large that 16 bits would be too coarse. */
     wh_type kv_type, kv_value_type;
 
     uint64_t reserved[8];

@@ -200,14 +200,13 @@ static wh_status choose_cache_type(const plan_options *o, wh_model_config *confi
 
 /* The other commands keep keys with a large bias in f32, which only the weights can tell. */
 static wh_status heed_key_bias(wh_checkpoint *checkpoint, const wh_config *file, wh_estimate *e) {
-    wh_key_bias bias = wh_find_key_bias(checkpoint, file);
-    if (bias == WH_KEY_BIAS_UNKNOWN && wh_checkpoint_hub(checkpoint))
+    wh_workload *w = &e->workload;
+    if (!wh_find_cache_types(checkpoint, file, &w->type, &w->value_type) &&
+        wh_checkpoint_hub(checkpoint))
         return wh_record_note(&e->config,
                               "The weights have not been downloaded. If the keys' bias is large, "
                               "as in Qwen2, the other commands default to f32 keys.");
-    if (bias != WH_KEY_BIAS_LARGE) return WH_OK;
-    e->workload.type = WH_F32;
-    if (e->config.latent.kv_rank) e->workload.value_type = WH_F32;
+    if (w->type != WH_F32) return WH_OK;
     return wh_record_note(&e->config, "The keys have a large bias, so they default to f32.");
 }
 

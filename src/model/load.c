@@ -20,7 +20,8 @@ static void report_packed(void *context, int64_t weights) {
 static wh_status pack(wh_model *model, wh_tensors *tensors, wh_type type, int threads) {
     const wh_model_config *c = &model->config;
     if (!type) type = tensors->type;
-    wh_type key_type = wh_default_key_type(c, tensors);
+    wh_type key_type, value_type;
+    wh_default_cache_types(c, tensors, &key_type, &value_type);
     bool untied = c->tied && wh_module_exists(&tensors->head);
     WH_TRY(wh_check_fit(
         model, c->parameters.total + (untied ? (double)c->vocabulary * c->hidden : 0), type));
@@ -33,7 +34,7 @@ static wh_status pack(wh_model *model, wh_tensors *tensors, wh_type type, int th
     model->weights = weights;
     model->info.checkpoint_type = tensors->type;
     model->info.kv_type = key_type;
-    model->info.kv_value_type = c->latent.kv_rank ? key_type : tensors->type;
+    model->info.kv_value_type = value_type;
     model->info.weight_type = type;
     model->info.weight_bytes = weights->bytes;
     return WH_OK;

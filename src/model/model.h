@@ -96,14 +96,14 @@ const float *wh_pass_head_inputs(const wh_pass *pass);
 
 /* ---- Keys with a large bias ---- */
 
-/* The checkpoint's own type, or f32 if that would round the keys too coarsely. */
-wh_type wh_default_key_type(const wh_model_config *c, const wh_tensors *tensors);
+/* Each is the checkpoint's own type, or f32 if the keys' bias makes that too coarse. */
+void wh_default_cache_types(const wh_model_config *c, const wh_tensors *tensors, wh_type *key_type,
+                            wh_type *value_type);
 
-typedef enum wh_key_bias { WH_KEY_BIAS_SMALL, WH_KEY_BIAS_LARGE, WH_KEY_BIAS_UNKNOWN } wh_key_bias;
-
-/* Whether a checkpoint's keys default to f32 because of their bias. It downloads nothing, so the
- * answer is unknown for biases that are not on this machine. */
-wh_key_bias wh_find_key_bias(wh_checkpoint *checkpoint, const wh_config *file);
+/* The same without loading, for a 16-bit checkpoint with a key bias; any other leaves the types
+ * alone. It downloads nothing, and returns false if it cannot read the biases. */
+bool wh_find_cache_types(wh_checkpoint *checkpoint, const wh_config *file, wh_type *key_type,
+                         wh_type *value_type);
 
 /* Whether a snapshot is of this model, which was opened with `identify`, and has keys of the
  * checkpoint's 16-bit type where the default is f32. */

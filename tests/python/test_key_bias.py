@@ -24,11 +24,21 @@ def generate(program, folder, *options):
     return program.json("generate", folder, "--prompt", TEXT, "--max-tokens=3", *options)
 
 
-@pytest.mark.parametrize("bias", [60, 200, -600, 5000, 100_000])
-def test_the_default_stays_near_f32(program, tmp_path, bias):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("bias", [30, 60, 250, 500, -600, 4000, 60_000])
+def test_the_default_stays_near_f32(program, tmp_path, bias, dtype):
+    """In every layer, on the channel that RoPE turns fastest: the hardest case."""
+
+    def add_bias(tensors):
+        for layer in 0, 1:
+            tensors[f"model.layers.{layer}.self_attn.k_proj.bias"][0] = bias
+        return tensors
+
+    edit_tensors(save_model(tmp_path, "qwen2", dtype), add_bias)
     options = "-", "--weights=f32", "--baseline-kv=f32"
-    result = program.json("perplexity", save_biased(tmp_path, bias), *options, stdin=TEXT.encode())
-    assert 0 < result["kl"] < 0.003
+    result = program.json("perplexity", tmp_path, *options, stdin=TEXT.encode())
+    assert result["kl"] < 0.003
+    assert (result["kl"] == 0) == (bias == 60_000)
 
 
 def test_the_c_interface_has_the_same_default(engine, tmp_path):
@@ -56,7 +66,8 @@ MLA = {"family": "deepseek_v3", "name": K.replace("k_proj", "kv_a_proj_with_mqa"
     [
         (30, {}, "bf16"),
         (30, {"where": slice(16)}, "f32,bf16"),
-        (300, {"dtype": torch.float16}, "f16"),
+        (100_000, {}, "f32"),
+        (200, {"dtype": torch.float16}, "f16"),
         (3000, {"dtype": torch.float16}, "f32,f16"),
         (600, {"dtype": torch.float32}, "f32"),
         (600, {"name": K.replace("k_", "v_")}, "bf16"),
