@@ -1,6 +1,8 @@
 /* A plan as an SVG chart: the cache's size against the context, for each kind, on log scales. */
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/sizes.h"
 #include "checkpoint/files.h"
@@ -197,5 +199,11 @@ wh_status plan_save_chart(const wh_estimate *e, const char *name, const char *pa
     draw_marks(svg, &c);
     fputs("</svg>\n", svg);
     bool failed = ferror(svg);
-    return fclose(svg) != 0 || failed ? wh_path_fail("write", path) : WH_OK;
+    if (fclose(svg) == 0 && !failed) return WH_OK;
+    wh_status status = wh_path_fail("write", path);
+    /* Half a chart is removed. The path may be a link, to a file or to a device. */
+    char target[PATH_MAX];
+    struct stat info;
+    if (realpath(path, target) && stat(target, &info) == 0 && S_ISREG(info.st_mode)) remove(target);
+    return status;
 }

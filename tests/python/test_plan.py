@@ -1,6 +1,7 @@
 """The arithmetic of `writehead plan`, its units, its report and its chart."""
 
 import math
+import resource
 from xml.etree import ElementTree
 
 import pytest
@@ -325,3 +326,12 @@ def test_a_name_stays_text_in_the_chart(plan, tmp_path):
 def test_a_chart_that_cannot_be_written_is_an_error(program, tmp_path):
     path = tmp_path / "absent" / "a.svg"
     assert str(path) in program.failure(*shape(), "--plot", path)
+
+
+def test_a_chart_that_is_cut_short_is_removed(program, tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    path = tmp_path / "a.svg"
+    assert "too large" in program.failure(*shape(), "--plot", path, preexec_fn=limit_files)
+    assert not path.exists()
