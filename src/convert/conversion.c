@@ -72,10 +72,16 @@ static wh_status open_tokenizer(conversion *c) {
     return !needed && (status == WH_NOT_FOUND || status == WH_UNSUPPORTED) ? WH_OK : status;
 }
 
+static wh_status open_model(conversion *c) {
+    WH_TRY(wh_model_open(&c->desc.model, &c->model));
+    c->model->int8_advice = NULL;
+    return WH_OK;
+}
+
 static wh_status open_conversion(conversion *c) {
     wh_conversion_desc *d = &c->desc;
     WH_TRY(wh_resolve_threads(d->threads, &d->threads));
-    WH_TRY(wh_model_open(&d->model, &c->model));
+    WH_TRY(open_model(c));
     const wh_model_config *config = &c->model->config;
     WH_TRY(check_family(c->model));
     WH_TRY(check_kv_heads(config, d->kv_heads));
@@ -193,7 +199,7 @@ static wh_status convert(conversion *c, wh_staging *staging) {
     /* The result is scored as users will load it: from its folder. */
     close_model(c);
     d->model.name = staging->target;
-    WH_TRY(wh_model_open(&d->model, &c->model));
+    WH_TRY(open_model(c));
     c->model->knows_tokenizer = true; /* scoring needs none, so loading need not open it */
     WH_TRY(wh_model_load(c->model, 0, d->threads));
     snprintf(report->family, sizeof report->family, "%s", c->model->info.family);

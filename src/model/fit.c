@@ -36,10 +36,10 @@ wh_status wh_check_fit(const wh_model *model, double weights, wh_type type) {
     if (needed <= available || (overcommit && strcmp(overcommit, "1") == 0)) return WH_OK;
     wh_set_error("%s needs %s of memory with %s weights, but only %s is available", name,
                  in_gib(needed).text, wh_type_name(type), in_gib(available).text);
-    if (least <= available) {
+    if (int8 && least <= available) {
         wh_set_error("%s; with %s it needs %s", wh_last_error(), int8, in_gib(least).text);
     } else {
-        if (type != WH_INT8)
+        if (int8 && type != WH_INT8)
             wh_set_error("%s, and even %s needs %s", wh_last_error(), int8, in_gib(least).text);
         wh_set_error("%s; free some memory, or choose a smaller model", wh_last_error());
     }

@@ -45,7 +45,7 @@ struct wh_model {
     wh_weights *weights;           /* NULL until the model is loaded */
     wh_model_info info;
     wh_model_desc desc;      /* without the name, which the caller may have freed */
-    const char *int8_advice; /* how messages tell the user to ask for int8 weights */
+    const char *int8_advice; /* how the user asks for int8 weights; NULL if that is not possible */
     uint64_t config_hash;
     char identity[128];
 };

@@ -50,6 +50,12 @@ def test_a_model_too_large_in_any_type_is_refused_before_its_weights_are_read(pr
     assert re.search(r"even --weights int8 needs 1248\d\.\d\d GiB; free some memory", message)
 
 
+def test_convert_gives_no_advice_that_it_cannot_take(program, llama, tmp_path):
+    refusal_at(program, llama, 1 << 46)
+    message = program.failure("convert", llama, tmp_path / "out", "--kv-heads=1")
+    assert "free some memory" in message and "int8" not in message
+
+
 def test_a_model_that_would_fit_as_int8_is_told_so(program, llama):
     message = refusal_at(program, llama, 1 << 46)
     available = float(re.search(r"only ([\d.]+) GiB is available", message)[1]) * 2**30
