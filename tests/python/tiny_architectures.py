@@ -86,6 +86,7 @@ CORRECTIONS = {
     },
     "autoformer": {"context_length": 16, "label_length": 8, "moving_average": 3},
     "bailing_hybrid|kimi_linear": {"num_experts_per_token": 2},
+    "blt": {"decoder_config": {"hidden_size_global": 64}},
     "cohere_compass": {"text_config": {"rope_parameters": {"full_attention": MROPE}}},
     "data2vec-vision": {"out_indices": [1]},
     "dots3_note": {

@@ -166,6 +166,7 @@ def _unusual(name, config):
             "pixel_values": torch.randn(32, 2 * config.patch_size, 2 * config.patch_size, 3),
             "image_grid_thw": grid,
         },
+        "LiquidCodecModel": lambda: {"input_features": torch.randn(BATCH, 1923, 72)},
         "MimiDecoderModel|PocketTTSAudioTokenizerDecoderModel": lambda: {
             "latents": torch.randn(BATCH, _setting(config, "latent_dim", "hidden_size"), TOKENS)
         },
