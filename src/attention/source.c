@@ -63,7 +63,7 @@ static wh_status bind_panels(wh_kv_source *source, const wh_attention_desc *desc
     source->page_tokens = WH_PAGE_TOKENS;
     source->latent = layout->shape.latent;
     source->keys = layout->keys;
-    source->values = wh_value_panel(layout->shape.value_type, layout->shape.value_dim);
+    source->values = layout->values;
     return wh_check_kv_shape(desc, &layout->shape);
 }
 
