@@ -88,23 +88,25 @@ static void weigh_outputs(const output_sample *s, float shares[SAMPLES]) {
     for (int n = 0; total > 0 && n < s->count; n++) shares[n] /= total;
 }
 
-/* `to` starts as zeros. The deviations get a mean magnitude of about 1, and signs at random, so
+/* The deviations get a mean magnitude of about 1, and signs at random, so
  * that H also mixes inputs that are all alike. */
-static void standardize(const output_sample *s, wh_channel_stats *restrict to) {
+static void standardize(const output_sample *s, wh_channel_stats *to) {
     float shares[SAMPLES], variances[WH_MAX_GROUP] = {0}, mean_deviation = 0;
     weigh_outputs(s, shares);
-    for (int n = 0; n < s->count; n++)
-        for (int i = 0; shares[n] > 0 && i < s->width; i++)
-            to->means[i] += shares[n] * s->weights[n * s->stride + i];
-    for (int n = 0; n < s->count; n++) {
-        for (int i = 0; shares[n] > 0 && i < s->width; i++) {
-            float deviation = s->weights[n * s->stride + i] - to->means[i];
-            variances[i] += shares[n] * deviation * deviation;
-        }
+    float means[WH_MAX_GROUP] = {0};
+    for (int n = 0, width = s->width; n < s->count; n++) {
+        const float *row = s->weights + n * s->stride, share = shares[n];
+        for (int i = 0; share > 0 && i < width; i++) means[i] += share * row[i];
+    }
+    for (int n = 0, width = s->width; n < s->count; n++) {
+        const float *row = s->weights + n * s->stride, share = shares[n];
+        for (int i = 0; share > 0 && i < width; i++)
+            variances[i] += share * (row[i] - means[i]) * (row[i] - means[i]);
     }
     for (int i = 0; i < s->width; i++) mean_deviation += sqrtf(variances[i]) / (float)s->width;
     for (int i = 0; i < WH_MAX_GROUP; i++) {
         float size = isnormal(mean_deviation) ? sqrtf(variances[i]) / mean_deviation : 1;
+        to->means[i] = means[i];
         to->deviations[i] =
             fmaxf(size, LEAST_DEVIATION) * (wh_hash(&i, sizeof i, 0) % 2 ? 1.0f : -1.0f);
     }

@@ -46,8 +46,8 @@ const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_t
 void KERNEL(values_from_keys)(const wh_attend_job *job, const wh_tile *tile, int first,
                               int columns);
 
-void KERNEL(quantize_keys)(const wh_packing *packing);
-void KERNEL(quantize_values)(const wh_packing *packing);
+/* pack_columns or pack_depths, for a panel of quants. */
+void KERNEL(quantize_tile)(const wh_packing *packing, bool are_keys);
 /* Fills the job's queries, query_quants and params, for quantised keys. */
 void KERNEL(quantize_queries)(const wh_attend_job *job);
 /* The params of a quantised tile's rows, with the queries' products with its anchor as offsets. */

@@ -53,37 +53,41 @@ VEC_INLINE vec load_lanes(wh_type to_type, wh_type from_type, const char *from, 
     return vec_load(pairs);
 }
 
-/* Transposes a square of lanes: those from `depth` on, of the vector of columns at `column`. The
- * rows have `count` elements left, and columns begin to end - 1 of the vector are new. */
-VEC_INLINE void pack_square(wh_packing p, wh_type to_type, wh_type from_type, int pack, int column,
-                            int begin, int end, int depth, int count) {
-    bool halves = pack == 2 && to_type == WH_F16; /* transposed in pairs, and then separated */
-    wh_type lane = to_type == WH_BF16 ? WH_F32 : to_type; /* a pair moves as one f32 would */
-    int64_t row = column + begin - p.first, step_bytes = p.panel->step_bytes;
-    const char *from = p.from + row * p.from_stride + depth * wh_type_bytes(from_type);
-    const char *ahead = ahead_of(p, from_type, row, depth * (end - begin));
-    char *to =
-        p.to + column * wh_type_bytes(lane) + (to_type == WH_BF16 ? depth / 2 : depth) * step_bytes;
-    vec lanes[VEC_LANES];
-    UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
-        lanes[i] = vec_splat(0);
-        if (i < begin || i >= end) continue;
-        lanes[i] =
-            load_lanes(halves ? WH_BF16 : to_type, halves ? WH_BF16 : from_type, from, count);
-        __builtin_prefetch(ahead);
-        from += p.from_stride, ahead += pack * VEC_LANES * wh_type_bytes(from_type);
-    }
-    vec_transpose(lanes);
-    UNROLLED_FOR (int i = 0; i < 2 * VEC_LANES; i++)
-        if (halves && i < count)
-            vec_store_u16(to + i * step_bytes,
-                          i % 2 ? (uvec)lanes[i / 2] >> 16 : (uvec)lanes[i / 2] & 0xffff);
-    UNROLLED_FOR (int i = 0; i < VEC_LANES; i++, to += step_bytes) {
-        if (halves || i * pack >= count) continue;
-        if (end - begin < VEC_LANES && p.preserve)
-            lanes[i] =
-                vec_select(vec_lanes(begin, end), lanes[i], load_elements(lane, to, VEC_LANES));
-        store_elements(lane, to, lanes[i], VEC_LANES);
+/* Packs the vector of columns that starts at `column`; its lanes begin to end - 1 are new. `pack`
+ * elements are transposed as one lane. f16 may go in pairs too, which are then separated. */
+VEC_INLINE void pack_vector(wh_packing p, wh_type to_type, wh_type from_type, int pack, int column,
+                            int begin, int end) {
+    bool halves = pack == 2 && to_type == WH_F16;
+    wh_type lane = to_type == WH_BF16 ? WH_F32 : to_type;
+    int step_bytes = p.panel->step_bytes;
+    char *to = p.to + column * wh_type_bytes(lane);
+    const char *rows = p.from + (column + begin - p.first) * p.from_stride;
+    for (int depth = 0; depth < p.width; depth += pack * VEC_LANES) {
+        const char *from = rows + depth * wh_type_bytes(from_type);
+        const char *ahead = ahead_of(p, from_type, column + begin - p.first, depth * (end - begin));
+        vec lanes[VEC_LANES];
+        UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
+            lanes[i] = vec_splat(0);
+            if (i < begin || i >= end) continue;
+            lanes[i] = halves ? load_lanes(WH_BF16, WH_BF16, from, p.width - depth)
+                              : load_lanes(to_type, from_type, from, p.width - depth);
+            __builtin_prefetch(ahead);
+            from += p.from_stride, ahead += pack * VEC_LANES * wh_type_bytes(from_type);
+        }
+        vec_transpose(lanes);
+        UNROLLED_FOR (int i = 0; i < 2 * VEC_LANES; i++) {
+            if (!halves || depth + i >= p.width) continue;
+            vec_store_u16(to, i % 2 ? (uvec)lanes[i / 2] >> 16 : (uvec)lanes[i / 2] & 0xffff);
+            to += step_bytes;
+        }
+        UNROLLED_FOR (int i = 0; i < VEC_LANES; i++) {
+            if (halves || depth + i * pack >= p.width) continue;
+            if (end - begin < VEC_LANES && p.preserve)
+                lanes[i] =
+                    vec_select(vec_lanes(begin, end), lanes[i], load_elements(lane, to, VEC_LANES));
+            store_elements(lane, to, lanes[i], VEC_LANES);
+            to += step_bytes;
+        }
     }
 }
 
@@ -91,19 +95,11 @@ VEC_INLINE void pack_columns(wh_packing p, wh_type to_type, wh_type from_type) {
     int last = p.first + p.count;
     for (int column = p.first - p.first % VEC_LANES; column < last; column += VEC_LANES) {
         int begin = (int)wh_max(p.first - column, 0), end = (int)wh_min(last - column, VEC_LANES);
-        int pack = to_type == WH_BF16 ? 2 : 1, depth = 0;
-        if (end - begin < VEC_LANES) {
-            for (; depth < p.width; depth += pack * VEC_LANES)
-                pack_square(p, to_type, from_type, pack, column, begin, end, depth,
-                            p.width - depth);
-            continue;
-        }
-        /* With constants, a whole square needs no tests. */
-        if (to_type == WH_F16 && from_type == WH_F16) pack = 2;
-        for (int side = pack * VEC_LANES; depth + side <= p.width; depth += side)
-            pack_square(p, to_type, from_type, pack, column, 0, VEC_LANES, depth, side);
-        if (depth < p.width)
-            pack_square(p, to_type, from_type, pack, column, 0, VEC_LANES, depth, p.width - depth);
+        int pack = to_type == WH_BF16 ? 2 : 1;
+        if (end - begin < VEC_LANES) pack_vector(p, to_type, from_type, pack, column, begin, end);
+        else if (to_type == WH_F16 && from_type == WH_F16)
+            pack_vector(p, WH_F16, WH_F16, 2, column, 0, VEC_LANES);
+        else pack_vector(p, to_type, from_type, pack, column, 0, VEC_LANES);
     }
 }
 
@@ -158,27 +154,29 @@ VEC_INLINE void pack_depths(wh_packing p, wh_type to_type, wh_type from_type) {
 }
 
 /* Rows that keep their type are packed on every attention call, and a model's keys and values go
- * from f32 to bf16. Each such pair of types gets a function, and so the registers, to itself. */
+ * from f32 to 16 bits. Each such pair of types gets a function, and so the registers, to itself. */
 #define DEFINE_PACKER(name, pack, to, from_type_)                                                  \
     __attribute__((noinline)) static void name(const wh_packing *packing) {                        \
         wh_packing p = *packing;                                                                   \
         if (!p.prefetch) p.prefetch = p.from;                                                      \
         pack(p, to, from_type_);                                                                   \
     }
-#define DEFINE_KERNEL(pack, quantize)                                                              \
+#define DEFINE_KERNEL(pack, are_keys)                                                              \
     DEFINE_PACKER(pack##_f32, pack, WH_F32, WH_F32)                                                \
     DEFINE_PACKER(pack##_f16, pack, WH_F16, WH_F16)                                                \
     DEFINE_PACKER(pack##_bf16, pack, WH_BF16, WH_BF16)                                             \
     DEFINE_PACKER(pack##_f32_to_bf16, pack, WH_BF16, WH_F32)                                       \
+    DEFINE_PACKER(pack##_f32_to_f16, pack, WH_F16, WH_F32)                                         \
     DEFINE_PACKER(pack##_any, pack, p.panel->type, p.from_type)                                    \
     void KERNEL(pack)(const wh_packing *p) {                                                       \
         wh_type to = p->panel->type, from = p->from_type;                                          \
-        if (p->panel->integer) KERNEL(quantize)(p);                                                \
+        if (p->panel->integer) KERNEL(quantize_tile)(p, are_keys);                                 \
         else if (to == WH_BF16 && from == WH_BF16) pack##_bf16(p);                                 \
         else if (to == WH_BF16 && from == WH_F32) pack##_f32_to_bf16(p);                           \
         else if (to == WH_F16 && from == WH_F16) pack##_f16(p);                                    \
+        else if (to == WH_F16 && from == WH_F32) pack##_f32_to_f16(p);                             \
         else if (to == WH_F32 && from == WH_F32) pack##_f32(p);                                    \
         else pack##_any(p);                                                                        \
     }
-DEFINE_KERNEL(pack_columns, quantize_keys)
-DEFINE_KERNEL(pack_depths, quantize_values)
+DEFINE_KERNEL(pack_columns, true)
+DEFINE_KERNEL(pack_depths, false)

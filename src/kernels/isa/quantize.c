@@ -30,9 +30,10 @@ typedef struct quantized_tokens {
 } quantized_tokens;
 
 /* Quantises the rows from `row` on, less the anchor if there is one, and stores their scales. */
-static void quantize_tokens(const wh_packing *p, int row, bool are_keys, quantized_tokens *t) {
+VEC_INLINE void quantize_tokens(wh_type type, const wh_packing *p, int row, bool are_keys,
+                                quantized_tokens *t) {
     const char *anchor = p->to + p->panel->anchor_offset;
-    bool has_anchor = p->panel->anchor_offset != 0;
+    bool has_anchor = are_keys && wh_formats[type].anchor != WH_NO_ANCHOR;
     _Alignas(WH_LINE) float rotated[ROWS * WH_MAX_DIM];
     float largest[ROWS] = {0};
     int width = wh_padded_width(p->width);
@@ -43,26 +44,26 @@ static void quantize_tokens(const wh_packing *p, int row, bool are_keys, quantiz
         load_padded(x, p->from_type, p->from + (row + r) * p->from_stride, p->width);
         for (int i = 0; has_anchor && i < width; i += VEC_LANES)
             vec_store(x + i, vec_load(x + i) - load_elements(WH_BF16, anchor + 2 * i, VEC_LANES));
-        rotate_token(p->panel, x, width);
+        if (wh_formats[type].rotated) rotate_blocks(x, x, width, WH_ROTATED_BLOCK);
         largest[r] = largest_magnitude(x, width);
     }
     for (int r = 0; r < t->count; r++) {
         const float *x = rotated + r * width;
-        float scale = quantize_row(p->panel->type, x, width, largest[r], t->quants[r]);
+        float scale = quantize_row(type, x, width, largest[r], t->quants[r]);
         if (are_keys && isinf(scale)) scale = NAN; /* a score of -infinity would hide the key */
         memcpy(p->to + p->panel->scales_offset + (t->first + r) * sizeof scale, &scale,
                sizeof scale);
     }
 }
 
-void KERNEL(quantize_keys)(const wh_packing *p) {
+VEC_INLINE void quantize_keys(wh_type type, const wh_packing *p) {
     if (p->panel->anchor_offset && p->first == 0 && p->count)
         choose_anchor(p, p->to + p->panel->anchor_offset);
-    int pack = p->panel->pack, steps = wh_padded_width(p->width) / pack,
+    int pack = wh_formats[type].pack, steps = wh_padded_width(p->width) / pack,
         step_bytes = p->panel->step_bytes;
     quantized_tokens t;
     for (int row = 0; row < p->count; row += ROWS) {
-        quantize_tokens(p, row, true, &t);
+        quantize_tokens(type, p, row, true, &t);
         for (int r = 0; r < t.count; r++) {
             char *to = p->to + (t.first + r) * sizeof(uint32_t);
             for (int step = 0; step < steps; step++, to += step_bytes) {
@@ -73,13 +74,13 @@ void KERNEL(quantize_keys)(const wh_packing *p) {
     }
 }
 
-void KERNEL(quantize_values)(const wh_packing *p) {
+VEC_INLINE void quantize_values(wh_type type, const wh_packing *p) {
     int width = wh_padded_width(p->width);
     quantized_tokens t;
     for (int row = 0; row < p->count; row += ROWS) {
-        quantize_tokens(p, row, false, &t);
+        quantize_tokens(type, p, row, false, &t);
         for (int r = 0; r < t.count; r++) {
-            char *step = p->to + (t.first + r) / p->panel->pack * p->panel->step_bytes;
+            char *step = p->to + (t.first + r) / wh_formats[type].pack * p->panel->step_bytes;
             wh_bit_field field = wh_depth_field(p->panel, t.first + r);
             for (int i = 0; i < width; i += VEC_LANES) {
                 uvec others = (uvec)vec_load(step + 4 * i) & ~field.mask;
@@ -88,6 +89,11 @@ void KERNEL(quantize_values)(const wh_packing *p) {
             }
         }
     }
+}
+
+void KERNEL(quantize_tile)(const wh_packing *packing, bool are_keys) {
+    if (are_keys) SPECIALIZE(EACH_INTEGER, packing->panel->type, quantize_keys, packing);
+    else SPECIALIZE(EACH_INTEGER, packing->panel->type, quantize_values, packing);
 }
 
 VEC_INLINE void quantize_queries(wh_type type, const wh_attend_job *job) {

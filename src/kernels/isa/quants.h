@@ -70,12 +70,18 @@ VEC_INLINE void rotate_token(const wh_panel *panel, float *x, int width) {
     if (panel->rotated) rotate_blocks(x, x, width, WH_ROTATED_BLOCK);
 }
 
-/* A row as f32, with zeros up to the width of its quants, which it returns. */
-VEC_INLINE int load_padded(float *to, wh_type type, const char *from, int width) {
-    int padded = wh_padded_width(width);
-    for (int i = 0; i < padded; i += VEC_LANES)
+VEC_INLINE void widen_row(wh_type type, float *to, const char *from, int width) {
+    int i = 0;
+    for (; i + VEC_LANES <= width; i += VEC_LANES)
+        vec_store(to + i, load_elements(type, from + i * wh_type_bytes(type), VEC_LANES));
+    for (; i < wh_padded_width(width); i += VEC_LANES)
         vec_store(to + i, load_elements(type, from + i * wh_type_bytes(type), width - i));
-    return padded;
+}
+
+/* A row as f32, with zeros up to its padded width, which it returns. */
+VEC_INLINE int load_padded(float *to, wh_type type, const char *from, int width) {
+    SPECIALIZE(EACH_FLOAT, type, widen_row, to, from, width);
+    return wh_padded_width(width);
 }
 
 #define SMALLEST 1e-30f /* keeps a reciprocal finite */
