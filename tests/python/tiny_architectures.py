@@ -62,6 +62,7 @@ CHANGES = {
         "audio_encoder": {"model_type": "encodec"},
         "decoder": {"num_codebooks": 1},
     },
+    "timm_backbone": {"backbone": "resnet18"},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -119,6 +120,10 @@ CORRECTIONS = {
         "audio_config": {"ext_pw_out_channel": 64, "depthwise_separable_out_channel": 64}
     },
     "pocket_tts_audio_tokenizer_decoder": {"latent_dim": 64},
+    "qwen2_5_omni": {
+        "thinker_config": {"text_config": {"rope_parameters": MROPE}},
+        "talker_config": {"rope_parameters": MROPE},
+    },
     "qwen3_omni_moe": {
         "talker_config": {
             "spatial_merge_size": 2,

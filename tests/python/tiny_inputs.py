@@ -198,6 +198,10 @@ def _unusual(name, config):
             "past_values_padding": (torch.arange(128) < torch.tensor([[0], [64]])).long(),
             "freq": torch.zeros(BATCH, 1, dtype=torch.long),
         },
+        "VibeVoiceAcousticTokenizerEncoderModel": lambda: {
+            "hidden_states": torch.randn(1, 1, 3200)
+        },
+        "VibeVoiceAcousticTokenizerDecoderModel": lambda: {"hidden_states": torch.randn(1, 64, 1)},
         "VideoLlama3VisionModel": lambda: {
             "pixel_values": torch.randn(32, 3 * config.patch_size**2),
             "grid_thw": grid,
