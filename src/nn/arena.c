@@ -47,6 +47,10 @@ wh_status wh_arena_copy_floats(wh_arena *arena, const void *data, wh_type type, 
 wh_status wh_read_floats(const wh_weight_reader *reader, const void *address, wh_type type,
                          int64_t count, float *to) {
     if (!reader) return wh_convert(to, WH_F32, address, type, count);
+    if (type == WH_F32) {
+        reader->read(reader->source, address, count * sizeof *to, to);
+        return WH_OK;
+    }
     enum { PIECE = 4096 };
     float piece[PIECE];
     int element = wh_type_bytes(type);

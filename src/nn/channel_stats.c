@@ -9,6 +9,9 @@
 /* Neighbours are taken together, since they share pages and cache lines. */
 enum { SAMPLES = 128, NEIGHBOURS = 4 };
 
+/* The inputs of a transposed matrix that are read at once, to fill a cache line of each sample. */
+enum { LINES = 16 };
+
 /* Of the mean deviation. The sample may have missed an input's few large weights. */
 #define LEAST_DEVIATION (1.0f / 64)
 
@@ -29,10 +32,10 @@ static int64_t sampled_output(int64_t outputs, int n) {
 }
 
 /* Reads the sample's rows `first` to end - 1, which are the part's outputs[first] and so on.
- * `offset` counts elements, and `line` can hold all of one input's weights. */
+ * `offset` counts elements, and `lines` can hold all the weights of LINES inputs. */
 static wh_status read_part(const wh_weight_reader *reader, wh_linear_part part, int64_t offset,
                            const int64_t *outputs, int first, int end, const output_sample *s,
-                           float *line) {
+                           float *lines) {
     WH_TRY(wh_resolve_part(&part, s->width));
     const wh_weight *w = &part.weight;
     int64_t element = wh_type_bytes(w->type);
@@ -40,10 +43,15 @@ static wh_status read_part(const wh_weight_reader *reader, wh_linear_part part, 
     for (int n = first; w->input_stride == 1 && n < end; n++)
         WH_TRY(wh_read_floats(reader, data + outputs[n] * w->output_stride * element, w->type,
                               s->width, s->weights + n * s->stride));
-    for (int i = 0; w->input_stride != 1 && first < end && i < s->width; i++) {
-        WH_TRY(wh_read_floats(reader, data + i * w->input_stride * element, w->type, part.outputs,
-                              line));
-        for (int n = first; n < end; n++) s->weights[n * s->stride + i] = line[outputs[n]];
+    for (int done = 0; w->input_stride != 1 && first < end && done < s->width; done += LINES) {
+        int64_t count = wh_min(LINES, s->width - done);
+        int64_t together = w->input_stride == part.outputs ? count : 1;
+        for (int64_t i = 0; i < count; i += together)
+            WH_TRY(wh_read_floats(reader, data + (done + i) * w->input_stride * element, w->type,
+                                  together * part.outputs, lines + i * part.outputs));
+        for (int n = first; n < end; n++)
+            for (int i = 0; i < count; i++)
+                s->weights[n * s->stride + done + i] = lines[i * part.outputs + outputs[n]];
     }
     return WH_OK;
 }
@@ -118,7 +126,8 @@ wh_status wh_find_channel_stats(const wh_linear *linear, const wh_weight_reader 
     for (int i = 0; i < count; i++) outputs += parts[i].outputs;
     output_sample s = {(int)wh_min(SAMPLES, outputs), linear->inputs,
                        wh_padded_width(linear->inputs)};
-    s.weights = wh_calloc(s.count * s.stride + outputs, sizeof(float), "a sample of a matrix");
+    s.weights =
+        wh_calloc(s.count * s.stride + LINES * outputs, sizeof(float), "a sample of a matrix");
     wh_status status = s.weights ? WH_OK : WH_NO_MEMORY;
     for (int head = 0; status == WH_OK && head < linear->heads; head++) {
         status = read_sample(reader, parts, outputs, head * head_stride, &s);
