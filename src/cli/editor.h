@@ -26,7 +26,7 @@ void editor_flush(editor *e);
 /* ---- The terminal's bytes as text and keys; no escape sequence is text (keyboard.c) ---- */
 
 typedef enum key_kind {
-    KEY_NONE, /* a key that means nothing here, or a signal */
+    KEY_NONE, /* a key that means nothing here, a signal, or no key yet */
     KEY_TEXT, /* a character, or all of a paste */
     KEY_ENTER,
     KEY_EDIT,

@@ -11,9 +11,10 @@
 
 enum { ESC = 0x1B, DEL = 0x7F, NO_BYTE = -1 };
 
-/* How long to wait for a byte, in milliseconds. */
+/* How long to wait for a byte, in milliseconds. No wait is endless, since a signal that comes just
+ * before one starts does not interrupt it. */
 enum {
-    FOREVER = -1,
+    IDLE_WAIT = 250,
     BURST_GAP = 20,     /* no one types this fast, so text so soon after Enter is a paste */
     PASTE_GAP = 100,    /* the same once a paste has begun, since it may arrive in parts */
     SEQUENCE_GAP = 500, /* within one key's bytes */
@@ -163,7 +164,7 @@ static void take_character(keyboard *k) {
 /* After ESC [ 200 ~, which a terminal sends before a paste if it has been asked to. */
 static void take_bracketed_paste(keyboard *k) {
     while (!k->ended && !*k->interrupted) {
-        int byte = peek(k, FOREVER);
+        int byte = peek(k, IDLE_WAIT);
         if (is_text(byte)) take_character(k);
         else if (byte == ESC && strcmp(take_sequence(k).text, "[201~") == 0) return;
         else if (byte != ESC && byte != NO_BYTE) take(k);
@@ -219,7 +220,7 @@ key_kind keyboard_read(keyboard *k) {
         k->enter_is_next = false;
         return KEY_ENTER;
     }
-    int byte = peek(k, FOREVER);
+    int byte = peek(k, IDLE_WAIT);
     if (byte == NO_BYTE) return k->ended ? KEY_END : KEY_NONE;
     if (byte == ESC) return take_escaped_key(k);
     if (!is_text(byte)) return take_control_key(k);

@@ -235,7 +235,8 @@ def test_an_exit_restores_the_terminal(program, model, tmp_path, keys):
 
 
 def test_ctrl_z_restores_the_terminal_and_fg_brings_the_line_back(program, model):
-    script = '"$0" chat "$1" --json --max-tokens=1; for _ in 1 2; do echo stopped >&2; read x; fg >&2; done'
+    script = '"$0" chat "$1" --json --max-tokens=1;'
+    script += "for _ in 1 2; do echo stopped >&2; read x; fg >&2; done"
     with Terminal(["sh", "-mc", script, program.path, model]) as terminal:
         terminal.wait_for(b"> ")
         terminal.type("half")
