@@ -233,7 +233,13 @@ static wh_status find(wh_hub *hub, const char *file, bool optional, char path[PA
 
 wh_status wh_hub_file(wh_hub *hub, const char *file, char path[PATH_MAX]) {
     bool needed = wh_text_ends_with(file, ".safetensors") || strcmp(file, "tokenizer.json") == 0;
-    return find(hub, file, hub->was_cached && !needed, path);
+    wh_status status = find(hub, file, hub->was_cached && !needed, path);
+    if (status != WH_NOT_FOUND || strcmp(file, "config.json") != 0 ||
+        !commit_has(hub, ".no_exist", file))
+        return status;
+    /* The model may be an adapter alone, which the checkpoint can tell once this is cached. */
+    find(hub, "adapter_config.json", false, path);
+    return fail_absent(hub, file);
 }
 
 wh_status wh_hub_file_strictly(wh_hub *hub, const char *file, char path[PATH_MAX]) {

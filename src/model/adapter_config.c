@@ -118,7 +118,10 @@ static wh_status check_target(const wh_config *config, const char *name) {
                             wh_is_among(json_string_value(targets), WH_KEYS("all-linear"));
     if (!chosen) WH_TRY(is_chosen(config, "target_modules", name, &chosen));
     WH_TRY(is_chosen(config, "exclude_modules", name, &excluded));
+    /* A module that is listed by its whole name may be in any layer. */
     bool in_layers = is_in_layers(wh_config_get(config, "layers_to_transform"), name);
+    for (size_t i = 0; i < json_array_size(targets); i++)
+        in_layers |= wh_is_among(json_string_value(json_array_get(targets, i)), WH_KEYS(name));
     if (chosen && !excluded && in_layers) return WH_OK;
     const char *key = !chosen    ? "target_modules"
                       : excluded ? "exclude_modules"

@@ -76,6 +76,11 @@ def test_every_linear_module_of_every_family_is_adapted(engine, tmp_path, family
         ("llama", {}, {"alpha_pattern": {"^model.layers.0.mlp.up_proj": 20, "[ku]p?_proj": 1}}),
         ("llama", {}, {"target_modules": r".*\.1\..*(q|v)_proj"}),
         ("llama", {}, {"target_modules": ["q_proj", "o_proj"], "layers_to_transform": [1]}),
+        (
+            "llama",
+            {},
+            {"target_modules": ["model.layers.0.mlp.up_proj", "o_proj"], "layers_to_transform": 1},
+        ),
         ("llama", {"shard": "100KB"}, {"target_modules": ["embed_tokens", "lm_head"]}),
         ("llama", TIED, {"target_modules": ["lm_head"]}),
         ("llama", TIED, {"target_modules": ["lm_head"], "lora_bias": True}),
@@ -161,7 +166,7 @@ def test_a_config_saved_on_windows_or_by_a_later_peft_changes_nothing(program, t
     ids=str,
 )
 def test_a_setting_that_is_not_applied_is_refused_by_name(program, tuned, key, value):
-    edit_json(tuned / CONFIG, **{key: value})
+    edit_json(tuned / CONFIG, **{"target_modules": ".*_proj", key: value})
     assert f"{CONFIG}: {key} is " in program.failure("generate", tuned, "--prompt=a")
 
 
@@ -194,12 +199,14 @@ def test_an_adapter_without_usable_tensors_is_refused(program, tuned):
     assert "adapter_model.bin, a Python pickle" in program.failure("generate", tuned, "--prompt=a")
 
 
-def test_an_adapter_alone_says_what_it_lacks(program, tuned):
+def test_an_adapter_alone_says_what_it_lacks(program, hub, tuned):
     for file in "model.safetensors", "config.json":
         (tuned / file).unlink()
         assert "an adapter without its base model" in program.failure(
             "generate", tuned, "--prompt=a"
         )
+    hub.publish(tuned)
+    assert "an adapter without its base model" in program.failure("generate", REPO, "--prompt=a")
 
 
 def test_an_adapter_saved_among_the_weights_is_not_dropped(program, llama):
