@@ -201,8 +201,9 @@ static wh_status choose_cache_type(const plan_options *o, wh_model_config *confi
 /* The other commands keep keys with a large bias in f32, which only the weights can tell. */
 static wh_status heed_key_bias(wh_checkpoint *checkpoint, const wh_config *file, wh_estimate *e) {
     wh_workload *w = &e->workload;
-    if (!wh_find_cache_types(checkpoint, file, &w->type, &w->value_type) &&
-        wh_checkpoint_hub(checkpoint))
+    bool known = wh_find_cache_types(checkpoint, file, &w->type, &w->value_type);
+    /* Without a dtype, a note says already that the cache may be f32. */
+    if (!known && wh_checkpoint_hub(checkpoint) && e->config.dtype)
         return wh_record_note(&e->config,
                               "The weights have not been downloaded. If the keys' bias is large, "
                               "as in Qwen2, the other commands default to f32 keys.");
@@ -236,7 +237,7 @@ static wh_status count_parameters(const plan_options *o, wh_model_config *config
     if (o->weight_bytes) return WH_OK;
     if (status != WH_OK)
         return wh_record_note(config,
-                              "Not counted: the weights, as %s. --weight-bytes gives their size.",
+                              "Not counted: the weights (%s). --weight-bytes gives their size.",
                               wh_last_error());
     if (config->text.object != file->object || wh_config_get(file, "vision_config"))
         WH_TRY(wh_record_note(config, "Not counted: any weights outside the language model."));

@@ -4,7 +4,7 @@ import pytest
 import torch
 from mock_hub import REPO
 from model_binding import DEFAULT, F32, our_logits, random_ids
-from tiny_models import VOCABULARY, edit_tensors, save_model
+from tiny_models import VOCABULARY, edit_json, edit_tensors, save_model
 
 TEXT = "Keys and values, shared by every head. " * 5
 K = "model.layers.1.self_attn.k_proj.bias"
@@ -92,6 +92,12 @@ def test_plan_downloads_no_weights_to_find_the_bias(program, hub, tmp_path):
     assert [r.path.split("/")[-1] for r in hub.downloads()] == ["config.json"]
     generate(program, REPO)
     assert program.json("plan", REPO)["kv"] == "f32,bf16"
+
+
+def test_plan_warns_only_once_of_an_f32_cache(program, hub, tmp_path):
+    edit_json(save_biased(tmp_path / "model", 600) / "config.json", remove=["dtype"])
+    hub.publish(tmp_path / "model")
+    assert len(program.json("plan", REPO)["notes"]) == 1
 
 
 def test_a_snapshot_with_16_bit_keys_is_still_used(program, tmp_path):
