@@ -127,21 +127,21 @@ wh_status wh_file_check(const wh_input_file *file) {
                    file->path, change);
 }
 
-static wh_status copy_whole(wh_input_file *from, wh_mapped_file *file) {
+static wh_status copy_whole(wh_input_file *from, wh_whole_file *file) {
     if (from->bytes > (size_t)MAX_WHOLE_MIB << 20)
         return WH_FAIL(WH_UNSUPPORTED, "%s has %zu bytes; such a file may have at most %d MiB",
                        from->path, from->bytes, MAX_WHOLE_MIB);
     void *data = mmap(NULL, from->bytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     if (data == MAP_FAILED) return WH_FAIL(WH_NO_MEMORY, "out of memory for %s", from->path);
-    *file = (wh_mapped_file){data, from->bytes};
+    *file = (wh_whole_file){data, from->bytes};
     wh_file_read(from, 0, from->bytes, data);
     wh_status status = wh_file_check(from);
-    if (status != WH_OK) wh_file_unmap(file);
+    if (status != WH_OK) wh_file_free(file);
     return status;
 }
 
-wh_status wh_file_map(const char *path, wh_mapped_file *file) {
+wh_status wh_file_read_whole(const char *path, wh_whole_file *file) {
     wh_input_file from;
     wh_status status = wh_file_open(path, &from);
     if (status == WH_OK) status = copy_whole(&from, file);
@@ -149,12 +149,12 @@ wh_status wh_file_map(const char *path, wh_mapped_file *file) {
     return status;
 }
 
-void wh_file_unmap(wh_mapped_file *file) {
+void wh_file_free(wh_whole_file *file) {
     if (file->data) munmap((void *)file->data, file->bytes);
-    *file = (wh_mapped_file){0};
+    *file = (wh_whole_file){0};
 }
 
-bool wh_file_starts_with(const wh_mapped_file *file, const char *prefix) {
+bool wh_file_starts_with(const wh_whole_file *file, const char *prefix) {
     size_t length = strlen(prefix);
     return file->bytes >= length && memcmp(file->data, prefix, length) == 0;
 }

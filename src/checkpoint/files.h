@@ -56,15 +56,15 @@ void wh_file_read(wh_input_file *file, int64_t offset, size_t bytes, void *to);
 /* Fails if a read did, or if the file has been changed or replaced since it was opened. */
 wh_status wh_file_check(const wh_input_file *file);
 
-/* A copy of a whole JSON file or template, in a mapping of its own. A zeroed struct is no file. */
-typedef struct wh_mapped_file {
+/* A copy in memory of a JSON file or a template. A zeroed struct is no file. */
+typedef struct wh_whole_file {
     const char *data;
     size_t bytes;
-} wh_mapped_file;
+} wh_whole_file;
 
-wh_status wh_file_map(const char *path, wh_mapped_file *file);
-void wh_file_unmap(wh_mapped_file *file);
+wh_status wh_file_read_whole(const char *path, wh_whole_file *file);
+void wh_file_free(wh_whole_file *file);
 
-bool wh_file_starts_with(const wh_mapped_file *file, const char *prefix);
+bool wh_file_starts_with(const wh_whole_file *file, const char *prefix);
 
 #endif

@@ -80,12 +80,12 @@ json_t *wh_json_read_front(const char *text, size_t length, size_t *used) {
     return parse_as_python(text, end, NULL);
 }
 
-static bool is_utf16(const wh_mapped_file *file) {
+static bool is_utf16(const wh_whole_file *file) {
     return wh_file_starts_with(file, "\xFF\xFE") || wh_file_starts_with(file, "\xFE\xFF") ||
            (file->bytes >= 2 && !file->data[0] != !file->data[1]);
 }
 
-static wh_status parse_object(const char *path, const wh_mapped_file *file, json_t **object) {
+static wh_status parse_object(const char *path, const wh_whole_file *file, json_t **object) {
     if (file->bytes > (size_t)WH_MAX_JSON_MIB << 20)
         return WH_FAIL(WH_UNSUPPORTED, "%s has %zu bytes; a JSON file may have at most %d MiB",
                        path, file->bytes, WH_MAX_JSON_MIB);
@@ -108,13 +108,13 @@ static wh_status parse_object(const char *path, const wh_mapped_file *file, json
 }
 
 wh_status wh_json_read_text(const char *name, const char *text, json_t **object) {
-    return parse_object(name, &(wh_mapped_file){text, strlen(text)}, object);
+    return parse_object(name, &(wh_whole_file){text, strlen(text)}, object);
 }
 
 wh_status wh_json_read_file(const char *path, json_t **object) {
-    wh_mapped_file file;
-    WH_TRY(wh_file_map(path, &file));
+    wh_whole_file file;
+    WH_TRY(wh_file_read_whole(path, &file));
     wh_status status = parse_object(path, &file, object);
-    wh_file_unmap(&file);
+    wh_file_free(&file);
     return status;
 }

@@ -123,10 +123,10 @@ static wh_status open_file(const char *path, json_t *tokens, wh_chat_template **
         wh_config_close(&config);
         return status;
     }
-    wh_mapped_file file;
-    WH_TRY(wh_file_map(path, &file));
+    wh_whole_file file;
+    WH_TRY(wh_file_read_whole(path, &file));
     wh_status status = compile_file(path, (wh_span){file.data, file.bytes}, tokens, made);
-    wh_file_unmap(&file);
+    wh_file_free(&file);
     return status;
 }
 

@@ -124,11 +124,11 @@ static wh_status amend(const wh_tokenizer_config *config, const wh_config *model
 
 /* A tiktoken file is lines of a token in base64 and its rank, which starts from 0. */
 static bool is_tiktoken(const char *path) {
-    wh_mapped_file file;
-    if (wh_file_map(path, &file) != WH_OK) return false;
+    wh_whole_file file;
+    if (wh_file_read_whole(path, &file) != WH_OK) return false;
     char start[64] = "";
     memcpy(start, file.data, file.bytes < sizeof start ? file.bytes : sizeof start - 1);
-    wh_file_unmap(&file);
+    wh_file_free(&file);
     return sscanf(start, "%*[A-Za-z0-9+/=]%*1[ ]%1[0-9]", (char[2]){0}) == 1;
 }
 

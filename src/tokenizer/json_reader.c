@@ -162,7 +162,7 @@ static json_t *take_object(reader *r, bool is_model) {
     return object;
 }
 
-static bool take_file(const wh_mapped_file *file, wh_tokenizer_json *source) {
+static bool take_file(const wh_whole_file *file, wh_tokenizer_json *source) {
     reader r = {file->data, file->data + file->bytes, source};
     r.at += wh_byte_order_mark_length(file->data, file->bytes);
     require(&r, file->bytes <= (size_t)WH_MAX_JSON_MIB << 20 &&
@@ -173,11 +173,11 @@ static bool take_file(const wh_mapped_file *file, wh_tokenizer_json *source) {
 }
 
 wh_status wh_tokenizer_json_read(const char *path, wh_tokenizer_json *source) {
-    wh_mapped_file file;
-    WH_TRY(wh_file_map(path, &file));
+    wh_whole_file file;
+    WH_TRY(wh_file_read_whole(path, &file));
     *source = (wh_tokenizer_json){0};
     bool taken = take_file(&file, source);
-    wh_file_unmap(&file);
+    wh_file_free(&file);
     if (taken) return WH_OK;
     wh_tokenizer_json_free(source);
     json_t *whole;

@@ -245,11 +245,11 @@ static void a_file_cut_after_it_was_opened_gives_zeros_and_an_error(void **state
 static void a_small_file_stays_readable_once_it_is_cut(void **state) {
     (void)state;
     scratch_write_text("config.json", "{}");
-    wh_mapped_file file;
-    assert_int_equal(wh_file_map("config.json", &file), WH_OK);
+    wh_whole_file file;
+    assert_int_equal(wh_file_read_whole("config.json", &file), WH_OK);
     assert_int_equal(truncate("config.json", 0), 0);
     assert_memory_equal(file.data, "{}", 2);
-    wh_file_unmap(&file);
+    wh_file_free(&file);
 }
 
 int main(void) {
