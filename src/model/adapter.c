@@ -160,18 +160,18 @@ static void read_own(const void *source, const void *address, size_t bytes, void
                           to);
 }
 
-/* A tensor as f32 in the arena. If it is `turned`, a row of the tensor becomes a column. */
-static wh_status load(wh_adapter *adapter, const wh_stored_tensor *tensor, bool turned,
+/* A tensor as f32 in the arena, transposed if asked. */
+static wh_status load(wh_adapter *adapter, const wh_stored_tensor *tensor, bool transpose,
                       const float **floats) {
     int64_t count = (int64_t)tensor->bytes / wh_type_bytes(tensor->type), rows = tensor->shape[0];
     float *to = wh_arena_take(&adapter->arena, count * sizeof *to, "the adapter");
-    float *read = to && turned ? wh_calloc(count, sizeof *read, "the adapter") : to;
+    float *read = to && transpose ? wh_calloc(count, sizeof *read, "the adapter") : to;
     if (!read) return WH_NO_MEMORY;
     wh_weight_reader reader = {read_own, adapter};
     wh_status status = wh_read_floats(&reader, tensor->data, tensor->type, count, read);
-    for (int64_t i = 0, columns = count / rows; turned && i < rows; i++)
+    for (int64_t i = 0, columns = count / rows; transpose && i < rows; i++)
         for (int64_t j = 0; j < columns; j++) to[j * rows + i] = read[i * columns + j];
-    if (turned) free(read);
+    if (transpose) free(read);
     *floats = to;
     return status;
 }
