@@ -111,6 +111,8 @@ static wh_status read_request_line(http_framing *f, wh_span line) {
     r->is_http_1_0 = llhttp_get_http_minor(&f->parser) == 0;
     if (!memmem(line.data, line.length, " HTTP/1.", strlen(" HTTP/1.")))
         return MALFORMED("it names another protocol or version");
+    /* llhttp ends such a request at its head, so a body would be read as the next request. */
+    if (r->method == HTTP_CONNECT) return WH_FAIL(WH_INVALID, "CONNECT is only for a proxy");
     wh_span target = f->value;
     if (target.data[0] != '/' && !is(target, "*")) return read_authority(r, "", target);
     WH_TRY(keep(&r->path, target.data, target.length));
@@ -175,10 +177,13 @@ static wh_status take_line(http_framing *f, struct evbuffer *input, size_t *used
         return WH_FAIL(WH_INVALID, "the request's %s over %d bytes",
                        in_body ? "line before a chunk is" : "headers are", FRAMING_HEAD_BYTES);
     if (end < 0) return WH_OK;
-    const char *line = (char *)evbuffer_pullup(input, (ev_ssize_t)length);
+    char *line = (char *)evbuffer_pullup(input, (ev_ssize_t)length);
     if (!line) return WH_FAIL(WH_NO_MEMORY, "out of memory for the request's headers");
     if (length < 2 || line[length - 2] != '\r') return MALFORMED("a line ends in LF, not CRLF");
     if (!in_body) f->head_bytes += length;
+    /* A tab in a header is white space, but llhttp would miss the first word of "close\t, TE". */
+    for (size_t i = 0; f->place == AT_HEADER && i < length; i++)
+        if (line[i] == '\t') line[i] = ' ';
     *used = length;
     return read_line(f, (wh_span){line, length - 2});
 }

@@ -133,4 +133,6 @@ ILL_FRAMED = {
     "another protocol": request(b"GET /health", version=b"RTSP/1.0"),
     "HTTP/2": b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
     "a tunnel": request(b"CONNECT localhost:1"),
+    "a tunnel to a path, with a body": request(b"CONNECT /health", LENGTH) + NEXT,
+    "a tunnel to a URL, with chunks": request(b"CONNECT http://localhost/", CHUNKED) + chunks(NEXT),
 }

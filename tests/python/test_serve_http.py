@@ -49,6 +49,7 @@ def test_an_ill_framed_request_gets_a_400_and_a_close(server, name):
         [b"connection:CLOSE,TE"],
         [b"Connection: keep-alive", b"Connection: close"],
         [b"Connection: a,\tclose\t"],
+        [b"Connection: close\t, TE"],
     ],
 )
 def test_close_counts_anywhere_in_a_connection_list(server, headers):
