@@ -50,25 +50,25 @@ static const char *chunk_end(const answer_writer *a) {
 static void open_choice(answer_writer *a, int index) {
     const completion_request *r = a->request;
     answer_choice *c = &a->choices[index];
-    output_printf(a->out, "%s%s{\"index\":%d,%s\"", r->stream ? "data: " : "",
-                  r->stream || !index ? a->head : ",", index,
-                  !r->chat ? "\"text\":"
-                  : r->stream
-                      ? "\"delta\":{\"content\":"
-                      : "\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":");
+    if (r->stream) output_put(a->out, "data: ");
+    output_put(a->out, r->stream || !index ? a->head : ",");
+    output_put(a->out, "{\"index\":");
+    output_number(a->out, index, 10);
+    if (!r->chat) output_put(a->out, ",\"text\":\"");
+    else if (r->stream) output_put(a->out, ",\"delta\":{\"content\":\"");
+    else output_put(a->out, ",\"message\":{\"role\":\"assistant\",\"refusal\":null,\"content\":\"");
     if (c->echo_due) output_escaped(a->out, wh_list_span(&prompt_of(a, index)->text));
     output_escaped(a->out, wh_list_span(&c->text));
     c->echo_due = false;
     c->text.bytes = 0;
-    output_printf(a->out, "\"%s,\"logprobs\":%s", r->chat ? "}" : "",
-                  r->common.logprobs ? "" : "null");
+    output_put(a->out, r->chat ? "\"},\"logprobs\":" : "\",\"logprobs\":");
+    if (!r->common.logprobs) output_put(a->out, "null");
 }
 
 static void close_choice(answer_writer *a, const answer_choice *c) {
-    const char *end = a->request->stream ? chunk_end(a) : "";
-    if (c->finish_reason)
-        output_printf(a->out, ",\"finish_reason\":\"%s\"}%s", c->finish_reason, end);
-    else output_printf(a->out, ",\"finish_reason\":null}%s", end);
+    if (c->finish_reason) output_printf(a->out, ",\"finish_reason\":\"%s\"}", c->finish_reason);
+    else output_put(a->out, ",\"finish_reason\":null}");
+    if (a->request->stream) output_put(a->out, chunk_end(a));
 }
 
 static void put_due_choice(answer_writer *a, size_t limit) {

@@ -126,8 +126,8 @@ static void free_exchange(exchange *e) {
     free(e);
 }
 
-/* If the reply is over, frees the exchange, or else asks the thread that has its job to end that.
- */
+/* Once the reply is over, frees the exchange. If a thread still has the job, it marks the job as
+ * abandoned instead, and is called again when that thread posts it. */
 static void release_if_replied(exchange *e) {
     if (e->connection) return;
     end_reply(e); /* events may have come since */
@@ -204,7 +204,7 @@ static void on_mailbox(evutil_socket_t descriptor, short what, void *context) {
         if (e->job.taken_progress.stage == JOB_PARSED) {
             start_answer(e);
         } else {
-            /* The client has not taken one step's output by the end of the next. */
+            /* Pause if the client is still behind with the earlier steps' output. */
             if (http_is_behind(e->connection)) set_paused(e, true);
             advance_reply(e);
         }

@@ -100,7 +100,7 @@ static void put_completion_top(const choice_logprobs *l, text_output *out, const
 
 static void put_completion_item(const choice_logprobs *l, text_output *out, const logprob_row *r) {
     if (l->list == TOKENS) put_token(l, out, r->token.id);
-    else if (l->list == TEXT_OFFSET) output_printf(out, "%u", r->offset);
+    else if (l->list == TEXT_OFFSET) output_number(out, r->offset, 10);
     else if (r->top_count < 0) output_put(out, "null");
     else if (l->list == TOKEN_LOGPROBS) output_real(out, r->token.logprob);
     else put_completion_top(l, out, r);

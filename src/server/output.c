@@ -19,8 +19,12 @@ void output_printf(text_output *out, const char *format, ...) {
     va_end(arguments);
 }
 
+/* Short text is copied, since a moved block keeps its spare room: 1 KiB for a 200-byte event. */
 void output_move(text_output *out, struct evbuffer *from) {
-    out->failed |= evbuffer_add_buffer(out->buffer, from) != 0;
+    char text[4096];
+    size_t length = evbuffer_get_length(from);
+    if (length > sizeof text) out->failed |= evbuffer_add_buffer(out->buffer, from) != 0;
+    else put_span(out, (wh_span){text, evbuffer_remove(from, text, length)});
 }
 
 static void put_escape(text_output *out, uint8_t byte) {
@@ -57,15 +61,18 @@ void output_real(text_output *out, double number) {
     if (!strpbrk(text, ".e")) output_put(out, ".0");
 }
 
+void output_number(text_output *out, size_t number, unsigned base) {
+    char text[20], *end = text + sizeof text, *start = end;
+    do *--start = "0123456789abcdef"[number % base];
+    while (number /= base);
+    put_span(out, (wh_span){start, end - start});
+}
+
 void output_byte_list(text_output *out, wh_span bytes) {
     output_put(out, "[");
-    for (size_t i = 0; i < bytes.length; i++) { /* printf would take most of an answer's time */
-        char text[sizeof ",255"] = "", *start = text + sizeof text - 1;
-        unsigned rest = (uint8_t)bytes.data[i];
-        do *--start = (char)('0' + rest % 10);
-        while (rest /= 10);
-        if (i) *--start = ',';
-        output_put(out, start);
+    for (size_t i = 0; i < bytes.length; i++) {
+        if (i) output_put(out, ",");
+        output_number(out, (uint8_t)bytes.data[i], 10);
     }
     output_put(out, "]");
 }

@@ -16,7 +16,7 @@ static inline size_t output_length(const text_output *out) {
     return evbuffer_get_length(out->buffer);
 }
 
-/* Text as it is. Moving empties `from`. */
+/* Text as it is. Moving empties `from`. printf is too slow for what is written for each token. */
 void output_put(text_output *out, const char *text);
 void output_printf(text_output *out, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void output_move(text_output *out, struct evbuffer *from);
@@ -26,6 +26,9 @@ void output_string(text_output *out, const char *data, size_t length);
 
 /* The same without the quotes, for a string that is in parts. */
 void output_escaped(text_output *out, wh_span text);
+
+/* In base 10 or 16. */
+void output_number(text_output *out, size_t number, unsigned base);
 
 /* A finite number, with enough digits to round-trip. */
 void output_real(text_output *out, double number);

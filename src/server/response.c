@@ -82,7 +82,10 @@ void response_start(http_response *r, const char *headers) {
 void response_piece(http_response *r, struct evbuffer *piece) {
     size_t length = evbuffer_get_length(piece);
     bool is_chunk = length && !r->to_http_1_0; /* an empty chunk would end the body */
-    if (is_chunk) output_printf(&r->out, "%zx\r\n", length);
+    if (is_chunk) {
+        output_number(&r->out, length, 16);
+        output_put(&r->out, "\r\n");
+    }
     output_move(&r->out, piece);
     if (is_chunk) output_put(&r->out, "\r\n");
 }

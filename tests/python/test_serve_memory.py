@@ -68,6 +68,18 @@ def test_unread_replies_keep_to_the_limit_and_memory_goes_back(start, stream):
         server.wait_for(request_memory_bytes=0, request_memory_limit_bytes=DEFAULT_MIB << 20)
 
 
+def test_unread_streams_of_short_events_take_about_what_is_counted(start):
+    with start() as server:
+        with contextlib.ExitStack() as held:
+            for _ in range(32):
+                held.enter_context(server.send(COMPLETIONS, ENDLESS | {"n": 1, "stream": True}))
+            counted = server.wait_for(requests_paused=32)["request_memory_bytes"] / 2**20
+            full = server.memory_mib()
+        server.wait_idle()
+        wait_until(lambda: server.memory_mib() < full - counted / 2)
+        assert full - server.memory_mib() < 2 * counted
+
+
 def test_a_prompt_whose_scores_cannot_fit_is_refused_before_it_is_computed(start):
     with start("--request-memory=8MiB") as server:
         assert outcome(server.fetch(COMPLETIONS, HUGE_REPLY | {"stream": True})) == "memory"
