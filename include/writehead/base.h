@@ -71,6 +71,8 @@ extern "C++" template <class T> struct wh_pointer {
     constexpr wh_pointer(const T *data) : address(const_cast<T *>(data)) {}
     constexpr operator T *() const { return address; }
     template <class U> explicit operator U *() const { return (U *)address; }
+    explicit operator uintptr_t() const { return (uintptr_t)address; }
+    T *operator+=(ptrdiff_t count) { return address += count; }
     T **operator&() { return &address; }
 };
 #define WH_POINTER(T) wh_pointer<T>

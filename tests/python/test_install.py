@@ -37,6 +37,9 @@ int main() {
     void **slot = &out.data; // as for posix_memalign
     *slot = &y;
     wh_partial parts[] = {{v, WH_F32, lse}, {out.data, WH_F32, lse}}, both = {&merged};
+    wh_partial next = {v, WH_F32, v};
+    next.lse += 1;
+    if ((uintptr_t)next.lse != (uintptr_t)&v[1]) return 1;
     if (wh_attention(&desc, &query, &kv, &out, nullptr) || wh_merge(parts, 2, 1, 1, &both))
         return 1;
     std::memcpy(out.data, both.out, sizeof y);
