@@ -1,4 +1,5 @@
-/* Linked into every test program: TEST_FILTER='every_*' runs only the tests that match. */
+/* Linked into every test program: TEST_FILTER='every_*' runs only the tests that match, and
+ * TEST_EXCLUDE leaves those out. */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -9,4 +10,5 @@
 
 __attribute__((constructor)) static void read_filter(void) {
     cmocka_set_test_filter(getenv("TEST_FILTER"));
+    cmocka_set_skip_filter(getenv("TEST_EXCLUDE"));
 }

@@ -331,7 +331,7 @@ static bool wants_huge_pages(wh_sequence *sequence) {
     return strstr(line, " hg");
 }
 
-static void a_cache_gets_huge_pages_only_once_it_is_large(void **state) {
+static void linux_is_asked_for_huge_pages_only_once_a_cache_is_large(void **state) {
     (void)state;
     start(4096, 0, 0);
     wh_sequence **sequence = empty_sequences(1);
@@ -366,7 +366,7 @@ int main(void) {
         TEST(pages_kept_for_one_sequence_go_to_others_at_need),
         TEST(nothing_stays_kept_for_a_released_sequence),
         TEST(memory_is_touched_in_step_with_use),
-        TEST(a_cache_gets_huge_pages_only_once_it_is_large),
+        TEST(linux_is_asked_for_huge_pages_only_once_a_cache_is_large),
     };
     return RUN_TESTS(tests);
 }

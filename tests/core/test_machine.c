@@ -126,7 +126,7 @@ static bool a_data_limit_bounds_the_free_memory(void) {
     return setrlimit(RLIMIT_DATA, &limit) == 0 && wh_available_memory() < limit.rlim_cur;
 }
 
-static void the_free_memory_respects_ulimit(void **state) {
+static void linux_ulimit_bounds_the_free_memory(void **state) {
     (void)state;
     assert_true(holds_in_a_child(a_data_limit_bounds_the_free_memory));
 }
@@ -148,7 +148,7 @@ int main(void) {
         cmocka_unit_test(the_tightest_ancestor_sets_the_quota),
         cmocka_unit_test(the_tightest_ancestor_limits_the_memory),
         cmocka_unit_test(an_absent_or_unreadable_quota_is_no_limit),
-        cmocka_unit_test(the_free_memory_respects_ulimit),
+        cmocka_unit_test(linux_ulimit_bounds_the_free_memory),
         cmocka_unit_test(the_default_thread_count_respects_affinity),
         cmocka_unit_test(the_environment_caps_the_instruction_set),
     };
