@@ -13,6 +13,7 @@ from typing import Any
 
 F32, F16, BF16, INT8, INT4, BOOL = range(1, 7)
 BROADCAST = -(2**63)
+PAGE_TOKENS = 64
 MAX_HEADS = 4096
 MAX_BATCH = 2**20
 MAX_THREADS = 1024
@@ -106,6 +107,14 @@ AttentionDesc = mirror(
     (c_void_p, "device"),
 )
 PageTable = mirror("wh_page_table", (c_void_p, "pages"), (c_int, "count"), reserved=0)
+Pages = mirror(
+    "wh_pages",
+    (c_void_p, "data"),
+    (KvShape, "shape"),
+    (c_size_t, "page_stride"),
+    (c_int, "page_count"),
+    (c_void_p, "tables device"),
+)
 RowPages = mirror(
     "wh_row_pages", (Tensor, "k v"), (c_int, "page_tokens page_count"), (c_void_p, "tables")
 )
