@@ -6,9 +6,9 @@
  * sees no key gives 0, and a log-sum-exp of -infinity.
  *
  * Scores and sums are f32, and so are the products if the queries are. bf16 queries on bf16 values
- * have their softmax weights rounded to bf16 where the CPU has bf16 products. Against int8 or int4
- * pages, the queries and the weights are rounded to integers, of 8 bits where it has their
- * products.
+ * have their softmax weights rounded to bf16 where the CPU has bf16 products. Against quantised
+ * keys and values, the queries and the weights are rounded to integers, of 8 bits where it has
+ * their products.
  *
  * On one build and instruction set, a query's output has the same bits whatever the batch, the
  * thread count, the prefill chunking, the pages it shares, and whether its keys are in pages or in
@@ -88,7 +88,9 @@ typedef struct wh_extras {
     const float *alibi_slopes; /* [heads]: adds -slope * |query's position - key's| */
     const float *sinks;        /* [heads]: a further logit in each softmax, with a value of 0 */
     float *lse; /* out, [all queries of the batch][heads]: log(sum(exp(logit))), sinks included */
-    uint64_t reserved[8];
+    const float *mask_scales; /* [heads]: multiplies a float mask, as in ggml's ALiBi; NULL: 1 */
+    bool round_queries;       /* against bf16 keys or values, take the products of bf16 queries */
+    uint64_t reserved[6];
 } wh_extras;
 
 /* q is [batch][queries][heads][head_dim] and out is [batch][queries][heads][value_dim], each of
@@ -142,6 +144,13 @@ WH_API void wh_plan_destroy(wh_plan *plan);
  * all, and each run's kv must share them too. After WH_NO_MEMORY the plan must be prepared again.
  */
 WH_API wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv);
+
+/* The same for runs that all give this mask in their extras, with the same contents. It is read
+ * now, so that the runs skip the tiles of 64 keys that it hides, and read it only for those where
+ * it is not all true or 0. That needs a width and a head_stride of 0. No bit of a result changes.
+ */
+WH_API wh_status wh_plan_prepare_masked(wh_plan *plan, const wh_attention_desc *desc,
+                                        const wh_kv *kv, const wh_mask *mask);
 
 /* Allocates nothing. */
 WH_API wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv,

@@ -51,9 +51,13 @@ typedef enum wh_type {
     WH_INT8, /* only in pages, and as a weight_type */
     WH_INT4, /* only in pages */
     WH_BOOL, /* only in masks: one byte an element */
+    /* ggml's blocks of 32 elements, only in the k and v tensors of a forward pass on the CPU.
+     * Widths and strides still count elements, and must be whole blocks. */
+    WH_Q8_0,
+    WH_Q4_0,
 } wh_type;
 
-/* "f32", "f16", "bf16", "int8", "int4" or "bool"; NULL for any other value. */
+/* "f32", "f16", "bf16", "int8", "int4", "bool", "q8_0" or "q4_0"; NULL for any other value. */
 WH_API const char *wh_type_name(wh_type type);
 
 /* A processor other than the CPU, from writehead/cuda.h. NULL is the CPU. */

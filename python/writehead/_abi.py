@@ -132,7 +132,13 @@ Mask = mirror(
     (c_int64, "batch_stride head_stride query_stride"),
     reserved=2,
 )
-Extras = mirror("wh_extras", (Mask, "mask"), (c_void_p, "alibi_slopes sinks lse"))
+Extras = mirror(
+    "wh_extras",
+    (Mask, "mask"),
+    (c_void_p, "alibi_slopes sinks lse mask_scales"),
+    (c_bool, "round_queries"),
+    reserved=6,
+)
 Gradients = mirror(
     "wh_gradients",
     (Tensor, "d_out"),

@@ -167,6 +167,8 @@ class Call(Arguments):
             0 if slopes is None else self.keep(vector("alibi_slopes", slopes, "f", heads)),
             0 if sinks is None else self.keep(vector("sinks", sinks, "f", heads)),
             lse,
+            0,
+            False,
         )
 
     def output(

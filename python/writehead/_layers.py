@@ -1,15 +1,19 @@
 """What each layer of a cache stores, from KVCache's arguments."""
 
+from ctypes import c_size_t
 from typing import Any, NamedTuple
 
 from writehead import _abi
 from writehead._arguments import integer
 
-# The library's table of formats, by name.
+_FOR_PAGES = 12  # a wh_use
+
+# The formats in the library's table that a cache can hold, by name.
 _TYPES = {
     name.decode(): kind
     for kind in range(64)
-    if kind != _abi.BOOL and (name := _abi.library.wh_type_name(kind))
+    if (name := _abi.library.wh_type_name(kind))
+    and _abi.library.wh_find_format(name, c_size_t(len(name)), _FOR_PAGES)
 }
 
 

@@ -11,6 +11,10 @@ static wh_status bind(wh_backward *b, const wh_gradients *g) {
         return WH_FAIL(WH_INVALID, "the backward pass needs the forward pass's extras->lse");
     if (g->d_sinks && !call->extras.sinks)
         return WH_FAIL(WH_INVALID, "d_sinks is given, but there are no sinks");
+    if (call->head.keys.block_scaled || call->head.values.block_scaled)
+        return WH_FAIL(WH_UNSUPPORTED, "the backward pass takes no quantised k or v");
+    if (call->extras.round_queries)
+        return WH_FAIL(WH_UNSUPPORTED, "the backward pass takes no round_queries; give q in bf16");
     WH_TRY(wh_view_of("d_out", &g->d_out, queries, d->heads, d->value_dim, &b->d_out));
     WH_TRY(wh_output_view_of("d_q", &g->d_q, queries, d->heads, d->head_dim, &b->d_q));
     WH_TRY(wh_output_view_of("d_k", &g->d_k, keys, d->kv_heads, d->head_dim, &b->d_k));

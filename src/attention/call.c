@@ -13,22 +13,11 @@ static wh_status bind_kv(wh_attend_call *call, const wh_kv *kv) {
     return wh_check_sharing(plan, &call->source);
 }
 
-static wh_status bind_mask(wh_attend_call *call) {
-    const wh_mask *mask = &call->extras.mask;
-    if (!mask->data) return WH_OK;
-    WH_TRY(wh_check_range("the mask's width", mask->width, 0, WH_MAX_TOKENS));
-    wh_view *view = &call->mask;
-    *view = (wh_view){.data = (char *)mask->data};
-    WH_TRY(wh_resolve_format("the mask", mask->type, WH_F32, WH_FOR_MASKS, &view->type));
-    int width = mask->width ? mask->width : call->plan->most_keys;
-    WH_TRY(wh_stride_bytes("the mask", mask->batch_stride, 0, view->type, &view->batch_stride));
-    WH_TRY(wh_stride_bytes("the mask", mask->head_stride, 0, view->type, &view->head_stride));
-    return wh_stride_bytes("the mask", mask->query_stride, width, view->type, &view->token_stride);
-}
-
 /* Precision is lowered only where the caller has lowered it. */
 static wh_type operand_for(const wh_attend_call *call, wh_type stored) {
-    bool may_round = call->q.type == WH_BF16 || wh_formats[stored].integer;
+    if (wh_formats[stored].block_scaled) return WH_F32; /* each block is quantised on its own */
+    bool may_round =
+        call->q.type == WH_BF16 || call->extras.round_queries || wh_formats[stored].integer;
     return may_round ? wh_operand_type(call->plan->kernels, stored) : WH_F32;
 }
 
@@ -68,14 +57,13 @@ wh_status wh_call_of(const wh_plan *plan, const wh_tensor *q, const wh_kv *kv, c
     const wh_attention_desc *desc = &plan->desc;
     call->plan = plan;
     call->extras = extras ? *extras : (wh_extras){0};
-    call->mask = (wh_view){0};
     call->normalizers = NULL;
     WH_TRY(wh_view_of("q", q, plan->total_queries, desc->heads, desc->head_dim, &call->q));
     WH_TRY(wh_output_view_of("out", out, plan->total_queries, desc->heads, desc->value_dim,
                              &call->out));
 
     WH_TRY(bind_kv(call, kv));
-    WH_TRY(bind_mask(call));
+    WH_TRY(wh_bind_mask(plan, &call->extras.mask, &call->mask));
     call->head = head_of(call);
     return WH_OK;
 }

@@ -70,7 +70,7 @@ WH_ANY_DEVICE int64_t wh_row_index(const wh_plan *plan, const wh_place *p) {
 static inline void wh_describe_row(const wh_attend_call *call, const wh_place *p, wh_range keys,
                                    wh_row *row) {
     const wh_extras *extras = &call->extras;
-    wh_range seen = wh_keys_seen(call->plan, p->member, p->query, p->query);
+    wh_range seen = wh_keys_shown(call->plan, p->member, p->query, p->query);
     row->query = wh_row_in(&call->q, p);
     row->begin = (int)wh_max(seen.begin, keys.begin);
     row->end = (int)wh_min(seen.end, keys.end);
@@ -78,6 +78,12 @@ static inline void wh_describe_row(const wh_attend_call *call, const wh_place *p
     row->slope = extras->alibi_slopes ? extras->alibi_slopes[p->head] : 0;
     row->mask = call->mask.data ? wh_row_in(&call->mask, p) : NULL;
     row->mask_begin = extras->mask.width ? p->member->keys - extras->mask.width : 0;
+    row->mask_scale = extras->mask_scales ? extras->mask_scales[p->head] : 1;
+    const wh_mask_summary *summary = &call->plan->summary;
+    row->mask_tiles =
+        summary->ranges
+            ? summary->tiles + wh_summary_row(call->plan, p->member, p->query) * summary->segments
+            : NULL;
 }
 
 #endif

@@ -270,7 +270,8 @@ static wh_job_offsets lay_out_scratch(const wh_plan *plan) {
     wh_job_offsets s = {0};
     s.queries = wh_carve(&s.bytes, rows, wh_operand_bytes(desc->head_dim, WH_F32));
     s.query_quants = wh_carve(&s.bytes, rows, wh_operand_bytes(desc->head_dim, WH_F32));
-    s.params = wh_carve(&s.bytes, rows, 2 * sizeof(wh_quant_params));
+    s.params = wh_carve(&s.bytes, rows * wh_max(desc->head_dim / WH_SCALED_BLOCK, 2),
+                        sizeof(wh_quant_params));
     s.scores = wh_carve(&s.bytes, rows, WH_SCORE_STRIDE * sizeof(float));
     s.states = wh_carve(&s.bytes, rows, state_bytes);
     s.spare = wh_carve(&s.bytes, rows * (wh_tree_levels(plan->most_segments) - 1), state_bytes);

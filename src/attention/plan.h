@@ -54,6 +54,15 @@ typedef struct wh_job_offsets {
     size_t queries, query_quants, params, scores, states, spare, tile, gathered, bytes;
 } wh_job_offsets;
 
+/* What a mask that all heads share shows to each query. It has a row for each query of the batch
+ * or, if a sequence's queries share the mask too, for each sequence. */
+typedef struct wh_mask_summary {
+    wh_view mask;          /* queries are its tokens */
+    int queries, segments; /* the most rows for a sequence, and of its keys */
+    wh_range *ranges;      /* [rows]: from the first tile shown to the last; NULL: no summary */
+    wh_mask_tiles *tiles;  /* [rows][segments] */
+} wh_mask_summary;
+
 struct wh_plan {
     const wh_kernels *kernels; /* NULL until the plan is prepared */
     wh_attention_desc desc;    /* with its defaults filled in, and without its arrays */
@@ -66,6 +75,10 @@ struct wh_plan {
     wh_member *members; /* [batch] */
     wh_prefix_group *groups;
     int group_count;
+
+    wh_mask mask; /* that every run must give, if it has data */
+    wh_buffer mask_memory;
+    wh_mask_summary summary;
 
     double cost; /* on one thread, in multiply-adds */
     int threads; /* 1 where more would cost more than they save */
@@ -83,10 +96,6 @@ struct wh_plan {
     char *workers; /* [threads][scratch.bytes] */
 };
 
-typedef struct wh_range {
-    int begin, end;
-} wh_range;
-
 /* The keys that any of the member's queries `first` to `last` sees. It is empty if begin >= end. */
 WH_ANY_DEVICE wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member, int first,
                                     int last) {
@@ -97,13 +106,30 @@ WH_ANY_DEVICE wh_range wh_keys_seen(const wh_plan *plan, const wh_member *member
                       (int)wh_min(wh_max(end, 0), member->keys)};
 }
 
+static inline int64_t wh_summary_row(const wh_plan *plan, const wh_member *member, int query) {
+    return plan->summary.mask.token_stride ? member->earlier_queries + query : member->sequence;
+}
+
+/* wh_keys_seen, narrowed by the summary of the mask if there is one. */
+static inline wh_range wh_keys_shown(const wh_plan *plan, const wh_member *member, int first,
+                                     int last) {
+    wh_range seen = wh_keys_seen(plan, member, first, last), shown = {seen.end, 0};
+    if (!plan->summary.ranges) return seen;
+    for (int query = first; query <= last; query++) {
+        wh_range own = plan->summary.ranges[wh_summary_row(plan, member, query)];
+        if (own.begin >= own.end) continue;
+        shown = (wh_range){(int)wh_min(shown.begin, own.begin), (int)wh_max(shown.end, own.end)};
+    }
+    return (wh_range){(int)wh_max(seen.begin, shown.begin), (int)wh_min(seen.end, shown.end)};
+}
+
 /* The group's keys that any of its rows `row` to row + rows - 1 sees. */
 static inline wh_range wh_group_keys(const wh_plan *plan, const wh_prefix_group *group, int row,
                                      int rows) {
     wh_range seen = {0, group->end};
     if (!group->is_prefix)
-        seen = wh_keys_seen(plan, &plan->members[group->member], row / plan->heads_per_kv,
-                            (row + rows - 1) / plan->heads_per_kv);
+        seen = wh_keys_shown(plan, &plan->members[group->member], row / plan->heads_per_kv,
+                             (row + rows - 1) / plan->heads_per_kv);
     int begin = (int)wh_max(seen.begin, group->begin);
     return (wh_range){begin, (int)wh_max(seen.end, begin)};
 }
@@ -118,6 +144,15 @@ wh_status wh_resolve_heads(wh_attention_desc *desc);
 
 /* prepare.c: frees what a plan holds, but not the plan. */
 void wh_plan_free_memory(wh_plan *plan);
+
+/* mask.c: checks the mask that a plan is being prepared with, and keeps it. */
+wh_status wh_keep_mask(wh_plan *plan, const wh_mask *mask);
+
+/* mask.c: fills in the summary of that mask, if it can have one. */
+wh_status wh_summarize_mask(wh_plan *plan);
+
+/* mask.c: checks a run's mask, which may have no data. Its queries are the view's tokens. */
+wh_status wh_bind_mask(const wh_plan *plan, const wh_mask *mask, wh_view *view);
 
 /* sharing.c: orders the members and forms the groups. source is NULL if nothing is shared. */
 void wh_form_prefix_groups(wh_plan *plan, const wh_kv_source *source);

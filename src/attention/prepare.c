@@ -37,6 +37,8 @@ static wh_status check(wh_plan *plan, wh_counts queries, wh_counts keys) {
     for (int b = 0; desc->query_offsets && b < desc->batch; b++)
         WH_TRY(wh_check_range("a query offset", desc->query_offsets[b], -WH_MAX_TOKENS,
                               WH_MAX_TOKENS));
+    for (int b = 0; b < desc->batch; b++)
+        plan->most_keys = (int)wh_max(plan->most_keys, wh_count(keys, b));
     plan->heads_per_kv = desc->heads / desc->kv_heads;
     plan->segment = WH_SEGMENT;
     if (desc->device) WH_TRY(desc->device->describe(desc->device, desc, &plan->segment));
@@ -59,29 +61,37 @@ static wh_status list_members(wh_plan *plan, wh_counts queries, wh_counts keys) 
         member.keys = wh_count(keys, b);
         member.offset = desc->query_offsets ? desc->query_offsets[b] : member.keys - member.queries;
         plan->members[b] = member;
-        plan->most_keys = (int)wh_max(plan->most_keys, member.keys);
     }
     desc->query_counts = desc->key_counts = desc->query_offsets = NULL;
     return WH_OK;
 }
 
-wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv) {
+wh_status wh_plan_prepare_masked(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv,
+                                 const wh_mask *mask) {
     WH_REQUIRE(plan);
     WH_REQUIRE(desc);
-    wh_plan made = {
-        .desc = *desc, .batch_memory = plan->batch_memory, .work_memory = plan->work_memory};
+    wh_plan made = {.desc = *desc,
+                    .batch_memory = plan->batch_memory,
+                    .mask_memory = plan->mask_memory,
+                    .work_memory = plan->work_memory};
     wh_counts queries = {desc->queries, desc->query_counts}, keys = {desc->keys, desc->key_counts};
     WH_TRY(check(&made, queries, keys));
+    if (mask) WH_TRY(wh_keep_mask(&made, mask));
     wh_kv_source source;
     bool paged = kv && wh_kv_has_pages(kv), given = paged || (kv && kv->k.data && kv->v.data);
     if (given) WH_TRY(wh_source_of(kv, &made.desc, made.total_keys, &source));
     WH_TRY(list_members(&made, queries, keys));
     wh_form_prefix_groups(&made, paged ? &source : NULL);
-    wh_status status = WH_OK; /* a device divides its own work */
-    if (!desc->device) status = wh_divide_work(&made, given ? wh_source_neighbours(&source) : 1);
+    wh_status status = wh_summarize_mask(&made);
+    if (status == WH_OK && !desc->device) /* a device divides its own work */
+        status = wh_divide_work(&made, given ? wh_source_neighbours(&source) : 1);
     if (status != WH_OK) made.kernels = NULL;
     *plan = made;
     return status;
+}
+
+wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv) {
+    return wh_plan_prepare_masked(plan, desc, kv, NULL);
 }
 
 wh_status wh_plan_create(wh_plan **plan) {
@@ -92,6 +102,7 @@ wh_status wh_plan_create(wh_plan **plan) {
 
 void wh_plan_free_memory(wh_plan *plan) {
     wh_buffer_free(&plan->batch_memory);
+    wh_buffer_free(&plan->mask_memory);
     wh_buffer_free(&plan->work_memory);
 }
 
@@ -101,5 +112,6 @@ void wh_plan_destroy(wh_plan *plan) {
 }
 
 size_t wh_plan_bytes(const wh_plan *plan) {
-    return sizeof *plan + plan->batch_memory.bytes + plan->work_memory.bytes;
+    return sizeof *plan + plan->batch_memory.bytes + plan->mask_memory.bytes +
+           plan->work_memory.bytes;
 }

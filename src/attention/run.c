@@ -58,6 +58,7 @@ static void run_task(const wh_attend_call *call, const wh_task *task, char *scra
                          .gathered = scratch + at->gathered,
                          .query_quants = scratch + at->query_quants,
                          .params = (wh_quant_params *)(scratch + at->params),
+                         .params_stride = count,
                          .spare = (float *)(scratch + at->spare),
                          .states =
                              whole ? (float *)(scratch + at->states) : partial_of(call, task, 0)};
@@ -168,7 +169,7 @@ wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const 
 wh_status wh_attention(const wh_attention_desc *desc, const wh_tensor *q, const wh_kv *kv,
                        const wh_tensor *out, const wh_extras *extras) {
     wh_plan plan = {0};
-    wh_status status = wh_plan_prepare(&plan, desc, kv);
+    wh_status status = wh_plan_prepare_masked(&plan, desc, kv, extras ? &extras->mask : NULL);
     if (status == WH_OK) status = wh_plan_run(&plan, q, kv, out, extras);
     wh_plan_free_memory(&plan);
     return status;

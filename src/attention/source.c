@@ -14,14 +14,16 @@ wh_status wh_check_kv_shape(const wh_attention_desc *desc, const wh_kv_shape *sh
 
 static wh_status bind_rows(wh_kv_source *source, const wh_tensor *k, const wh_tensor *v,
                            const wh_attention_desc *desc, int64_t tokens) {
-    WH_TRY(wh_view_of("k", k, tokens, desc->kv_heads, desc->head_dim, &source->k));
+    wh_use use = desc->device ? WH_FOR_TENSORS : WH_FOR_KV_ROWS;
+    WH_TRY(wh_view_for(use, "k", k, tokens, desc->kv_heads, desc->head_dim, &source->k));
     bool has_default = !v->token_stride || !v->head_stride;
     if (v->data && v->data == k->data && has_default && desc->value_dim != desc->head_dim) {
         /* v is the front of k, so its default strides are k's. */
-        WH_TRY(wh_view_of("v", v, tokens, desc->kv_heads, desc->head_dim, &source->v));
+        WH_TRY(wh_view_for(use, "v", v, tokens, desc->kv_heads, desc->head_dim, &source->v));
         WH_TRY(wh_check_range("a latent's value_dim", desc->value_dim, 1, desc->head_dim));
+        WH_TRY(wh_check_whole_blocks("v", "width", desc->value_dim, source->v.type));
     } else {
-        WH_TRY(wh_view_of("v", v, tokens, desc->kv_heads, desc->value_dim, &source->v));
+        WH_TRY(wh_view_for(use, "v", v, tokens, desc->kv_heads, desc->value_dim, &source->v));
     }
     source->keys = wh_key_panel(source->k.type, desc->head_dim);
     source->values = wh_value_panel(source->v.type, desc->value_dim);

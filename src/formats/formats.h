@@ -14,8 +14,10 @@ typedef enum wh_use {
     WH_FOR_VALUES = 8,
     WH_FOR_WEIGHTS = 16, /* packed in a linear layer */
     WH_FOR_GPU = 32,     /* keys and values there */
+    WH_FOR_KV_ROWS = 64, /* the keys and values that attention reads from a caller's arrays */
     WH_FOR_PAGES = WH_FOR_KEYS | WH_FOR_VALUES,
-    WH_FOR_ANY_CPU_ARRAY = WH_FOR_TENSORS | WH_FOR_MASKS | WH_FOR_PAGES | WH_FOR_WEIGHTS,
+    WH_FOR_ANY_CPU_ARRAY =
+        WH_FOR_TENSORS | WH_FOR_KV_ROWS | WH_FOR_MASKS | WH_FOR_PAGES | WH_FOR_WEIGHTS,
 } wh_use;
 
 /* What is subtracted from a tile's keys before they are quantised, to take out their bias. The
@@ -33,7 +35,11 @@ typedef struct wh_format {
     bool rotated; /* by a Walsh-Hadamard transform, which evens out the elements' magnitudes */
     wh_anchor anchor;
     int weight_group; /* the inputs that share a scale; in pages, each token has one */
+    /* A row is blocks of WH_SCALED_BLOCK elements: each an f16 scale, and then the quants. */
+    bool block_scaled;
 } wh_format;
+
+enum { WH_SCALED_BLOCK = 32 };
 
 #ifdef __cplusplus
 extern const wh_format wh_formats[]; /* CUDA's kernels include this header, but never read it */
@@ -53,6 +59,8 @@ static const wh_format wh_formats[] = {
                  .bits = 4, .pack = 8, .operand = WH_INT8, .integer = true, .rotated = true,
                  .anchor = WH_FIRST_KEY},
     [WH_BOOL] = {{"bool"}, WH_FOR_MASKS, .bits = 8},
+    [WH_Q8_0] = {{"q8_0"}, WH_FOR_KV_ROWS, .bits = 8, .operand = WH_INT8, .block_scaled = true},
+    [WH_Q4_0] = {{"q4_0"}, WH_FOR_KV_ROWS, .bits = 4, .operand = WH_INT8, .block_scaled = true},
 };
 // clang-format on
 
@@ -83,6 +91,12 @@ static inline wh_status wh_resolve_type(const char *name, wh_type given, wh_type
 static inline int wh_type_bytes(wh_type type) { return wh_formats[type].bits >> 3; }
 static inline int wh_lane_bytes(wh_type type) {
     return wh_formats[type].bits * wh_formats[type].pack >> 3;
+}
+
+/* Of `count` elements of a caller's array. */
+static inline int64_t wh_row_bytes(wh_type type, int64_t count) {
+    if (!wh_formats[type].block_scaled) return count * wh_type_bytes(type);
+    return count / WH_SCALED_BLOCK * (2 + WH_SCALED_BLOCK / 8 * wh_formats[type].bits);
 }
 
 /* The type with these uses that has text[length] among its names, in either case; or 0. */

@@ -24,6 +24,12 @@ wh_status wh_check_counts(const char *name, wh_counts counts, int batch, int64_t
     return WH_OK;
 }
 
+wh_status wh_check_whole_blocks(const char *name, const char *what, int64_t count, wh_type type) {
+    if (!wh_formats[type].block_scaled || count % WH_SCALED_BLOCK == 0) return WH_OK;
+    return WH_FAIL(WH_INVALID, "%s has a %s of %lld elements; in %s it must be a multiple of %d",
+                   name, what, (long long)count, wh_type_name(type), WH_SCALED_BLOCK);
+}
+
 wh_status wh_stride_bytes(const char *name, int64_t stride, int64_t fallback, wh_type type,
                           int64_t *bytes) {
     if (stride == WH_BROADCAST) stride = 0;
@@ -31,17 +37,19 @@ wh_status wh_stride_bytes(const char *name, int64_t stride, int64_t fallback, wh
     if (stride < -MAX_STRIDE || stride > MAX_STRIDE)
         return WH_FAIL(WH_INVALID, "%s has a stride of %lld elements; the limit is 2^44", name,
                        (long long)stride);
-    *bytes = stride * wh_type_bytes(type);
+    WH_TRY(wh_check_whole_blocks(name, "stride", stride, type));
+    *bytes = wh_row_bytes(type, stride);
     return WH_OK;
 }
 
-wh_status wh_view_of(const char *name, const wh_tensor *tensor, int64_t tokens, int heads, int dim,
-                     wh_view *view) {
+wh_status wh_view_for(wh_use use, const char *name, const wh_tensor *tensor, int64_t tokens,
+                      int heads, int dim, wh_view *view) {
     if (!tensor || (!tensor->data && tokens)) return WH_FAIL(WH_INVALID, "%s has no data", name);
     if (tensor->head_stride && tensor->head_stride != dim && !tensor->token_stride)
         return WH_FAIL(WH_INVALID, "%s has a head_stride, so it needs a token_stride too", name);
     *view = (wh_view){.data = tensor->data, .packed = tensor->batch_stride == 0};
-    WH_TRY(wh_resolve_type(name, tensor->type, WH_F32, &view->type));
+    WH_TRY(wh_resolve_format(name, tensor->type, WH_F32, use, &view->type));
+    WH_TRY(wh_check_whole_blocks(name, "width", dim, view->type));
     WH_TRY(wh_stride_bytes(name, tensor->batch_stride, 0, view->type, &view->batch_stride));
     WH_TRY(
         wh_stride_bytes(name, tensor->token_stride, heads * dim, view->type, &view->token_stride));

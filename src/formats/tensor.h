@@ -19,6 +19,9 @@ wh_status wh_resolve_batch(int given, bool has_counts, int *batch);
 
 wh_status wh_check_counts(const char *name, wh_counts counts, int batch, int64_t *total);
 
+/* A block-scaled format cannot split a block. `what` is "width" or "stride". */
+wh_status wh_check_whole_blocks(const char *name, const char *what, int64_t count, wh_type type);
+
 /* Checks a stride, replaces 0 by fallback and WH_BROADCAST by 0, and turns elements into bytes. */
 wh_status wh_stride_bytes(const char *name, int64_t stride, int64_t fallback, wh_type type,
                           int64_t *bytes);
@@ -32,8 +35,14 @@ typedef struct wh_view {
 } wh_view;
 
 /* tokens is the whole batch's count: an empty tensor needs no data. */
-wh_status wh_view_of(const char *name, const wh_tensor *tensor, int64_t tokens, int heads, int dim,
-                     wh_view *view);
+wh_status wh_view_for(wh_use use, const char *name, const wh_tensor *tensor, int64_t tokens,
+                      int heads, int dim, wh_view *view);
+
+/* The same for a tensor of floats. */
+static inline wh_status wh_view_of(const char *name, const wh_tensor *tensor, int64_t tokens,
+                                   int heads, int dim, wh_view *view) {
+    return wh_view_for(WH_FOR_TENSORS, name, tensor, tokens, heads, dim, view);
+}
 
 /* The same for the tensor that a call writes, whose rows must be distinct. */
 wh_status wh_output_view_of(const char *name, const wh_tensor *out, int64_t tokens, int heads,

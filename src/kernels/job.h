@@ -72,6 +72,16 @@ typedef struct wh_head {
     bool latent;
 } wh_head;
 
+typedef struct wh_range {
+    int begin, end;
+} wh_range;
+
+/* What a query's mask does in one segment, with a bit for each tile. */
+typedef struct wh_mask_tiles {
+    uint8_t shown;  /* it leaves some key visible */
+    uint8_t needed; /* it hides some key, or adds to some score */
+} wh_mask_tiles;
+
 typedef struct wh_row {
     const char *query;
     char *out;      /* only to prefetch; NULL if the job's state is not the row's last */
@@ -80,6 +90,8 @@ typedef struct wh_row {
     float slope;      /* ALiBi's */
     const char *mask; /* its first element is for key mask_begin; NULL: no mask */
     int mask_begin;
+    float mask_scale;
+    const wh_mask_tiles *mask_tiles; /* [segments], for those that it sees; NULL: not known */
 } wh_row;
 
 /* The keys of a KV head and of those after it, or their values. */
@@ -119,14 +131,16 @@ typedef struct wh_attend_job {
     int begin, end; /* set by the kernel: from the first key that any row sees to the last */
 
     /* Scratch memory, aligned to WH_LINE. */
-    char *queries;           /* [row_count][wh_operand_bytes] */
-    float *scores;           /* [row_count][WH_SCORE_STRIDE] */
-    char *tile;              /* the larger of the two panels */
-    char *gathered;          /* a tile's rows */
-    char *query_quants;      /* like queries, for quantised keys */
-    wh_quant_params *params; /* [2][row_count]: the queries', without and with an anchor */
-    float *spare;            /* [wh_tree_levels - 1][row_count][wh_state_floats] */
-    float *states;           /* [row_count][wh_state_floats] */
+    char *queries;      /* [row_count][wh_operand_bytes] */
+    float *scores;      /* [row_count][WH_SCORE_STRIDE] */
+    char *tile;         /* the larger of the two panels */
+    char *gathered;     /* a tile's rows */
+    char *query_quants; /* like queries, for quantised keys */
+    /* [][params_stride]: the queries', without and with an anchor, or for each scaled block */
+    wh_quant_params *params;
+    int params_stride;
+    float *spare;  /* [wh_tree_levels - 1][row_count][wh_state_floats] */
+    float *states; /* [row_count][wh_state_floats] */
 } wh_attend_job;
 
 #endif

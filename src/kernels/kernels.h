@@ -80,6 +80,8 @@ typedef struct wh_kernels {
     void (*quantize_inputs)(const wh_input_group *group, const float *x, char *quants,
                             wh_quant_params *params);
 
+    /* Fills in a row's tiles[segments] for these keys, and narrows them to the tiles it shows. */
+    wh_range (*summarize_mask)(wh_type type, const char *mask, wh_range keys, wh_mask_tiles *tiles);
     /* Leaves the state of each of the job's rows in job->states. */
     void (*attend)(wh_attend_job *job);
     /* Makes the state `left` cover the keys of `right` too. */

@@ -27,6 +27,7 @@ typedef struct wh_panel {
     int scales_offset, anchor_offset; /* 0 where there are none */
     bool integer, rotated;            /* as in the type's wh_format */
     uint8_t lane_bytes;
+    bool block_scaled; /* its layout is then that of isa/block_scaled.c */
     int64_t bytes;
 } wh_panel;
 
@@ -37,15 +38,9 @@ static inline wh_panel wh_panel_of(wh_type type, int depth, int columns) {
     const wh_format *f = &wh_formats[type];
     int step_bytes = (int)wh_round_up(columns, WH_COLUMN_MULTIPLE) * wh_lane_bytes(type);
     int64_t steps = (depth + f->pack - 1) >> __builtin_ctz(f->pack);
-    return (wh_panel){type,
-                      f->pack,
-                      step_bytes,
-                      0,
-                      0,
-                      f->integer,
-                      f->rotated,
-                      (uint8_t)wh_lane_bytes(type),
-                      steps * step_bytes};
+    return (wh_panel){type,  f->pack,           step_bytes, 0,
+                      0,     f->integer,        f->rotated, (uint8_t)wh_lane_bytes(type),
+                      false, steps * step_bytes};
 }
 
 wh_panel wh_key_panel(wh_type type, int head_dim);

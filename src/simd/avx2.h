@@ -65,6 +65,10 @@ VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     return x;
 }
 
+VEC_INLINE vec vec_load_blocks(const char *from, int64_t stride) {
+    return (vec)_mm256_loadu2_m128i((const void *)(from + stride), (const void *)from);
+}
+
 VEC_INLINE void vec_store_u8(void *to, uvec x) {
     __m128i halves;
     vec_store_u16(&halves, x & 0xff);

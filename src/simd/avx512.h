@@ -47,6 +47,13 @@ VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     return (vec)_mm512_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, count), from);
 }
 
+VEC_INLINE vec vec_load_blocks(const char *from, int64_t stride) {
+    __m512i x = _mm512_castsi128_si512(_mm_loadu_si128((const void *)from));
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + stride)), 1);
+    x = _mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + 2 * stride)), 2);
+    return (vec)_mm512_inserti32x4(x, _mm_loadu_si128((const void *)(from + 3 * stride)), 3);
+}
+
 VEC_INLINE void vec_store_u8(void *to, uvec x) {
     _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x));
 }

@@ -6,6 +6,11 @@ VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     return x;
 }
 
+VEC_INLINE vec vec_load_blocks(const char *from, int64_t stride) {
+    (void)stride;
+    return vec_load(from);
+}
+
 VEC_INLINE void vec_store_u8(void *to, uvec x) {
     memcpy(to, (uint8_t[]){x[0], x[1], x[2], x[3]}, 4);
 }

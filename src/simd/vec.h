@@ -47,6 +47,8 @@ static uvec vec_load_u16(const void *from), vec_load_u8(const void *from);
 static void vec_store_f16(void *to, vec x), vec_store_u16(void *to, uvec x),
     vec_store_u8(void *to, uvec x);
 static vec vec_load_bytes(const void *from, int count); /* at most VEC_BYTES, and then zeros */
+static vec vec_load_blocks(const char *from,
+                           int64_t stride); /* each block a stride from the last */
 
 static vec vec_shuffle_bytes(vec x, vec index); /* within each block; an index is below 16 */
 static vec vec_swap(vec x, int bit);            /* lane i takes lane i ^ bit */
@@ -113,13 +115,16 @@ VEC_INLINE ivec vec_lanes(int begin, int end) {
 
 VEC_INLINE vec vec_abs(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 
+/* Within each block, lane i of each of the four. */
+VEC_INLINE vec vec_transpose_four(const vec v[4], int i) {
+    return vec_zip64(vec_zip32(v[0], v[1], i / 2), vec_zip32(v[2], v[3], i / 2), i % 2);
+}
+
 /* VEC_LANES x VEC_LANES lanes, in place: 4 x 4 inside each block, and then the blocks. */
 VEC_INLINE void vec_transpose(vec v[VEC_LANES]) {
     vec blocks[4][VEC_LANES / 4];
     UNROLLED_FOR (int b = 0; b < VEC_LANES / 4; b++)
-        UNROLLED_FOR (int i = 0; i < 4; i++)
-            blocks[i][b] = vec_zip64(vec_zip32(v[4 * b], v[4 * b + 1], i / 2),
-                                     vec_zip32(v[4 * b + 2], v[4 * b + 3], i / 2), i % 2);
+        UNROLLED_FOR (int i = 0; i < 4; i++) blocks[i][b] = vec_transpose_four(v + 4 * b, i);
     UNROLLED_FOR (int i = 0; i < 4; i++) {
         vec_transpose_blocks(blocks[i]);
         UNROLLED_FOR (int b = 0; b < VEC_LANES / 4; b++) v[4 * b + i] = blocks[i][b];

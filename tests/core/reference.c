@@ -38,7 +38,8 @@ static double mask_term(const query *r, int j) {
     if (column < 0) return 0;
     int64_t at = mask_row(r->desc, mask, r->sequence, r->head, r->index) + column;
     if (mask->type == WH_BOOL) return ((const uint8_t *)mask->data)[at] ? 0 : -INFINITY;
-    return element(mask->data, mask->type, at);
+    double x = element(mask->data, mask->type, at);
+    return r->extras->mask_scales && x != -INFINITY ? x * r->extras->mask_scales[r->head] : x;
 }
 
 static double scale_of(const wh_attention_desc *d) {

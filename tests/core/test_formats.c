@@ -17,7 +17,8 @@ static void every_row_is_one_that_the_kernels_can_take(void **state) {
     for (int type = 1; type < WH_TYPES; type++) {
         const wh_format *f = &wh_formats[type];
         assert_non_null(wh_type_name(type));
-        if (f->uses == WH_FOR_MASKS) continue;
+        if (f->block_scaled) assert_int_equal(f->uses, WH_FOR_KV_ROWS);
+        if (f->uses == WH_FOR_MASKS || f->block_scaled) continue;
         assert_int_equal(f->integer, f->operand == WH_INT8);
         assert_true(f->integer ? f->pack * f->bits == 32 && f->pack >= 4
                                : f->pack == 1 || type == WH_BF16);

@@ -96,6 +96,24 @@ static void a_mask_of_a_causal_window_gives_the_windows_bits(void **state) {
     assert_same_bits(attend_everywhere(&masked), want, p.outputs);
 }
 
+static void each_head_may_scale_the_mask(void **state) {
+    for (int seed = 300; seed < 320; seed++, free_all()) {
+        problem p = problem_of(seed, TYPE);
+        p.extras.mask_scales = random_tensor(WH_F32, p.desc.heads, 1).data;
+        assert_accurate(&p);
+    }
+}
+
+/* Where the CPU has no bf16 products, nothing is gained by rounding, and nothing is rounded. */
+static void rounded_queries_give_the_bits_of_bf16_ones(void **state) {
+    (void)state;
+    problem p = prompt(20, 700, WH_BF16), wide = p;
+    wide.q = filled_tensor(WH_F32, 20 * 4 * 16, 0);
+    assert_ok(wh_convert(wide.q.data, WH_F32, p.q.data, WH_BF16, 20 * 4 * 16));
+    wide.extras.round_queries = true;
+    assert_same_bits(attend_everywhere(&wide), attend_tensors(&p), p.outputs);
+}
+
 static void every_size_and_layout_of_row_pages_gives_the_tensors_bits(void **state) {
     static const int sizes[] = {1, 4, 16, 48, 64, 256, 2000};
     problem p = prompt(30, 1111, TYPE);
@@ -113,6 +131,8 @@ int main(void) {
         IN_EACH_TYPE(any_combination_hides_nan_from_the_rows_that_do_not_see_it),
         IN_EACH_TYPE(steep_alibi_slopes_meet_the_rule_far_into_a_sequence),
         IN_EACH_TYPE(a_mask_of_a_causal_window_gives_the_windows_bits),
+        IN_EACH_TYPE(each_head_may_scale_the_mask),
+        cmocka_unit_test_teardown(rounded_queries_give_the_bits_of_bf16_ones, clean_up),
         IN_EACH_TYPE(every_size_and_layout_of_row_pages_gives_the_tensors_bits),
     };
     return RUN_TESTS(tests);

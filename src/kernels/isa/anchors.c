@@ -25,7 +25,7 @@ const wh_quant_params *KERNEL(score_anchor)(const wh_attend_job *job, const wh_t
                     ? list_vectors(anchor, wh_padded_width(head->head_dim), starts)
                     : 0;
     if (!count) return job->params + tile->first_row;
-    wh_quant_params *params = job->params + job->row_count;
+    wh_quant_params *params = job->params + job->params_stride;
     for (int first = tile->first_row, last = first + tile->rows - 1; first <= last; first += ROWS) {
         vec sums[ROWS] = {{0}};
         for (int i = 0; i < count; i++) {

@@ -37,6 +37,7 @@ VEC_INLINE void score_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh
     product->b = read_tile(job, false, t, product);
     product->c = job->scores + t.first_row * WH_SCORE_STRIDE + (t.start - s.start);
     if (integer) score_quants(job, t, product);
+    else if (product->panel->block_scaled) KERNEL(score_blocks)(job, &t, product);
     else KERNEL(multiply)(product);
 }
 
@@ -54,6 +55,7 @@ static void score(const wh_attend_job *job, wh_segment s, lookahead *next) {
     for (int start = s.begin; start < s.end; start += WH_TILE) {
         for (int h = 0; h < next->heads; h++) {
             product.prefetch = look_ahead(job, next, start, &product.scattered);
+            if (s.hidden & tile_bit(start)) continue;
             score_tile(job, s, tile_at(job, start, h, false), &product);
         }
     }
@@ -103,7 +105,8 @@ VEC_INLINE void add_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh_p
         product->b = head->latent ? job->tile : read_tile(job, true, t, product);
         if (erase) product->b = without_unseen(job, &t, product->b);
         product->c = states + t.first_row * product->c_stride + WH_STATE_VALUES + column;
-        KERNEL(multiply)(product);
+        if (head->values.block_scaled) KERNEL(add_blocks)(product);
+        else KERNEL(multiply)(product);
         if (product->prefetch.bytes) product->prefetch.start += product->prefetch.bytes;
     }
 }
@@ -114,6 +117,7 @@ static void add_values(const wh_attend_job *job, wh_segment s, lookahead *next, 
     for (int start = s.begin; start < s.end; start += WH_TILE) {
         for (int h = 0; h < next->heads; h++) {
             product.prefetch = look_ahead(job, next, -WH_TILE, &product.scattered);
+            if (s.hidden & tile_bit(start)) continue;
             /* The first tile starts every row's sum. */
             add_tile(job, s, tile_at(job, start, h, start == s.begin), &product, states, false);
         }
@@ -157,14 +161,60 @@ static void attend_segment(const wh_attend_job *job, wh_segment s, lookahead *ne
     if (s.end < job->end) prefetch_scales(job, segment_at(job, s.end), next->heads);
     KERNEL(softmax)(job, s, states);
     add_values(job, s, next, states);
-    if (job->head->values.integer) return; /* quants are never NaN */
+    if (job->head->values.integer || job->head->values.block_scaled)
+        return; /* quants are never NaN */
     for (int r = 0; r < job->row_count; r++) redo_if_not_finite(job, s, r, states);
+}
+
+/* Some rows of one of a job's KV heads against one segment, as a job of its own. */
+static void attend_rows(const wh_attend_job *job, wh_segment s, int kv_head, wh_range rows,
+                        float *states) {
+    const wh_head *head = job->head;
+    int first = kv_head * job->head_rows + rows.begin;
+    wh_attend_job part = *job;
+    part.rows += first;
+    part.row_count = part.head_rows = rows.end - rows.begin;
+    part.keys.data += kv_head * job->keys.head_stride;
+    if (!head->latent) part.values.data += kv_head * job->values.head_stride;
+    part.begin = (int)wh_max(job->begin, s.begin), part.end = s.end;
+    part.queries +=
+        first * wh_operand_bytes(head->head_dim, head->keys.integer ? WH_F32 : head->query_operand);
+    part.query_quants += first * query_quant_stride(head);
+    part.params += first;
+    lookahead next = lookahead_from(&part, part.begin);
+    attend_segment(&part, s, &next, states + first * wh_state_floats(head->value_dim));
+}
+
+/* Leaves out the tiles that summarised masks hide from every row, and the rows at either end that
+ * they hide the whole segment from. */
+static void attend_shown(const wh_attend_job *job, wh_segment s, lookahead *next, float *states) {
+    unsigned shown = 0;
+    wh_range rows = {job->head_rows, 0};
+    for (int r = 0; r < job->head_rows; r++) { /* such a mask is the same for every head */
+        const wh_row *row = &job->rows[r];
+        unsigned own = shown_tiles(row, s.start);
+        if (own) shown |= own, rows = (wh_range){(int)wh_min(rows.begin, r), r + 1};
+    }
+    wh_range keys = span_of(shown);
+    wh_segment seen = {s.start, (int)wh_max(s.begin, s.start + keys.begin),
+                       (int)wh_min(s.end, s.start + keys.end), ~shown};
+    if (rows.end - rows.begin == job->head_rows && seen.begin == s.begin && seen.end == s.end) {
+        if (next->start < s.begin) *next = lookahead_from(job, s.begin);
+        attend_segment(job, seen, next, states);
+        return;
+    }
+    for (int r = 0; r < job->row_count; r++)
+        states[r * wh_state_floats(job->head->value_dim) + WH_STATE_SUM] = 0;
+    for (int h = 0; seen.begin < seen.end && h < next->heads; h++)
+        attend_rows(job, seen, h, rows, states);
+    next->start = -1; /* it has lost its place */
 }
 
 static void attend_node(const wh_attend_job *job, int begin, int end, lookahead *next,
                         float *states, float *spare) {
     if (end - begin == 1) {
-        attend_segment(job, segment_at(job, begin * WH_SEGMENT), next, states);
+        wh_segment s = segment_at(job, begin * WH_SEGMENT);
+        (job->rows->mask_tiles ? attend_shown : attend_segment)(job, s, next, states);
         return;
     }
     int split = wh_tree_split(begin, end), state_floats = wh_state_floats(job->head->value_dim);
@@ -190,9 +240,10 @@ void KERNEL(attend)(wh_attend_job *job) {
             job->states[r * wh_state_floats(job->head->value_dim) + WH_STATE_SUM] = 0;
         return;
     }
-    lookahead next = start_lookahead(job);
+    lookahead next = lookahead_from(job, job->begin);
     prefetch_scales(job, segment_at(job, job->begin), next.heads);
     if (job->head->keys.integer) KERNEL(quantize_queries)(job);
+    else if (job->head->keys.block_scaled) KERNEL(quantize_query_blocks)(job);
     else load_queries(job);
     attend_node(job, job->begin / WH_SEGMENT, (job->end - 1) / WH_SEGMENT + 1, &next, job->states,
                 job->spare);

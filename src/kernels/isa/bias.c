@@ -37,6 +37,12 @@ VEC_INLINE void add_mask(wh_type type, const wh_row *row, float *scores, int sta
     }
 }
 
+VEC_INLINE void add_any_mask(const wh_head *head, const wh_row *row, float *scores, int start,
+                             int begin, int end, float unscale) {
+    if (head->mask_type == WH_BOOL) add_mask(WH_BOOL, row, scores, start, begin, end, unscale);
+    else add_mask(head->mask_type, row, scores, start, begin, end, unscale);
+}
+
 void KERNEL(cap)(const wh_head *head, float *scores, int begin, int end) {
     float cap = head->softcap * (1 / head->scale), inverse = 1 / cap;
     for (int i = begin & -VEC_LANES; i < end; i += VEC_LANES)
@@ -57,8 +63,61 @@ void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int sta
     }
     if (!row->mask) return;
     begin = (int)wh_max(begin, row->mask_begin);
-    if (head->mask_type == WH_BOOL) add_mask(WH_BOOL, row, scores, start, begin, end, unscale);
-    else add_mask(head->mask_type, row, scores, start, begin, end, unscale);
+    unscale *= row->mask_scale;
+    if (!row->mask_tiles) {
+        add_any_mask(head, row, scores, start, begin, end, unscale);
+        return;
+    }
+    wh_mask_tiles tiles = row->mask_tiles[start / WH_SEGMENT];
+    for (int tile = begin & -WH_TILE; tiles.needed && tile < end; tile += WH_TILE) {
+        if (!(tiles.shown & tile_bit(tile)))
+            UNROLLED_FOR (int i = 0; i < WH_TILE; i += VEC_LANES)
+                vec_store(scores + (tile - start) + i, vec_splat(-INFINITY));
+        else if (tiles.needed & tile_bit(tile))
+            add_any_mask(head, row, scores, start, tile, (int)wh_min(tile + WH_TILE, end), unscale);
+    }
+}
+
+/* A segment's wh_mask_tiles, for these of its keys. */
+VEC_INLINE wh_mask_tiles summarize_segment(wh_type type, const wh_row *row, int begin, int end) {
+    enum { NEEDED = 1 << WH_SEGMENT_TILES };
+    ivec bits = {0};
+    for (int tile = begin; tile < end; tile += WH_TILE) {
+        ivec shown = {0}, needed = {0};
+        if (tile + WH_TILE <= end) {
+            UNROLLED_FOR (int i = 0; i < WH_TILE; i += VEC_LANES) {
+                vec mask = load_mask(type, row, tile + i, tile + i + VEC_LANES);
+                shown |= mask != -INFINITY, needed |= mask != 0;
+            }
+        } else {
+            for (int key = tile; key < end; key += VEC_LANES) {
+                vec mask = load_mask(type, row, key, end);
+                shown |= (mask != -INFINITY) & vec_lanes(0, end - key);
+                needed |= (mask != 0) & vec_lanes(0, end - key);
+            }
+        }
+        bits |= (shown & (int)tile_bit(tile)) | (needed & (int)tile_bit(tile) * NEEDED);
+    }
+    UNROLLED_FOR (int bit = 1; bit < VEC_LANES; bit += bit) bits |= (ivec)vec_swap((vec)bits, bit);
+    return (wh_mask_tiles){(uint8_t)bits[0], (uint8_t)(bits[0] / NEEDED)};
+}
+
+wh_range KERNEL(summarize_mask)(wh_type type, const char *mask, wh_range keys,
+                                wh_mask_tiles *tiles) {
+    wh_row row = {.mask = mask};
+    wh_range shown = {keys.end, 0};
+    for (int start = keys.begin & -WH_SEGMENT; start < keys.end; start += WH_SEGMENT) {
+        int begin = (int)wh_max(start, keys.begin & -WH_TILE);
+        int end = (int)wh_min(start + WH_SEGMENT, keys.end);
+        wh_mask_tiles *t = &tiles[start / WH_SEGMENT];
+        *t = type == WH_BOOL  ? summarize_segment(WH_BOOL, &row, begin, end)
+             : type == WH_F16 ? summarize_segment(WH_F16, &row, begin, end)
+                              : summarize_segment(type, &row, begin, end);
+        if (!t->shown) continue;
+        shown.begin = (int)wh_min(shown.begin, start + span_of(t->shown).begin);
+        shown.end = (int)wh_min(start + span_of(t->shown).end, end);
+    }
+    return shown;
 }
 
 bool KERNEL(hides)(const wh_head *head, const wh_row *row, int begin, int end) {
@@ -86,11 +145,12 @@ void KERNEL(find_keys)(wh_attend_job *job) {
     job->end = 0;
     wh_row given = {0};
     for (wh_row *row = job->rows; row < job->rows + job->row_count; row++) {
-        if (row->mask && row->mask == given.mask && row->mask_begin == given.mask_begin &&
+        bool unknown = row->mask && !row->mask_tiles;
+        if (unknown && row->mask == given.mask && row->mask_begin == given.mask_begin &&
             row->begin == given.begin && row->end == given.end) {
             row->begin = row[-1].begin;
             row->end = row[-1].end;
-        } else if (row->mask) {
+        } else if (unknown) {
             given = *row;
             trim(job->head, row);
         }

@@ -9,6 +9,7 @@
 
 #define EACH_FLOAT(X, ...) X(WH_F32, __VA_ARGS__) X(WH_F16, __VA_ARGS__) X(WH_BF16, __VA_ARGS__)
 #define EACH_INTEGER(X, ...) X(WH_INT8, __VA_ARGS__) X(WH_INT4, __VA_ARGS__)
+#define EACH_BLOCK_SCALED(X, ...) X(WH_Q8_0, __VA_ARGS__) X(WH_Q4_0, __VA_ARGS__)
 #define EACH_FORMAT(...) EACH_FLOAT(__VA_ARGS__) EACH_INTEGER(__VA_ARGS__)
 
 /* SPECIALIZE(EACH_FLOAT, type, f, x) calls f(type, x), with a copy of f for each constant type. */
@@ -118,6 +119,14 @@ VEC_INLINE uint32_t pack_quants(int pack, const uint8_t *quants) {
     memcpy(&low, quants, sizeof low);
     if (pack == 8) memcpy(&high, quants + 4, sizeof high);
     return low | high << 4;
+}
+
+/* ---- Block-scaled integers ---- */
+
+/* Each byte's quant, plus 128. A byte of q8_0 is an int8. One of q4_0 holds two quants plus 8: one
+ * from the first half of the block in part 0, its low nibble, and one from the second in part 1. */
+VEC_INLINE uvec block_quants_plus_128(wh_type type, uvec bytes, int part) {
+    return type == WH_Q8_0 ? bytes ^ 0x80808080 : (bytes >> 4 * part & 0x0f0f0f0f) + 0x78787878;
 }
 
 #endif

@@ -18,7 +18,8 @@ extern const wh_logit_kernels KERNEL(logit_kernels);
 #define EACH_KERNEL(X)                                                                             \
     X(convert) X(pack_columns) X(pack_depths) X(multiply) X(prefetch_output) X(quantize_weights)   \
     X(dequantize_weights) X(quantize_inputs) X(attend) X(fold) X(finish) X(begin_band)             \
-    X(band_tile) X(end_band) X(add) X(normalize) X(activate) X(rope) X(only_multiply) X(only_read)
+    X(band_tile) X(end_band) X(add) X(normalize) X(activate) X(rope) X(only_multiply)              \
+    X(only_read) X(summarize_mask)
 // clang-format on
 #define DECLARE_KERNEL(name) __typeof__(*KERNEL(kernels).name) KERNEL(name);
 EACH_KERNEL(DECLARE_KERNEL)
@@ -26,9 +27,21 @@ DECLARE_KERNEL(round_operand)
 
 /* A job's keys within one segment. */
 typedef struct wh_segment {
-    int start;      /* the segment's fixed position */
-    int begin, end; /* begin is a tile's first key */
+    int start;       /* the segment's fixed position */
+    int begin, end;  /* begin is a tile's first key */
+    unsigned hidden; /* a bit for each tile that masks hide from every row */
 } wh_segment;
+
+/* In a set of a segment's tiles, the one that holds this key. */
+static inline unsigned tile_bit(int key) {
+    return 1U << (unsigned)key / WH_TILE % WH_SEGMENT_TILES;
+}
+
+/* The keys from the first of a set of tiles to the last, counted from the segment's start. */
+static inline wh_range span_of(unsigned tiles) {
+    if (!tiles) return (wh_range){0};
+    return (wh_range){__builtin_ctz(tiles) * WH_TILE, (32 - __builtin_clz(tiles)) * WH_TILE};
+}
 
 /* One tile of a segment, and the run of rows that holds all those that see any of it. */
 typedef struct wh_tile {
@@ -57,6 +70,13 @@ const wh_quant_params *KERNEL(score_anchor)(const wh_attend_job *job, const wh_t
  * false, having done nothing, if that is zero. */
 bool KERNEL(add_anchor)(const wh_attend_job *job, const wh_tile *tile, bool accumulate,
                         float *states);
+
+/* For a block-scaled format: pack_columns or pack_depths, quantize_queries, and multiply for the
+ * keys and for the values. */
+void KERNEL(pack_blocks)(const wh_packing *packing, bool are_keys);
+void KERNEL(quantize_query_blocks)(const wh_attend_job *job);
+void KERNEL(score_blocks)(const wh_attend_job *job, const wh_tile *tile, const wh_product *whole);
+void KERNEL(add_blocks)(const wh_product *whole);
 
 /* Applies the softcap to scores begin to end - 1, and to the rest of their vectors. */
 void KERNEL(cap)(const wh_head *head, float *scores, int begin, int end);

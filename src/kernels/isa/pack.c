@@ -171,6 +171,7 @@ VEC_INLINE void pack_depths(wh_packing p, wh_type to_type, wh_type from_type) {
     void KERNEL(pack)(const wh_packing *p) {                                                       \
         wh_type to = p->panel->type, from = p->from_type;                                          \
         if (p->panel->integer) KERNEL(quantize_tile)(p, are_keys);                                 \
+        else if (p->panel->block_scaled) KERNEL(pack_blocks)(p, are_keys);                         \
         else if (to == WH_BF16 && from == WH_BF16) pack##_bf16(p);                                 \
         else if (to == WH_BF16 && from == WH_F32) pack##_f32_to_bf16(p);                           \
         else if (to == WH_F16 && from == WH_F16) pack##_f16(p);                                    \

@@ -113,7 +113,7 @@ VEC_INLINE void quantize_queries(wh_type type, const wh_attend_job *job) {
             largest[i] = largest_magnitude(rotated + i * width, width);
         }
         for (int i = 0, r = first; i < rows; i++, r++)
-            job->params[r] = job->params[job->row_count + r] =
+            job->params[r] = job->params[job->params_stride + r] =
                 quantize_operand(rotated + i * width, width, largest[i], LARGEST_QUERY_QUANT,
                                  job->query_quants + r * query_quant_stride(head));
     }

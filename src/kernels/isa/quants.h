@@ -93,6 +93,20 @@ VEC_INLINE void store_quants(char *to, vec quants) {
     else vec_store_u16(to, (uvec)vec_zip32(quants, vec_swap(quants, 2), 0) & 0xffff);
 }
 
+/* What stands in for a tile's largest softmax weight if that is smaller, to keep its scale normal.
+ */
+#define LEAST_LARGEST_WEIGHT (LARGEST_WEIGHT_QUANT * 4e-38f)
+
+/* Rounds four vectors of softmax weights, and stores them as a product's A. NaN gives 0. */
+VEC_INLINE void store_weight_quants(char *to, const vec x[4]) {
+#ifdef VEC_INT8_DOT
+    vec_store(to, vec_round_u8(x[0], x[1], x[2], x[3]));
+#else
+    UNROLLED_FOR (int v = 0; v < 4; v++)
+        store_quants(to + v * VEC_LANES * QUANT_BYTES, vec_max(x[v], vec_splat(0)) + ROUNDER);
+#endif
+}
+
 /* The largest magnitude among x[width], or infinity if any is not finite. */
 VEC_INLINE float largest_magnitude(const float *x, int width) {
     vec most = vec_splat(SMALLEST), zeros = vec_splat(0);

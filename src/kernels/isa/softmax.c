@@ -53,6 +53,10 @@ VEC_INLINE row_scores prepare_row(wh_type type, const wh_attend_job *job, int ro
     float *scores = job->scores + row * WH_SCORE_STRIDE;
     int begin = (int)wh_max(r->begin, s.begin) - s.start,
         end = (int)wh_min(r->end, s.end) - s.start;
+    if (r->mask_tiles) {
+        wh_range shown = span_of(shown_tiles(r, s.start));
+        begin = (int)wh_max(begin, shown.begin), end = (int)wh_min(end, shown.end);
+    }
     if (begin >= end) return (row_scores){scores, 0, 0, -INFINITY};
     if (job->head->softcap != 0) KERNEL(cap)(job->head, scores, begin, end);
     if (r->mask || r->slope != 0)
@@ -111,7 +115,7 @@ typedef struct quantized_weights {
 /* Returns the sum of the weights. An unseen value may have any scale: its weight of 0 then gives 0
  * or NaN, and vec_max drops a NaN. */
 VEC_INLINE float weigh_for_quants(row_scores row, float scale_log2, quantized_weights *c) {
-    vec total = {0}, least = vec_splat(LARGEST_WEIGHT_QUANT * 4e-38f), weights[4];
+    vec total = {0}, least = vec_splat(LEAST_LARGEST_WEIGHT), weights[4];
     if (row.last - row.first < WH_SEGMENT) /* for the tiles that it does not see */
         UNROLLED_FOR (int t = 0; t < WH_SEGMENT_TILES; t++) c->most[t] = least, c->sums[t] = total;
     for (unsigned tile = row.first; tile < (unsigned)row.last; tile += WH_TILE) {
@@ -153,13 +157,7 @@ VEC_INLINE void round_weights(row_scores row, const quantized_weights *c) {
         vec x[4];
         UNROLLED_FOR (int v = 0; v < 4; v++)
             x[v] = vec_load(c->scaled + key + v * VEC_LANES) * c->inverses[key / WH_TILE];
-#ifdef VEC_INT8_DOT
-        vec_store(quants, vec_round_u8(x[0], x[1], x[2], x[3]));
-#else
-        UNROLLED_FOR (int v = 0; v < 4; v++)
-            store_quants(quants + v * VEC_LANES * QUANT_BYTES,
-                         vec_max(x[v], vec_splat(0)) + ROUNDER);
-#endif
+        store_weight_quants(quants, x);
     }
 }
 

@@ -19,8 +19,17 @@ VEC_INLINE kv_side side_of(const wh_attend_job *job, bool values) {
                   : (kv_side){&job->keys, &head->keys, head->head_dim};
 }
 
+/* Whether the row is known to see none of these keys, which lie in one tile. */
 VEC_INLINE bool misses(const wh_row *row, int begin, int end) {
-    return row->end <= begin || row->begin >= end;
+    return row->end <= begin || row->begin >= end ||
+           (row->mask_tiles && !(row->mask_tiles[begin / WH_SEGMENT].shown & tile_bit(begin)));
+}
+
+/* The tiles of the segment at `start` in which a row with a summarised mask may see a key. */
+VEC_INLINE unsigned shown_tiles(const wh_row *row, int start) {
+    int begin = (int)wh_max(row->begin, start), end = (int)wh_min(row->end, start + WH_SEGMENT);
+    if (begin >= end) return 0;
+    return row->mask_tiles[start / WH_SEGMENT].shown & (2 * tile_bit(end - 1) - tile_bit(begin));
 }
 
 /* The tile at `start`, for rows first to end_row - 1. It keeps one even if none sees it. */
@@ -49,7 +58,7 @@ typedef struct lookahead {
     bool second_half;
 } lookahead;
 
-VEC_INLINE int row_bytes_of(kv_side s) { return s.width * wh_type_bytes(s.panel->type); }
+VEC_INLINE int row_bytes_of(kv_side s) { return (int)wh_row_bytes(s.panel->type, s.width); }
 
 VEC_INLINE bool interleaves_heads(kv_side s) {
     return !s.tiles->packed && s.tiles->head_stride == row_bytes_of(s);
@@ -108,9 +117,9 @@ VEC_INLINE wh_byte_range look_ahead(const wh_attend_job *job, lookahead *next, i
     return range;
 }
 
-VEC_INLINE lookahead start_lookahead(const wh_attend_job *job) {
+VEC_INLINE lookahead lookahead_from(const wh_attend_job *job, int key) {
     enum { LEAD_BYTES = 8192 };
-    lookahead next = {.start = job->begin & -WH_TILE, .heads = job->row_count / job->head_rows};
+    lookahead next = {.start = key & -WH_TILE, .heads = job->row_count / job->head_rows};
     bool whole_tiles = interleaves_heads(side_of(job, false));
     for (int64_t lead = 0;
          (lead < LEAD_BYTES || (whole_tiles && next.kv_head)) && next.start < job->end;

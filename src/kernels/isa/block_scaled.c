@@ -1,0 +1,226 @@
+/* Attention's two products on rows in a block-scaled format (formats/formats.h).
+ *
+ * A tile becomes a panel of int8 quants, followed by f32 scales, [blocks][WH_TILE]. Each block is
+ * then one integer product. For the keys, the queries are quantised by blocks too. A value's scale
+ * changes along the sum, so it is multiplied into the softmax's weights before they are quantised.
+ */
+#include "kernels/isa/quants.h"
+#include "kernels/isa/tiles.h"
+
+enum { BLOCK = WH_SCALED_BLOCK, SCALE_BYTES = 2, CHUNK = 16 /* bytes of quants */ };
+
+VEC_INLINE int block_bytes(wh_type type) { return (int)wh_row_bytes(type, BLOCK); }
+VEC_INLINE int chunks_of(wh_type type) { return (block_bytes(type) - SCALE_BYTES) / CHUNK; }
+VEC_INLINE int scales_offset(int width, int block) {
+    return (width + block * (int)sizeof(float)) * WH_TILE;
+}
+
+/* ---- Making a panel ---- */
+
+/* The rows that fill the lanes of a vector. */
+typedef struct row_group {
+    const char *from;
+    int64_t stride;
+    int first; /* in the tile */
+} row_group;
+
+/* One block of each row becomes VEC_LANES columns, plus 128. */
+VEC_INLINE void pack_key_block(wh_type type, row_group g, int block, char *panel) {
+    enum { STEP_BYTES = 4 * WH_TILE, CHUNK_STEPS = CHUNK / 4 };
+    char *to = panel + block * BLOCK * WH_TILE + 4 * g.first;
+    UNROLLED_FOR (int chunk = 0; chunk < chunks_of(type); chunk++) {
+        const char *from = g.from + block * block_bytes(type) + SCALE_BYTES + chunk * CHUNK;
+        vec rows[4];
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            rows[i] = vec_load_blocks(from + i * g.stride, 4 * g.stride);
+        UNROLLED_FOR (int step = 0; step < CHUNK_STEPS; step++) {
+            uvec lanes = (uvec)vec_transpose_four(rows, step);
+            UNROLLED_FOR (int part = 0; part < BLOCK / CHUNK / chunks_of(type); part++)
+                vec_store(to + ((chunk + part) * CHUNK_STEPS + step) * STEP_BYTES,
+                          (vec)block_quants_plus_128(type, lanes, part));
+        }
+    }
+}
+
+/* Signed quants, from those plus 128, negated in the bytes where `negative` is 255. -128, which no
+ * quantiser writes, becomes 127. */
+VEC_INLINE vec with_sign(wh_type type, uvec plus_128, uint32_t negative) {
+    if (wh_formats[type].bits < 8) plus_128 = (plus_128 ^ negative) + (negative & 0x01010101);
+    else if (__builtin_expect(negative != 0, 0)) {
+        typedef uint8_t bytes __attribute__((vector_size(VEC_BYTES)));
+        plus_128 ^= negative;
+        plus_128 += (uvec)((bytes)plus_128 != 255) & negative & 0x01010101;
+    }
+    return (vec)(plus_128 ^ PLUS_128);
+}
+
+/* One block of each four rows becomes BLOCK columns of a step. The softmax's weights are unsigned,
+ * so the sign of a scale moves into its quants. */
+VEC_INLINE void pack_value_block(wh_type type, row_group g, int block, const uint8_t *signs,
+                                 int width, char *panel) {
+    for (int row = 0; row < VEC_LANES; row += 4) {
+        const char *from = g.from + row * g.stride + block * block_bytes(type) + SCALE_BYTES;
+        char *to = panel + (g.first + row) * width + 4 * block * BLOCK;
+        uint32_t negative;
+        memcpy(&negative, signs + row, sizeof negative);
+        UNROLLED_FOR (int byte = 0; byte < chunks_of(type) * CHUNK; byte += VEC_LANES) {
+            uvec lanes = {0};
+            UNROLLED_FOR (int i = 0; i < 4; i++)
+                lanes |= vec_load_u8(from + i * g.stride + byte) << 8 * i;
+            UNROLLED_FOR (int part = 0; part < BLOCK / CHUNK / chunks_of(type); part++)
+                vec_store(to + 4 * (part * CHUNK + byte),
+                          with_sign(type, block_quants_plus_128(type, lanes, part), negative));
+        }
+    }
+}
+
+VEC_INLINE void pack_group(wh_type type, row_group g, bool are_keys, const wh_packing *p) {
+    int blocks = p->width / BLOCK;
+    uint16_t halves[WH_MAX_DIM / BLOCK][VEC_LANES];
+    for (int block = 0; block < blocks; block++)
+        UNROLLED_FOR (int i = 0; i < VEC_LANES; i++)
+            memcpy(&halves[block][i], g.from + i * g.stride + block * block_bytes(type),
+                   SCALE_BYTES);
+    for (int block = 0; block < blocks; block++) {
+        int bytes = VEC_LANES * block_bytes(type);
+        for (int at = 0; p->prefetch && at < bytes; at += WH_LINE)
+            __builtin_prefetch(p->prefetch +
+                               ((g.first - p->first) / VEC_LANES * blocks + block) * bytes + at);
+        if (are_keys) pack_key_block(type, g, block, p->to);
+        vec scales = vec_load_f16(halves[block]);
+        if (!are_keys) {
+            uint8_t signs[VEC_LANES];
+            vec_store_u8(signs, (uvec)(scales < 0) & 0xff);
+            pack_value_block(type, g, block, signs, p->width, p->to);
+            /* The search for the largest weight would drop a NaN, but not an infinity. */
+            scales = vec_select(scales == scales, vec_abs(scales), vec_splat(INFINITY));
+        }
+        vec_store(p->to + scales_offset(p->width, block) + g.first * sizeof(float), scales);
+    }
+}
+
+VEC_INLINE void pack_rows(wh_type type, const wh_packing *p, bool are_keys) {
+    char padded[VEC_LANES * (WH_MAX_DIM / BLOCK) * (BLOCK + SCALE_BYTES)];
+    int64_t row_bytes = wh_row_bytes(type, p->width);
+    for (int row = 0; row < p->count; row += VEC_LANES) {
+        row_group g = {p->from + row * p->from_stride, p->from_stride, p->first + row};
+        if (p->count - row < VEC_LANES) {
+            memset(padded, 0, VEC_LANES * row_bytes);
+            for (int i = 0; i < p->count - row; i++)
+                memcpy(padded + i * row_bytes, g.from + i * g.stride, row_bytes);
+            g.from = padded, g.stride = row_bytes;
+        }
+        if (are_keys) pack_group(type, g, true, p);
+        else pack_group(type, g, false, p);
+    }
+}
+
+void KERNEL(pack_blocks)(const wh_packing *packing, bool are_keys) {
+    wh_packing p = *packing; /* a copy, which no store to the panel can change */
+    SPECIALIZE(EACH_BLOCK_SCALED, p.from_type, pack_rows, &p, are_keys);
+}
+
+/* ---- The products ---- */
+
+void KERNEL(quantize_query_blocks)(const wh_attend_job *job) {
+    const wh_head *head = job->head;
+    _Alignas(WH_LINE) float query[WH_MAX_DIM];
+    for (int r = 0; r < job->row_count; r++) {
+        prefetch_query(job, r);
+        load_padded(query, head->query_type, job->rows[r].query, head->head_dim);
+        char *quants = job->query_quants + r * query_quant_stride(head);
+        for (int i = 0; i < head->head_dim; i += BLOCK)
+            job->params[i / BLOCK * job->params_stride + r] =
+                quantize_operand(query + i, BLOCK, largest_magnitude(query + i, BLOCK), INT8_MAX,
+                                 quants + i * QUANT_BYTES);
+    }
+}
+
+/* Each block's product prefetches its part of what the whole would. */
+VEC_INLINE void multiply_part(wh_product *part, const wh_product *whole, int block, int blocks) {
+    if (whole->prefetch.bytes) {
+        part->prefetch = whole->prefetch;
+        part->prefetch.bytes /= blocks;
+        part->prefetch.start += block * part->prefetch.bytes;
+    } else if (whole->scattered.count) {
+        int count = whole->scattered.count, skipped = count * block / blocks;
+        part->scattered = whole->scattered;
+        part->scattered.first += skipped;
+        part->scattered.count = count * (block + 1) / blocks - skipped;
+    }
+    KERNEL(multiply)(part);
+}
+
+void KERNEL(score_blocks)(const wh_attend_job *job, const wh_tile *tile, const wh_product *whole) {
+    const wh_head *head = job->head;
+    wh_panel panel = wh_panel_of(WH_INT8, BLOCK, WH_TILE);
+    /* To the micro-kernel, a block of keys is like a group of a matrix's weights. */
+    wh_product part = {.rows = tile->rows,
+                       .columns = tile->count,
+                       .depth = BLOCK,
+                       .a_stride = query_quant_stride(head),
+                       .panel = &panel,
+                       .c = whole->c,
+                       .c_stride = whole->c_stride,
+                       .use = WH_FOR_WEIGHTS};
+    for (int block = 0, blocks = head->head_dim / BLOCK; block < blocks; block++) {
+        part.a = job->query_quants + tile->first_row * part.a_stride + block * BLOCK * QUANT_BYTES;
+        part.b = whole->b + block * panel.bytes;
+        part.params = job->params + block * job->params_stride + tile->first_row;
+        part.column_scales = whole->b + scales_offset(head->head_dim, block);
+        part.accumulate = block > 0;
+        multiply_part(&part, whole, block, blocks);
+    }
+}
+
+typedef struct weight_row {
+    _Alignas(WH_LINE) char quants[WH_TILE * QUANT_BYTES];
+    float scale;
+} weight_row;
+
+/* Quantises the weights of up to four rows, times the values' scales. An unseen value may have any
+ * scale: its weight of 0 then gives 0 or NaN, and both become a quant of 0. */
+VEC_INLINE void quantize_four(const float *weights, int rows, const char *value_scales,
+                              weight_row out[4]) {
+    enum { VECTORS = WH_TILE / VEC_LANES };
+    vec scaled[4][VECTORS], most[4];
+    UNROLLED_FOR (int r = 0; r < 4; r++) {
+        const float *row = weights + wh_min(r, rows - 1) * WH_SCORE_STRIDE;
+        most[r] = vec_splat(LEAST_LARGEST_WEIGHT);
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) {
+            scaled[r][v] = vec_load(row + v * VEC_LANES) * vec_load(value_scales + v * VEC_BYTES);
+            most[r] = vec_max(scaled[r][v], most[r]);
+        }
+    }
+    vec scales = vec_reduce_four(false, most) * (1.0f / LARGEST_WEIGHT_QUANT),
+        inverses = 1 / scales;
+    UNROLLED_FOR (int r = 0; r < 4; r++) {
+        out[r].scale = scales[r];
+        UNROLLED_FOR (int v = 0; v < VECTORS; v++) scaled[r][v] *= inverses[r];
+        UNROLLED_FOR (int v = 0; v < VECTORS; v += 4)
+            store_weight_quants(out[r].quants + v * VEC_LANES * QUANT_BYTES, scaled[r] + v);
+    }
+}
+
+void KERNEL(add_blocks)(const wh_product *whole) {
+    weight_row weights[WH_JOB_ROWS];
+    wh_panel panel = wh_panel_of(WH_INT8, WH_TILE, whole->columns);
+    wh_product part = {.rows = whole->rows,
+                       .columns = BLOCK,
+                       .depth = whole->depth,
+                       .a = weights->quants,
+                       .a_stride = sizeof *weights,
+                       .panel = &panel,
+                       .c_stride = whole->c_stride,
+                       .accumulate = whole->accumulate,
+                       .use = WH_FOR_VALUES,
+                       .row_scales = (const char *)&weights->scale};
+    for (int block = 0, blocks = whole->columns / BLOCK; block < blocks; block++) {
+        for (int r = 0; r < whole->rows; r += 4)
+            quantize_four((const float *)whole->a + r * WH_SCORE_STRIDE, whole->rows - r,
+                          whole->b + scales_offset(whole->columns, block), weights + r);
+        part.b = whole->b + block * BLOCK * panel.lane_bytes;
+        part.c = whole->c + block * BLOCK;
+        multiply_part(&part, whole, block, blocks);
+    }
+}
