@@ -1,4 +1,4 @@
-"""For PyTorch: a drop-in for its attention, and a trainable layer."""
+"""For PyTorch: our kernels behind its attention, a drop-in for that, and a trainable layer."""
 
 import math
 from typing import Any
@@ -10,9 +10,20 @@ import writehead._operators  # noqa: F401 - A saved torch.export program needs t
 from writehead._abi import MAX_HEADS
 from writehead._attention import Integers, attention
 from writehead._cache import KVCache
+from writehead._sdpa import Registration
 from writehead._tensors import TORCH, is_recording
 
-__all__ = ["MultiQueryAttention", "scaled_dot_product_attention"]
+__all__ = ["MultiQueryAttention", "activate", "scaled_dot_product_attention"]
+
+
+def activate() -> None:
+    """Puts our kernels behind torch.nn.functional.scaled_dot_product_attention on the CPU.
+
+    They become the process's flash attention implementation, named "writehead", until
+    torch.nn.attention.restore_flash_attention_impl(). What they do not take stays with PyTorch.
+    """
+    nn.attention.register_flash_attention_impl("writehead", register_fn=Registration)
+    nn.attention.activate_flash_attention_impl("writehead")
 
 
 def scaled_dot_product_attention(

@@ -1,0 +1,133 @@
+"""Our kernels in place of those behind PyTorch's scaled_dot_product_attention on the CPU.
+
+That function checks its arguments, applies autocast, turns a boolean mask into a float one, and
+calls the ATen operator below or else a plain softmax. Only the operator's CPU kernels are replaced,
+so PyTorch keeps its errors, its autograd formula and the graphs that it compiles.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from writehead._arguments import pack_tensor
+from writehead._arrays import LARGE_BYTES, Shape, ask_for_huge_pages
+from writehead._call import Call, Options
+from writehead._tensors import TORCH, TYPES
+
+_OPERATOR = "_scaled_dot_product_flash_attention_for_cpu"
+_FLOATS = torch.float32, torch.float16, torch.bfloat16
+_SMALLEST_SCALE = 1e-15  # C refuses a smaller one, except that it takes 0 for the default.
+
+
+class _AtenCall(Call):
+    """Lays results out as the operator does, since compiled graphs rely on their strides."""
+
+    def output(
+        self, name: str, like: Tensor, shape: Shape, dtype: Any, counts: Any
+    ) -> tuple[Tensor, bytes]:
+        _, heads, tokens, dim = shape
+        if name == "out":
+            made = torch.empty_like(like)
+        else:
+            made = like.new_empty_strided(shape, (tokens * heads * dim, dim, heads * dim, 1))
+        address, (batch, head, token, element) = made.data_ptr(), made.stride()
+        if element != 1 and dim > 1:  # q's rows overlap, as after unfold, and C cannot write this.
+            return super().output(name, like, shape, dtype, counts)
+        if made.nbytes >= LARGE_BYTES:
+            ask_for_huge_pages(address, made.nbytes)
+        return made, pack_tensor(address, TYPES[made.dtype], batch, token, head)
+
+
+def _call(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    mask: Tensor | None,
+    scale: float | None,
+) -> Call | None:
+    """None for what we lack, and for what we would take but the operator refuses."""
+    dtype = q.dtype
+    if (
+        dropout_p
+        or dtype not in _FLOATS
+        or not dtype == k.dtype == v.dtype
+        or k.shape != v.shape
+        or (scale is not None and not scale >= _SMALLEST_SCALE)
+        or (mask is not None and mask.dtype not in (dtype, torch.float32))
+        or (mask is not None and mask.ndim not in (2, 4))
+    ):
+        return None
+    offset = 0 if is_causal else None  # The first query stands on the first key.
+    call = _AtenCall(TORCH, q, Options(mask, query_offsets=offset, causal=is_causal, scale=scale))
+    call.read_tensors(k, v)
+    return call
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    if (call := _call(q, k, v, dropout_p, is_causal, attn_mask, scale)) is None:
+        return None
+    out, lse = call.forward(with_lse=True)
+    if attn_mask is not None:  # PyTorch's backward kernel needs 0 for a query that sees no key.
+        lse.nan_to_num_(math.nan, math.inf, 0.0)
+    return out, lse
+
+
+def _backward(
+    d_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Any:
+    if (call := _call(q, k, v, dropout_p, is_causal, attn_mask, scale)) is None:
+        return None
+    return call.backward(k, v, out, lse, d_out, None)[:3]
+
+
+def _with_fallback(operator: str, ours: Callable[..., Any]) -> Any:
+    """A kernel that leaves to PyTorch's whatever ours declines or refuses."""
+    theirs = torch.library.get_kernel(f"aten::{operator}", "CPU")
+
+    def kernel(keys: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            if (results := ours(*arguments, **keywords)) is not None:
+                return results
+        except (TypeError, ValueError):  # such as a head that is wider than our limit
+            pass
+        return theirs.call_boxed(keys, *arguments, **keywords)
+
+    # torch.compile would trace the kernel if a frame that it had given up on reached it.
+    return torch.compiler.disable(kernel)  # type: ignore[no-untyped-call]
+
+
+class Registration:
+    """Holds our kernels in PyTorch's dispatcher. This is its FlashAttentionHandle."""
+
+    def __init__(self) -> None:
+        library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+        for operator, ours in (_OPERATOR, _forward), (f"{_OPERATOR}_backward", _backward):
+            library.impl(operator, _with_fallback(operator, ours), "CPU", with_keyset=True)
+        self._library = library
+
+    def remove(self) -> None:
+        self._library = None  # A Library takes its kernels out as it is freed.
