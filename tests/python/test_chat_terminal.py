@@ -34,6 +34,11 @@ def model(llama):
     return llama
 
 
+def as_after_a_login():
+    fcntl.ioctl(0, termios.TIOCSCTTY)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+
+
 class Terminal:
     """Runs a command whose stdin and stderr are the terminal, and whose stdout is a pipe."""
 
@@ -47,7 +52,7 @@ class Terminal:
             stderr=self.slave,
             env=os.environ | {"TERM": "xterm", "LC_ALL": "C"} | variables,
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY),
+            preexec_fn=as_after_a_login,
         )
         os.set_blocking(self.master, False)
         self.screen, self.output, self.unsent = b"", b"", b""
