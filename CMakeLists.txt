@@ -11,6 +11,7 @@ option(WRITEHEAD_CUDA "Build libwritehead-cuda, which needs the CUDA toolkit" OF
 option(WRITEHEAD_TESTS "Build the C tests and the examples" OFF)
 option(WRITEHEAD_FUZZ "Link the fuzz targets with libFuzzer, which needs clang" OFF)
 option(WRITEHEAD_WERROR "Treat warnings as errors" OFF)
+set(WRITEHEAD_GGML_SOURCE "" CACHE PATH "llama.cpp's source, to build libggml-writehead.so for")
 set(WRITEHEAD_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -69,6 +70,10 @@ if(WRITEHEAD_CUDA)
 endif()
 if(SKBUILD)
   return()
+endif()
+
+if(WRITEHEAD_GGML_SOURCE)
+  include(cmake/ggml.cmake)
 endif()
 
 if(WRITEHEAD_ENGINE)

@@ -11,19 +11,31 @@ FUZZ_SECONDS ?= 600
 export CMAKE_GENERATOR ?= Ninja
 export WRITEHEAD_BUILD := $(BUILD)
 export WRITEHEAD_LIBRARY := $(BUILD)/libwritehead.so
-configure = scripts/configure "$(BUILD)" $(if $(CUDA),-DWRITEHEAD_CUDA=$(CUDA)) $(CMAKE_FLAGS)
+engine = -DWRITEHEAD_ENGINE=ON
+configure = scripts/configure "$(BUILD)" $(engine) $(if $(CUDA),-DWRITEHEAD_CUDA=$(CUDA)) \
+    $(CMAKE_FLAGS)
 products = program writehead-engine writehead-static $(if $(filter 1,$(CUDA)),writehead-cuda)
 python = "$(VENV)/bin/python"
 # An environment that the user names is theirs, and is used as it is.
 environment = $(if $(filter .venv,$(VENV)),.venv/requirements-dev.txt)
+pinned_ggml = $(BUILD)/ggml-source
 
 .NOTPARALLEL:
-.PHONY: all environment demo test test-c test-python lint fuzz bench figures check-gpu install clean
+.PHONY: all ggml environment demo test test-c test-python test-ggml lint fuzz bench figures \
+    check-gpu install clean
 
 all:
 	@scripts/install-packages build
 	@$(configure)
 	cmake --build "$(BUILD)" --target $(products)
+
+# The plug-in needs none of the engine's libraries, so a new build folder does not ask for them.
+ggml: engine = $(if $(wildcard $(BUILD)/CMakeCache.txt),,-DWRITEHEAD_ENGINE=OFF)
+ggml:
+	$(if $(GGML_SOURCE),,$(error Name the source of your llama.cpp: make ggml GGML_SOURCE=FOLDER))
+	@scripts/install-packages build
+	@$(configure) -DWRITEHEAD_GGML_SOURCE="$$(realpath -m "$(GGML_SOURCE:~/%=$(HOME)/%)")"
+	cmake --build "$(BUILD)" --target ggml-writehead
 
 demo: all
 	@scripts/demo "$(BUILD)/writehead" "$(MODEL)"
@@ -41,9 +53,20 @@ test-python: all $(environment)
 	@scripts/install-packages test
 	OMP_WAIT_POLICY=passive $(python) -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
+test-ggml: $(environment)
+	@scripts/install-packages build test
+	scripts/fetch-ggml "$(pinned_ggml)" $(python)
+	$(MAKE) ggml GGML_SOURCE="$(pinned_ggml)"
+	cmake -S tests/ggml -B "$(BUILD)/ggml-tests" --log-level=WARNING \
+	    -DGGML_SOURCE="$$(realpath "$(pinned_ggml)")" -DWRITEHEAD_BUILD="$$(realpath "$(BUILD)")"
+	cmake --build "$(BUILD)/ggml-tests"
+	OMP_WAIT_POLICY=passive ctest --test-dir "$(BUILD)/ggml-tests" \
+	    --output-on-failure --no-tests=error --timeout 300
+
 lint: $(environment)
 	@scripts/install-packages build test lint
-	$(configure) -DWRITEHEAD_TESTS=ON
+	scripts/fetch-ggml "$(pinned_ggml)" $(python)
+	$(configure) -DWRITEHEAD_TESTS=ON -DWRITEHEAD_GGML_SOURCE="$$(realpath "$(pinned_ggml)")"
 	scripts/lint "$(BUILD)" $(python)
 
 # A target works in a scratch folder, so its paths must be absolute.
