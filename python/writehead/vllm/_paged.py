@@ -1,0 +1,291 @@
+"""vLLM's cache, block tables and slots as libwritehead's calls. It does not import vLLM.
+
+vLLM allocates the cache and decides which block holds which tokens, but leaves a block's bytes to
+the back end. Here a block holds one or more of our pages, end to end.
+
+Tensors are [tokens, heads, dim], with a batch's sequences end to end. Rows past the last sequence
+are padding, and are neither read nor written.
+"""
+
+import ctypes
+from array import array
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from writehead import _abi
+from writehead._abi import PAGE_TOKENS, ZEROS, Owner, check, library, packer
+from writehead._arguments import address_of, pack_tensor
+from writehead._call import pack_desc, pack_kv
+from writehead._tensors import TORCH, TYPES
+
+pack_shape = packer(_abi.KvShape)
+pack_pages = packer(_abi.Pages)
+pack_new_tokens = packer(_abi.NewTokens)
+PAGE_TABLE = np.dtype(_abi.PageTable)
+
+
+class Layer(NamedTuple):
+    """What a plan depends on, besides the batch. Layers that are equal share one."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    scale: float
+    window: int = 0
+    softcap: float = 0
+    latent: bool = False  # MLA: a value is the start of its key
+
+
+class Ints:
+    """A private int32 copy of an array. NumPy is slow to give an address, so it is asked once."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = np.array(values, np.int32, order="C")
+        self.address: int = self.values.ctypes.data
+
+
+class PageTables:
+    """A wh_page_table for each row of [sequences, pages]."""
+
+    def __init__(self, pages: Any) -> None:
+        self.pages = Ints(pages)
+        rows, count = pages.shape
+        self.tables = np.empty(rows, PAGE_TABLE)
+        self.tables["pages"] = self.pages.address + 4 * count * np.arange(rows)
+        self.tables["count"] = count
+        self.address: int = self.tables.ctypes.data
+
+
+def tensor_of(name: str, x: Tensor, tokens: int, heads: int, dim: int) -> bytes:
+    """The wh_tensor of x. C trusts its sizes, so they are checked here."""
+    (rows, its_heads, its_dim), (token_stride, head_stride, step) = x.shape, x.stride()
+    if rows < tokens or its_heads != heads or its_dim != dim or step != 1:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)} and strides {x.stride()}; it must have at least "
+            f"{tokens} tokens of {heads} heads, each of {dim} contiguous elements"
+        )
+    return pack_tensor(
+        x.data_ptr(),
+        TYPES[x.dtype],
+        0,
+        token_stride or _abi.BROADCAST,
+        head_stride or _abi.BROADCAST,
+    )
+
+
+class Runs:
+    """A slot mapping, cut into runs of consecutive slots in one page. Token i goes to place
+    slots[i] % PAGE_TOKENS of page slots[i] // PAGE_TOKENS, or nowhere if its slot is negative.
+
+    wh_pages_write takes each run as a sequence with one page."""
+
+    def __init__(self, slots: Any) -> None:
+        self.kept = None if slots.min(initial=0) >= 0 else torch.from_numpy(slots >= 0)
+        slots = slots[slots >= 0]
+        pages, places = np.divmod(slots, PAGE_TOKENS)
+        is_edge = np.ones(len(slots) + 1, bool)
+        is_edge[1:-1] = (slots[1:] != slots[:-1] + 1) | (places[1:] == 0)
+        (edges,) = is_edge.nonzero()
+        starts = edges[:-1]
+        self.count, self.tokens = len(starts), len(slots)
+        self.lengths, self.places = Ints(edges[1:] - starts), Ints(places[starts])
+        self.tables = PageTables(pages[starts, None])
+        # Neighbouring tokens share words of a page, so two threads must not write the same one.
+        self.pages_differ = len(set(pages[starts].tolist())) == self.count
+
+
+@lru_cache(maxsize=16)
+def runs_of(slots: bytes) -> Runs:
+    """A step gives the same slots to all the layers of a cache group."""
+    return Runs(np.frombuffer(slots, np.int64))
+
+
+class Pages:
+    """One layer's part of vLLM's cache, [blocks, ..., block_tokens, width], as our pages."""
+
+    def __init__(self, layer: Layer, cache: Tensor) -> None:
+        self.layer, self.cache = layer, cache
+        sizes = layer.kv_heads, layer.head_dim, layer.value_dim
+        self.shape = pack_shape(*sizes, TYPES[cache.dtype], 0, layer.latent)
+        page_bytes = ctypes.c_size_t()
+        check(library.wh_page_bytes(self.shape, ctypes.byref(page_bytes)))
+        self.block_tokens = block_tokens = cache.shape[-2]
+        block_pages = pages_in_block(block_tokens)
+        block_bytes, block_stride = cache[0].nbytes, cache.stride(0) * cache.element_size()
+        if block_bytes < block_pages * page_bytes.value:
+            raise NotImplementedError(
+                f"writehead's pages do not fit vLLM's blocks for heads of {layer.head_dim} and "
+                f"{layer.value_dim} dimensions; use multiples of 16"
+            )
+        if not cache[0].is_contiguous() or (block_pages > 1 and block_stride != block_bytes):
+            raise NotImplementedError(
+                f"writehead does not support a cache of shape {tuple(cache.shape)} with strides "
+                f"{cache.stride()}; padded blocks need --block-size {PAGE_TOKENS}"
+            )
+        self.address = cache.data_ptr()
+        self.stride, self.count = block_stride // block_pages, len(cache) * block_pages
+
+    def pack(self, tables: PageTables) -> bytes:
+        return pack_pages(self.address, self.shape, self.stride, self.count, tables.address, 0)
+
+    def write(self, slots: Tensor, k: Tensor, v: Tensor | None = None) -> None:
+        """Stores token i in slots[i]. A latent has no v."""
+        if slots.dtype != torch.int64:
+            slots = slots.long()
+        runs, layer = runs_of(slots.numpy().tobytes()), self.layer
+        if not runs.count:
+            return
+        if runs.kept is not None:
+            k = k[: len(slots)][runs.kept]
+            v = v if v is None else v[: len(slots)][runs.kept]
+        tokens = pack_new_tokens(
+            runs.count,
+            0,
+            runs.lengths.address,
+            tensor_of("key", k, runs.tokens, layer.kv_heads, layer.head_dim),
+            ZEROS
+            if v is None
+            else tensor_of("value", v, runs.tokens, layer.kv_heads, layer.value_dim),
+            TORCH.threads() if runs.pages_differ else 1,
+        )
+        places = ctypes.c_void_p(runs.places.address)
+        check(library.wh_pages_write(self.pack(runs.tables), places, tokens))
+
+
+def pages_in_block(block_tokens: int) -> int:
+    if block_tokens % PAGE_TOKENS:
+        raise NotImplementedError(
+            f"writehead does not support a block size of {block_tokens}; give --block-size a "
+            f"multiple of {PAGE_TOKENS}"
+        )
+    return block_tokens // PAGE_TOKENS
+
+
+class Plan(Owner):
+    """A wh_plan, which keeps its memory from step to step."""
+
+    batch: "Batch | None" = None  # that it is prepared for
+
+    def __init__(self) -> None:
+        super().__init__(library.wh_plan_destroy, by_reference=False)
+        check(library.wh_plan_create(ctypes.byref(self.handle)))
+
+
+@lru_cache(maxsize=64)
+def plan_of(layer: Layer, group: int) -> Plan:
+    """Cache groups have different tables, and their layers alternate, so each has its own plans."""
+    return Plan()
+
+
+class Batch:
+    """One step's sequences in one cache group. A sequence's queries are its last tokens.
+
+    query_starts is [sequences + 1], key_counts is [sequences], and block_table is
+    [sequences, blocks]. All are NumPy arrays, and are copied. `group` names the cache group."""
+
+    def __init__(
+        self,
+        query_starts: Any,
+        key_counts: Any,
+        block_table: Any,
+        block_tokens: int,
+        causal: bool = True,
+        group: int = 0,
+    ) -> None:
+        self.count, self.block_tokens = len(key_counts), block_tokens
+        if len(query_starts) != self.count + 1 or len(block_table) != self.count:
+            raise ValueError(
+                f"{self.count} sequences have {len(query_starts)} query starts and "
+                f"{len(block_table)} rows of blocks"
+            )
+        self.causal, self.group = causal, group
+        self.tokens = int(query_starts[-1] - query_starts[0])
+        self.query_counts = Ints(query_starts[1:] - query_starts[:-1])
+        self.key_counts = Ints(key_counts)
+        # vLLM's table is as wide as the model's longest context.
+        blocks = block_table[:, : -(-int(key_counts.max(initial=0)) // block_tokens)]
+        block_pages = pages_in_block(block_tokens)
+        pages = blocks[:, :, None] * block_pages + np.arange(block_pages, dtype=np.int32)
+        self.tables = PageTables(pages.reshape(self.count, blocks.shape[1] * block_pages))
+
+    def prepare(self, plan: Plan, layer: Layer, kv: bytes) -> None:
+        """C finds the pages that sequences share in kv's tables, and reads them once."""
+        if layer.window and not self.causal:  # vLLM's has two sides, and ours has one.
+            raise NotImplementedError("writehead does not support a non-causal sliding window")
+        desc = pack_desc(
+            self.count,
+            layer.heads,
+            layer.kv_heads,
+            layer.head_dim,
+            layer.value_dim,
+            0,
+            0,
+            self.query_counts.address,
+            self.key_counts.address,
+            0,
+            self.causal,
+            layer.window,
+            layer.scale,
+            layer.softcap,
+            TORCH.threads(),
+            0,
+        )
+        plan.batch = None
+        check(library.wh_plan_prepare(plan.handle, desc, kv))
+        plan.batch = self
+
+    def attend(
+        self,
+        pages: Pages,
+        q: Tensor,
+        out: Tensor,
+        alibi_slopes: Tensor | None = None,
+        sinks: Tensor | None = None,
+    ) -> None:
+        """Writes one layer's attention to out. The first of several equal layers makes the plan."""
+        layer, tokens = pages.layer, self.tokens
+        if pages.block_tokens != self.block_tokens:
+            raise ValueError(
+                f"the cache's blocks have {pages.block_tokens} tokens, but the block table's have "
+                f"{self.block_tokens}"
+            )
+        if not tokens:
+            return
+        packed = array("B", pages.pack(self.tables))
+        kv = pack_kv(ZEROS, ZEROS, 0, 0, address_of(packed), 0)
+        plan = plan_of(layer, self.group)
+        if plan.batch is not self:
+            self.prepare(plan, layer, kv)
+        extras = None
+        if alibi_slopes is not None or sinks is not None:
+            alibi_slopes = per_head("alibi_slopes", alibi_slopes, layer.heads)
+            sinks = per_head("sinks", sinks, layer.heads)
+            extras = bytes(
+                _abi.Extras(
+                    alibi_slopes=None if alibi_slopes is None else alibi_slopes.data_ptr(),
+                    sinks=None if sinks is None else sinks.data_ptr(),
+                )
+            )
+        q_tensor = tensor_of("query", q, tokens, layer.heads, layer.head_dim)
+        out_tensor = tensor_of("output", out, tokens, layer.heads, layer.value_dim)
+        check(library.wh_plan_run(plan.handle, q_tensor, kv, out_tensor, extras))
+
+
+def per_head(name: str, x: Tensor | None, heads: int) -> Tensor | None:
+    """x as C's floats. It is not kept, since vLLM may load new weights into it."""
+    if x is not None and x.shape != (heads,):
+        raise ValueError(f"{name} has shape {tuple(x.shape)}; it must have ({heads},)")
+    return x if x is None else x.float().contiguous()
+
+
+def split_new_prompts(query_starts: Any, key_counts: Any) -> int:
+    """Where the batch's last stretch of new prompts starts: sequences with several queries, and no
+    keys from earlier steps. They need no cache."""
+    query_counts = query_starts[1:] - query_starts[:-1]
+    (others,) = ((query_counts != key_counts) | (query_counts == 1)).nonzero()
+    return int(others[-1]) + 1 if len(others) else 0
