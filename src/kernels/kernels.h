@@ -42,7 +42,8 @@ typedef struct wh_product {
     int64_t a_stride; /* bytes */
     const char *b;
     const wh_panel *panel;
-    float *c; /* [rows][columns], written in whole vectors */
+    int64_t b_stride; /* bytes from one step to the next; 0: the panel's */
+    float *c;         /* [rows][columns], written in whole vectors */
     int64_t c_stride;
     bool accumulate;
     const float *addend; /* with accumulate, C = addend + A B; NULL: C itself */

@@ -197,7 +197,7 @@ void KERNEL(multiply)(const wh_product *p) {
     block_args k = {.a = p->a,
                     .prefetch = p->b,
                     .a_stride = p->a_stride,
-                    .b_stride = p->panel->step_bytes,
+                    .b_stride = p->b_stride ? p->b_stride : p->panel->step_bytes,
                     .c_stride = p->c_stride,
                     .addend_stride = p->addend ? p->addend_stride : p->c_stride,
                     .steps = (p->depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack),

@@ -14,19 +14,31 @@ static void gather(const wh_attend_job *job, kv_side s, const wh_tile *tile, wh_
                bytes);
 }
 
-static bool in_one_page(const wh_tiles *tiles, int first, int count) {
-    return !tiles->page_tokens || first % tiles->page_tokens + count <= tiles->page_tokens;
+/* Whether these tokens are in one page, or in pages that continue one another. */
+static bool in_one_run(const wh_tiles *tiles, int first, int count) {
+    int size = tiles->page_tokens;
+    if (!size || first % size + count <= size) return true;
+    if (tiles->page_stride != size * tiles->token_stride) return false;
+    const int32_t *pages = tiles->pages + first / size;
+    int last = (first % size + count - 1) / size;
+    if (pages[last] - pages[0] != last) return false;
+    ivec gaps = {0};
+    for (int i = 0; i < last; i += VEC_LANES) {
+        ivec some = (ivec)vec_load_bytes(pages + i, (int)wh_min(last - i, VEC_LANES) * 4);
+        gaps |= (some - i - vec_lane_numbers() != pages[0]) & vec_lanes(0, last - i);
+    }
+    return vec_max_of((vec)(gaps & (ivec)vec_splat(1))) == 0;
 }
 
 /* Whether these tokens are a stride apart. Pages before the job's first key need not exist. */
 static bool can_stride(const wh_attend_job *job, const wh_tiles *tiles, int first, int count) {
-    return !tiles->page_tokens || (first >= job->begin && in_one_page(tiles, first, count));
+    return !tiles->page_tokens || (first >= job->begin && in_one_run(tiles, first, count));
 }
 
 /* The address of rows begin to end - 1 of those, or NULL if they are not in one piece. */
 static const char *in_one_piece(const wh_scattered *rows, int begin, int end) {
     if (begin >= end || (end - begin > 1 && rows->tiles->token_stride != rows->row_bytes) ||
-        !in_one_page(rows->tiles, rows->first + begin, end - begin))
+        !in_one_run(rows->tiles, rows->first + begin, end - begin))
         return NULL;
     return wh_row_address(rows->tiles, rows->first + begin) + rows->offset;
 }
@@ -42,9 +54,11 @@ static void prefer_range(wh_product *product) {
     rows->count = 0;
 }
 
-/* Dense values of a type that has one to a lane are a panel as they are. */
+/* Values of a type that has one to a lane are a panel as they are. Rows with gaps between them
+ * crowd the first-level cache, so they serve only a product that reads them once. */
 static const char *values_in_place(const wh_attend_job *job, kv_side s, const wh_tile *tile) {
-    if (s.panel->pack > 1 || s.tiles->token_stride != s.panel->step_bytes ||
+    bool dense = s.tiles->token_stride == s.panel->step_bytes;
+    if (s.panel->pack > 1 || (!dense && tile->rows > VEC_BLOCK_ROWS) ||
         s.width % WH_COLUMN_MULTIPLE || !can_stride(job, s.tiles, tile->start, tile->count))
         return NULL;
     const char *rows = wh_row_address(s.tiles, tile->start) + tile->kv_head * s.tiles->head_stride;
@@ -86,6 +100,7 @@ const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_t
                                wh_product *product) {
     prefer_range(product);
     const char *panel = values ? values_in_place(job, side_of(job, true), tile) : NULL;
+    product->b_stride = panel ? job->values.token_stride : 0;
     if (panel) return panel;
     pack_tile(job, values, tile, product);
     return job->tile;
