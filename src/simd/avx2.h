@@ -79,6 +79,14 @@ VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
     return (vec)_mm256_shuffle_epi8((__m256i)x, (__m256i)index);
 }
 
+VEC_INLINE uvec vec_load_four_rows(const char *from, int64_t stride) {
+    __m128i rows[4];
+    UNROLLED_FOR (int r = 0; r < 4; r++)
+        rows[r] = _mm_loadl_epi64((const void *)(from + r * stride));
+    __m128i low = _mm_unpacklo_epi8(rows[0], rows[1]), high = _mm_unpacklo_epi8(rows[2], rows[3]);
+    return (uvec)_mm256_setr_m128i(_mm_unpacklo_epi16(low, high), _mm_unpackhi_epi16(low, high));
+}
+
 VEC_INLINE vec vec_swap(vec x, int bit) {
     if (bit < 4) return bit == 1 ? _mm256_permute_ps(x, 0xb1) : _mm256_permute_ps(x, 0x4e);
     return _mm256_permute2f128_ps(x, x, 1);

@@ -62,6 +62,12 @@ VEC_INLINE vec vec_shuffle_bytes(vec x, vec index) {
     return (vec)_mm512_shuffle_epi8((__m512i)x, (__m512i)index);
 }
 
+VEC_INLINE uvec vec_load_four_rows(const char *from, int64_t stride) {
+    ivec order = vec_lane_numbers() % 4 * 4 + vec_lane_numbers() / 4;
+    __m512i x = _mm512_permutexvar_epi32((__m512i)order, (__m512i)vec_load_blocks(from, stride));
+    return (uvec)vec_shuffle_bytes((vec)x, (vec)(vec_lane_numbers() % 4 * 0x01010101 + 0x0c080400));
+}
+
 VEC_INLINE vec vec_swap(vec x, int bit) {
     if (bit < 4) return bit == 1 ? _mm512_permute_ps(x, 0xb1) : _mm512_permute_ps(x, 0x4e);
     return bit == 4 ? _mm512_shuffle_f32x4(x, x, 0xb1) : _mm512_shuffle_f32x4(x, x, 0x4e);

@@ -15,6 +15,12 @@ VEC_INLINE void vec_store_u8(void *to, uvec x) {
     memcpy(to, (uint8_t[]){x[0], x[1], x[2], x[3]}, 4);
 }
 
+VEC_INLINE uvec vec_load_four_rows(const char *from, int64_t stride) {
+    uvec lanes = {0};
+    UNROLLED_FOR (int r = 0; r < 4; r++) lanes |= vec_load_u8(from + r * stride) << 8 * r;
+    return lanes;
+}
+
 VEC_INLINE vec vec_swap(vec x, int bit) {
     return (vec){x[bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit]};
 }

@@ -50,6 +50,8 @@ static vec vec_load_bytes(const void *from, int count); /* at most VEC_BYTES, an
 static vec vec_load_blocks(const char *from,
                            int64_t stride); /* each block a stride from the last */
 
+static uvec vec_load_four_rows(const char *from, int64_t stride); /* lane i has byte i of each */
+
 static vec vec_shuffle_bytes(vec x, vec index); /* within each block; an index is below 16 */
 static vec vec_swap(vec x, int bit);            /* lane i takes lane i ^ bit */
 static vec vec_zip16(vec a, vec b, int half);   /* that half of a and b, as alternating 16 bits */

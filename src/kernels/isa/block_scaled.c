@@ -11,113 +11,143 @@ enum { BLOCK = WH_SCALED_BLOCK, SCALE_BYTES = 2, CHUNK = 16 /* bytes of quants *
 
 VEC_INLINE int block_bytes(wh_type type) { return (int)wh_row_bytes(type, BLOCK); }
 VEC_INLINE int chunks_of(wh_type type) { return (block_bytes(type) - SCALE_BYTES) / CHUNK; }
+VEC_INLINE int parts_of(wh_type type) { return 8 / wh_formats[type].bits; } /* quants in a byte */
 VEC_INLINE int scales_offset(int width, int block) {
     return (width + block * (int)sizeof(float)) * WH_TILE;
 }
 
 /* ---- Making a panel ---- */
 
-/* The rows that fill the lanes of a vector. */
-typedef struct row_group {
+/* Whole vectors of rows, and the place of the first in the panel. */
+typedef struct row_run {
     const char *from;
     int64_t stride;
-    int first; /* in the tile */
-} row_group;
+    int count, width, first;
+    char *panel;
+    const char *prefetch; /* as in wh_packing */
+} row_run;
 
-/* One block of each row becomes VEC_LANES columns, plus 128. */
-VEC_INLINE void pack_key_block(wh_type type, row_group g, int block, char *panel) {
-    enum { STEP_BYTES = 4 * WH_TILE, CHUNK_STEPS = CHUNK / 4 };
-    char *to = panel + block * BLOCK * WH_TILE + 4 * g.first;
-    UNROLLED_FOR (int chunk = 0; chunk < chunks_of(type); chunk++) {
-        const char *from = g.from + block * block_bytes(type) + SCALE_BYTES + chunk * CHUNK;
-        vec rows[4];
-        UNROLLED_FOR (int i = 0; i < 4; i++)
-            rows[i] = vec_load_blocks(from + i * g.stride, 4 * g.stride);
-        UNROLLED_FOR (int step = 0; step < CHUNK_STEPS; step++) {
-            uvec lanes = (uvec)vec_transpose_four(rows, step);
-            UNROLLED_FOR (int part = 0; part < BLOCK / CHUNK / chunks_of(type); part++)
-                vec_store(to + ((chunk + part) * CHUNK_STEPS + step) * STEP_BYTES,
-                          (vec)block_quants_plus_128(type, lanes, part));
+/* Prefetches as many bytes as `blocks` blocks have. */
+VEC_INLINE void prefetch_blocks(wh_type type, const char **at, int blocks) {
+    UNROLLED_FOR (int byte = 0; byte < blocks * block_bytes(type); byte += WH_LINE)
+        __builtin_prefetch(*at + byte);
+    *at += blocks * block_bytes(type);
+}
+
+typedef uint16_t tile_scales[WH_MAX_DIM / BLOCK][WH_TILE];
+
+VEC_INLINE void gather_scales(wh_type type, row_run run, tile_scales halves) {
+    for (int block = 0; block < run.width / BLOCK; block++) {
+        const char *from = run.from + block * block_bytes(type);
+        for (int row = 0; row < run.count; row += 4)
+            UNROLLED_FOR (int i = 0; i < 4; i++, from += run.stride)
+                memcpy(&halves[block][row + i], from, SCALE_BYTES);
+    }
+}
+
+VEC_INLINE void store_scales(row_run run, tile_scales halves, bool magnitudes) {
+    for (int block = 0; block < run.width / BLOCK; block++) {
+        float *to = (float *)(run.panel + scales_offset(run.width, block)) + run.first;
+        for (int row = 0; row < run.count; row += VEC_LANES) {
+            vec x = vec_load_f16(&halves[block][row]);
+            /* The search for the largest weight would drop a NaN, but not an infinity. */
+            if (magnitudes) x = vec_select(x == x, vec_abs(x), vec_splat(INFINITY));
+            vec_store(to + row, x);
         }
     }
 }
 
-/* Signed quants, from those plus 128, negated in the bytes where `negative` is 255. -128, which no
- * quantiser writes, becomes 127. */
+/* Each row becomes a column of quants, plus 128. */
+VEC_INLINE void pack_keys(wh_type type, row_run run) {
+    enum { STEP_BYTES = 4 * WH_TILE, CHUNK_STEPS = CHUNK / 4 };
+    for (int row = 0; row < run.count; row += VEC_LANES) {
+        const char *from = run.from + row * run.stride + SCALE_BYTES;
+        char *to = run.panel + 4 * (run.first + row);
+        for (int i = 0; i < run.width;
+             i += BLOCK, from += block_bytes(type), to += BLOCK * WH_TILE) {
+            prefetch_blocks(type, &run.prefetch, VEC_LANES);
+            UNROLLED_FOR (int chunk = 0; chunk < chunks_of(type); chunk++) {
+                vec rows[4];
+                UNROLLED_FOR (int r = 0; r < 4; r++)
+                    rows[r] =
+                        vec_load_blocks(from + chunk * CHUNK + r * run.stride, 4 * run.stride);
+                UNROLLED_FOR (int step = 0; step < CHUNK_STEPS; step++) {
+                    uvec lanes = (uvec)vec_transpose_four(rows, step);
+                    UNROLLED_FOR (int part = 0; part < parts_of(type); part++)
+                        vec_store(to + ((chunk + part) * CHUNK_STEPS + step) * STEP_BYTES,
+                                  (vec)block_quants_plus_128(type, lanes, part));
+                }
+            }
+        }
+    }
+}
+
+/* Signed quants, from those plus 128, negated in the bytes where `negative` is 1. A -128, which
+ * ggml never writes, becomes 127. */
 VEC_INLINE vec with_sign(wh_type type, uvec plus_128, uint32_t negative) {
-    if (wh_formats[type].bits < 8) plus_128 = (plus_128 ^ negative) + (negative & 0x01010101);
-    else if (__builtin_expect(negative != 0, 0)) {
-        typedef uint8_t bytes __attribute__((vector_size(VEC_BYTES)));
-        plus_128 ^= negative;
-        plus_128 += (uvec)((bytes)plus_128 != 255) & negative & 0x01010101;
+    typedef uint8_t bytes __attribute__((vector_size(VEC_BYTES)));
+    if (wh_formats[type].bits < 8) {
+        plus_128 = (plus_128 ^ negative * 255) + negative;
+    } else if (__builtin_expect(negative != 0, 0)) {
+        plus_128 ^= negative * 255;
+        plus_128 += (uvec)((bytes)plus_128 != 255) & negative;
     }
     return (vec)(plus_128 ^ PLUS_128);
 }
 
-/* One block of each four rows becomes BLOCK columns of a step. The softmax's weights are unsigned,
- * so the sign of a scale moves into its quants. */
-VEC_INLINE void pack_value_block(wh_type type, row_group g, int block, const uint8_t *signs,
-                                 int width, char *panel) {
-    for (int row = 0; row < VEC_LANES; row += 4) {
-        const char *from = g.from + row * g.stride + block * block_bytes(type) + SCALE_BYTES;
-        char *to = panel + (g.first + row) * width + 4 * block * BLOCK;
-        uint32_t negative;
-        memcpy(&negative, signs + row, sizeof negative);
-        UNROLLED_FOR (int byte = 0; byte < chunks_of(type) * CHUNK; byte += VEC_LANES) {
-            uvec lanes = {0};
-            UNROLLED_FOR (int i = 0; i < 4; i++)
-                lanes |= vec_load_u8(from + i * g.stride + byte) << 8 * i;
-            UNROLLED_FOR (int part = 0; part < BLOCK / CHUNK / chunks_of(type); part++)
-                vec_store(to + 4 * (part * CHUNK + byte),
-                          with_sign(type, block_quants_plus_128(type, lanes, part), negative));
+/* Each four rows become a step. The softmax's weights are unsigned, so the sign of a scale moves
+ * into its quants. */
+VEC_INLINE void pack_values(wh_type type, row_run run) {
+    char *to = run.panel + run.first * run.width;
+    for (int row = 0; row < run.count; row += 4) {
+        const char *from = run.from + row * run.stride;
+        for (int i = 0; i < run.width; i += BLOCK, from += block_bytes(type), to += 4 * BLOCK) {
+            prefetch_blocks(type, &run.prefetch, 4);
+            uint32_t negative = 0;
+            UNROLLED_FOR (int r = 0; r < 4; r++)
+                negative |= (uint32_t)(uint8_t)from[r * run.stride + 1] << 8 * r;
+            negative = negative >> 7 & 0x01010101;
+            UNROLLED_FOR (int byte = 0; byte < chunks_of(type) * CHUNK; byte += VEC_LANES) {
+                uvec lanes = vec_load_four_rows(from + SCALE_BYTES + byte, run.stride);
+                UNROLLED_FOR (int part = 0; part < parts_of(type); part++)
+                    vec_store(to + 4 * (part * CHUNK + byte),
+                              with_sign(type, block_quants_plus_128(type, lanes, part), negative));
+            }
         }
     }
 }
 
-VEC_INLINE void pack_group(wh_type type, row_group g, bool are_keys, const wh_packing *p) {
-    int blocks = p->width / BLOCK;
-    uint16_t halves[WH_MAX_DIM / BLOCK][VEC_LANES];
-    for (int block = 0; block < blocks; block++)
-        UNROLLED_FOR (int i = 0; i < VEC_LANES; i++)
-            memcpy(&halves[block][i], g.from + i * g.stride + block * block_bytes(type),
-                   SCALE_BYTES);
-    for (int block = 0; block < blocks; block++) {
-        int bytes = VEC_LANES * block_bytes(type);
-        for (int at = 0; p->prefetch && at < bytes; at += WH_LINE)
-            __builtin_prefetch(p->prefetch +
-                               ((g.first - p->first) / VEC_LANES * blocks + block) * bytes + at);
-        if (are_keys) pack_key_block(type, g, block, p->to);
-        vec scales = vec_load_f16(halves[block]);
-        if (!are_keys) {
-            uint8_t signs[VEC_LANES];
-            vec_store_u8(signs, (uvec)(scales < 0) & 0xff);
-            pack_value_block(type, g, block, signs, p->width, p->to);
-            /* The search for the largest weight would drop a NaN, but not an infinity. */
-            scales = vec_select(scales == scales, vec_abs(scales), vec_splat(INFINITY));
-        }
-        vec_store(p->to + scales_offset(p->width, block) + g.first * sizeof(float), scales);
-    }
+VEC_INLINE void pack_run(wh_type type, row_run run, bool are_keys) {
+    tile_scales halves;
+    gather_scales(type, run, halves);
+    if (are_keys) pack_keys(type, run);
+    else pack_values(type, run);
+    store_scales(run, halves, !are_keys);
 }
 
-VEC_INLINE void pack_rows(wh_type type, const wh_packing *p, bool are_keys) {
+static void pack_any_run(wh_type type, const row_run *run, bool are_keys) {
+    if (are_keys) SPECIALIZE(EACH_BLOCK_SCALED, type, pack_run, *run, true);
+    else SPECIALIZE(EACH_BLOCK_SCALED, type, pack_run, *run, false);
+}
+
+void KERNEL(pack_blocks)(const wh_packing *p, bool are_keys) {
+    int whole = p->count & -VEC_LANES;
+    row_run run = {p->from,
+                   p->from_stride,
+                   whole,
+                   p->width,
+                   p->first,
+                   p->to,
+                   p->prefetch ? p->prefetch : p->to};
+    pack_any_run(p->from_type, &run, are_keys);
+    if (whole == p->count) return;
     char padded[VEC_LANES * (WH_MAX_DIM / BLOCK) * (BLOCK + SCALE_BYTES)];
-    int64_t row_bytes = wh_row_bytes(type, p->width);
-    for (int row = 0; row < p->count; row += VEC_LANES) {
-        row_group g = {p->from + row * p->from_stride, p->from_stride, p->first + row};
-        if (p->count - row < VEC_LANES) {
-            memset(padded, 0, VEC_LANES * row_bytes);
-            for (int i = 0; i < p->count - row; i++)
-                memcpy(padded + i * row_bytes, g.from + i * g.stride, row_bytes);
-            g.from = padded, g.stride = row_bytes;
-        }
-        if (are_keys) pack_group(type, g, true, p);
-        else pack_group(type, g, false, p);
-    }
-}
-
-void KERNEL(pack_blocks)(const wh_packing *packing, bool are_keys) {
-    wh_packing p = *packing; /* a copy, which no store to the panel can change */
-    SPECIALIZE(EACH_BLOCK_SCALED, p.from_type, pack_rows, &p, are_keys);
+    int64_t bytes = wh_row_bytes(p->from_type, p->width);
+    memset(padded, 0, VEC_LANES * bytes);
+    for (int row = whole; row < p->count; row++)
+        memcpy(padded + (row - whole) * bytes, p->from + row * p->from_stride, bytes);
+    run = (row_run){padded, bytes, VEC_LANES, p->width, p->first + whole, p->to, p->to};
+    pack_any_run(p->from_type, &run, are_keys);
 }
 
 /* ---- The products ---- */
