@@ -18,7 +18,9 @@ from writehead._call import Call, Options
 from writehead._tensors import TORCH, TYPES
 
 _OPERATOR = "_scaled_dot_product_flash_attention_for_cpu"
-_FLOATS = torch.float32, torch.float16, torch.bfloat16
+# The types that we take, and for each the fewest multiplications in Q K^T. PyTorch's kernel does a
+# smaller call in less time than it takes to describe it to C.
+MIN_PRODUCTS = {torch.float32: 1 << 17, torch.float16: 1 << 12, torch.bfloat16: 1 << 12}
 _SMALLEST_SCALE = 1e-15  # C refuses a smaller one, except that it takes 0 for the default.
 
 
@@ -50,13 +52,14 @@ def _call(
     mask: Tensor | None,
     scale: float | None,
 ) -> Call | None:
-    """None for what we lack, and for what we would take but the operator refuses."""
-    dtype = q.dtype
+    """None for what is tiny, what we lack, and what we would take but the operator refuses."""
+    dtype, k_shape = q.dtype, k.shape
     if (
-        dropout_p
-        or dtype not in _FLOATS
+        len(k_shape) != 4
+        or q.numel() * k_shape[2] < MIN_PRODUCTS.get(dtype, math.inf)
+        or dropout_p
         or not dtype == k.dtype == v.dtype
-        or k.shape != v.shape
+        or k_shape != v.shape
         or (scale is not None and not scale >= _SMALLEST_SCALE)
         or (mask is not None and mask.dtype not in (dtype, torch.float32))
         or (mask is not None and mask.ndim not in (2, 4))

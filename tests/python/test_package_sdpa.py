@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import writehead.torch
 from writehead._call import Call
+from writehead._sdpa import MIN_PRODUCTS
 
 FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -27,7 +28,7 @@ QUERIES, KEYS = 37, 70
 
 
 @contextlib.contextmanager
-def activated():
+def activated(takes_tiny_calls=True):
     """Gives a list of the passes that our kernels have finished."""
     passes = []
 
@@ -42,6 +43,8 @@ def activated():
     with pytest.MonkeyPatch.context() as patch:
         for name in BOTH:
             patch.setattr(Call, name, counted(name, getattr(Call, name)))
+        if takes_tiny_calls:
+            patch.setattr("writehead._sdpa.MIN_PRODUCTS", dict.fromkeys(MIN_PRODUCTS, 1))
         writehead.torch.activate()
         try:
             yield passes
@@ -88,7 +91,7 @@ def test_it_gives_our_bits_until_it_is_undone():
     assert not any(map(torch.equal, ours, theirs))
     for _ in range(2):
         assert current_flash_attention_impl() is None
-        with activated():
+        with activated(takes_tiny_calls=False):
             writehead.torch.activate()  # A second call needs no second undoing.
             assert current_flash_attention_impl() == "writehead"
             assert all(map(torch.equal, with_gradients(sdpa, inputs), ours))
@@ -205,6 +208,16 @@ def test_what_we_do_not_take_has_pytorchs_bits(case):
     with activated() as passes:
         got = with_gradients(sdpa, inputs, **options)
     assert passes == [] and all(map(torch.equal, got, want))
+
+
+@pytest.mark.parametrize("dtype, keys", [(torch.float32, 2048), (torch.bfloat16, 64)])
+def test_tiny_calls_are_left_to_pytorch(dtype, keys):
+    q, k = torch.randn(1, 2, 1, 32, dtype=dtype), torch.randn(1, 2, keys, 32, dtype=dtype)
+    with activated(takes_tiny_calls=False) as passes:
+        with_gradients(sdpa, (q, k[:, :, 1:], k[:, :, 1:]))
+        assert passes == []
+        with_gradients(sdpa, (q, k, k))
+        assert passes == BOTH
 
 
 MISTAKES = {
