@@ -11,14 +11,10 @@
 #include "node.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { Q, K, V, MASK, SINKS, ROWS, SOURCES }; /* in node->src */
 enum { DIM, TOKENS, HEADS, BATCH };           /* in ne and nb */
-
-/* We score all the keys near one that is visible, while ggml skips each hidden key by itself. */
-enum { MOST_KEYS_FOR_EACH_VISIBLE = 4 };
 
 typedef struct format {
     wh_type type;
@@ -38,6 +34,12 @@ static format format_of(const struct ggml_tensor *tensor) {
 
 static int64_t keys_of(const struct ggml_tensor *node) {
     return node->src[ROWS] ? node->src[ROWS]->ne[0] : node->src[K]->ne[TOKENS];
+}
+
+/* Whether each query could be given a list of the keys that the mask shows it. */
+static bool can_list_queries(const struct ggml_tensor *node) {
+    const struct ggml_tensor *mask = node->src[MASK], *q = node->src[Q];
+    return mask && mask->ne[HEADS] == 1 && q->ne[BATCH] == 1 && q->ne[TOKENS] <= WH_MAX_BATCH;
 }
 
 /* ---- Which nodes we take ---- */
@@ -96,10 +98,11 @@ static wh_status check_params(const struct ggml_tensor *node) {
     DECLINE_UNLESS(params.scale > 0 && isfinite(params.scale), "its scale is %g", params.scale);
     DECLINE_UNLESS(params.softcap >= 0 && isfinite(params.softcap), "its softcap is %g",
                    params.softcap);
-    DECLINE_UNLESS(!params.visible_keys ||
-                       keys_of(node) / MOST_KEYS_FOR_EACH_VISIBLE <= params.visible_keys,
-                   "its mask is sparse, and shows at most %d keys of %lld", params.visible_keys,
-                   (long long)keys_of(node));
+    /* Without lists we would score most of its hidden keys, each of which ggml skips. */
+    bool is_sparse =
+        params.visible_keys && params.visible_keys < keys_of(node) / WH_GGML_LISTED_KEY_COST;
+    DECLINE_UNLESS(!is_sparse || can_list_queries(node),
+                   "it has sparse masks for several sequences or heads");
     return WH_OK;
 }
 
@@ -131,15 +134,17 @@ static wh_tensor tensor_of(const struct ggml_tensor *tensor) {
     };
 }
 
-/* The cache as pages of one token, so that a list of rows is a page table. */
-static wh_tensor pages_of(const struct ggml_tensor *tensor) {
-    wh_tensor pages = tensor_of(tensor);
-    pages.batch_stride = pages.token_stride;
-    return pages;
+/* The same, with each token as a sequence or a page. */
+static wh_tensor by_token(const struct ggml_tensor *tensor) {
+    wh_tensor tokens = tensor_of(tensor);
+    tokens.batch_stride = tokens.token_stride;
+    return tokens;
 }
 
-static wh_mask mask_of(const struct ggml_tensor *mask) {
+static wh_mask mask_of(const struct ggml_tensor *node, const wh_ggml_plan *p) {
+    const struct ggml_tensor *mask = node->src[MASK];
     if (!mask) return (wh_mask){0};
+    if (p->by_query) return (wh_mask){p->lists.mask, WH_F16, .batch_stride = p->lists.width};
     return (wh_mask){
         .data = mask->data,
         .type = WH_F16,
@@ -150,12 +155,11 @@ static wh_mask mask_of(const struct ggml_tensor *mask) {
 }
 
 /* The result may point to `pages`. */
-static wh_kv kv_of(const struct ggml_tensor *node, const wh_page_table *tables,
-                   wh_row_pages *pages) {
+static wh_kv kv_of(const struct ggml_tensor *node, const wh_ggml_plan *p, wh_row_pages *pages) {
     const struct ggml_tensor *k = node->src[K], *v = node->src[V];
-    if (!node->src[ROWS]) return (wh_kv){.k = tensor_of(k), .v = tensor_of(v)};
-    *pages = (wh_row_pages){pages_of(k), pages_of(v), .page_tokens = 1,
-                            .page_count = (int)k->ne[TOKENS], .tables = tables};
+    if (!node->src[ROWS] && !p->by_query) return (wh_kv){.k = tensor_of(k), .v = tensor_of(v)};
+    *pages = (wh_row_pages){by_token(k), by_token(v), .page_tokens = 1,
+                            .page_count = (int)k->ne[TOKENS], .tables = p->lists.tables};
     return (wh_kv){.row_pages = pages};
 }
 
@@ -170,41 +174,29 @@ static const float *fill_slopes(float *slopes, int heads, float max_bias) {
 
 /* ---- Plans ---- */
 
-/* The mask hides the padding, so any row may stand for it. */
-static wh_status copy_rows(wh_ggml_plan *p, const struct ggml_tensor *rows) {
-    int64_t keys = rows->ne[0], batch = rows->ne[1];
-    wh_page_table *tables = realloc(p->tables, batch * (sizeof *tables + keys * sizeof(int32_t)));
-    if (!tables) return WH_FAIL(WH_NO_MEMORY, "there is no memory for the lists of rows");
-    p->tables = tables;
-    int32_t *to = (int32_t *)(tables + batch);
-    for (int64_t sequence = 0; sequence < batch; sequence++, to += keys) {
-        const int32_t *from = (const int32_t *)((const char *)rows->data + sequence * rows->nb[1]);
-        for (int64_t key = 0; key < keys; key++) to[key] = from[key] < 0 ? 0 : from[key];
-        tables[sequence] = (wh_page_table){to, (int)keys};
-    }
-    return WH_OK;
-}
-
 static wh_status prepare(wh_ggml_plan *p, const struct ggml_tensor *node,
                          const wh_ggml_params *params) {
     const int64_t *q = node->src[Q]->ne, *v = node->src[V]->ne;
     p->node = NULL;
     if (!p->plan) WH_TRY(wh_plan_create(&p->plan));
-    if (node->src[ROWS]) WH_TRY(copy_rows(p, node->src[ROWS]));
+    wh_ggml_keys keys = {(int)q[BATCH], (int)q[TOKENS], (int)keys_of(node), node->src[MASK],
+                         node->src[ROWS]};
+    p->by_query = can_list_queries(node) && wh_ggml_is_scattered(&keys);
+    WH_TRY((p->by_query ? wh_ggml_list_queries : wh_ggml_list_sequences)(&p->lists, &keys));
     wh_attention_desc desc = {
-        .batch = (int)q[BATCH],
+        .batch = p->by_query ? keys.queries : keys.batch,
         .heads = (int)q[HEADS],
         .kv_heads = (int)v[HEADS],
         .head_dim = (int)q[DIM],
         .value_dim = (int)v[DIM],
-        .queries = (int)q[TOKENS],
-        .keys = (int)keys_of(node),
+        .queries = p->by_query ? 1 : keys.queries,
+        .key_counts = p->lists.counts,
         .scale = params->scale,
         .softcap = params->softcap,
     };
     wh_row_pages pages;
-    wh_kv kv = kv_of(node, p->tables, &pages);
-    wh_mask mask = mask_of(node->src[MASK]);
+    wh_kv kv = kv_of(node, p, &pages);
+    wh_mask mask = mask_of(node, p);
     WH_TRY(wh_plan_prepare_masked(p->plan, &desc, &kv, &mask));
     p->node = node;
     p->params = *params;
@@ -244,7 +236,7 @@ void wh_ggml_forget_plans(wh_ggml_plans *plans) {
 void wh_ggml_free_plans(wh_ggml_plans *plans) {
     for (int i = 0; i < WH_GGML_PLANS; i++) {
         wh_plan_destroy(plans->recent[i].plan);
-        free(plans->recent[i].tables);
+        wh_buffer_free(&plans->recent[i].lists.memory);
     }
 }
 
@@ -253,10 +245,11 @@ wh_status wh_ggml_attend(wh_ggml_plans *plans, const struct ggml_tensor *node,
     wh_ggml_plan *p;
     WH_TRY(find_plan(plans, node, params, &p));
     wh_row_pages pages;
-    wh_kv kv = kv_of(node, p->tables, &pages);
-    wh_tensor q = tensor_of(node->src[Q]), out = {node->data, WH_F32};
+    wh_kv kv = kv_of(node, p, &pages);
+    wh_tensor q = p->by_query ? by_token(node->src[Q]) : tensor_of(node->src[Q]);
+    wh_tensor out = {node->data, WH_F32};
     wh_extras extras = {
-        .mask = mask_of(node->src[MASK]),
+        .mask = mask_of(node, p),
         .sinks = node->src[SINKS] ? node->src[SINKS]->data : NULL,
         .round_queries = true, /* as ggml does */
     };

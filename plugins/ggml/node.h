@@ -3,7 +3,7 @@
 #define WH_GGML_NODE_H
 
 #include "host.h"
-#include "writehead/attention.h"
+#include "rows.h"
 
 /* The start of the node's op_params. */
 typedef struct wh_ggml_params {
@@ -17,7 +17,8 @@ typedef struct wh_ggml_plan {
     const struct ggml_tensor *node; /* that it was prepared for; NULL: none */
     wh_ggml_params params;
     wh_plan *plan;
-    wh_page_table *tables; /* [batch], followed by the rows that they list */
+    wh_ggml_lists lists;
+    bool by_query; /* each query is a sequence, with a list of its own */
 } wh_ggml_plan;
 
 /* Models with windows alternate between two masks, and a few have more. */

@@ -42,6 +42,7 @@ static int keys_of(attention a, int64_t sequence) {
 
 static float mask_value(mask_kind kind, int distance) {
     if (distance < 0 || (kind == WINDOW && distance >= 100)) return -INFINITY;
+    if (kind == INTERLEAVED) return distance % 16 ? -INFINITY : uniform();
     if (kind == SCATTERED) return uniform() < 0 && distance ? -INFINITY : uniform();
     return kind == DISTANCES ? (float)-distance : 0;
 }

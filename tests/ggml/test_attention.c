@@ -102,7 +102,10 @@ static void every_feature_matches_ggml_in_every_type(void **state) {
         {"a window", .mask = WINDOW, .queries = 70},
         {"a scattered mask", .mask = SCATTERED},
         {"a mask for each head", .mask = SCATTERED, .mask_heads = 6},
-        {"a mask that is only a little sparse", .mask = WINDOW, .keys = 200, .visible_keys = 100},
+        {"a sparse mask", .mask = INTERLEAVED, .visible_keys = 100},
+        {"interleaved sequences", .mask = INTERLEAVED, .queries = 40, .max_bias = 2, .sinks = true},
+        {"interleaved rows", .mask = INTERLEAVED, .rows = true, .keys = 1000},
+        {"interleaved in each stream", .mask = INTERLEAVED, .batch = 2},
         {"ALiBi", .mask = DISTANCES, .max_bias = 8},
         {"softcap", .softcap = 2},
         {"sinks", .sinks = true},
@@ -143,7 +146,7 @@ static void what_we_decline_stays_with_ggml(void **state) {
         {"q4_1 values", GGML_TYPE_F16, GGML_TYPE_Q4_1},
         {"a wide head", .head_dim = 1056, .keys = 20},
         {"a mask for every other head", .mask = SCATTERED, .mask_heads = 2},
-        {"a sparse mask", .mask = WINDOW, .visible_keys = 100},
+        {"sparse masks", .mask = WINDOW, .batch = 2, .visible_keys = 100},
         {"a negative softcap", .softcap = -2},
     };
     ggml_reset(context);
@@ -170,7 +173,7 @@ static struct ggml_cgraph *many_layers(void) {
     for (size_t i = 0; i < COUNT(layers) * MASKS; i++) {
         size_t mask = i / 2 % MASKS;
         attention a = layers[i % COUNT(layers)];
-        a.mask = mask % 2 ? WINDOW : CAUSAL;
+        a.mask = (mask_kind[]){CAUSAL, WINDOW, INTERLEAVED}[mask % 3];
         a.keys = 600 + 20 * (int)mask;
         struct ggml_tensor *node = add_attention(context, a, masks[mask]);
         masks[mask] = node->src[3];
@@ -196,6 +199,18 @@ static void a_graph_is_reused_with_a_new_mask(void **state) {
         fill_mask(node->src[3], (attention){.keys = keys});
         expect_ours("a growing sequence", graph, 1e-4);
         assert_memory_equal(node, before, sizeof before);
+    }
+}
+
+static void a_query_may_see_no_key(void **state) {
+    (void)state;
+    for (mask_kind kind = SCATTERED; kind <= INTERLEAVED; kind++) {
+        ggml_reset(context);
+        struct ggml_tensor *node = add_attention(context, (attention){.mask = kind}, NULL);
+        ggml_fp16_t *first_row = node->src[3]->data;
+        for (int key = 0; key < node->src[3]->ne[0]; key++)
+            first_row[key] = ggml_fp32_to_fp16(-INFINITY);
+        expect_ours("a blind query", graph_of(context, node), 1e-4);
     }
 }
 
@@ -275,6 +290,7 @@ int main(void) {
         cmocka_unit_test(what_we_decline_stays_with_ggml),
         cmocka_unit_test(layers_share_plans_only_when_they_can),
         cmocka_unit_test(a_graph_is_reused_with_a_new_mask),
+        cmocka_unit_test(a_query_may_see_no_key),
         cmocka_unit_test(a_node_may_be_in_a_graph_twice),
         cmocka_unit_test(any_thread_count_gives_the_same_bits),
         cmocka_unit_test(an_aborted_graph_can_run_again),
