@@ -8,13 +8,10 @@ from writehead._arguments import integer
 
 _FOR_PAGES = 12  # a wh_use
 
-# The formats in the library's table that a cache can hold, by name.
-_TYPES = {
-    name.decode(): kind
-    for kind in range(64)
-    if (name := _abi.library.wh_type_name(kind))
-    and _abi.library.wh_find_format(name, c_size_t(len(name)), _FOR_PAGES)
-}
+
+def _find_format(name: bytes) -> int:
+    """The wh_type that a cache can hold and that has this among its names, or 0."""
+    return int(_abi.library.wh_find_format(name, c_size_t(len(name)), _FOR_PAGES))
 
 
 class Layer(NamedTuple):
@@ -31,9 +28,12 @@ class Layer(NamedTuple):
 
 def _stored_type(name: str, dtype: Any) -> int:
     spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    if kind := _TYPES.get(spelling.replace("float", "f")):
+    # To NumPy and PyTorch, a plain "float" is not the same type.
+    if spelling != "float" and (kind := _find_format(spelling.encode())):
         return kind
-    raise ValueError(f"{name} is {spelling}; it must be one of {', '.join(_TYPES)}")
+    known = (_abi.library.wh_type_name(kind) or b"" for kind in range(64))
+    listed = b", ".join(filter(_find_format, known)).decode()
+    raise ValueError(f"{name} is {spelling}; it must be one of {listed}")
 
 
 def _layer(

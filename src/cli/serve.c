@@ -121,7 +121,8 @@ static bool parse(serve_options *o, int argc, const char **argv, int *code) {
                 {"max-body", "SIZE", "the longest request (default: 4MiB)", .bytes = &o->body_bytes,
                  .high = 1 << 30},
                 {"request-memory", "SIZE",
-                 "for all requests and replies; past it comes a 503 (default: 256MiB)",
+                 "for all requests and replies; past it comes a 503 (default: 256MiB, adjusted to "
+                 "the body limit and the free memory)",
                  .bytes = &o->memory_bytes, .high = 1L << 40},
                 {"idle-timeout", "SECONDS", "to send a request, or to read on (default: 60)",
                  .integer = &o->server.limits.idle_seconds, .low = 1, .high = DAY},

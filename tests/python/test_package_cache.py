@@ -258,6 +258,8 @@ REFUSALS = [
     (lambda c: c.save("unwritten\0.kv", 0), ValueError, "NUL"),
     (pickle.dumps, TypeError, "save and load"),
     (lambda c: KVCache(2, 16, dtype="float64"), ValueError, "dtype is float64"),
+    (lambda c: KVCache(2, 16, dtype="q8_0"), ValueError, "one of f32, f16, bf16, int8, int4$"),
+    (lambda c: KVCache(2, 16, dtype=float), ValueError, "dtype is float;"),
     (lambda c: KVCache(2, 16, layers=3, window=[1, 2]), ValueError, "2 entries for 3 layers"),
     (lambda c: KVCache(512, 1024, max_tokens=2**25), MemoryError, "smaller max_tokens"),
     (lambda c: KVCache(2, 2000), ValueError, "head_dim"),
@@ -283,7 +285,7 @@ def test_a_refused_first_append_leaves_the_batch_open():
 
 
 def test_the_default_room_is_large_and_takes_no_memory():
-    caches = [KVCache(8, 128, layers=32, dtype="bf16") for _ in range(20)]
+    caches = [KVCache(8, 128, layers=32, dtype="fp16") for _ in range(20)]
     assert caches[-1].usage.total_bytes >= 2**30
     assert caches[-1].usage.touched_bytes == 0
 

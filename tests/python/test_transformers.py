@@ -321,6 +321,8 @@ def test_what_cannot_work_is_refused_by_name():
         theirs.set_attn_implementation(implementation)
         with pytest.raises(TypeError, match='attn_implementation="writehead"'):
             theirs(**inputs, past_key_values=PagedCache(theirs.config))
+    with pytest.raises(TypeError, match="pass the model.s .config"):
+        PagedCache(ours)
     with pytest.raises(ValueError, match="int3"):
         PagedCache(ours.config, "int3")
     with pytest.raises(ValueError, match="max_tokens"):

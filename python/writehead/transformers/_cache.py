@@ -35,6 +35,8 @@ class PagedCache(Cache):
         max_tokens: int | None = None,
         max_rewind: int = 0,
     ) -> None:
+        if not isinstance(config, PreTrainedConfig):
+            raise TypeError(f"config is a {type(config).__name__}; pass the model's .config")
         if config.is_encoder_decoder:
             raise ValueError("a PagedCache is for decoder-only models; use this one's default")
         settings: dict[str, Any] = {
