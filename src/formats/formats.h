@@ -30,13 +30,13 @@ typedef struct wh_format {
     int bits;        /* of an element */
     int pack;        /* elements in one lane of a panel (kernels/panel.h) */
     wh_type operand; /* the narrowest type in which it is multiplied */
+    /* A row is blocks of WH_SCALED_BLOCK elements: each an f16 scale, and then the quants. */
+    bool block_scaled;
     /* Elements are quants: integers that share an f32 scale. The rest is for such formats alone. */
     bool integer;
     bool rotated; /* by a Walsh-Hadamard transform, which evens out the elements' magnitudes */
     wh_anchor anchor;
     int weight_group; /* the inputs that share a scale; in pages, each token has one */
-    /* A row is blocks of WH_SCALED_BLOCK elements: each an f16 scale, and then the quants. */
-    bool block_scaled;
 } wh_format;
 
 enum { WH_SCALED_BLOCK = 32 };

@@ -51,7 +51,7 @@ VEC_INLINE void store_scales(row_run run, tile_scales halves, bool magnitudes) {
         for (int row = 0; row < run.count; row += VEC_LANES) {
             vec x = vec_load_f16(&halves[block][row]);
             /* The search for the largest weight would drop a NaN, but not an infinity. */
-            if (magnitudes) x = vec_select(x == x, vec_abs(x), vec_splat(INFINITY));
+            if (magnitudes) x = vec_select(vec_abs(x) < INFINITY, vec_abs(x), vec_splat(INFINITY));
             vec_store(to + row, x);
         }
     }
