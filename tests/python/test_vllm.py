@@ -110,7 +110,7 @@ def run_vllm(folder, model, asked=True, batches=None, **engine):
     (folder / "job.json").write_text(json.dumps(job))
     environment = {name: value for name, value in os.environ.items() if name != "VLLM_PLUGINS"} | {
         "PYTHONPATH": os.pathsep.join([str(folder), str(ROOT / "python")]),
-        "VLLM_CACHE_ROOT": str(folder / "cache"),
+        "VLLM_CACHE_ROOT": str(folder.parent / "vllm-cache"),  # for all the tests
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # Each process takes seconds to start.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_HOST_IP": "127.0.0.1",

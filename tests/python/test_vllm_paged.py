@@ -13,7 +13,7 @@ import torch
 from attention_oracle import assert_attention
 
 from writehead._abi import library
-from writehead.vllm._paged import Batch, Layer, Pages, Runs, split_new_prompts
+from writehead.vllm._paged import Batch, Layer, Pages, Runs, runs_of, split_new_prompts
 
 GQA = Layer(heads=6, kv_heads=2, head_dim=32, value_dim=32, scale=0.2)
 MLA = Layer(heads=5, kv_heads=1, head_dim=48, value_dim=32, scale=0.2, latent=True)
@@ -73,7 +73,9 @@ class Engine:
         v = k[..., : layer.value_dim] if layer.latent else v
         owners = [s for s, count in zip(sequences, counts, strict=True) for _ in range(count)]
         slots = [self.append(owner, k[i], v[i]) for i, owner in enumerate(owners)]
-        self.pages.write(torch.tensor(slots + [-1] * PADDING), k, None if layer.latent else v)
+        self.pages.write(
+            runs_of(torch.tensor(slots + [-1] * PADDING)), k, None if layer.latent else v
+        )
         self.check(self.batch_of(sequences, counts, causal), sequences, counts, q)
 
     def check(self, batch, sequences, counts, q):
@@ -130,10 +132,10 @@ def test_blocks_behind_a_window_may_be_given_back():
     engine.step([sequence], [2])
 
 
-def test_cross_attention_sees_every_key_and_writes_none():
+def test_a_batch_need_not_be_causal_or_write_anything():
     engine, sequences = Engine(), [Sequence(), Sequence()]
     engine.step(sequences, [150, 2], causal=False)
-    engine.pages.write(torch.empty(0, dtype=torch.int64), *torch.randn(2, 0, 2, 32))
+    engine.pages.write(runs_of(torch.empty(0, dtype=torch.int64)), *torch.randn(2, 0, 2, 32))
     batch = engine.batch_of(sequences, [1, 4], causal=False)
     engine.check(batch, sequences, [1, 4], torch.randn(5, 6, 32))
 
@@ -148,16 +150,16 @@ def test_a_negative_slot_skips_its_token():
     engine, sequence = Engine(), Sequence()
     q, k, v = torch.randn(100, 10, 32).split([6, 2, 2], 1)
     slots = [-1 if i % 7 == 0 else engine.append(sequence, k[i], v[i]) for i in range(100)]
-    engine.pages.write(torch.tensor(slots, dtype=torch.int32), k, v)
+    engine.pages.write(runs_of(torch.tensor(slots, dtype=torch.int32)), k, v)
     engine.check(engine.batch_of([sequence], [5]), [sequence], [5], q)
 
 
 def test_slots_are_cut_at_gaps_and_at_the_edges_of_pages():
     runs = Runs(np.array([126, 127, 128, 129, 5, 6, 640]))
     assert runs.tables.pages.values.tolist() == [[1], [2], [0], [10]]
-    assert runs.places.values.tolist() == [62, 0, 5, 0]
+    assert np.frombuffer(runs.places, np.int32).tolist() == [62, 0, 5, 0]
     assert runs.lengths.values.tolist() == [2, 2, 2, 1]
-    assert runs.pages_differ and not Runs(np.array([0, 2])).pages_differ
+    assert runs.threads == torch.get_num_threads() and Runs(np.array([0, 2])).threads == 1
 
 
 @pytest.fixture
@@ -231,9 +233,9 @@ def test_c_is_kept_inside_the_tensors():
     pages, batch, q = engine.pages, engine.batch_of([sequence], [4]), torch.randn(4, 6, 32)
     k = q[:, :2]
     for words, call in {
-        "page_count is 96": lambda: pages.write(torch.tensor([BLOCKS * 128]), k, k),
-        "key has shape": lambda: pages.write(torch.arange(5), k, k),
-        "value has shape": lambda: pages.write(torch.arange(4), k, k[..., :16]),
+        "page_count is 96": lambda: pages.write(runs_of(torch.tensor([BLOCKS * 128])), k, k),
+        "key has shape": lambda: pages.write(runs_of(torch.arange(5)), k, k),
+        "value has shape": lambda: pages.write(runs_of(torch.arange(4)), k, k[..., :16]),
         "query has shape": lambda: batch.attend(pages, k, q),
         "output has shape": lambda: batch.attend(pages, q, torch.empty(4, 32, 6).mT),
         "sinks has shape": lambda: batch.attend(pages, q, q.clone(), sinks=torch.ones(5)),

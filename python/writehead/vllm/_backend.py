@@ -1,6 +1,7 @@
 """vLLM's attention back end for MHA, GQA and MQA."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_interface import KVCacheLayout
 
 from writehead._abi import PAGE_TOKENS
-from writehead.vllm._paged import Batch, Layer, Pages
+from writehead.vllm._paged import Batch, Layer, Pages, Runs, runs_of
 
 
 class Backend(AttentionBackend):
@@ -54,18 +55,22 @@ class Backend(AttentionBackend):
 
 @dataclass
 class Metadata:
-    """vLLM's wrappers copy these fields, and cross-attention replaces slot_mapping."""
+    """One step of one cache group. vLLM's wrappers copy its fields, and add their own."""
 
     batch: Batch
     slot_mapping: Tensor
     num_actual_tokens: int
+
+    @cached_property
+    def runs(self) -> Runs:
+        return runs_of(self.slot_mapping)
 
 
 class Builder(AttentionMetadataBuilder):
     """vLLM has one for each cache group, and calls it once a step."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
+        super().__init__(*arguments, **keywords)  # It is abstract, but does all that we need.
 
     def batch_of(self, common: Any, count: int) -> Batch:
         """The first `count` sequences."""
@@ -129,7 +134,7 @@ class Impl(PagedLayer, AttentionImpl):
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
     ) -> None:
-        self.pages_in(kv_cache).write(slot_mapping, key, value)
+        self.pages_in(kv_cache).write(runs_of(slot_mapping), key, value)
 
     def forward(
         self,
@@ -149,6 +154,6 @@ class Impl(PagedLayer, AttentionImpl):
             return output.zero_()
         pages = self.pages_in(kv_cache)
         if self.owns_cache and key is not None:
-            pages.write(attn_metadata.slot_mapping, key, value)
+            pages.write(attn_metadata.runs, key, value)
         attn_metadata.batch.attend(pages, query, output, self.alibi_slopes, self.sinks)
         return output

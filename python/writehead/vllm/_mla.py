@@ -14,7 +14,7 @@ from vllm.v1.attention.backend import MLAAttentionImpl
 
 from writehead._attention import attention
 from writehead.vllm._backend import Backend, Builder, PagedLayer
-from writehead.vllm._paged import Batch, Layer, split_new_prompts
+from writehead.vllm._paged import Batch, Layer, runs_of, split_new_prompts
 
 
 class MlaBackend(Backend):
@@ -102,7 +102,7 @@ class MlaImpl(PagedLayer, MLAAttentionImpl):
     ) -> None:
         if kv_cache.numel():  # It is empty while vLLM compiles, or measures its memory.
             latents = torch.cat([kv_c_normed.unsqueeze(1), k_pe], -1)
-            self.pages_in(kv_cache).write(slot_mapping, latents)
+            self.pages_in(kv_cache).write(runs_of(slot_mapping), latents)
 
     def forward_mqa(
         self,

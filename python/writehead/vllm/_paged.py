@@ -93,15 +93,20 @@ class Runs:
         (edges,) = is_edge.nonzero()
         starts = edges[:-1]
         self.count, self.tokens = len(starts), len(slots)
-        self.lengths, self.places = Ints(edges[1:] - starts), Ints(places[starts])
+        self.lengths = Ints(edges[1:] - starts)
+        self.places = places[starts].astype(np.int32).tobytes()
         self.tables = PageTables(pages[starts, None])
         # Neighbouring tokens share words of a page, so two threads must not write the same one.
-        self.pages_differ = len(set(pages[starts].tolist())) == self.count
+        self.threads = TORCH.threads() if len(set(pages[starts].tolist())) == self.count else 1
+
+
+def runs_of(slots: Tensor) -> Runs:
+    """A step gives the same slots to all the layers of a cache group, so recent ones are kept."""
+    return _runs_of_bytes(slots.numpy().astype(np.int64, copy=False).tobytes())
 
 
 @lru_cache(maxsize=16)
-def runs_of(slots: bytes) -> Runs:
-    """A step gives the same slots to all the layers of a cache group."""
+def _runs_of_bytes(slots: bytes) -> Runs:
     return Runs(np.frombuffer(slots, np.int64))
 
 
@@ -133,16 +138,13 @@ class Pages:
     def pack(self, tables: PageTables) -> bytes:
         return pack_pages(self.address, self.shape, self.stride, self.count, tables.address, 0)
 
-    def write(self, slots: Tensor, k: Tensor, v: Tensor | None = None) -> None:
-        """Stores token i in slots[i]. A latent has no v."""
-        if slots.dtype != torch.int64:
-            slots = slots.long()
-        runs, layer = runs_of(slots.numpy().tobytes()), self.layer
+    def write(self, runs: Runs, k: Tensor, v: Tensor | None = None) -> None:
+        """Stores each token in its slot. A latent has no v."""
         if not runs.count:
             return
-        if runs.kept is not None:
-            k = k[: len(slots)][runs.kept]
-            v = v if v is None else v[: len(slots)][runs.kept]
+        if (kept := runs.kept) is not None:
+            k, v = k[: len(kept)][kept], v if v is None else v[: len(kept)][kept]
+        layer = self.layer
         tokens = pack_new_tokens(
             runs.count,
             0,
@@ -151,10 +153,9 @@ class Pages:
             ZEROS
             if v is None
             else tensor_of("value", v, runs.tokens, layer.kv_heads, layer.value_dim),
-            TORCH.threads() if runs.pages_differ else 1,
+            runs.threads,
         )
-        places = ctypes.c_void_p(runs.places.address)
-        check(library.wh_pages_write(self.pack(runs.tables), places, tokens))
+        check(library.wh_pages_write(self.pack(runs.tables), runs.places, tokens))
 
 
 def pages_in_block(block_tokens: int) -> int:

@@ -59,9 +59,8 @@ def install() -> None:
         ) -> str:
             wanted = attn_selector_config
             stock: str = super().get_attn_backend_cls(selected_backend, wanted, num_heads)
-            is_encoder = wanted.attn_type in (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
-            if is_encoder or stock not in BACKENDS:
-                logger.info_once("writehead leaves encoder and AMX_MLA layers to vLLM.")
+            if wanted.attn_type != AttentionType.DECODER or stock not in BACKENDS:
+                logger.info_once("writehead leaves encoder, cross and AMX_MLA attention to vLLM.")
                 return stock
             check_features(wanted)
             logger.info_once("Attention runs on writehead %s (%s).", version(), isa())
@@ -75,12 +74,12 @@ def install() -> None:
             if cache.user_specified_block_size:
                 pages_in_block(block_size)
             super().check_and_update_config(vllm_config)
-            if cache.block_size % PAGE_TOKENS:  # vLLM has set the limits of its own MLA kernel.
+            model = vllm_config.model_config
+            if model and model.use_mla and cache.block_size % PAGE_TOKENS:
+                # vLLM has set the limits of its own MLA kernel.
                 cache.block_size = PAGE_TOKENS if block_size % PAGE_TOKENS else block_size
                 cache.enable_prefix_caching = caches_prefixes
                 scheduler.enable_chunked_prefill, scheduler.max_num_batched_tokens = chunking
-                logger.info_once(
-                    "writehead turns MLA's chunked prefill and prefix caching back on."
-                )
+                logger.info_once("writehead keeps chunked prefill and prefix caching for MLA.")
 
     current_platform.__class__ = WriteheadPlatform
