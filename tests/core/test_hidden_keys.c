@@ -38,6 +38,20 @@ static void future_keys_are_hidden(void **state) {
     }
 }
 
+/* These values are read in place, with the other head's between them. */
+static void a_masked_key_among_strided_values_is_hidden(void **state) {
+    enum { KEYS = 100, HIDDEN = 37 };
+    wh_attention_desc desc = small_causal(1, KEYS);
+    desc.head_dim = 32;
+    problem p = make_problem(desc, TYPE);
+    bool shown[KEYS];
+    for (int key = 0; key < KEYS; key++) shown[key] = key != HIDDEN;
+    p.extras.mask = (wh_mask){.data = shown, .type = WH_BOOL};
+    float *clean = attend_tensors(&p);
+    poison(&p, HIDDEN, 1);
+    assert_same_bits(attend_everywhere(&p), clean, p.outputs);
+}
+
 static void other_sequences_are_hidden(void **state) {
     wh_attention_desc desc = small_causal(2, 77);
     desc.batch = 3;
@@ -128,6 +142,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         IN_EACH_TYPE(unused_slots_of_a_page_are_hidden),
         IN_EACH_TYPE(future_keys_are_hidden),
+        IN_EACH_TYPE(a_masked_key_among_strided_values_is_hidden),
         IN_EACH_TYPE(other_sequences_are_hidden),
         IN_EACH_TYPE(truncated_and_freed_tokens_are_hidden),
         IN_EACH_TYPE(an_earlier_run_of_the_plan_leaves_nothing_behind),

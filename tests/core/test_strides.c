@@ -121,17 +121,18 @@ static wh_tensor broadcast(wh_tensor dense, int axes, int tokens, int heads, int
     return (wh_tensor){view.data, dense.type, given[BATCH], given[TOKENS], given[HEADS]};
 }
 
+/* Values that are 16 wide are read in place, and those that are 9 wide are copied. */
 static void broadcast_axes_give_the_bits_of_repeated_ones(void **state) {
-    for (int axes = 1; axes < 1 << AXES; axes++) {
-        problem p = make_problem(
-            (wh_attention_desc){
-                .batch = 3, .heads = 4, .kv_heads = 2, .head_dim = 9, .queries = 5, .keys = 70},
-            TYPE);
-        problem views = p;
-        views.q = broadcast(p.q, (axes + 2) % 8, 5, 4, 9);
-        views.k = broadcast(p.k, axes, 70, 2, 9);
-        views.v = broadcast(p.v, (axes + 1) % 8, 70, 2, 9);
-        assert_views_give_the_same(&views, &p);
+    for (int dim = 9; dim <= 16; dim += 7) {
+        for (int axes = 1; axes < 1 << AXES; axes++) {
+            wh_attention_desc desc = {
+                .batch = 3, .heads = 4, .kv_heads = 2, .head_dim = dim, .queries = 2, .keys = 70};
+            problem p = make_problem(desc, TYPE), views = p;
+            views.q = broadcast(p.q, (axes + 2) % 8, 2, 4, dim);
+            views.k = broadcast(p.k, axes, 70, 2, dim);
+            views.v = broadcast(p.v, (axes + 1) % 8, 70, 2, dim);
+            assert_views_give_the_same(&views, &p);
+        }
     }
 }
 

@@ -69,16 +69,19 @@ static wh_product value_product(const wh_head *head) {
                         .c_stride = wh_state_floats(head->value_dim)};
 }
 
-/* Zeroes, in a copy of a tile's values, the keys that its one row does not see. */
-static const char *without_unseen(const wh_attend_job *job, const wh_tile *t, const char *values) {
+/* Replaces the product's values by a copy, in which the keys that its one row does not see are 0.
+ */
+static void erase_unseen(const wh_attend_job *job, const wh_tile *t, wh_product *product) {
     const wh_panel *panel = &job->head->values;
     const wh_row *row = &job->rows[t->first_row];
     int steps = (int)wh_ceil_div(t->count, panel->pack);
-    memmove(job->tile, values, (size_t)steps * panel->step_bytes);
+    int64_t bytes = panel->step_bytes, stride = product->b_stride ? product->b_stride : bytes;
+    for (int i = 0; i < steps; i++) memmove(job->tile + i * bytes, product->b + i * stride, bytes);
+    product->b = job->tile;
+    product->b_stride = 0;
     for (int i = 0, key = t->start; i < steps * panel->pack; i++, key++)
         if (misses(row, key, key + 1) || KERNEL(hides)(job->head, row, key, key + 1))
             wh_erase_depths(panel, job->tile, i, i + 1);
-    return job->tile;
 }
 
 /* states += weights V, for one tile. A latent's values are made a few columns at a time, so that
@@ -103,7 +106,7 @@ VEC_INLINE void add_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh_p
         product->columns = (int)wh_min(width, head->value_columns - column);
         if (head->latent) KERNEL(values_from_keys)(job, &t, column, product->columns);
         product->b = head->latent ? job->tile : read_tile(job, true, t, product);
-        if (erase) product->b = without_unseen(job, &t, product->b);
+        if (erase) erase_unseen(job, &t, product);
         product->c = states + t.first_row * product->c_stride + WH_STATE_VALUES + column;
         if (head->values.block_scaled) KERNEL(add_blocks)(product);
         else KERNEL(multiply)(product);

@@ -55,10 +55,11 @@ static void prefer_range(wh_product *product) {
 }
 
 /* Values of a type that has one to a lane are a panel as they are. Rows with gaps between them
- * crowd the first-level cache, so they serve only a product that reads them once. */
+ * crowd the first-level cache, so they serve only a product that reads them once. Broadcast rows
+ * are copied, since a b_stride of 0 means the panel's. */
 static const char *values_in_place(const wh_attend_job *job, kv_side s, const wh_tile *tile) {
     bool dense = s.tiles->token_stride == s.panel->step_bytes;
-    if (s.panel->pack > 1 || (!dense && tile->rows > VEC_BLOCK_ROWS) ||
+    if (s.panel->pack > 1 || (!dense && (tile->rows > VEC_BLOCK_ROWS || !s.tiles->token_stride)) ||
         s.width % WH_COLUMN_MULTIPLE || !can_stride(job, s.tiles, tile->start, tile->count))
         return NULL;
     const char *rows = wh_row_address(s.tiles, tile->start) + tile->kv_head * s.tiles->head_stride;
