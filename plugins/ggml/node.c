@@ -65,7 +65,7 @@ static wh_status check_shapes(const struct ggml_tensor *node) {
     WH_TRY(wh_check_range("the values' width", v[DIM], 1, WH_MAX_DIM));
     WH_TRY(wh_check_range("the number of heads", q[HEADS], 1, WH_MAX_HEADS));
     WH_TRY(wh_check_range("the number of sequences", q[BATCH], 1, WH_MAX_BATCH));
-    WH_TRY(wh_check_range("the number of queries", q[TOKENS], 0, WH_MAX_TOKENS));
+    WH_TRY(wh_check_range("the number of rows", q[TOKENS] * q[HEADS] * q[BATCH], 0, WH_MAX_TOKENS));
     WH_TRY(wh_check_range("the number of keys", keys_of(node), 1, WH_MAX_TOKENS));
     WH_TRY(wh_check_range("the cache's length", k[TOKENS], 1, WH_MAX_TOKENS));
     DECLINE_UNLESS(k[HEADS] == v[HEADS] && k[TOKENS] == v[TOKENS],
@@ -87,6 +87,9 @@ static wh_status check_mask(const struct ggml_tensor *node) {
     return check_tensor("the mask", mask);
 }
 
+/* As libwritehead requires of a scale or a softcap. */
+static bool is_factor(float value) { return value >= 1e-15f && value <= 1e15f; }
+
 /* A later ggml may give a meaning to a source or a parameter that is unused today. */
 static wh_status check_params(const struct ggml_tensor *node) {
     wh_ggml_params params;
@@ -95,8 +98,8 @@ static wh_status check_params(const struct ggml_tensor *node) {
         DECLINE_UNLESS(!node->src[i], "its source %d is unknown to this plug-in", i);
     for (size_t i = sizeof params / sizeof(int32_t); i < GGML_MAX_OP_PARAMS / sizeof(int32_t); i++)
         DECLINE_UNLESS(!node->op_params[i], "its parameter %zu is unknown to this plug-in", i);
-    DECLINE_UNLESS(params.scale > 0 && isfinite(params.scale), "its scale is %g", params.scale);
-    DECLINE_UNLESS(params.softcap >= 0 && isfinite(params.softcap), "its softcap is %g",
+    DECLINE_UNLESS(is_factor(params.scale), "its scale is %g", params.scale);
+    DECLINE_UNLESS(!params.softcap || is_factor(params.softcap), "its softcap is %g",
                    params.softcap);
     /* Without lists we would score most of its hidden keys, each of which ggml skips. */
     bool is_sparse =

@@ -148,6 +148,7 @@ static void what_we_decline_stays_with_ggml(void **state) {
         {"a mask for every other head", .mask = SCATTERED, .mask_heads = 2},
         {"sparse masks", .mask = WINDOW, .batch = 2, .visible_keys = 100},
         {"a negative softcap", .softcap = -2},
+        {"a huge softcap", .softcap = 1e20f},
     };
     ggml_reset(context);
     for (size_t i = 0; i < COUNT(cases); i++)
