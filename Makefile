@@ -29,11 +29,11 @@ all:
 	@$(configure)
 	cmake --build "$(BUILD)" --target $(products)
 
-# The plug-in needs none of the engine's libraries, so a new build folder does not ask for them.
+# The plug-in needs none of the engine's libraries, so a new build folder leaves the engine out.
 ggml: engine = $(if $(wildcard $(BUILD)/CMakeCache.txt),,-DWRITEHEAD_ENGINE=OFF)
 ggml:
 	$(if $(GGML_SOURCE),,$(error Name the source of your llama.cpp: make ggml GGML_SOURCE=FOLDER))
-	@scripts/install-packages build
+	@scripts/install-packages core
 	@$(configure) -DWRITEHEAD_GGML_SOURCE="$$(realpath -m "$(GGML_SOURCE:~/%=$(HOME)/%)")"
 	cmake --build "$(BUILD)" --target ggml-writehead
 
