@@ -7,8 +7,8 @@
  *
  * Scores and sums are f32, and so are the products if the queries are. bf16 queries on bf16 values
  * have their softmax weights rounded to bf16 where the CPU has bf16 products. Against quantised
- * keys and values, the queries and the weights are rounded to integers, of 8 bits where it has
- * their products.
+ * keys the queries are rounded to integers, and against quantised values the weights are. The
+ * integers have 8 bits where the CPU has 8-bit products, and at least 8 elsewhere.
  *
  * On one build and instruction set, a query's output has the same bits whatever the batch, the
  * thread count, the prefill chunking, the pages it shares, and whether its keys are in pages or in
@@ -88,8 +88,11 @@ typedef struct wh_extras {
     const float *alibi_slopes; /* [heads]: adds -slope * |query's position - key's| */
     const float *sinks;        /* [heads]: a further logit in each softmax, with a value of 0 */
     float *lse; /* out, [all queries of the batch][heads]: log(sum(exp(logit))), sinks included */
-    const float *mask_scales; /* [heads]: multiplies a float mask, as in ggml's ALiBi; NULL: 1 */
-    bool round_queries;       /* against bf16 keys or values, take the products of bf16 queries */
+    /* [heads]: multiplies a float mask, as in ggml's ALiBi. -infinity still hides. NULL: 1 */
+    const float *mask_scales;
+    /* Lets f32 and f16 queries use the CPU's faster bf16 products: they are rounded to bf16 against
+     * bf16 keys, and their softmax weights against bf16 values. The backward pass refuses it. */
+    bool round_queries;
     uint64_t reserved[6];
 } wh_extras;
 
@@ -145,10 +148,10 @@ WH_API void wh_plan_destroy(wh_plan *plan);
  */
 WH_API wh_status wh_plan_prepare(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv);
 
-/* The same for runs that all give this mask in their extras, with the same contents. It is read
- * now, so that the runs skip the tiles of 64 keys that it hides, and read it only for those where
- * it is not all true or 0. That needs a width and a head_stride of 0. No bit of a result changes.
- */
+/* The same, for runs that all give this mask in their extras, with unchanged contents. mask may be
+ * NULL. If its width is 0 and its head_stride is 0, it is summarised now, in tiles of 64 keys. The
+ * runs then skip the tiles that it hides, and do not read it where it changes no score. No bit of a
+ * result changes. */
 WH_API wh_status wh_plan_prepare_masked(wh_plan *plan, const wh_attention_desc *desc,
                                         const wh_kv *kv, const wh_mask *mask);
 

@@ -58,7 +58,7 @@ typedef struct wh_job_offsets {
  * or, if a sequence's queries share the mask too, for each sequence. */
 typedef struct wh_mask_summary {
     wh_view mask;          /* queries are its tokens */
-    int queries, segments; /* the most rows for a sequence, and of its keys */
+    int queries, segments; /* the most rows, and segments of keys, that any sequence has */
     wh_range *ranges;      /* [rows]: from the first tile shown to the last; NULL: no summary */
     wh_mask_tiles *tiles;  /* [rows][segments] */
 } wh_mask_summary;

@@ -91,7 +91,7 @@ typedef struct wh_row {
     const char *mask; /* its first element is for key mask_begin; NULL: no mask */
     int mask_begin;
     float mask_scale;
-    const wh_mask_tiles *mask_tiles; /* [segments], for those that it sees; NULL: not known */
+    const wh_mask_tiles *mask_tiles; /* [segments], set from begin to end; NULL: no summary */
 } wh_row;
 
 /* The keys of a KV head and of those after it, or their values. */
@@ -136,7 +136,8 @@ typedef struct wh_attend_job {
     char *tile;         /* the larger of the two panels */
     char *gathered;     /* a tile's rows */
     char *query_quants; /* like queries, for quantised keys */
-    /* [][params_stride]: the queries', without and with an anchor, or for each scaled block */
+    /* How each query was quantised. Against pages it is [2][params_stride], without and with the
+     * tile's anchor; against block-scaled keys, [blocks][params_stride]. */
     wh_quant_params *params;
     int params_stride;
     float *spare;  /* [wh_tree_levels - 1][row_count][wh_state_floats] */

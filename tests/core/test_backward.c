@@ -91,6 +91,14 @@ static void any_combination_has_accurate_gradients(void **state) {
     }
 }
 
+static void a_scaled_mask_has_accurate_gradients(void **state) {
+    for (int seed = 50; seed < 70; seed++, free_all()) {
+        lesson l = random_lesson(seed, TYPE, false);
+        l.p.extras.mask_scales = random_tensor(WH_F32, l.p.desc.heads, 1).data;
+        assert_meets_the_rule(&l, seed);
+    }
+}
+
 static lesson plain_lesson(wh_attention_desc desc, wh_type type) {
     seed_random(0);
     return lesson_of(make_problem(desc, type));
@@ -224,6 +232,7 @@ static void what_it_cannot_take_is_refused(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         IN_EACH_TYPE(any_combination_has_accurate_gradients),
+        IN_EACH_TYPE(a_scaled_mask_has_accurate_gradients),
         IN_TYPE(bands_add_up_under_any_window_and_offset, 0, "f32"),
         IN_EACH_TYPE(wide_heads_and_long_contexts_meet_the_rule),
         IN_TYPE(threads_and_the_batch_change_no_bit, 0, "f32"),

@@ -69,8 +69,7 @@ static wh_product value_product(const wh_head *head) {
                         .c_stride = wh_state_floats(head->value_dim)};
 }
 
-/* Replaces the product's values by a copy, in which the keys that its one row does not see are 0.
- */
+/* Gives the product a copy of its values, with 0 for the keys that its one row does not see. */
 static void erase_unseen(const wh_attend_job *job, const wh_tile *t, wh_product *product) {
     const wh_panel *panel = &job->head->values;
     const wh_row *row = &job->rows[t->first_row];
@@ -189,7 +188,7 @@ static void attend_rows(const wh_attend_job *job, wh_segment s, int kv_head, wh_
 }
 
 /* Leaves out the tiles that summarised masks hide from every row, and the rows at either end that
- * they hide the whole segment from. */
+ * they hide the whole segment from. A row that is left out gets a sum of 0, the empty state. */
 static void attend_shown(const wh_attend_job *job, wh_segment s, lookahead *next, float *states) {
     unsigned shown = 0;
     wh_range rows = {job->head_rows, 0};
@@ -210,7 +209,7 @@ static void attend_shown(const wh_attend_job *job, wh_segment s, lookahead *next
         states[r * wh_state_floats(job->head->value_dim) + WH_STATE_SUM] = 0;
     for (int h = 0; seen.begin < seen.end && h < next->heads; h++)
         attend_rows(job, seen, h, rows, states);
-    next->start = -1; /* it has lost its place */
+    next->start = -1; /* the parts prefetched for themselves, so the next segment restarts it */
 }
 
 static void attend_node(const wh_attend_job *job, int begin, int end, lookahead *next,
