@@ -32,7 +32,7 @@ def _stored_type(name: str, dtype: Any) -> int:
     if spelling != "float" and (kind := _find_format(spelling.encode())):
         return kind
     known = (_abi.library.wh_type_name(kind) or b"" for kind in range(64))
-    listed = b", ".join(filter(_find_format, known)).decode()
+    listed = b", ".join(each for each in known if _find_format(each)).decode()
     raise ValueError(f"{name} is {spelling}; it must be one of {listed}")
 
 

@@ -88,7 +88,7 @@ static wh_status make_row(const wh_kvcache *from, int row, bool *is_moved, wh_se
 /* Gives `to` the sequences that rows[count] name in `from`. If the two are one batch, a sequence's
  * first mention moves it, and the others fork it. */
 static wh_status gather(wh_kvcache *to, wh_kvcache *from, const int32_t *rows, int count) {
-    wh_sequence **made = wh_calloc(count, sizeof *made, "a batch");
+    wh_sequence **made = wh_calloc(count, sizeof(wh_sequence *), "a batch");
     bool *is_moved = wh_calloc(from->count, sizeof *is_moved, "a batch");
     wh_status status = made && is_moved ? WH_OK : WH_NO_MEMORY;
     for (int i = 0; i < count && status == WH_OK; i++)
