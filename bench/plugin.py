@@ -105,8 +105,8 @@ def report(model: str, rounds: dict[Entry, list[Speeds]]) -> str:
         for entry, speed in speeds.items():
             rows[-1].append(figure(speed) + f" (**{times(speed / best)}**)" * entry.plugged)
             if entry.plugged and test.endswith(f" {LONG:,}"):
-                what = f"llama.cpp with the {entry.name}, {model}, {test}, against stock {stock}"
-                summary[what] = times(speed / best)
+                what = f"llama.cpp with the plug-in, {entry.setting} cache, {model}, {test}"
+                summary[f"{what}, against stock {stock}"] = times(speed / best)
     header = ["test", *(entry.name for entry in rounds)]
     return paragraphs(table(header, rows), summary_table(summary))
 
