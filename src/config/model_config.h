@@ -46,8 +46,8 @@ typedef struct wh_layer_config {
      * and value_dim is kv_lora_rank. */
     int head_dim, value_dim;
     bool latent;
-    int window;   /* the most tokens that a query sees, its own included. 0: all */
     bool chunked; /* the window does not slide, but starts afresh at each multiple of itself */
+    int window;   /* the most tokens that a query sees, its own included. 0: all */
 
     wh_feed_forward_shape mlp; /* its sizes from step 2, and the rest from step 3 */
 
