@@ -7,7 +7,7 @@ _mla.py are vLLM's attention back ends on top of it, and _platform.py makes vLLM
 import os
 
 # The minor releases that the plugin has run on. vLLM's back-end interface changes in most of them.
-RELEASES = ("0.32",)
+RELEASES = ("0.32", "0.36")
 
 
 def register() -> None:
@@ -20,7 +20,7 @@ def register() -> None:
 
     if ".".join(vllm.__version__.split(".")[:2]) not in RELEASES:
         raise NotImplementedError(
-            f"writehead's plugin supports vLLM {', '.join(RELEASES)}, and this is "
+            f"writehead's plugin supports vLLM {' and '.join(RELEASES)}, but this is "
             f"{vllm.__version__}; install one of those, or take writehead out of VLLM_PLUGINS"
         )
     from writehead.vllm._platform import install
