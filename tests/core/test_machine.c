@@ -121,9 +121,18 @@ static bool an_unknown_cap_fails_attention_by_name(void) {
            strstr(wh_last_error(), "WRITEHEAD_ISA is 'avx9'; it must be one of: portable");
 }
 
+/* The limit is above what is mapped already, which under a sanitizer is terabytes. */
 static bool a_data_limit_bounds_the_free_memory(void) {
-    struct rlimit limit = {64 << 20, 64 << 20};
-    return setrlimit(RLIMIT_DATA, &limit) == 0 && wh_available_memory() < limit.rlim_cur;
+    enum { ROOM = 64 << 20 };
+    char line[256];
+    FILE *status = fopen("/proc/self/status", "r");
+    rlim_t bytes = ROOM;
+    while (status && fgets(line, sizeof line, status))
+        if (strncmp(line, "VmData:", 7) == 0) bytes += 1024 * strtoull(line + 7, NULL, 10);
+    if (!status || fclose(status) || setrlimit(RLIMIT_DATA, &(struct rlimit){bytes, bytes}))
+        return false;
+    size_t available = wh_available_memory();
+    return available > ROOM / 2 && available <= ROOM;
 }
 
 static void linux_ulimit_bounds_the_free_memory(void **state) {
