@@ -120,7 +120,7 @@ def make_parser() -> Parser:
     add("--plugin", "(default: beside the program)", type=Path, metavar="FILE")
     add("--caches", "types, with the plug-in", nargs="+", default=["f16"], metavar="TYPE")
     about = "types without it; TYPE-off turns flash attention off"
-    add("--stock", about, nargs="+", default=["f16", "f16-off"], metavar="TYPE")
+    add("--stock", about, nargs="+", default=["f16", "f16-off", "bf16-off"], metavar="TYPE")
     add("--prefill", "tokens to prefill", type=count, nargs="*", default=[512, LONG], metavar="N")
     add("--depth", "tokens before decoding", type=int, nargs="*", default=[0, LONG], metavar="N")
     add("--serve", "tokens in each client's prompt", type=count, nargs="*", default=[], metavar="N")
