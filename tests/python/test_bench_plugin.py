@@ -30,8 +30,8 @@ def run_script(build, folder, *options):
 
 def test_each_test_is_set_against_its_fastest_stock_setting(build, tmp_path):
     lines = run_script(build, tmp_path).stdout.splitlines()
-    assert "| prefill 4,096 | 300 | 100 | 600 (**2.00x**) |" in lines
-    assert "| decode at 9 | 100 | 200 | 600 (**3.00x**) |" in lines
+    assert "| prefill 4,096 | 300 | 100 | 100 | 600 (**2.00x**) |" in lines
+    assert "| decode at 9 | 100 | 200 | 200 | 600 (**3.00x**) |" in lines
 
 
 def test_a_run_that_did_not_use_the_plug_in_is_an_error(build, tmp_path):
