@@ -46,7 +46,8 @@ def command_of(server: str, tokens: int, options: argparse.Namespace) -> list[st
     threads = ["--threads", str(options.threads)]
     if server == OURS:
         types = ["--weights", weights, "--kv", cache]
-        return [options.program, "serve", options.model, *types, *threads]
+        # The peer does not speculate, and answers to random words repeat themselves.
+        return [options.program, "serve", options.model, *types, *threads, "--draft=0"]
     slot_tokens = (tokens // 256 + 1) * 256
     return [
         *[options.peer, "--model", options.gguf, *threads, "--flash-attn", "on"],

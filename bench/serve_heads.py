@@ -69,6 +69,7 @@ def measure_kind(kv_heads: int, program: Program, loads: list[int]) -> list[floa
         save_model(Path(folder), kv_heads)
         command: list[str | Path] = [program.path, "serve", folder, f"--kv-memory={POOL_MIB}MiB"]
         command += [f"--threads={program.threads}", f"--max-running={max(loads)}"]
+        command += ["--draft=0"]  # random weights repeat themselves
         with running(command) as port:
             measure(port, [["Hello"]], 4)
             for clients in loads:

@@ -38,6 +38,8 @@ if(NOT CMAKE_CROSSCOMPILING AND NOT WRITEHEAD_SANITIZE MATCHES thread
 endif()
 if(WRITEHEAD_ENGINE)
   add_test_folder(engine LINK engine core)
+  target_link_options(engine_support INTERFACE
+                      LINKER:--wrap=wh_costs_end_pass,--wrap=wh_costs_record)
   target_link_options(test_engine_property PRIVATE LINKER:--wrap=calloc)
   if(WRITEHEAD_SANITIZE MATCHES address)
     add_subdirectory(fuzz)

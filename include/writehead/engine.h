@@ -2,7 +2,7 @@
  * libwritehead-engine.
  *
  * On one build and instruction set, a request's tokens, text and logprobs have the same bits alone
- * or in any company, whatever the pool's size, the step's size and the thread count.
+ * or in any company, whatever the pool's size, the step's size, the drafts and the thread count.
  *
  * Threads: an engine works only inside wh_engine_step. One thread at a time uses it and its
  * requests, except that any thread may call wh_engine_get_info and wh_engine_check at any time. */
@@ -17,6 +17,9 @@
 #define WH_MAX_STOPS 64        /* stop strings in one request, and stop ids */
 #define WH_MAX_STOP_BYTES 4096 /* of one stop string */
 #define WH_DEFAULT_PREFILL_CHUNK 256
+#define WH_DEFAULT_DRAFT 31
+#define WH_MAX_DRAFT 63
+#define WH_NO_DRAFT (-1)
 
 /* ---- The engine ---- */
 
@@ -39,7 +42,19 @@ typedef struct wh_engine_desc {
     int prefill_chunk; /* the most prompt tokens in one step. 0: WH_DEFAULT_PREFILL_CHUNK */
     int threads;
 
-    uint64_t reserved[8];
+    /* Speculative decoding: a pass also checks a draft of a choice's next tokens, if that is
+     * expected to pay. The steps that give the accepted ones then need no pass for that choice.
+     * This is the most tokens in a draft. 0: WH_DEFAULT_DRAFT. WH_NO_DRAFT turns it off. */
+    int draft;
+    /* While any choice has accepted tokens left, a step gives a token to those choices alone, and
+     * runs no pass. Without this all advance together, and gain only while all drafts are right. */
+    bool uneven_steps;
+    /* Optional: a smaller model that drafts where n-grams of the prompt and the answer do worse. It
+     * must be loaded, have the same vocabulary and outlive the engine. Its pool is beside kv_bytes,
+     * and no larger. */
+    const wh_model *draft_model;
+
+    uint64_t reserved[6];
 } wh_engine_desc;
 
 /* The settings in force. */
@@ -48,7 +63,10 @@ typedef struct wh_engine_info {
     size_t kv_bytes; /* of the whole pool */
     int context;     /* less than was asked for, if the pool cannot hold that many tokens */
     int max_running, prefill_chunk, threads;
-    uint64_t reserved[8];
+    int draft; /* 0 if drafting is off */
+    bool uneven_steps;
+    size_t draft_kv_bytes; /* of the draft model's pool */
+    uint64_t reserved[6];
 } wh_engine_info;
 
 /* WH_FULL if the pool cannot hold one page of tokens. */
@@ -162,8 +180,8 @@ WH_API wh_request_usage wh_request_get_usage(const wh_request *request);
 /* Whether any request has neither ended nor been paused. */
 WH_API bool wh_engine_has_work(const wh_engine *engine);
 
-/* One forward pass: a token for each running choice, and a chunk of the prompts that wait. What
- * goes wrong with a request ends that request, in an event. The call itself fails only if an
+/* At most one forward pass: a token for each running choice, and a chunk of the prompts that wait.
+ * What goes wrong with a request ends that request, in an event. The call itself fails only if an
  * earlier step's events are unread. */
 WH_API wh_status wh_engine_step(wh_engine *engine);
 
@@ -224,15 +242,16 @@ typedef struct wh_engine_stats {
     wh_cache_usage cache;
 
     /* Since the engine was created. */
-    int64_t steps;
+    int64_t steps;                        /* but for uneven ones that run no pass */
     int64_t prompt_tokens, cached_tokens; /* of the requests whose prompts have been computed */
     int64_t generated_tokens;
-    int64_t computed_tokens; /* the rows of all forward passes, recomputed ones included */
+    int64_t computed_tokens; /* the rows of all forward passes, less drafts that went unused */
     int64_t preemptions;     /* of a choice, which gave its pages to another */
     size_t peak_live_bytes;  /* of pages */
     double forward_seconds;  /* in the model, without scheduling, sampling or snapshots */
+    int64_t drafted_tokens, accepted_tokens; /* those that passes checked, and the right ones */
 
-    uint64_t reserved[8];
+    uint64_t reserved[6];
 } wh_engine_stats;
 
 WH_API wh_engine_stats wh_engine_get_stats(const wh_engine *engine);

@@ -35,6 +35,7 @@ typedef struct answer {
     json_t *tokens, *logprobs; /* the logprobs only with --json */
     const char *finish_reason; /* "stop", "length", "context" or "interrupted" */
     int reused_tokens;
+    int64_t drafted_tokens, accepted_tokens;
     double prefill_seconds, decode_seconds;
 } answer;
 

@@ -224,6 +224,7 @@ int cli_chat(int argc, const char **argv) {
                  .integer = &s.options.max_tokens, .low = 1, .high = INT32_MAX},
             },
     };
+    runner_add_decoding_options(&syntax, &model);
     int code;
     if (!answer_parse(&syntax, &s.options, argc, argv, &code)) return code;
 

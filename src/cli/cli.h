@@ -44,7 +44,7 @@ typedef struct cli_option {
     int64_t low, high; /* the range of a number, ends included */
 } cli_option;
 
-enum { CLI_MAX_OPERANDS = 2, CLI_MAX_OPTIONS = 32 };
+enum { CLI_MAX_OPERANDS = 2, CLI_MAX_OPTIONS = 40 };
 
 /* A command's syntax. Both arrays end at the first entry without a name. */
 typedef struct cli_syntax {

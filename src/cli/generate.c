@@ -92,6 +92,9 @@ static void print_summary(const runner *r, const answer *a, const generate_optio
     fprintf(stderr, ", cache %s (%s, %d query and %d KV heads)",
             cli_format_size((double)wh_engine_get_stats(r->engine).peak_live_bytes).text,
             cli_format_kv_types(r->options.kv).text, r->info->heads, r->info->kv_heads);
+    if (a->drafted_tokens)
+        fprintf(stderr, ", accepted %" PRId64 " of %" PRId64 " drafted", a->accepted_tokens,
+                a->drafted_tokens);
     if (o->answer.request.sampling.temperature > 0)
         fprintf(stderr, ", seed %" PRId64, o->answer.seed);
     fputc('\n', stderr);
@@ -142,6 +145,7 @@ static bool parse(generate_options *o, int argc, const char **argv, int *code) {
                  .integer = &o->answer.max_tokens, .high = INT32_MAX},
             },
     };
+    runner_add_decoding_options(&syntax, &o->runner);
     return answer_parse(&syntax, &o->answer, argc, argv, code);
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "base/parallel.h"
+#include "base/sizes.h"
 #include "model/model.h"
 
 cli_option runner_weights_option(runner_options *options) {
@@ -41,6 +42,20 @@ cli_option runner_context_option(runner_options *options) {
         "context", "N", help, .integer = &options->context, .low = 2, .high = WH_MAX_TOKENS};
 }
 
+void runner_add_decoding_options(cli_syntax *syntax, runner_options *options) {
+    options->draft = WH_DEFAULT_DRAFT;
+    const cli_option added[] = {
+        {"draft", "N",
+         "the most tokens drafted for a step, which changes only the speed; 0 turns speculation "
+         "off (default: 31)",
+         .integer = &options->draft, .high = WH_MAX_DRAFT},
+        {"draft-model", "MODEL",
+         "a smaller model with the same vocabulary, to draft beside n-grams of the text",
+         .text = &options->draft_model},
+    };
+    cli_add_options(syntax, added, WH_COUNT(added));
+}
+
 wh_status runner_open_model(runner *r, const runner_options *options) {
     r->options = *options;
     if (!options->prefill_chunk) r->options.prefill_chunk = WH_DEFAULT_PREFILL_CHUNK;
@@ -56,9 +71,45 @@ wh_status runner_open_model(runner *r, const runner_options *options) {
     return WH_OK;
 }
 
+static wh_status compare_vocabularies(const runner *r, const wh_tokenizer *draft) {
+    for (int32_t id = 0; id < r->info->vocabulary; id++) {
+        size_t length = 0, draft_length = 0;
+        const char *bytes = wh_tokenizer_bytes(r->tokenizer, id, &length);
+        const char *draft_bytes = wh_tokenizer_bytes(draft, id, &draft_length);
+        if (bytes && draft_bytes &&
+            (length != draft_length || memcmp(bytes, draft_bytes, length) != 0))
+            return WH_FAIL(WH_INVALID, "its vocabulary is not that of %s: token %d differs",
+                           r->options.model, id);
+    }
+    return WH_OK;
+}
+
+static wh_status open_draft_model(runner *r) {
+    wh_model_desc desc = {r->options.draft_model, progress_download, &r->progress,
+                          .load_progress = progress_load};
+    WH_TRY(wh_model_open(&desc, &r->draft_model));
+    r->draft_model->int8_advice = NULL;
+    int vocabulary = wh_model_get_info(r->draft_model)->vocabulary;
+    if (vocabulary != r->info->vocabulary)
+        return WH_FAIL(WH_INVALID, "its vocabulary has %d tokens, but that of %s has %d",
+                       vocabulary, r->options.model, r->info->vocabulary);
+    wh_tokenizer *tokenizer;
+    WH_TRY(wh_model_open_tokenizer(r->draft_model, &tokenizer));
+    wh_status status = compare_vocabularies(r, tokenizer);
+    wh_tokenizer_destroy(tokenizer);
+    return status;
+}
+
+static wh_status blame_draft_model(const runner *r, wh_status status) {
+    if (status == WH_OK) return WH_OK;
+    return WH_FAIL(status, "--draft-model %s: %s", r->options.draft_model, wh_last_error());
+}
+
 wh_status runner_open(runner *r, const runner_options *options) {
     WH_TRY(runner_open_model(r, options));
-    return wh_model_open_tokenizer(r->model, &r->tokenizer);
+    WH_TRY(wh_model_open_tokenizer(r->model, &r->tokenizer));
+    if (!options->draft_model || !options->draft) return WH_OK;
+    return blame_draft_model(r, open_draft_model(r));
 }
 
 wh_status runner_encode(const runner *r, const char *text, const char *source, int32_t **ids,
@@ -90,16 +141,20 @@ static void warn_about_pool(const runner *r, size_t free_bytes) {
     if (engine->context < (o->context ? o->context : r->info->context))
         fprintf(stderr, "a cache of %s holds a context of %d tokens; --kv-memory gives it more\n",
                 pool.text, engine->context);
-    if (o->kv_memory && engine->kv_bytes > free_bytes)
+    size_t both_pools = engine->kv_bytes + engine->draft_kv_bytes;
+    if (o->kv_memory && both_pools > free_bytes)
         fprintf(stderr,
                 "warning: the cache will grow to %s, but only %s of memory is free, so the system "
                 "may end the program; lower --kv-memory\n",
-                pool.text, cli_format_size((double)free_bytes).text);
+                cli_format_size((double)both_pools).text, cli_format_size((double)free_bytes).text);
 }
 
 wh_status runner_start_engine(runner *r) {
     WH_TRY(runner_load(r));
     const runner_options *o = &r->options;
+    /* A draft's precision cannot change an answer, so its weights are the fastest kind. */
+    if (r->draft_model)
+        WH_TRY(blame_draft_model(r, wh_model_load(r->draft_model, WH_INT8, o->threads)));
     wh_engine_desc desc = {
         .model = r->model,
         .tokenizer = r->tokenizer,
@@ -110,6 +165,9 @@ wh_status runner_start_engine(runner *r) {
         .max_running = o->max_running,
         .prefill_chunk = o->prefill_chunk,
         .threads = o->threads,
+        .draft = o->draft ? o->draft : WH_NO_DRAFT,
+        .uneven_steps = true,
+        .draft_model = r->draft_model,
     };
     size_t free_bytes = wh_available_memory();
     wh_status status = wh_engine_create(&desc, &r->engine);
@@ -123,5 +181,6 @@ void runner_close(runner *r) {
     progress_end(&r->progress);
     wh_engine_destroy(r->engine);
     wh_tokenizer_destroy(r->tokenizer);
+    wh_model_destroy(r->draft_model);
     wh_model_destroy(r->model);
 }

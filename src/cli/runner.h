@@ -17,6 +17,9 @@ typedef struct runner_options {
     /* As in wh_engine_desc. */
     int64_t kv_memory;
     int context, max_running;
+
+    const char *draft_model;
+    int draft; /* as --draft gives it, so 0 turns it off; see runner_add_decoding_options */
 } runner_options;
 
 cli_option runner_weights_option(runner_options *options);
@@ -25,17 +28,21 @@ cli_option runner_chunk_option(runner_options *options);
 cli_option runner_kv_memory_option(runner_options *options);
 cli_option runner_context_option(runner_options *options);
 
+/* Adds the options that say how to decode, and sets their defaults. */
+void runner_add_decoding_options(cli_syntax *syntax, runner_options *options);
+
 /* A zeroed runner may be closed, as may one whose opening failed. */
 typedef struct runner {
     runner_options options;
     progress_bar progress;
-    wh_model *model;
+    wh_model *model, *draft_model;
     const wh_model_info *info;
     wh_tokenizer *tokenizer;
     wh_engine *engine;
 } runner;
 
-/* Opens the model and its tokenizer. The weights are not touched, so a bad request can fail early.
+/* Opens the model, its tokenizer and any draft model. The weights are not touched, so a bad request
+ * can fail early.
  */
 wh_status runner_open(runner *r, const runner_options *options);
 wh_status runner_open_model(runner *r, const runner_options *options); /* without the tokenizer */

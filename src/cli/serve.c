@@ -57,6 +57,9 @@ static wh_status announce(const served_model *served, const listener_address *ad
     fprintf(stderr, "serving %s with a context of %d tokens, from a pool of %s (%s)\n",
             served->name, info->context, cli_format_size((double)info->kv_bytes).text,
             cli_format_kv_types((cli_kv_types){info->kv_type, info->kv_value_type}).text);
+    if (info->draft_kv_bytes)
+        fprintf(stderr, "the draft model has another pool of %s\n",
+                cli_format_size((double)info->draft_kv_bytes).text);
     printf("listening on %s\n", listener_format(address).text);
     return cli_flush();
 }
@@ -130,6 +133,7 @@ static bool parse(serve_options *o, int argc, const char **argv, int *code) {
                  .integer = &o->server.drain_seconds, .high = DAY},
             },
     };
+    runner_add_decoding_options(&syntax, &o->runner);
     sampling_add_options(&syntax, &o->sampling, SAMPLING_CHECKPOINT);
     return cli_parse(&syntax, argc, argv, code);
 }

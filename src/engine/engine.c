@@ -3,10 +3,11 @@
 
 #include "base/parallel.h"
 #include "base/sizes.h"
-#include "engine/state.h"
+#include "engine/draft.h"
 #include "model/model.h"
 
 enum { DEFAULT_MAX_RUNNING = 64 };
+enum { DRAFT_CONTEXTS = 4 }; /* in the draft model's pool; with more choices, drafts seldom pay */
 
 /* ---- The size of the pool ---- */
 
@@ -70,6 +71,7 @@ static wh_status read_settings(wh_engine *engine, const wh_engine_desc *desc) {
     WH_TRY(wh_check_range("context", desc->context, 0, model->context));
     WH_TRY(wh_check_range("max_running", desc->max_running, 0, WH_MAX_BATCH));
     WH_TRY(wh_check_range("prefill_chunk", desc->prefill_chunk, 0, WH_MAX_TOKENS));
+    WH_TRY(wh_check_range("draft", desc->draft, WH_NO_DRAFT, WH_MAX_DRAFT));
     wh_type value_type = desc->kv_type ? desc->kv_type : model->kv_value_type;
     engine->info = (wh_engine_info){
         .kv_type = desc->kv_type ? desc->kv_type : model->kv_type,
@@ -77,6 +79,8 @@ static wh_status read_settings(wh_engine *engine, const wh_engine_desc *desc) {
         .context = desc->context ? desc->context : model->context,
         .max_running = desc->max_running ? desc->max_running : DEFAULT_MAX_RUNNING,
         .prefill_chunk = desc->prefill_chunk ? desc->prefill_chunk : WH_DEFAULT_PREFILL_CHUNK,
+        .draft = desc->draft ? (int)wh_max(desc->draft, 0) : WH_DEFAULT_DRAFT,
+        .uneven_steps = desc->uneven_steps,
     };
     return wh_resolve_threads(desc->threads, &engine->info.threads);
 }
@@ -89,6 +93,53 @@ static wh_status create_cache(wh_engine *engine, const wh_engine_desc *desc) {
     WH_TRY(wh_cache_create(&cache, &engine->cache));
     info->kv_bytes = wh_cache_get_usage(engine->cache).total_bytes;
     return WH_OK;
+}
+
+/* The pool is in int8, since its precision cannot change an answer. It takes nothing from the
+ * model's pool, which would cause preemptions, and at most a quarter of the free memory. */
+static wh_status create_draft_cache(wh_engine *engine, const wh_model *model) {
+    wh_engine_info info = engine->info;
+    info.context = (int)wh_min(info.context, model->info.context);
+    info.max_running = (int)wh_min(info.max_running, DRAFT_CONTEXTS);
+    wh_cache_desc cache;
+    wh_cache_size one;
+    WH_TRY(wh_model_describe_cache(model, WH_INT8, WH_INT8, &cache));
+    cache.max_rewind = info.draft;
+    WH_TRY(wh_cache_measure(&cache, info.context, info.prefill_chunk, &one));
+    size_t budget = wh_size_mul(one.peak_bytes, info.max_running);
+    if (budget > info.kv_bytes) budget = info.kv_bytes;
+    if (budget > wh_available_memory() / 4) budget = wh_available_memory() / 4;
+    WH_TRY(fit_context(&cache, budget, &info, &one));
+    divide_spare_bytes(budget - one.peak_bytes, &one, info.max_running, &cache);
+    WH_TRY(wh_cache_create(&cache, &engine->drafter->cache));
+    engine->drafter->context = info.context;
+    engine->info.draft_kv_bytes = wh_cache_get_usage(engine->drafter->cache).total_bytes;
+    return WH_OK;
+}
+
+static wh_status create_drafter(wh_engine *engine, const wh_model *model) {
+    engine->drafter = wh_calloc(1, sizeof *engine->drafter, "drafting");
+    if (!engine->drafter) return WH_NO_MEMORY;
+    if (!model) return WH_OK;
+    if (model->info.vocabulary != engine->model_info->vocabulary)
+        return WH_FAIL(WH_INVALID,
+                       "draft_model has a vocabulary of %d tokens, but the model has %d",
+                       model->info.vocabulary, engine->model_info->vocabulary);
+    wh_status status = wh_model_check_loaded(model);
+    if (status == WH_OK && !engine->info.draft) return WH_OK;
+    if (status == WH_OK) status = create_draft_cache(engine, model);
+    if (status != WH_OK) return WH_FAIL(status, "draft_model: %s", wh_last_error());
+    engine->drafter->model = model;
+    return wh_pass_create(&engine->drafter->pass);
+}
+
+static void destroy_drafter(wh_drafter *drafter) {
+    if (!drafter) return;
+    wh_buffer_free(&drafter->logits);
+    wh_buffer_free(&drafter->model_logits);
+    wh_pass_destroy(drafter->pass);
+    wh_cache_destroy(drafter->cache);
+    free(drafter);
 }
 
 static wh_status find_missing_ids(wh_engine *engine) {
@@ -106,6 +157,7 @@ static wh_status build(wh_engine *engine, const wh_engine_desc *desc) {
     WH_TRY(read_settings(engine, desc));
     WH_TRY(create_cache(engine, desc));
     WH_TRY(wh_pass_create(&engine->pass));
+    WH_TRY(create_drafter(engine, desc->draft_model));
     if (engine->tokenizer) WH_TRY(find_missing_ids(engine));
     engine->sequences = wh_calloc(engine->info.max_running + 1, sizeof(wh_sequence *), "a batch");
     engine->lengths = wh_calloc(engine->info.max_running + 1, sizeof *engine->lengths, "a batch");
@@ -152,6 +204,7 @@ void wh_engine_destroy(wh_engine *engine) {
     free(engine->sequences);
     free(engine->missing_ids);
     wh_buffer_free(&engine->step_memory);
+    destroy_drafter(engine->drafter);
     wh_pass_destroy(engine->pass);
     wh_cache_destroy(engine->cache);
     free(engine);

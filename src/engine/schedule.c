@@ -12,7 +12,7 @@
 
 #include "base/sizes.h"
 #include "cache/pages.h"
-#include "engine/state.h"
+#include "engine/draft.h"
 
 enum { MAX_SCORING_BYTES = 64 << 20 }; /* of the logits of one step's prompt rows */
 enum { MAX_OVERTAKEN = 256 };          /* the most waiting requests that a choice may overtake */
@@ -45,6 +45,8 @@ void wh_schedule_withdraw(wh_choice *choice) {
     choice->request->group->running -= choice->sequence != NULL;
     wh_sequence_release(choice->sequence);
     choice->sequence = NULL;
+    wh_draft_destroy(choice->draft);
+    choice->draft = NULL;
 }
 
 void wh_request_end(wh_request *request, wh_status status) {

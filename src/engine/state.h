@@ -8,6 +8,9 @@
 #include "engine/answer_text.h"
 #include "engine/sampler.h"
 
+typedef struct wh_draft wh_draft;
+typedef struct wh_drafter wh_drafter;
+
 /* One request, or several that were submitted together, which share one limit in schedule.c. */
 typedef struct wh_request_group {
     int owners;            /* its requests; the last to be released frees it */
@@ -32,7 +35,8 @@ typedef struct wh_choice {
     wh_answer_text *text; /* NULL without a tokenizer */
 
     wh_sequence *sequence;
-    int computed;         /* the tokens that the sequence has */
+    wh_draft *draft;      /* NULL until it has decoded since it last started */
+    int computed;         /* the tokens that the sequence has, before any that were drafted */
     int indexed;          /* the sequence's pages that have been offered to the prefix index */
     int scheduled;        /* the tokens that this step adds to the sequence; may be 0 */
     int64_t tokens_to_go; /* before its next token; prefill goes first to the lowest */
@@ -68,6 +72,7 @@ struct wh_engine {
     wh_cache *cache;
     wh_pass *pass;
     wh_sampler **samplers; /* [threads] */
+    wh_drafter *drafter;
 
     /* Requests. One that is ending has its last event still to be read. */
     wh_link open, ending, ended;

@@ -1,17 +1,18 @@
 /* One step: a forward pass over the running choices, then a token or a score from each row of
- * logits, on all threads, and then the events. */
+ * logits, on all threads, and then the events. A choice that is ahead has its row already. */
 #include <math.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/parallel.h"
 #include "base/sizes.h"
-#include "engine/state.h"
+#include "engine/draft.h"
 
 /* A row whose logits are wanted, and what was made of them. */
 typedef struct logit_row {
     wh_choice *choice;
-    int position; /* of the token that it predicts */
+    int position;  /* of the token that it predicts */
+    float *logits; /* [vocabulary] */
     /* [count]: a prompt's token, an answer's, or the first of each of the request's choices */
     wh_logprob *tokens;
     int count;
@@ -22,7 +23,8 @@ typedef struct logit_row {
 
 typedef struct step_batch {
     wh_engine *engine;
-    int choice_count, rows, output_count, token_count, top_count;
+    int choice_count, output_count, token_count, top_count;
+    int rows, logit_rows; /* of the pass, with those of drafts */
     /* All NULL while the step is only being measured. */
     wh_choice **choices;
     int32_t *ids, *output_rows;
@@ -37,48 +39,66 @@ static bool is_scored(const logit_row *o) {
     return o->position < o->choice->request->desc.prompt.count;
 }
 
+/* Asks the pass for the logits of `count` rows from `row` on, and returns where they will be. */
+static float *add_logit_rows(step_batch *s, int row, int count) {
+    int64_t first = s->logit_rows;
+    s->logit_rows += count;
+    if (!s->outputs) return NULL;
+    for (int i = 0; i < count; i++) s->output_rows[first + i] = row + i;
+    return s->logits + first * s->engine->model_info->vocabulary;
+}
+
 static void add_output(step_batch *s, wh_choice *choice, int position) {
     const wh_request_desc *desc = &choice->request->desc;
     int count = position == desc->prompt.count ? desc->choices : 1;
-    if (s->outputs) {
-        s->output_rows[s->output_count] = s->rows + position - 1 - choice->computed;
-        s->outputs[s->output_count] = (logit_row){choice, position, s->tokens + s->token_count,
-                                                  count, s->tops + s->top_count};
-    }
+    int64_t vocabulary = s->engine->model_info->vocabulary;
+    float *logits = wh_is_ahead(choice)
+                        ? choice->draft->logits + (choice->draft->accepted - 1) * vocabulary
+                        : add_logit_rows(s, s->rows + position - 1 - choice->computed, 1);
+    if (s->outputs)
+        s->outputs[s->output_count] = (logit_row){
+            choice, position, logits, s->tokens + s->token_count, count, s->tops + s->top_count};
     s->output_count++;
     s->token_count += count;
     s->top_count += desc->top_logprobs;
 }
 
+static void add_ids(step_batch *s, const int32_t *ids, int count) {
+    if (s->ids) memcpy(s->ids + s->rows, ids, count * sizeof *ids);
+    s->rows += count;
+}
+
 static void add_choices(step_batch *s) {
-    s->rows = s->output_count = s->token_count = s->top_count = 0;
+    s->rows = s->logit_rows = s->output_count = s->token_count = s->top_count = 0;
     WH_EACH_CHOICE (choice, &s->engine->running) {
         const wh_request *request = choice->request;
-        int end = choice->computed + choice->scheduled;
+        int end = choice->computed + choice->scheduled, drafted = wh_drafted(choice);
         for (int scored = request->scored; scored <= end && scored < request->desc.prompt.count;)
             add_output(s, choice, scored++);
         if (end == choice->token_count && !request->desc.prompt_only) add_output(s, choice, end);
-        if (s->ids)
-            memcpy(s->ids + s->rows, choice->tokens + choice->computed,
-                   choice->scheduled * sizeof *s->ids);
-        s->rows += choice->scheduled;
+        if (!wh_is_ahead(choice)) add_ids(s, choice->tokens + choice->computed, choice->scheduled);
+        if (!drafted) continue;
+        choice->draft->logits = add_logit_rows(s, s->rows, drafted);
+        add_ids(s, choice->draft->tokens, drafted);
     }
 }
 
 static wh_status allocate(step_batch *s) {
     wh_engine *engine = s->engine;
     size_t bytes = 0, row_bytes = engine->model_info->vocabulary * sizeof *s->logits;
-    size_t logits = wh_carve(&bytes, s->output_count, row_bytes);
+    wh_buffer *kept = engine->drafter->rows ? &engine->drafter->logits : NULL; /* for later steps */
+    if (kept) WH_TRY(wh_buffer_reserve(kept, s->logit_rows * row_bytes, "the drafts' logits"));
+    size_t logits = wh_carve(&bytes, kept ? 0 : s->logit_rows, row_bytes);
     size_t choices = wh_carve(&bytes, engine->running_count, sizeof(wh_choice *));
     size_t ids = wh_carve(&bytes, s->rows, sizeof *s->ids);
-    size_t output_rows = wh_carve(&bytes, s->output_count, sizeof *s->output_rows);
+    size_t output_rows = wh_carve(&bytes, s->logit_rows, sizeof *s->output_rows);
     size_t outputs = wh_carve(&bytes, s->output_count, sizeof *s->outputs);
     size_t tokens = wh_carve(&bytes, s->token_count, sizeof *s->tokens);
     size_t tops = wh_carve(&bytes, s->top_count, sizeof *s->tops);
     size_t events = wh_carve(&bytes, s->token_count, sizeof *engine->events);
     WH_TRY(wh_buffer_reserve(&engine->step_memory, bytes, "a step's logits"));
     char *memory = engine->step_memory.data;
-    s->logits = (float *)(memory + logits);
+    s->logits = kept ? kept->data : (float *)(memory + logits);
     s->choices = (wh_choice **)(memory + choices);
     s->ids = (int32_t *)(memory + ids);
     s->output_rows = (int32_t *)(memory + output_rows);
@@ -97,28 +117,35 @@ static wh_status forward(wh_engine *engine, step_batch *s) {
     wh_batch batch = {.sequences = engine->sequences,
                       .token_counts = engine->lengths,
                       .ids = s->ids,
-                      .outputs = s->output_count,
+                      .outputs = s->logit_rows,
                       .output_rows = s->output_rows,
                       .logits = s->logits,
                       .threads = engine->info.threads};
     WH_EACH_CHOICE (choice, &engine->running) {
         if (choice->scheduled == 0) continue;
-        s->choices[batch.count] = choice;
+        s->choices[s->choice_count++] = choice;
+        if (wh_is_ahead(choice)) continue;
         engine->sequences[batch.count] = choice->sequence;
-        engine->lengths[batch.count++] = choice->scheduled;
+        engine->lengths[batch.count++] = choice->scheduled + wh_drafted(choice);
     }
-    s->choice_count = batch.count;
+    if (batch.count == 0) return WH_OK;
     double start = wh_seconds();
     wh_status status = wh_model_forward(engine->model, engine->pass, &batch);
-    engine->stats.forward_seconds += wh_seconds() - start;
+    double seconds = wh_seconds() - start;
+    engine->stats.forward_seconds += seconds;
+    if (status == WH_OK) wh_drafts_checked(engine, seconds);
     return status;
 }
 
-/* A pass that lacks pages or memory changes nothing, so it is tried again with fewer choices. */
+/* A pass that lacks pages or memory changes nothing, so it is tried again: without drafts, and then
+ * with fewer choices. */
 static bool forward_or_preempt(wh_engine *engine, step_batch *s) {
     wh_status status;
-    while ((status = forward(engine, s)) != WH_OK && engine->running_count > 1)
+    while ((status = forward(engine, s)) != WH_OK) {
+        if (wh_drafts_cancel(engine)) continue;
+        if (engine->running_count == 1) break;
         wh_schedule_preempt(engine);
+    }
     if (status != WH_OK) wh_request_end(((wh_choice *)engine->running.next)->request, status);
     return status == WH_OK;
 }
@@ -138,7 +165,7 @@ static wh_status read_logits(const step_batch *s, int64_t index, wh_sampler *sam
     const wh_engine *engine = s->engine;
     logit_row *o = &s->outputs[index];
     const wh_request_desc *desc = &o->choice->request->desc;
-    float *logits = s->logits + index * engine->model_info->vocabulary;
+    float *logits = o->logits;
 
     bool with_logprobs = is_scored(o) || desc->logprobs;
     double log_total = with_logprobs ? wh_sampler_log_total(sampler, logits) : 0;
@@ -238,6 +265,7 @@ static wh_status apply_outputs(const step_batch *s, wh_choice *choice, int begin
     if (!request->prompt_done && choice->computed == choice->token_count)
         WH_TRY(close_prompt(engine, choice));
     if (begin < end) WH_TRY(add_tokens(engine, &s->outputs[begin]));
+    wh_draft_settle(choice);
     if (choice->finished) wh_schedule_withdraw(choice);
     return WH_OK;
 }
@@ -261,20 +289,31 @@ static bool has_token_event(wh_engine *engine) {
     return engine->events_read < engine->event_count;
 }
 
+/* Returns whether the step is a whole one, and not just for the choices that are ahead. */
+static bool schedule(wh_engine *engine) {
+    if (engine->info.uneven_steps && wh_any_is_ahead(engine)) {
+        WH_EACH_CHOICE (choice, &engine->running) choice->scheduled = wh_is_ahead(choice);
+        return false;
+    }
+    wh_schedule_step(engine);
+    wh_drafts_propose(engine);
+    return true;
+}
+
 wh_status wh_engine_step(wh_engine *engine) {
     WH_REQUIRE(engine);
     if (has_token_event(engine) || wh_link_first(&engine->ending))
         return WH_FAIL(WH_INVALID, "the last step's events are unread; call wh_engine_next_event");
     engine->event_count = engine->events_read = 0;
-    wh_schedule_step(engine);
+    bool whole = schedule(engine);
     step_batch s;
     if (engine->running_count == 0 || !forward_or_preempt(engine, &s)) return WH_OK;
 
     wh_engine_stats *stats = &engine->stats;
     size_t live_bytes = wh_cache_get_usage(engine->cache).live_bytes;
     if (live_bytes > stats->peak_live_bytes) stats->peak_live_bytes = live_bytes;
-    stats->computed_tokens += s.rows;
-    stats->steps++;
+    for (int c = 0; c < s.choice_count; c++) stats->computed_tokens += s.choices[c]->scheduled;
+    stats->steps += whole;
     wh_parallel_for(engine->info.threads, s.output_count, read_row, &s);
     apply_all_outputs(&s);
     return WH_OK;

@@ -70,6 +70,8 @@ static void write_numbers(text_output *out, const engine_metrics *m, const http_
         {"prefix_hit_tokens_total", "counter", "Prompt tokens found cached", e->cached_tokens},
         {"generated_tokens_total", "counter", "Tokens in answers", e->generated_tokens},
         {"computed_tokens_total", "counter", "Tokens run through the model", e->computed_tokens},
+        {"drafted_tokens_total", "counter", "Drafted tokens that were checked", e->drafted_tokens},
+        {"accepted_tokens_total", "counter", "Drafted tokens that were right", e->accepted_tokens},
         {"steps_total", "counter", "Forward passes", e->steps},
         {"preemptions_total", "counter", "Choices that gave up their pages", e->preemptions},
         {"disconnects_total", "counter", "Clients gone before their reply's end",

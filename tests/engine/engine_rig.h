@@ -17,6 +17,15 @@ enum {
 /* Which of a model's two layers have a window. */
 typedef enum rig_kind { NO_WINDOW, ONE_WINDOW, ALL_WINDOWS, RIG_KINDS } rig_kind;
 
+/* The machine that engines believe they run on. A pass over one row takes a time of 1. */
+typedef struct rig_costs {
+    double row;        /* for each further row */
+    double draft_pass; /* the draft model's time, as a share of the model's */
+} rig_costs;
+
+#define RIG_CHEAP 0.02
+extern rig_costs rig_machine; /* both are RIG_CHEAP at first */
+
 /* A test group's set-up and tear-down. */
 int rig_open(void **state);
 int rig_close(void **state);

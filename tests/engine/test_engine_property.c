@@ -1,5 +1,5 @@
-/* Random requests in a crowded engine must give, event for event, the bits that each gives alone.
- */
+/* Random requests in a crowded engine that drafts must give, event for event, the bits that each
+ * gives alone and without drafts. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -120,7 +120,10 @@ static void run_alone(client *c, rig_kind kind, wh_engine_desc desc) {
 /* What has happened in all rounds, to show that they reach what they are meant to. */
 static struct {
     int64_t completed, cancelled, pauses, poisoned, out_of_memory, preemptions, cached_tokens;
+    int64_t accepted[2], rejected[2]; /* drafted tokens, without and with a draft model */
 } seen;
+
+static uint64_t timeline; /* a digest of the step in which each event came, and of the pool then */
 
 static void release(client *c) {
     wh_request_release(c->request);
@@ -130,6 +133,7 @@ static void release(client *c) {
 static void check_event(const wh_event *event) {
     client *c = event->user;
     assert_ptr_equal(event->request, c->request);
+    timeline = wh_hash(&event->choice, sizeof event->choice, timeline + (c - clients));
     if (event->kind != WH_EVENT_END) {
         int lane = lane_of(event), at = c->counts[lane]++;
         /* How far a failing request gets depends on the order of its choices and its chunks. */
@@ -170,6 +174,9 @@ static void step_and_check(wh_engine *engine) {
 
     wh_engine_stats stats = wh_engine_get_stats(engine);
     assert_true(moved || stats.computed_tokens > computed || fail_one_in);
+    int64_t counts[] = {stats.steps,         stats.computed_tokens,  stats.preemptions,
+                        stats.cached_tokens, stats.cache.live_pages, stats.cache.cached_pages};
+    timeline = wh_hash(counts, sizeof counts, timeline);
     int open = 0;
     for (int i = 0; i < CLIENTS; i++) open += clients[i].request != NULL;
     assert_int_equal(stats.running_requests + stats.waiting_requests + stats.paused_requests, open);
@@ -191,14 +198,26 @@ static void run_crowd(wh_engine *engine) {
     assert_idle(engine);
 }
 
-static void run_round(int round, int failure_odds) {
+typedef enum drafting { NO_DRAFTS, EVEN_STEPS, UNEVEN_STEPS } drafting;
+
+/* The draft model has the same weights but other windows, so it is right only at times. */
+static void choose_drafts(wh_engine_desc *desc, int round, drafting mode) {
+    static const int lengths[] = {0, 1, 5, WH_MAX_DRAFT, 0};
+    if (mode == NO_DRAFTS) return;
+    desc->draft = lengths[round % WH_COUNT(lengths)];
+    desc->uneven_steps = mode == UNEVEN_STEPS;
+    if (round % 2) desc->draft_model = rig_model((round + 1) % RIG_KINDS);
+}
+
+static void run_round(int round, int failure_odds, drafting mode) {
     static const wh_type types[][2] = {{WH_F32},  {WH_F16},  {WH_BF16},
                                        {WH_INT8}, {WH_INT4}, {WH_INT8, WH_INT4}};
     static const int chunks[] = {7, 64, 100, 256};
     memcpy(random_state, (unsigned short[]){round, 1, failure_odds}, sizeof random_state);
     rig_kind kind = round % RIG_KINDS;
     const wh_type *type = types[round / RIG_KINDS % WH_COUNT(types)];
-    wh_engine_desc desc = {.kv_type = type[0], .kv_value_type = type[1], .max_running = CHOICES};
+    wh_engine_desc desc = {
+        .kv_type = type[0], .kv_value_type = type[1], .max_running = CHOICES, .draft = WH_NO_DRAFT};
     /* Long prompts share much, and long answers in a small pool outgrow the room they start with.
      */
     desc.prefill_chunk = desc.context = one_in(3) ? RIG_CONTEXT : SHORT_CONTEXT;
@@ -211,6 +230,8 @@ static void run_round(int round, int failure_odds) {
     desc.max_running = one_in(4) ? 1 + below(3) : 32;
     desc.prefill_chunk = chunks[below(WH_COUNT(chunks))];
     desc.threads = 1 + one_in(5);
+    choose_drafts(&desc, round, mode);
+    timeline = 0;
     wh_engine *engine = rig_engine(kind, desc);
     fail_one_in = failure_odds;
     run_crowd(engine);
@@ -219,14 +240,20 @@ static void run_round(int round, int failure_odds) {
     assert_true(stats.peak_live_bytes <= desc.kv_bytes && stats.cache.total_bytes <= desc.kv_bytes);
     seen.preemptions += stats.preemptions;
     seen.cached_tokens += stats.cached_tokens;
+    seen.accepted[desc.draft_model != NULL] += stats.accepted_tokens;
+    seen.rejected[desc.draft_model != NULL] += stats.drafted_tokens - stats.accepted_tokens;
     wh_engine_destroy(engine);
+}
+
+static long count_rounds(void) {
+    const char *asked = getenv("ENGINE_ROUNDS");
+    return asked ? strtol(asked, NULL, 10) : 18;
 }
 
 static void a_request_has_the_same_bits_in_any_company(void **state) {
     (void)state;
-    const char *asked = getenv("ENGINE_ROUNDS");
-    long rounds = asked ? strtol(asked, NULL, 10) : 18;
-    for (int round = 0; round < rounds; round++) run_round(round, 0);
+    long rounds = count_rounds();
+    for (int round = 0; round < rounds; round++) run_round(round, 0, UNEVEN_STEPS);
     print_message(
         "%ld completed, %ld cancelled, %ld failed, %ld pauses, %ld preemptions, %ld hits\n",
         seen.completed, seen.cancelled, seen.poisoned, seen.pauses, seen.preemptions,
@@ -234,17 +261,37 @@ static void a_request_has_the_same_bits_in_any_company(void **state) {
     assert_true(seen.completed > 10 * rounds && seen.cancelled > 0 && seen.poisoned > 0);
     assert_true(seen.pauses > rounds && seen.preemptions > rounds / 3);
     assert_true(seen.cached_tokens > 300 * rounds);
+    for (int with_model = 0; with_model < 2; with_model++) {
+        print_message("%ld drafted tokens accepted, %ld rejected\n", seen.accepted[with_model],
+                      seen.rejected[with_model]);
+        assert_true(seen.accepted[with_model] > 20 * rounds &&
+                    seen.rejected[with_model] > 20 * rounds);
+    }
+}
+
+/* So drafts cause no preemption and no eviction, and put nothing into the prefix index. */
+static void even_steps_are_those_of_plain_decoding(void **state) {
+    (void)state;
+    memset(&seen, 0, sizeof seen);
+    for (int round = 0; round < count_rounds() / 3; round++) {
+        run_round(round, 0, NO_DRAFTS);
+        uint64_t plain = timeline;
+        run_round(round, 0, EVEN_STEPS);
+        assert_int_equal(timeline, plain);
+    }
+    assert_true(seen.accepted[0] > 0 && seen.accepted[1] > 0 && seen.preemptions > 0);
 }
 
 static void a_lack_of_memory_ends_a_request_or_changes_nothing(void **state) {
     (void)state;
-    for (int round = 0; round < RIG_KINDS; round++) run_round(round, 20);
+    for (int round = 0; round < RIG_KINDS; round++) run_round(round, 20, UNEVEN_STEPS);
     assert_true(seen.out_of_memory > 10);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_request_has_the_same_bits_in_any_company),
+        cmocka_unit_test(even_steps_are_those_of_plain_decoding),
         cmocka_unit_test(a_lack_of_memory_ends_a_request_or_changes_nothing),
     };
     return cmocka_run_group_tests(tests, rig_open, rig_close);
