@@ -43,6 +43,7 @@ typedef struct wh_guesses {
     uint64_t random;           /* the choice's stream, as it will be at the next guess */
     double prior;              /* of `rate`; 0 until the choice has first been considered */
     wh_hit_rate rate, by_class[WH_CONFIDENCE_CLASSES];
+    double missed; /* the tokens that it might have gained since it fell behind */
     bool given_up;
 } wh_guesses;
 

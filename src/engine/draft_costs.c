@@ -53,10 +53,11 @@ void wh_costs_end_pass(wh_draft_costs *costs, int drafted, double seconds) {
 
 static int class_of(int count) { return wh_size_class((int)wh_min(count, WH_MAX_DRAFT_ROWS)); }
 
-/* Before any timing, the draft model counts as free, and reading the weights as taking as long as
- * three rows' arithmetic. */
+/* Before any timing, reading the weights is taken to last as long as three rows' arithmetic. The
+ * draft model's rows are taken to be cheaper, and its passes free, so that one is tried. */
 static double first_guess(const wh_draft_costs *costs, wh_draft_work work) {
-    return work == WH_CHECKING ? costs->choices / (costs->choices + 3.0) : 0;
+    static const double rows[WH_DRAFT_WORKS] = {[WH_CHECKING] = 1, [WH_DRAFT_PREFILL] = 0.25};
+    return rows[work] * costs->choices / (costs->choices + 3.0);
 }
 
 void wh_costs_record(wh_draft_costs *costs, wh_draft_work work, int count, double seconds) {

@@ -86,12 +86,13 @@ static bool catch_up(wh_engine *engine, const wh_choice *choice, double gain, in
     if (behind <= MAX_BEHIND) return true;
     if (count == 0) return false;
 
-    /* An answer is expected to go on for as long again as it has so far. */
+    /* The answer may soon end, or be left to the n-grams. So this waits until it has missed half of
+     * what catching up costs. */
     const wh_request_desc *desc = &choice->request->desc;
-    int made = choice->token_count - desc->prompt.count;
-    double to_come = (double)wh_min(desc->max_tokens - made, wh_max(made, 128));
-    if (behind * wh_cost_of(&engine->drafter->costs, WH_DRAFT_PREFILL, count) > gain * to_come)
-        return false;
+    int most_to_come = desc->prompt.count + desc->max_tokens - choice->token_count;
+    double cost = behind * wh_cost_of(&engine->drafter->costs, WH_DRAFT_PREFILL, count);
+    g->missed += gain;
+    if (cost > 2 * g->missed || cost > gain * most_to_come) return false;
     *budget -= count;
     if (prefill(engine, choice, count)) return tokens_behind(choice) <= MAX_BEHIND;
     give_up(g);
@@ -140,6 +141,7 @@ static void guess(const wh_choice *choice, const float *logits) {
     if (at == 0) {
         g->position = choice->token_count;
         g->random = choice->random;
+        g->missed = 0;
     }
     bool usable = wh_sampler_prepare(sampler, &choice->request->desc.sampling, &choice->history,
                                      logits) == WH_OK;
@@ -177,7 +179,8 @@ static double gain_of(const wh_choice *choice, int count) {
     double checking = wh_cost_of(&drafter->costs, WH_CHECKING, count * (g->count + 1));
     double cost = checking + wh_cost_of(&drafter->costs, WH_GUESSING, count);
     if (g->count) return draft->chances[g->count - 1] * hit_chance(g) - cost;
-    return hit_chance(g) - cost - (draft->count ? fmax(0, draft->chances[0] - checking) : 0);
+    for (int i = 0; i < draft->count; i++) cost += fmax(0, draft->chances[i] - checking);
+    return hit_chance(g) - cost;
 }
 
 /* Leaves the choices that gain. Fewer share the pass's cost then, so it looks again. */
