@@ -228,7 +228,7 @@ static wh_status time_passes(attention_workload *w, double seconds, int min_pass
 static wh_status measure_floor(const bench_case *shape, int threads, bench_result *result) {
     size_t bytes = bench_case_bytes(shape);
     WH_TRY(floor_bandwidth(bytes * shape->layers, threads, &result->bytes_per_second));
-    WH_TRY(floor_arithmetic(shape->type, threads, &result->operations_per_second));
+    WH_TRY(floor_arithmetic(shape->type, WH_FOR_KEYS, threads, &result->operations_per_second));
     double reading = (double)bytes / result->bytes_per_second;
     double arithmetic = bench_case_operations(shape) / result->operations_per_second;
     result->floor_microseconds = 1e6 * fmax(reading, arithmetic);

@@ -2,6 +2,7 @@
 #ifndef WH_BENCHMARK_BENCHMARK_H
 #define WH_BENCHMARK_BENCHMARK_H
 
+#include "formats/formats.h"
 #include "writehead/model.h"
 
 /* ---- The machine's limits, measured with loops that do nothing else ---- */
@@ -9,8 +10,8 @@
 /* Bytes a second that `threads` threads read from a block of memory of this size. */
 wh_status floor_bandwidth(size_t bytes, int threads, double *rate);
 
-/* Multiplications plus additions a second, in the products that serve tensors of this type. */
-wh_status floor_arithmetic(wh_type type, int threads, double *rate);
+/* Multiplications plus additions a second, in the products with weights or keys of this type. */
+wh_status floor_arithmetic(wh_type type, wh_use use, int threads, double *rate);
 
 /* ---- One layer of attention ---- */
 
@@ -74,13 +75,15 @@ typedef struct bench_model_case {
 
     /* From bench_model_size. */
     wh_cache_desc cache;
-    double memory_bytes; /* of the cache and the logits */
-    double step_bytes;   /* the weights and the cache that a step reads, half-way through */
+    double memory_bytes;    /* of the cache and the logits */
+    double step_bytes;      /* the weights and the cache that a step reads, half-way through */
+    double step_operations; /* multiplications plus additions, with the weights alone */
 
     /* From bench_model_time. Speeds are medians, in tokens a second of all the sequences. */
     int runs;
     double prefill_speed, decode_speed; /* 0 without such tokens */
-    double bytes_per_second, decode_bound;
+    double bytes_per_second, operations_per_second;
+    double memory_bound, arithmetic_bound; /* on decode_speed */
 } bench_model_case;
 
 /* Call them in this order. */

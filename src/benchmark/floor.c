@@ -11,6 +11,7 @@
 typedef struct probe {
     const wh_kernels *kernels;
     wh_type operand_type;
+    wh_use use;
     char *data;
     int64_t share_bytes, passes;
     double amounts[WH_MAX_THREADS];
@@ -48,7 +49,7 @@ static void multiply_share(void *context, int64_t share, int worker) {
     enum { ROUNDS = 1 << 20 };
     probe *p = context;
     float sink = 0.7071f;
-    p->amounts[share] = p->kernels->only_multiply(p->operand_type, ROUNDS, &sink);
+    p->amounts[share] = p->kernels->only_multiply(p->operand_type, p->use, ROUNDS, &sink);
 }
 
 wh_status floor_bandwidth(size_t bytes, int threads, double *rate) {
@@ -66,8 +67,8 @@ wh_status floor_bandwidth(size_t bytes, int threads, double *rate) {
     return WH_OK;
 }
 
-wh_status floor_arithmetic(wh_type type, int threads, double *rate) {
-    probe p = {0};
+wh_status floor_arithmetic(wh_type type, wh_use use, int threads, double *rate) {
+    probe p = {.use = use};
     WH_TRY(wh_get_kernels(&p.kernels));
     WH_TRY(wh_resolve_threads(threads, &threads));
     p.operand_type = wh_operand_type(p.kernels, type);

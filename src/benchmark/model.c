@@ -39,6 +39,7 @@ wh_status bench_model_size(bench_model_case *c) {
     size_t weights = (size_t)wh_parameters_active(&c->model->config.parameters, c->batch);
     c->step_bytes =
         (double)wh_weight_bytes(info->weight_type, weights) + (double)midway.exact_bytes * c->batch;
+    c->step_operations = 2 * wh_parameters_active(&c->model->config.parameters, 1) * c->batch;
     c->memory_bytes = ((double)size.peak_bytes + info->vocabulary * 4.0) * c->batch;
     c->cache.max_tokens = size.max_tokens * c->batch;
     c->cache.max_window_tokens = size.max_window_tokens * c->batch;
@@ -136,6 +137,9 @@ wh_status bench_model_time(bench_model_case *c) {
     WH_TRY(status);
     double bytes = fmin(fmin(c->step_bytes, MAX_PROBE_BYTES), (double)wh_available_memory() / 2);
     WH_TRY(floor_bandwidth((size_t)bytes, c->threads, &c->bytes_per_second));
-    c->decode_bound = c->batch * c->bytes_per_second / c->step_bytes;
+    WH_TRY(floor_arithmetic(c->model->info.weight_type, WH_FOR_WEIGHTS, c->threads,
+                            &c->operations_per_second));
+    c->memory_bound = c->batch * c->bytes_per_second / c->step_bytes;
+    c->arithmetic_bound = c->batch * c->operations_per_second / c->step_operations;
     return WH_OK;
 }

@@ -1,4 +1,5 @@
 /* writehead bench model: a model's tokens a second, for each context and batch. */
+#include <math.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -26,7 +27,7 @@ typedef struct model_bench_options {
 static bool parse(model_bench_options *o, int argc, const char **argv, int *code) {
     cli_syntax syntax = {
         .about = "Times a prefill of random tokens and the decoding that follows it, beside the\n"
-                 "decode speed that this machine's memory bandwidth allows.",
+                 "decode speed that this machine's memory bandwidth and arithmetic allow.",
         .example = "writehead bench model HuggingFaceTB/SmolLM2-135M-Instruct --weights int8",
         .operands = {{"MODEL", &o->runner.model}},
         .options = {
@@ -104,29 +105,37 @@ static void print_heading(const runner *r, const char *isa) {
            cli_format_size((double)r->info->weight_bytes).text, wh_type_name(r->info->weight_type),
            cli_format_kv_types(r->options.kv).text, isa, threads, cli_plural(threads));
     printf("%5s %8s %12s %12s %12s %6s  %s\n", "batch", "tokens", "prefill /s", "decode /s",
-           "bound /s", "share", "a step reads");
+           "bound /s", "share", "bound by");
+}
+
+static void print_decode(const bench_model_case *c) {
+    double bound = fmin(c->memory_bound, c->arithmetic_bound);
+    printf("%12.1f %12.1f %5.0f%%  ", c->decode_speed, bound, 100 * c->decode_speed / bound);
+    if (c->arithmetic_bound < c->memory_bound)
+        printf("arithmetic, %.0f Gop/s\n", c->operations_per_second * 1e-9);
+    else
+        printf("memory, %s at %.0f GB/s\n", cli_format_size(c->step_bytes).text,
+               c->bytes_per_second * 1e-9);
 }
 
 static void print_case(const bench_model_case *c) {
     printf("%5d %8d ", c->batch, c->tokens);
     if (c->tokens) printf("%12.1f ", c->prefill_speed);
     else printf("%12s ", "-");
-    if (c->decode)
-        printf("%12.1f %12.1f %5.0f%%  %s at %.0f GB/s\n", c->decode_speed, c->decode_bound,
-               100 * c->decode_speed / c->decode_bound, cli_format_size(c->step_bytes).text,
-               c->bytes_per_second * 1e-9);
+    if (c->decode) print_decode(c);
     else printf("%12s\n", "-");
 }
 
 static json_t *speed_json(double speed) { return speed > 0 ? json_real(speed) : json_null(); }
 
 static json_t *case_json(const bench_model_case *c) {
-    return json_pack("{si si si si so so sf sI sf}", "batch", c->batch, "tokens", c->tokens,
-                     "decode", c->decode, "runs", c->runs, "prefill_tokens_per_second",
-                     speed_json(c->prefill_speed), "decode_tokens_per_second",
-                     speed_json(c->decode_speed), "decode_bound_tokens_per_second", c->decode_bound,
-                     "step_bytes", (json_int_t)c->step_bytes, "bytes_per_second",
-                     c->bytes_per_second);
+    return json_pack(
+        "{si si si si so so sf sI sf sf sf sf}", "batch", c->batch, "tokens", c->tokens, "decode",
+        c->decode, "runs", c->runs, "prefill_tokens_per_second", speed_json(c->prefill_speed),
+        "decode_tokens_per_second", speed_json(c->decode_speed), "decode_bound_tokens_per_second",
+        c->memory_bound, "step_bytes", (json_int_t)c->step_bytes, "bytes_per_second",
+        c->bytes_per_second, "arithmetic_bound_tokens_per_second", c->arithmetic_bound,
+        "step_operations", c->step_operations, "operations_per_second", c->operations_per_second);
 }
 
 static json_t *report_json(const runner *r, const char *isa, json_t *cases) {

@@ -258,7 +258,8 @@ static wh_status choose_rates(const plan_options *o, wh_estimate *e) {
         wh_work *rates = &e->parts[part].rates;
         *rates = (wh_work){bandwidth, (double)o->arithmetic};
         if (type && o->measure && !o->arithmetic)
-            WH_TRY(floor_arithmetic(type, o->run.threads, &rates->operations));
+            WH_TRY(floor_arithmetic(type, part == WH_STEP_WEIGHTS ? WH_FOR_WEIGHTS : WH_FOR_KEYS,
+                                    o->run.threads, &rates->operations));
     }
     return WH_OK;
 }

@@ -34,7 +34,8 @@ typedef struct wh_scattered {
 } wh_scattered;
 
 /* C = A B, or C += A B. Each element of C is summed in the order of the depth, so its bits depend
- * on nothing but its own row of A and column of B. */
+ * on nothing but its own row of A and column of B. Rounding errors grow with the length of a
+ * running sum, so for weights with A in f32, A B is summed apart and then added. */
 typedef struct wh_product {
     int rows, columns, depth;
     const char *a;    /* [rows][depth], zero-padded to whole steps */
@@ -50,7 +51,8 @@ typedef struct wh_product {
     int64_t addend_stride;
     /* Only for a panel of quants. Keys and weights have params, and a scale for each column. Values
      * have only a scale for each row, which lie a_stride apart, and their A is not negative. */
-    wh_use use;                    /* what B holds: WH_FOR_KEYS, WH_FOR_VALUES or WH_FOR_WEIGHTS */
+    wh_use
+        use; /* what B holds: keys, values, weights or, as WH_FOR_KV_ROWS, a scaled block of keys */
     const wh_quant_params *params; /* [rows] */
     const char *column_scales, *row_scales;
     wh_byte_range prefetch; /* fetched evenly during the arithmetic */
@@ -61,7 +63,7 @@ typedef struct wh_kernels {
     const char *name;
     int block_rows, slice_bytes; /* VEC_BLOCK_ROWS and VEC_SLICE_BYTES of simd/vec.h */
     bool bf16_dot;
-    int quant_bytes; /* of an element of A, against a panel of quants */
+    int input_group_bytes; /* the most that quantize_inputs writes; a multiple of WH_LINE */
 
     void (*convert)(void *to, wh_type to_type, const void *from, wh_type from_type, size_t count);
     void (*pack_columns)(const wh_packing *packing); /* each row becomes a column, as keys do */
@@ -103,8 +105,9 @@ typedef struct wh_kernels {
 
     const wh_logit_kernels *logits;
 
-    /* The machine's limits: a loop that only multiplies, and one that only reads. */
-    double (*only_multiply)(wh_type a_type, int64_t rounds, float *sink); /* counts operations */
+    /* The machine's limits: a loop that only multiplies and returns its operations, and one that
+     * only reads. */
+    double (*only_multiply)(wh_type a_type, wh_use use, int64_t rounds, float *sink);
     void (*only_read)(wh_byte_range range, float *sink);
 } wh_kernels;
 

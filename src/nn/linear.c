@@ -51,7 +51,8 @@ typedef struct linear_call {
     int slices, slice_depth;
     char *operands; /* [heads][slices][rows][slice_depth]: x, as the products take it */
     wh_type operand_type;
-    int operand_bytes;       /* of one element */
+    int operand_bytes;       /* of one row's slice */
+    bool in_place;           /* the products take x itself, and there are no operands */
     wh_quant_params *params; /* [heads][slices][rows], for a quantised matrix */
 } linear_call;
 
@@ -60,7 +61,7 @@ static int64_t index_of(const linear_call *a, int head, int slice, int64_t row) 
 }
 
 static char *operand_at(const linear_call *a, int64_t index) {
-    return a->operands + index * a->slice_depth * a->operand_bytes;
+    return a->operands + index * a->operand_bytes;
 }
 
 static int depth_of(const linear_call *a, int slice) {
@@ -90,18 +91,19 @@ static void copy_row(void *context, int64_t row) {
         for (int slice = 0; slice < a->slices; slice++) copy_slice(a, head, slice, row);
 }
 
-/* `number` indexes [heads][slices]. */
+/* `number` indexes [heads][slices][rows]. */
 static void copy_columns(void *context, int64_t number) {
     const linear_call *a = context;
-    for (int64_t row = 0; row < a->rows; row++)
-        copy_slice(a, (int)(number / a->slices), (int)(number % a->slices), row);
+    int columns = (int)(number / a->rows);
+    copy_slice(a, columns / a->slices, columns % a->slices, number % a->rows);
 }
 
 /* Makes p, whose B is in place, the product of one slice. Returns the bytes of that B. */
 static int64_t take_slice(const linear_call *a, int head, int slice, int64_t first_row,
                           wh_product *p) {
     int64_t first = index_of(a, head, slice, first_row);
-    p->a = operand_at(a, first);
+    p->a = a->in_place ? (char *)(wh_row_of(a->x, first_row, head) + slice * a->slice_depth)
+                       : operand_at(a, first);
     p->depth = depth_of(a, slice);
     if (!p->panel->integer) return wh_ceil_div(p->depth, p->panel->pack) * p->panel->step_bytes;
     p->depth = wh_padded_width(p->depth);
@@ -110,18 +112,15 @@ static int64_t take_slice(const linear_call *a, int head, int slice, int64_t fir
     return wh_group_bytes(p->panel->type, p->depth);
 }
 
-/* The last slice's result goes to `to`, unless that is NULL, and the others' to `sums`.
- *
- * Rounding errors grow with the length of a running sum, so in f32 each slice is summed apart. That
- * would be lost in the rounding of narrower operands. */
+/* The last slice's result goes to `to`, unless that is NULL, and the others' to `sums`. */
 static void multiply_tile(const linear_call *a, int head, int index, int64_t first_row, int rows,
                           float *sums, float *to) {
     const wh_linear *linear = a->linear;
-    _Alignas(WH_LINE) float apart[BLOCK_ROWS * WH_TILE];
     wh_product product = {.rows = rows,
                           .columns = linear->tiles[index].count,
                           .a_type = a->operand_type,
-                          .a_stride = a->slice_depth * a->operand_bytes,
+                          .a_stride =
+                              a->in_place ? a->x.stride * (int)sizeof(float) : a->operand_bytes,
                           .panel = &linear->panel,
                           .b = wh_panel_at(linear, head, index),
                           .c = sums,
@@ -139,9 +138,7 @@ static void multiply_tile(const linear_call *a, int head, int index, int64_t fir
             product.c_stride = a->y.stride;
         }
         linear->kernels->multiply(&product);
-        if (product.c == apart) linear->kernels->add(sums, apart, rows * WH_TILE, sums);
-        if (a->operand_type == WH_F32) product.c = apart;
-        else product.accumulate = true;
+        product.accumulate = true;
         product.b += bytes;
     }
 }
@@ -155,20 +152,16 @@ static void add_bias(const wh_linear *linear, int index, int rows, float sums[][
         linear->kernels->add(sums[row], linear->bias + t->first, t->count, sums[row]);
 }
 
-/* `number` indexes [blocks][heads][pieces]. Where it can, the micro-kernel writes y itself, so that
- * the misses hide behind its arithmetic. */
-static void apply_piece(void *context, int64_t number) {
-    const linear_call *a = context;
+/* `piece` indexes [heads][pieces], and the rows are cut into `blocks`. Where it can, the
+ * micro-kernel writes y itself, so that the misses hide behind its arithmetic. */
+static void apply_to_block(const linear_call *a, int64_t piece, int64_t block, int64_t blocks) {
     const wh_linear *linear = a->linear;
-    int heads = linear->heads, pieces = pieces_of(a);
-    int index = (int)(number % pieces) << a->gated, head = (int)(number / pieces % heads);
-    int64_t block = number / pieces / heads;
+    int index = (int)(piece % pieces_of(a)) << a->gated, head = (int)(piece / pieces_of(a));
     const wh_outputs *t = &linear->tiles[index];
-    int64_t first_row = a->rows * block / a->blocks;
-    int rows = (int)(a->rows * (block + 1) / a->blocks - first_row);
+    int64_t first_row = a->rows * block / blocks;
+    int rows = (int)(a->rows * (block + 1) / blocks - first_row);
     float *y = wh_row_of(a->y, first_row, head) + t->first;
-    bool direct =
-        !linear->bias && !a->f && a->operand_type != WH_F32 && t->count % WH_COLUMN_MULTIPLE == 0;
+    bool direct = !linear->bias && !a->f && t->count % WH_COLUMN_MULTIPLE == 0;
 
     if (rows <= SOME_ROWS) linear->kernels->prefetch_output(y, a->y.stride, rows, t->count);
     _Alignas(WH_LINE) float sums[2][BLOCK_ROWS][WH_TILE];
@@ -188,12 +181,27 @@ static void apply_piece(void *context, int64_t number) {
     }
 }
 
+/* `number` indexes [blocks][heads][pieces]. */
+static void apply_piece(void *context, int64_t number) {
+    const linear_call *a = context;
+    int64_t count = (int64_t)a->linear->heads * pieces_of(a);
+    apply_to_block(a, number % count, number / count, a->blocks);
+}
+
+/* For one block and an odd count of pieces. The middle one comes twice, for half of the rows each
+ * time, so that the threads on either side of it get equal work. */
+static void apply_piece_or_half(void *context, int64_t number) {
+    const linear_call *a = context;
+    int64_t middle = (int64_t)a->linear->heads * pieces_of(a) / 2;
+    if (number == middle || number == middle + 1) apply_to_block(a, middle, number - middle, 2);
+    else apply_to_block(a, number - (number > middle), 0, 1);
+}
+
 /* Cuts the inputs into equal slices of whole cache lines. In f32 each slice is summed apart, so the
  * cut must not depend on the number of rows. In bf16 it may: few rows get shorter slices, which
  * keep the prefetches near, and many get longer ones, which store the sums less often. */
 static void choose_slices(linear_call *a) {
     const wh_linear *linear = a->linear;
-    a->operand_bytes = wh_type_bytes(a->operand_type);
     int bytes = linear->kernels->slice_bytes;
     if (a->operand_type == WH_BF16 && a->rows > 1 && a->rows <= FEW_ROWS) bytes /= 2;
     if (a->operand_type == WH_BF16 && a->rows > SOME_ROWS) bytes *= 3;
@@ -201,12 +209,13 @@ static void choose_slices(linear_call *a) {
     a->slices = (int)wh_ceil_div(linear->inputs, most);
     a->slice_depth =
         (int)wh_round_up(wh_ceil_div(linear->inputs, a->slices), WH_LINE / sizeof(uint16_t));
+    a->operand_bytes = a->slice_depth * wh_type_bytes(a->operand_type);
 }
 
 /* A quantised matrix's slices are its groups. The params follow the quants in the scratch memory.
  */
 static void choose_groups(linear_call *a) {
-    a->operand_bytes = a->linear->kernels->quant_bytes;
+    a->operand_bytes = a->linear->kernels->input_group_bytes;
     a->slices = a->linear->groups;
     a->slice_depth = a->linear->group_inputs;
     a->params = (wh_quant_params *)operand_at(a, index_of(a, a->linear->heads, 0, 0));
@@ -242,19 +251,29 @@ static void look_ahead(void *context, int run, int runs) {
     wh_read_while_waiting(first, run_of(next->next, run, runs, READ_AHEAD_BYTES - first.bytes));
 }
 
+/* A thread converts the part of x that it most likely wrote: its rows, or else its columns. A few
+ * rows that need no converting and no padding are not worth a copy. */
+static void make_operands(linear_call *a, int threads) {
+    int64_t heads = a->linear->heads, inputs = a->linear->inputs;
+    a->in_place = a->operand_type == WH_F32 && a->rows <= SOME_ROWS && inputs % 2 == 0;
+    if (a->in_place) return;
+    if (a->blocks > 1) wh_for_each_row(a->rows, heads * inputs, threads, copy_row, a);
+    else wh_for_each_row(heads * a->slices * a->rows, a->slice_depth, threads, copy_columns, a);
+}
+
 static void apply(linear_call a, int threads) {
     const wh_linear *linear = a.linear;
-    int64_t heads = linear->heads;
     if (a.rows == 0) return;
     threads = useful_threads(linear, a.rows, threads);
     divide(&a);
     /* A few threads can afford to read all the weights each, and then exchange no rows. */
     if (threads <= FEW_THREADS && a.rows >= SOME_ROWS * threads)
         a.blocks = wh_round_up(a.blocks, threads);
-    /* A thread converts the part of x that it most likely wrote: its rows, or else its columns. */
-    if (a.blocks > 1) wh_for_each_row(a.rows, heads * linear->inputs, threads, copy_row, &a);
-    else wh_for_each_row(heads * a.slices, a.rows * a.slice_depth, threads, copy_columns, &a);
-    wh_stealing_for(threads, a.blocks * heads * pieces_of(&a), apply_piece,
+    make_operands(&a, threads);
+    int64_t count = a.blocks * linear->heads * pieces_of(&a);
+    bool halves =
+        a.blocks == 1 && count % 2 && threads % 2 == 0 && a.rows > linear->kernels->block_rows;
+    wh_stealing_for(threads, count + halves, halves ? apply_piece_or_half : apply_piece,
                     a.blocks == 1 ? look_ahead : NULL, &a);
 }
 

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 enum { VEC_LANES = 8, VEC_REGISTERS = 16, VEC_BLOCK_ROWS = 6, VEC_SLICE_BYTES = 32768 };
+#define VEC_PAIR_DOT
 #include "simd/vec.h"
 
 /* Given the intrinsic, gcc 12 moves the micro-kernel's sums between registers until they spill. */
@@ -13,10 +14,22 @@ VEC_INLINE vec vec_fma(vec a, vec b, vec c) {
 #define VEC_LARGEST_PRODUCT INT32_MAX
 
 VEC_INLINE vec vec_dot_i16(vec sum, vec a, vec b) {
-    vec pairs;
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(a), "x"(b));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
     return sum;
 }
+
+VEC_INLINE vec vec_dot_pairs(vec sum, vec unsigned_bytes, vec signed_bytes) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+    return vec_dot_i16(sum, (vec)pairs, (vec)_mm256_set1_epi16(1));
+}
+
+VEC_INLINE vec vec_narrow_i8(const uvec x[4]) {
+    __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
+                                       _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
+    return (vec)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+VEC_INLINE unsigned vec_mask_bits(ivec mask) { return _mm256_movemask_ps((vec)mask); }
 
 VEC_INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
 

@@ -66,6 +66,12 @@ static vec vec_round_u8(vec a, vec b, vec c, vec d); /* to bytes, in order; NaN 
 #else
 static vec vec_dot_i16(vec sum, vec a, vec b); /* no product may exceed VEC_LARGEST_PRODUCT */
 #endif
+#ifdef VEC_PAIR_DOT
+/* The sum of a lane's first two products, and that of its last two, must each fit in an int16. */
+static vec vec_dot_pairs(vec sum, vec unsigned_bytes, vec signed_bytes);
+static vec vec_narrow_i8(const uvec x[4]); /* lanes that hold an int8, as bytes in order */
+static unsigned vec_mask_bits(ivec mask);  /* bit i is lane i's */
+#endif
 #ifdef VEC_BF16_DOT
 static vec vec_dot_bf16(vec sum, vec a, vec b);
 static vec vec_round_bf16(vec low, vec high); /* to bf16, in order */

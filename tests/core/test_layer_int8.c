@@ -1,4 +1,5 @@
 /* int8 weights: their error against the unrounded weights, also with large models' outliers. */
+#include "kernels/kernels.h"
 #include "layer_support.h"
 #include "nn/linear.h"
 
@@ -69,6 +70,44 @@ static void a_row_is_close_and_has_the_same_bits_whatever_the_batch_and_threads(
         for (int rows = 1; rows < 14; rows++)
             assert_same_bits(apply(&p, linear, rows, rows, 2), all + rows * p.outputs,
                              rows * p.outputs);
+    }
+}
+
+/* The product of the largest weights with inputs whose quants are `first` and `second` at `place`
+ * and after it, 127 in another pair, and otherwise 0. */
+static float product_of_pair(const char *weights, int place, int first, int second) {
+    enum { WIDTH = WH_MAX_GROUP };
+    const wh_kernels *kernels = wh_chosen_kernels();
+    wh_channel_stats stats = {0};
+    float x[WIDTH], y[WH_TILE];
+    for (int i = 0; i < WIDTH; i++) { /* the rotation is its own inverse */
+        int pair = first + (i % 2 ? -second : second) + (i & 2 ? -127 : 127);
+        x[i] = (float)(__builtin_parity(i & place) ? -pair : pair) / 16;
+        stats.deviations[i] = 1;
+    }
+    _Alignas(WH_LINE) char quants[WIDTH * sizeof(float)];
+    wh_quant_params params;
+    kernels->quantize_inputs(&(wh_input_group){WH_INT8, WIDTH, &stats}, x, quants, &params);
+    wh_panel panel = wh_panel_of(WH_INT8, WIDTH, WH_TILE);
+    kernels->multiply(&(wh_product){1, 1, WIDTH, quants, .b = weights, .panel = &panel, .c = y,
+                                    .use = WH_FOR_WEIGHTS, .params = &params,
+                                    .column_scales = weights + panel.bytes});
+    return y[0];
+}
+
+/* AVX2 adds two neighbours' products in 16 bits, which overflow once the inputs' sum passes 128. */
+static void the_sums_of_the_largest_quants_are_exact(void **state) {
+    (void)state;
+    int bytes = wh_group_scales_offset(WH_INT8, WH_MAX_GROUP), place = 0;
+    char *weights = memset(allocate(wh_group_bytes(WH_INT8, WH_MAX_GROUP), 1), 0xff, bytes);
+    memcpy(weights + bytes, &(float){1}, sizeof(float));
+    static const int pairs[][2] = {{127, 1}, {127, 2},   {2, 127},   {64, 64},
+                                   {64, 65}, {127, 127}, {127, -127}};
+    for (int i = 0; i < 10 * COUNT(pairs); i++, place = (place + 6) % WH_MAX_GROUP) {
+        int sign = i % 2 ? -1 : 1, first = sign * pairs[i / 10][0],
+            second = sign * pairs[i / 10][1];
+        assert_true(product_of_pair(weights, place, first, second) ==
+                    127.0f * (float)(first + second + 127));
     }
 }
 
@@ -192,6 +231,7 @@ static void whole_layers_are_close_to_their_equations(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_row_is_close_and_has_the_same_bits_whatever_the_batch_and_threads),
+        TEST(the_sums_of_the_largest_quants_are_exact),
         TEST(inputs_a_thousand_times_the_rest_do_not_drown_them),
         TEST(an_outlier_in_any_place_with_ordinary_weights_costs_nothing_more),
         TEST(weights_that_all_outputs_share_do_not_blur_their_differences),

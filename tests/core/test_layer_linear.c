@@ -26,7 +26,7 @@ static float *apply(const wh_linear *linear, int outputs, int inputs, const floa
 
 static void a_row_is_right_and_has_the_same_bits_in_any_batch(void **state) {
     enum { ROWS = 150 };
-    static const int sizes[][2] = {{1, 1}, {65, 127}, {3, 257}, {130, 513}, {17, 1031}};
+    static const int sizes[][2] = {{1, 1}, {65, 127}, {3, 257}, {130, 514}, {17, 1031}};
     for (int i = 0; i < 3 * COUNT(sizes); i++, free_arena(state)) {
         seed_random(i);
         int outputs = sizes[i / 3][0], inputs = sizes[i / 3][1];

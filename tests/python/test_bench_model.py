@@ -17,7 +17,8 @@ def test_each_batch_and_length_is_timed_and_its_bytes_are_counted(program, llama
     options = "--batch=1,3", "--tokens=0,100", "--decode=4", "--prefill-chunk=64", "--kv=bf16"
     report = program.json(*QUICK, llama, *options)
     tensors = load_file(llama / "model.safetensors")
-    weights = sum(t.nbytes for name, t in tensors.items() if t.dim() == 2 and "embed" not in name)
+    matrices = [t for name, t in tensors.items() if t.dim() == 2 and "embed" not in name]
+    weights, parameters = sum(t.nbytes for t in matrices), sum(t.numel() for t in matrices)
     token_bytes = 2 * 2 * 2 * 16 * 2  # layers, K and V, KV heads, width, bf16
     cases = report["cases"]
     assert [(c["batch"], c["tokens"]) for c in cases] == [(1, 0), (1, 100), (3, 0), (3, 100)]
@@ -25,6 +26,9 @@ def test_each_batch_and_length_is_timed_and_its_bytes_are_counted(program, llama
         assert case["step_bytes"] == weights + case["batch"] * (case["tokens"] + 2) * token_bytes
         bound = case["batch"] * case["bytes_per_second"] / case["step_bytes"]
         assert case["decode_bound_tokens_per_second"] == pytest.approx(bound)
+        assert case["step_operations"] == 2 * parameters * case["batch"]
+        bound = case["batch"] * case["operations_per_second"] / case["step_operations"]
+        assert case["arithmetic_bound_tokens_per_second"] == pytest.approx(bound)
         assert case["decode_tokens_per_second"] > 0
         assert (case["prefill_tokens_per_second"] is None) == (case["tokens"] == 0)
 

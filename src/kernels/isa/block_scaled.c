@@ -162,7 +162,7 @@ void KERNEL(quantize_query_blocks)(const wh_attend_job *job) {
         for (int i = 0; i < head->head_dim; i += BLOCK)
             job->params[i / BLOCK * job->params_stride + r] =
                 quantize_operand(query + i, BLOCK, largest_magnitude(query + i, BLOCK), INT8_MAX,
-                                 quants + i * QUANT_BYTES);
+                                 QUANT_BYTES, quants + i * QUANT_BYTES);
     }
 }
 
@@ -192,7 +192,7 @@ void KERNEL(score_blocks)(const wh_attend_job *job, const wh_tile *tile, const w
                        .panel = &panel,
                        .c = whole->c,
                        .c_stride = whole->c_stride,
-                       .use = WH_FOR_WEIGHTS};
+                       .use = WH_FOR_KV_ROWS};
     for (int block = 0, blocks = head->head_dim / BLOCK; block < blocks; block++) {
         part.a = job->query_quants + tile->first_row * part.a_stride + block * BLOCK * QUANT_BYTES;
         part.b = whole->b + block * panel.bytes;

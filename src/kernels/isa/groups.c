@@ -1,5 +1,5 @@
 /* Quantises a matrix's weights, and its inputs, a group at a time. panel.h gives the layout. */
-#include "kernels/isa/quants.h"
+#include "kernels/isa/pairs.h"
 
 static void rotate_group(wh_type type, float *x, int width) {
     if (wh_formats[type].rotated) rotate_blocks(x, x, width, WH_MAX_GROUP);
@@ -74,7 +74,11 @@ VEC_INLINE void quantize_inputs(const wh_input_group *group, const float *x, int
         vec_store(rotated + i, input * vec_load(s->deviations + i));
     }
     rotate_group(group->type, rotated, width);
-    *params = quantize_operand(rotated, width, largest_magnitude(rotated, width), INT8_MAX, quants);
+    *params = quantize_operand(rotated, width, largest_magnitude(rotated, width), INT8_MAX,
+                               INPUT_BYTES, quants);
+#ifdef VEC_PAIR_DOT
+    set_aside(quants, width);
+#endif
     params->offset = vec_sum_of(offsets);
 }
 

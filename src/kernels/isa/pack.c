@@ -91,7 +91,23 @@ VEC_INLINE void pack_vector(wh_packing p, wh_type to_type, wh_type from_type, in
     }
 }
 
+/* A decoded token's key goes straight to its lanes. They are a cache line each, and all cold. */
+VEC_INLINE void pack_lone_column(wh_packing p, wh_type to_type, wh_type from_type) {
+    int pack = to_type == WH_BF16 ? 2 : 1, steps = (p.width + pack - 1) / pack;
+    int64_t step_bytes = p.panel->step_bytes, lane_bytes = pack * wh_type_bytes(to_type);
+    char *to = p.to + p.first * lane_bytes, lanes[WH_MAX_DIM * sizeof(float)];
+    for (int step = 0; step < steps; step++) __builtin_prefetch(to + step * step_bytes, 1);
+    memset(lanes + (steps - 1) * lane_bytes, 0, lane_bytes);
+    convert(lanes, to_type, p.from, from_type, p.width);
+    for (int step = 0; step < steps; step++)
+        memcpy(to + step * step_bytes, lanes + step * lane_bytes, lane_bytes);
+}
+
 VEC_INLINE void pack_columns(wh_packing p, wh_type to_type, wh_type from_type) {
+    if (p.count == 1 && p.preserve) {
+        pack_lone_column(p, to_type, from_type);
+        return;
+    }
     int last = p.first + p.count;
     for (int column = p.first - p.first % VEC_LANES; column < last; column += VEC_LANES) {
         int begin = (int)wh_max(p.first - column, 0), end = (int)wh_min(last - column, VEC_LANES);

@@ -1,22 +1,30 @@
 /* The one micro-kernel, and the loops around it. It serves Q K^T, P V and the weight matrices. */
-#include "kernels/isa/quants.h"
+#include "kernels/isa/pairs.h"
 #include "kernels/isa/tiles.h"
 
 /* How a panel's lanes meet A: widened to f32 a part at a time, in the dot-product instruction for
- * bf16, or as quants in one of their three uses. */
-typedef enum mode { WIDENED, BF16_DOT, KEYS, VALUES, WEIGHTS, MODES } mode;
+ * bf16, or as quants in one of their three uses. PAIRS is WEIGHTS by way of pairs.h. */
+typedef enum mode { WIDENED, BF16_DOT, KEYS, VALUES, WEIGHTS, PAIRS, MODES } mode;
 
-VEC_INLINE bool is_integer(mode m) { return m == KEYS || m == VALUES || m == WEIGHTS; }
+VEC_INLINE bool is_weights(mode m) { return m == WEIGHTS || m == PAIRS; }
+VEC_INLINE bool is_integer(mode m) { return m == KEYS || m == VALUES || is_weights(m); }
+VEC_INLINE int quant_bytes(mode m) { return m == PAIRS ? 1 : QUANT_BYTES; }
 
 /* The instruction for bytes takes one side unsigned: B plus 128 or, against values, the softmax's
  * weights. Without that instruction, quants are widened to int16. */
-VEC_INLINE bool has_unsigned_b(mode m) { return m == WEIGHTS || (m == KEYS && QUANT_BYTES == 1); }
+VEC_INLINE bool has_unsigned_b(mode m) { return is_weights(m) || (m == KEYS && QUANT_BYTES == 1); }
 
 enum { MAX_ROWS = VEC_BLOCK_ROWS < 6 ? VEC_BLOCK_ROWS : 6, MAX_VECTORS = 4 };
 
-/* The most vectors whose sums, operands and one broadcast all stay in registers. */
-#define VECTORS_FOR(rows)                                                                          \
-    (((rows) + 1) * MAX_VECTORS < VEC_REGISTERS ? MAX_VECTORS : MAX_VECTORS / 2)
+/* With three instructions for each sum, more rows only crowd the registers. */
+VEC_INLINE int most_rows(mode m) { return m == PAIRS ? 4 : MAX_ROWS; }
+
+/* The most vectors whose sums, operands and one broadcast all stay in registers. 4 x 3 would just
+ * fit in 16, but gcc spills a sum. */
+VEC_INLINE int vectors_for(mode m, int rows) {
+    if ((rows + 1) * MAX_VECTORS < VEC_REGISTERS) return MAX_VECTORS;
+    return m == WIDENED && VEC_LANES == 8 && rows == 3 ? 3 : 2;
+}
 
 VEC_INLINE int vector_bytes(wh_type type) { return VEC_LANES * wh_lane_bytes(type); }
 
@@ -24,21 +32,24 @@ VEC_INLINE int vector_bytes(wh_type type) { return VEC_LANES * wh_lane_bytes(typ
  * If gcc cannot bound this before it knows the type, it spills more of the sums. */
 VEC_INLINE int parts_of(wh_type type, mode m) {
     int pack = wh_formats[type].pack;
-    if (is_integer(m)) return pack == 8 ? 2 * QUANT_BYTES : QUANT_BYTES;
+    if (is_integer(m)) return pack == 8 ? 2 * quant_bytes(m) : quant_bytes(m);
     return m == WIDENED && pack == 2 ? 2 : 1;
 }
 
 VEC_INLINE vec load_part(wh_type type, mode m, const char *b, int part) {
     if (!is_integer(m)) return m == WIDENED ? widen_lanes(type, b, part) : vec_load(b);
     uint32_t flip =
-        (has_unsigned_b(m) ? PLUS_128 : 0) ^ (m == WEIGHTS ? stored_weight_flip(type) : 0);
-    vec x = unpack_quants(type, vec_load(b), part / QUANT_BYTES, flip);
-    if (QUANT_BYTES == 1) return x;
+        (has_unsigned_b(m) ? PLUS_128 : 0) ^ (is_weights(m) ? stored_weight_flip(type) : 0);
+    vec x = unpack_quants(type, vec_load(b), part / quant_bytes(m), flip);
+    if (quant_bytes(m) == 1) return x;
     hvec high = (hvec)x << (part % 2 ? 0 : 8);
     return has_unsigned_b(m) ? (vec)(high >> 8) : (vec)((svec)high >> 8);
 }
 
 VEC_INLINE vec multiply_add(mode m, vec sum, vec a, vec b) {
+#ifdef VEC_PAIR_DOT
+    if (m == PAIRS) return vec_dot_pairs(sum, b, a);
+#endif
 #ifdef VEC_INT8_DOT
     if (is_integer(m)) return has_unsigned_b(m) ? vec_dot_u8i8(sum, b, a) : vec_dot_u8i8(sum, a, b);
 #else
@@ -57,9 +68,10 @@ typedef struct block_args {
     const float *addend;
     int64_t a_stride, b_stride, c_stride, addend_stride, prefetch_stride, prefetch_gap;
     int steps;
-    bool accumulate;
+    bool accumulate, apart; /* as wh_product describes */
     const wh_quant_params *params;
     const char *column_scales, *row_scales;
+    const int32_t *starts; /* [rows][WH_TILE]: for PAIRS, in place of the params' */
 } block_args;
 
 VEC_INLINE vec load_addend(const block_args *k, int row, int vector) {
@@ -86,6 +98,8 @@ VEC_INLINE void store_sums(mode m, int rows, int vectors, block_args k, vec sums
         if (is_integer(m))
             UNROLLED_FOR (int v = 0; v < vectors; v++)
                 sums[r][v] = dequantize(m, &k, sums[r][v], r, v, accumulate);
+        else if (accumulate)
+            UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] += load_addend(&k, r, v);
         UNROLLED_FOR (int v = 0; v < vectors; v++) vec_store(c + v * VEC_LANES, sums[r][v]);
     }
 }
@@ -95,8 +109,10 @@ VEC_INLINE void multiply_block(wh_type type, mode m, int rows, int vectors, bloc
     vec sums[MAX_ROWS][MAX_VECTORS];
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++)
-            sums[r][v] = has_unsigned_b(m) ? vec_broadcast(&k->params[r].start) : vec_splat(0);
-    if (!is_integer(m) && k->accumulate)
+            sums[r][v] = m == PAIRS          ? vec_load(k->starts + r * WH_TILE + v * VEC_LANES)
+                         : has_unsigned_b(m) ? vec_broadcast(&k->params[r].start)
+                                             : vec_splat(0);
+    if (!is_integer(m) && k->accumulate && !(m == WIDENED && k->apart))
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = load_addend(k, r, v);
 
@@ -125,7 +141,7 @@ VEC_INLINE void multiply_block(wh_type type, mode m, int rows, int vectors, bloc
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = vec_settle(sums[r][v]);
 
-    if ((m == VALUES || m == WEIGHTS) && k->accumulate)
+    if (m == WIDENED ? k->accumulate && k->apart : (m == VALUES || is_weights(m)) && k->accumulate)
         store_sums(m, rows, vectors, *k, sums, true);
     else store_sums(m, rows, vectors, *k, sums, false);
 }
@@ -139,13 +155,14 @@ VEC_INLINE void multiply_block(wh_type type, mode m, int rows, int vectors, bloc
 #define EACH_BLOCK(X) \
     EACH_FLOAT(EACH_SIZE, X, WIDENED) EACH_SIZE(WH_BF16, X, BF16_DOT) \
     EACH_INTEGER(EACH_SIZE, X, KEYS) EACH_INTEGER(EACH_SIZE, X, VALUES) \
-    EACH_INTEGER(EACH_SIZE, X, WEIGHTS)
+    EACH_INTEGER(EACH_SIZE, X, WEIGHTS) EACH_INTEGER(EACH_SIZE, X, PAIRS)
 #define DEFINE(rows, vectors, type, m) \
     static void type##_##m##_##rows##x##vectors(block_args *k) { \
         /* Those that nothing can call are left empty. */ \
         if ((m) == BF16_DOT && !VEC_HAS_BF16_DOT) return; \
-        if ((m) == WEIGHTS && !wh_formats[type].weight_group) return; \
-        if ((rows) > MAX_ROWS || (vectors) > VECTORS_FOR(rows)) return; \
+        if ((m) == PAIRS && !HAS_PAIR_DOT) return; \
+        if (is_weights(m) && !wh_formats[type].weight_group) return; \
+        if ((rows) > most_rows(m) || (vectors) > vectors_for(m, rows)) return; \
         multiply_block(type, m, rows, vectors, k); \
     }
 #define ENTRY(rows, vectors, type, m) \
@@ -157,15 +174,16 @@ static const block_sizes blocks[][MODES] = {EACH_BLOCK(ENTRY)};
 
 static mode mode_of(const wh_product *p) {
     if (!p->panel->integer) return p->a_type == WH_BF16 ? BF16_DOT : WIDENED;
+    if (HAS_PAIR_DOT && p->use == WH_FOR_WEIGHTS) return PAIRS;
     return p->use == WH_FOR_KEYS ? KEYS : p->use == WH_FOR_VALUES ? VALUES : WEIGHTS;
 }
 
 /* Spaces the prefetches evenly over the product. The CPU drops those that it has no room for, so
  * where there are nearly enough of them each line is asked for twice, a system page apart. */
 VEC_INLINE void pace_prefetch(const wh_product *p, unsigned vector_size, unsigned steps,
-                              int vectors, block_args *k) {
+                              int vectors, int width, block_args *k) {
     enum { RETRY_GAP = 4096 };
-    unsigned per_pair = wh_min(VECTORS_FOR(p->rows), 2 * WH_LINE >> __builtin_ctz(vector_size));
+    unsigned per_pair = wh_min(width, 2 * WH_LINE >> __builtin_ctz(vector_size));
     unsigned pairs = (vectors + per_pair - 1) / per_pair * steps;
     unsigned stride = ((unsigned)p->prefetch.bytes + pairs - 1) / pairs;
     bool twice = stride <= WH_LINE + WH_LINE / 4;
@@ -191,20 +209,32 @@ void KERNEL(multiply)(const wh_product *p) {
     if (own_product(p)) return;
 #endif
     int vector_size = VEC_LANES * p->panel->lane_bytes;
-    const block_sizes *sizes = &blocks[p->panel->type][mode_of(p)];
-    unsigned runs = (p->rows + MAX_ROWS - 1U) / MAX_ROWS;
+    mode m = mode_of(p);
+    const block_sizes *sizes = &blocks[p->panel->type][m];
+    unsigned runs = (p->rows + most_rows(m) - 1U) / most_rows(m);
     int vectors = (p->columns + VEC_LANES - 1) / VEC_LANES;
+    /* Every field is named, or gcc clears the whole with a slow string instruction. */
     block_args k = {.a = p->a,
+                    .b = p->b,
+                    .c = p->c,
+                    .addend = NULL,
                     .prefetch = p->b,
+                    .prefetch_stride = 0,
+                    .prefetch_gap = 0,
+                    .column_scales = NULL,
+                    .starts = NULL,
                     .a_stride = p->a_stride,
                     .b_stride = p->b_stride ? p->b_stride : p->panel->step_bytes,
                     .c_stride = p->c_stride,
                     .addend_stride = p->addend ? p->addend_stride : p->c_stride,
                     .steps = (p->depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack),
                     .accumulate = p->accumulate,
+                    .apart = p->use == WH_FOR_WEIGHTS,
                     .params = p->params,
                     .row_scales = p->row_scales};
-    if (p->prefetch.bytes) pace_prefetch(p, vector_size, runs * k.steps, vectors, &k);
+    _Alignas(WH_LINE) int32_t starts[MAX_ROWS * WH_TILE];
+    if (p->prefetch.bytes)
+        pace_prefetch(p, vector_size, runs * k.steps, vectors, vectors_for(m, p->rows / runs), &k);
     /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
     for (unsigned run = 0, row = 0; run < runs; run++) {
         int rows = p->rows / runs + (run < p->rows % runs);
@@ -212,7 +242,11 @@ void KERNEL(multiply)(const wh_product *p) {
         if (count)
             prefetch_rows(&p->scattered, count * (run - (run > 0)) / runs,
                           count * (run + 1) / runs);
-        for (int v = 0, width = VECTORS_FOR(rows); v < vectors; v += width) {
+#ifdef VEC_PAIR_DOT
+        for (int r = 0; m == PAIRS && r < rows; r++)
+            multiply_aside(k.a + r * k.a_stride, k.params[r].start, p->b, starts + r * WH_TILE);
+#endif
+        for (int v = 0, width = vectors_for(m, rows); v < vectors; v += width) {
             /* The last two are even too. */
             if (vectors - v < 2 * width)
                 width = vectors - v > width ? (vectors - v + 1) / 2 : vectors - v;
@@ -220,6 +254,7 @@ void KERNEL(multiply)(const wh_product *p) {
             k.c = p->c + row * p->c_stride + v * VEC_LANES;
             k.addend = p->addend ? p->addend + row * p->addend_stride + v * VEC_LANES : k.c;
             if (p->column_scales) k.column_scales = p->column_scales + v * VEC_BYTES;
+            if (HAS_PAIR_DOT) k.starts = starts + v * VEC_LANES;
             (*sizes)[rows - 1][width - 1](&k);
         }
         row += rows;
@@ -240,17 +275,22 @@ VEC_INLINE double only_multiply(mode m, int64_t rounds, float *sink) {
     vec sums[SUMS], a = vec_splat(*sink), total = vec_splat(0);
     UNROLLED_FOR (int i = 0; i < SUMS; i++) sums[i] = vec_splat((float)i);
     for (int64_t round = 0; round < rounds; round++) {
-        UNROLLED_FOR (int i = 0; i < SUMS; i++) sums[i] = multiply_add(m, sums[i], a, a);
+        UNROLLED_FOR (int i = 0; i < SUMS; i++) {
+            a = vec_settle(a); /* or one product would serve them all */
+            sums[i] = multiply_add(m, sums[i], a, a);
+        }
     }
     UNROLLED_FOR (int i = 0; i < SUMS; i++) total += sums[i];
     *sink = vec_sum_of(total);
     return (double)rounds * SUMS * VEC_LANES * 2 *
-           (m == VALUES     ? 4 / QUANT_BYTES
+           (is_integer(m)   ? 4 / quant_bytes(m)
             : m == BF16_DOT ? 2
                             : 1);
 }
 
-double KERNEL(only_multiply)(wh_type a_type, int64_t rounds, float *sink) {
+double KERNEL(only_multiply)(wh_type a_type, wh_use use, int64_t rounds, float *sink) {
+    if (a_type == WH_INT8 && HAS_PAIR_DOT && use == WH_FOR_WEIGHTS)
+        return only_multiply(PAIRS, rounds, sink);
     if (a_type == WH_INT8) return only_multiply(VALUES, rounds, sink);
     return a_type == WH_BF16 ? only_multiply(BF16_DOT, rounds, sink)
                              : only_multiply(WIDENED, rounds, sink);

@@ -115,7 +115,7 @@ VEC_INLINE void quantize_queries(wh_type type, const wh_attend_job *job) {
         for (int i = 0, r = first; i < rows; i++, r++)
             job->params[r] = job->params[job->params_stride + r] =
                 quantize_operand(rotated + i * width, width, largest[i], LARGEST_QUERY_QUANT,
-                                 job->query_quants + r * query_quant_stride(head));
+                                 QUANT_BYTES, job->query_quants + r * query_quant_stride(head));
     }
 }
 

@@ -88,8 +88,8 @@ VEC_INLINE int load_padded(float *to, wh_type type, const char *from, int width)
 
 /* Stores lanes that hold quants in their low bits as a product's A. Each four int16 are the even
  * two and then the odd two, as a lane of B is split. */
-VEC_INLINE void store_quants(char *to, vec quants) {
-    if (QUANT_BYTES == 1) vec_store_u8(to, (uvec)quants);
+VEC_INLINE void store_quants(char *to, vec quants, int quant_bytes) {
+    if (quant_bytes == 1) vec_store_u8(to, (uvec)quants);
     else vec_store_u16(to, (uvec)vec_zip32(quants, vec_swap(quants, 2), 0) & 0xffff);
 }
 
@@ -103,31 +103,45 @@ VEC_INLINE void store_weight_quants(char *to, const vec x[4]) {
     vec_store(to, vec_round_u8(x[0], x[1], x[2], x[3]));
 #else
     UNROLLED_FOR (int v = 0; v < 4; v++)
-        store_quants(to + v * VEC_LANES * QUANT_BYTES, vec_max(x[v], vec_splat(0)) + ROUNDER);
+        store_quants(to + v * VEC_LANES * QUANT_BYTES, vec_max(x[v], vec_splat(0)) + ROUNDER,
+                     QUANT_BYTES);
 #endif
 }
 
 /* The largest magnitude among x[width], or infinity if any is not finite. */
 VEC_INLINE float largest_magnitude(const float *x, int width) {
-    vec most = vec_splat(SMALLEST), zeros = vec_splat(0);
+    vec most = vec_splat(SMALLEST);
+    uvec zeros = {0}; /* or NaN */
     for (int i = 0; i < width; i += VEC_LANES) {
         most = vec_max(vec_abs(vec_load(x + i)), most);
-        zeros = vec_fma(vec_load(x + i), vec_splat(0), zeros);
+        zeros |= (uvec)(vec_load(x + i) * 0);
     }
-    return vec_max_of(vec_select(zeros == 0, most, vec_splat(INFINITY)));
+    return vec_max_of(vec_select((vec)zeros == 0, most, vec_splat(INFINITY)));
 }
 
 /* Quantises a row of A. Its start is for a product whose B has 128 added to every quant. */
 VEC_INLINE wh_quant_params quantize_operand(const float *x, int width, float largest,
-                                            float largest_quant, char *quants) {
+                                            float largest_quant, int quant_bytes, char *quants) {
     float inverse = largest_quant / largest;
-    vec totals = {0};
-    for (int i = 0; i < width; i += VEC_LANES) {
-        vec quant = (inverse > 0 ? vec_load(x + i) * inverse : vec_splat(0)) + ROUNDER;
-        store_quants(quants + i * QUANT_BYTES, quant);
-        totals += quant - ROUNDER;
+    uvec totals = {0};
+    int i = 0;
+#ifdef VEC_PAIR_DOT
+    for (; quant_bytes == 1 && inverse > 0 && i + 4 * VEC_LANES <= width; i += 4 * VEC_LANES) {
+        uvec four[4];
+        UNROLLED_FOR (int v = 0; v < 4; v++)
+            totals += four[v] = (uvec)(vec_load(x + i + v * VEC_LANES) * inverse + ROUNDER) -
+                                (uvec)vec_splat(ROUNDER);
+        vec_store(quants + i, vec_narrow_i8(four));
     }
-    return (wh_quant_params){largest / largest_quant, 0, -128 * (int32_t)vec_sum_of(totals)};
+#endif
+    for (; i < width; i += VEC_LANES) {
+        vec quant = (inverse > 0 ? vec_load(x + i) * inverse : vec_splat(0)) + ROUNDER;
+        store_quants(quants + i * quant_bytes, quant, quant_bytes);
+        totals += (uvec)quant - (uvec)vec_splat(ROUNDER);
+    }
+    return (wh_quant_params){largest / largest_quant, 0,
+                             -128 *
+                                 (int32_t)vec_sum_of(__builtin_convertvector((ivec)totals, vec))};
 }
 
 /* From one query's quants to the next's. */

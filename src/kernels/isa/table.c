@@ -1,5 +1,5 @@
 /* One instruction set's table of block sizes and kernels. */
-#include "kernels/isa/quants.h"
+#include "kernels/isa/pairs.h"
 
 #define TEXT(word) #word
 #define TEXT_OF(macro) TEXT(macro)
@@ -8,7 +8,7 @@
 const wh_kernels KERNEL(kernels) = {.name = TEXT_OF(WH_ISA),
                                     .block_rows = VEC_BLOCK_ROWS,
                                     .slice_bytes = VEC_SLICE_BYTES,
-                                    .quant_bytes = QUANT_BYTES,
+                                    .input_group_bytes = INPUT_GROUP_BYTES,
                                     .bf16_dot = VEC_HAS_BF16_DOT,
 #ifdef VEC_BF16_DOT
                                     .round_operand = KERNEL(round_operand),
