@@ -31,6 +31,10 @@ enum { BENCH_CASES = 10, BENCH_MAX_LAYERS = 256 };
 /* The standard cases, without a type. */
 extern const bench_case bench_cases[BENCH_CASES];
 
+/* One of a seed's endless series, without a type. Every third is a prefill, whole or its last
+ * chunk. */
+bench_case bench_random_case(int seed, int index);
+
 /* The layers that a case needs for its keys to come from memory, and not from the CPU's caches. */
 int bench_case_usual_layers(const bench_case *shape);
 

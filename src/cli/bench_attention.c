@@ -1,4 +1,5 @@
 /* writehead bench attention: chooses the cases from the command line, and prints their times. */
+#include <math.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -6,9 +7,12 @@
 #include "cli/cli.h"
 #include "formats/formats.h"
 
+enum { MAX_CASES = 256 };
+
 typedef struct attention_bench_options {
     bench_case shape; /* a size that was not given is 0 */
     const char *name;
+    int random, seed;
     bench_method method;
     bool list, compare, json;
 } attention_bench_options;
@@ -17,8 +21,8 @@ typedef struct bench_report {
     bench_method method;
     const char *isa; /* NULL if the cases are only listed, and have no results */
     int count;
-    bench_case cases[BENCH_CASES];
-    bench_result results[BENCH_CASES];
+    bench_case cases[MAX_CASES];
+    bench_result results[MAX_CASES];
 } bench_report;
 
 static bool parse(attention_bench_options *o, int argc, const char **argv, int *code) {
@@ -29,7 +33,12 @@ static bool parse(attention_bench_options *o, int argc, const char **argv, int *
         .example = "writehead bench attention --heads 32 --kv-heads 8 --head-dim 128 --tokens 8192",
         .options = {
             {"case", "NAME", "a standard shape, or 'all'", .text = &o->name},
-            {"list", NULL, "show the standard shapes, and time nothing", .flag = &o->list},
+            {"random", "N", "this many shapes, drawn at random", .integer = &o->random, .low = 1,
+             MAX_CASES},
+            {"seed", "N", "which shapes those are (default: 0)", .integer = &o->seed, .low = 0,
+             INT32_MAX},
+            {"list", NULL, "show the standard or random shapes, and time nothing",
+             .flag = &o->list},
             {"compare", NULL, "show MHA, GQA and MQA side by side", .flag = &o->compare},
             {"batch", "N", "sequences (default: 1)", .integer = &s->batch, .low = 1, WH_MAX_BATCH},
             {"heads", "N", "query heads (default: 32)", .integer = &s->heads, .low = 1,
@@ -86,12 +95,17 @@ static wh_status add_case(bench_report *report, const attention_bench_options *o
     return WH_OK;
 }
 
-static wh_status add_standard_cases(bench_report *report, const attention_bench_options *o) {
+static wh_status add_ready_cases(bench_report *report, const attention_bench_options *o) {
     const bench_case *s = &o->shape;
     if (o->compare || s->batch || s->heads || s->kv_heads || s->head_dim || s->value_dim ||
         s->queries || s->tokens || s->latent || s->window || s->shared)
         return WH_FAIL(WH_INVALID, "%s has its own shapes; leave out --compare and the sizes",
-                       o->list ? "--list" : "--case");
+                       o->random ? "--random"
+                       : o->list ? "--list"
+                                 : "--case");
+    if (o->random && o->name) return WH_FAIL(WH_INVALID, "give --case or --random, not both");
+    for (int i = 0; i < o->random; i++) WH_TRY(add_case(report, o, bench_random_case(o->seed, i)));
+    if (o->random) return WH_OK;
     bool all = !o->name || strcmp(o->name, "all") == 0;
     for (const bench_case *c = bench_cases; c < bench_cases + BENCH_CASES; c++)
         if (all || strcmp(o->name, c->name) == 0) WH_TRY(add_case(report, o, *c));
@@ -132,9 +146,18 @@ static wh_status add_comparison(bench_report *report, const attention_bench_opti
 static wh_status add_cases(bench_report *report, const attention_bench_options *o) {
     if (o->method.plain && (o->shape.shared || !wh_serves(o->shape.type, WH_FOR_TENSORS)))
         return WH_FAIL(WH_INVALID, "--plain has no pages to share or to quantise");
-    if (o->name || o->list) return add_standard_cases(report, o);
+    if (o->seed && !o->random) return WH_FAIL(WH_INVALID, "--seed needs --random");
+    if (o->name || o->list || o->random) return add_ready_cases(report, o);
     if (o->compare) return add_comparison(report, o);
     return add_case(report, o, given_shape(o->shape, "custom", o->shape.kv_heads));
+}
+
+/* The geometric mean of the floor's share of the time. */
+static double mean_share(const bench_report *report) {
+    double logs = 0;
+    for (const bench_result *r = report->results; r < report->results + report->count; r++)
+        logs += log(r->floor_microseconds / r->microseconds);
+    return exp(logs / report->count);
 }
 
 /* ---- JSON ---- */
@@ -173,7 +196,8 @@ static json_t *report_json(const bench_report *report) {
     if (report->count == 1 && report->isa) return case_json(report, 0);
     json_t *cases = json_array();
     for (int i = 0; i < report->count; i++) cases = cli_json_append(cases, case_json(report, i));
-    return json_pack("{so}", "cases", cases);
+    if (!report->isa) return json_pack("{so}", "cases", cases);
+    return json_pack("{so sf}", "cases", cases, "mean_share", mean_share(report));
 }
 
 /* ---- Tables ---- */
@@ -217,6 +241,8 @@ static void print_table(const bench_report *report) {
         if (report->isa) print_result(&report->results[i]);
         putchar('\n');
     }
+    if (report->isa && report->count > 1)
+        printf("\nGeometric mean of the shares: %.1f%%\n", 100 * mean_share(report));
 }
 
 /* In the largest unit that needs no rounding. */

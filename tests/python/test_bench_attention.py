@@ -1,6 +1,7 @@
 """writehead bench attention."""
 
 import json
+import statistics
 import subprocess
 
 import pytest
@@ -31,6 +32,24 @@ def test_decode_cases_rotate_through_more_than_a_cpu_cache(bench):
             assert case["layers"] * case["cache_bytes"] == pytest.approx(256 << 20, rel=0.02)
         else:
             assert case["layers"] == 1
+
+
+def test_a_seed_gives_the_same_varied_shapes_for_every_type(bench):
+    def shapes(options):
+        sizes = "batch", "heads", "kv_heads", "head_dim", "queries", "tokens"
+        return [tuple(c[s] for s in sizes) for c in bench(f"--list --json {options}")["cases"]]
+
+    drawn = shapes("--random 256 --seed 5")
+    assert shapes("--random 9 --seed 5 --kv int8") == drawn[:9]
+    assert shapes("--random 9 --seed 6") != drawn[:9]
+    assert {shape[3] for shape in drawn} == {64, 80, 96, 128, 256, 576}
+    assert sum(shape[4] > 1 for shape in drawn) == 256 // 3
+
+
+def test_several_shapes_have_a_mean_share_of_the_floor(bench):
+    report = bench("--compare --tokens 8 --layers 1 --json")
+    shares = [case["floor_microseconds"] / case["microseconds"] for case in report["cases"]]
+    assert report["mean_share"] == pytest.approx(statistics.geometric_mean(shares))
 
 
 @pytest.mark.parametrize("plain", ["", "--plain"])
@@ -80,6 +99,9 @@ def test_comparison_has_gqa_where_the_heads_divide(bench, options, kv_heads):
         ("--queries 9 --tokens 8", ["--queries", "9", "8"]),
         ("--case mqa", ["'mqa'", "--list"]),
         ("--case mqa-8k --tokens 64", ["--case"]),
+        ("--random 2 --tokens 64", ["--random"]),
+        ("--random 2 --case all", ["--random", "--case"]),
+        ("--seed 2", ["--seed", "--random"]),
         ("--compare --queries 2", ["--queries"]),
         ("--kv fp8", ["fp8", "bf16"]),
     ],
