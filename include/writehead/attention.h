@@ -18,6 +18,27 @@
 
 #include "writehead/cache.h"
 
+/* Lists of the keys that queries see, so that time follows the lists and not the context. The
+ * result is exact attention over those keys, and its bits do not depend on a list's order.
+ *
+ * indices is a borrowed [batch][kv_heads][blocks of queries][width] array, whose strides count
+ * elements. Index i names keys i * key_block to (i + 1) * key_block - 1, or to the sequence's last,
+ * and -1 names none. An index past the keys, or twice in one list, is refused. `causal`,
+ * `window` and a mask still hide keys. */
+typedef struct wh_selection {
+    const int32_t *indices;
+    int width;
+    int key_block;       /* 0: 1. In our pages, a multiple of WH_PAGE_TOKENS is much the fastest. */
+    int query_block;     /* the queries that share a list, from a sequence's first on; 0: 1 */
+    bool per_query_head; /* the second axis is [heads], and a KV head is read once for each */
+    int64_t batch_stride; /* 0: all sequences share their lists */
+    int64_t head_stride;  /* 0: all heads do */
+    int64_t block_stride; /* 0: width. WH_BROADCAST: all queries share one list. */
+    uint64_t reserved[4];
+} wh_selection;
+
+#define WH_SPARSE_MIN_KEYS 1024 /* a query that sees fewer is never sparse */
+
 typedef struct wh_attention_desc {
     int batch; /* 0: 1, but an error beside query_counts or key_counts */
     int heads;
@@ -39,7 +60,18 @@ typedef struct wh_attention_desc {
     int threads;   /* 0: wh_default_threads() */
     wh_device *device;
 
-    uint64_t reserved[8];
+    /* Optional, on a CPU. A plan copies the struct, and each run reads the indices anew. */
+    const wh_selection *selection;
+
+    /* Sparse decoding, which is approximate: the share of each head's weight that a query may leave
+     * out, below 1, such as 0.02. 0: none. The weights are estimated from the pages' sketches (see
+     * wh_kv_shape), and the query then sees only whole pages, always with its first and those of
+     * its last 128 keys.  */
+    float sparse;
+    /* [batch]: queries from this position on are sparse. NULL: those alone in their sequence. */
+    const int32_t *sparse_from;
+
+    uint64_t reserved[5];
 } wh_attention_desc;
 
 /* Another engine's pages, which hold one row a token. */
@@ -82,6 +114,12 @@ typedef struct wh_mask {
     uint64_t reserved[2];
 } wh_mask;
 
+/* Of the keys that the sparse or selecting queries would otherwise see, those that they read. Both
+ * are summed over queries and heads, and a call adds to them. */
+typedef struct wh_keys_read {
+    int64_t read, seen;
+} wh_keys_read;
+
 /* What may change from layer to layer under one plan. Every field is optional. */
 typedef struct wh_extras {
     wh_mask mask;
@@ -93,7 +131,8 @@ typedef struct wh_extras {
     /* Lets f32 and f16 queries use the CPU's faster bf16 products: they are rounded to bf16 against
      * bf16 keys, and their softmax weights against bf16 values. The backward pass refuses it. */
     bool round_queries;
-    uint64_t reserved[6];
+    wh_keys_read *keys_read; /* in and out */
+    uint64_t reserved[5];
 } wh_extras;
 
 /* q is [batch][queries][heads][head_dim] and out is [batch][queries][heads][value_dim], each of

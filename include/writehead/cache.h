@@ -20,7 +20,10 @@ typedef struct wh_kv_shape {
     wh_type value_type; /* 0: type */
     /* MLA: a token's value is the first value_dim elements of its key, and is not stored again. */
     bool latent;
-    uint64_t reserved[2];
+    /* 2: a page keeps a 2-bit copy of its keys for sparse decoding, made as its last token is
+     * written. It adds about 8% to a 16-bit page. Snapshots leave it out. 0: none */
+    int sketch_bits;
+    uint64_t reserved[1];
 } wh_kv_shape;
 
 /* The bytes of one layer's page. It is a multiple of 64. */

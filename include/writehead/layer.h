@@ -117,7 +117,12 @@ typedef struct wh_step_desc {
 
     int threads;
 
-    uint64_t reserved[8];
+    /* As in wh_attention_desc and wh_extras. keys_read must stay alive while the step is in use. */
+    const int32_t *sparse_from;
+    float sparse;
+    wh_keys_read *keys_read;
+
+    uint64_t reserved[5];
 } wh_step_desc;
 
 WH_API wh_status wh_step_create(wh_step **step);

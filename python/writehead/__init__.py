@@ -6,8 +6,18 @@ writehead.transformers do.
 
 from writehead._abi import CacheFullError, isa, version
 from writehead._attention import attention
-from writehead._cache import CacheUsage, KVCache
+from writehead._cache import CacheUsage, KeysRead, KVCache
 from writehead._merge import merge
+from writehead._selection import Selection
 
 __version__ = version()
-__all__ = ["CacheFullError", "CacheUsage", "KVCache", "attention", "isa", "merge"]
+__all__ = [
+    "CacheFullError",
+    "CacheUsage",
+    "KVCache",
+    "KeysRead",
+    "Selection",
+    "attention",
+    "isa",
+    "merge",
+]

@@ -62,7 +62,8 @@ KvShape = mirror(
     "wh_kv_shape",
     (c_int, "kv_heads head_dim value_dim type value_type"),
     (c_bool, "latent"),
-    reserved=2,
+    (c_int, "sketch_bits"),
+    reserved=1,
 )
 NewTokens = mirror(
     "wh_new_tokens",
@@ -96,6 +97,14 @@ SnapshotDesc = mirror("wh_snapshot_desc", (c_char_p, "model"), (c_void_p, "token
 SnapshotInfo = mirror(
     "wh_snapshot_info", (c_char_p, "model"), (c_void_p, "tokens"), (c_int, "length min_length")
 )
+Selection = mirror(
+    "wh_selection",
+    (c_void_p, "indices"),
+    (c_int, "width key_block query_block"),
+    (c_bool, "per_query_head"),
+    (c_int64, "batch_stride head_stride block_stride"),
+    reserved=4,
+)
 AttentionDesc = mirror(
     "wh_attention_desc",
     (c_int, "batch heads kv_heads head_dim value_dim queries keys"),
@@ -104,8 +113,12 @@ AttentionDesc = mirror(
     (c_int, "window"),
     (c_float, "scale softcap"),
     (c_int, "threads"),
-    (c_void_p, "device"),
+    (c_void_p, "device selection"),
+    (c_float, "sparse"),
+    (c_void_p, "sparse_from"),
+    reserved=5,
 )
+KeysRead = mirror("wh_keys_read", (c_int64, "read seen"), reserved=0)
 PageTable = mirror("wh_page_table", (c_void_p, "pages"), (c_int, "count"), reserved=0)
 Pages = mirror(
     "wh_pages",
@@ -137,7 +150,8 @@ Extras = mirror(
     (Mask, "mask"),
     (c_void_p, "alibi_slopes sinks lse mask_scales"),
     (c_bool, "round_queries"),
-    reserved=6,
+    (c_void_p, "keys_read"),
+    reserved=5,
 )
 Gradients = mirror(
     "wh_gradients",

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 from writehead._arguments import arrays_of
 from writehead._arrays import Arrays
 from writehead._call import Call, Options, check_factors
+from writehead._selection import selection_of
 
 
 class AnyArray(Protocol):
@@ -33,6 +34,7 @@ class QueryKeywords(TypedDict, total=False):
     alibi_slopes: Floats | None
     sinks: Floats | None
     tail_mask: bool
+    selection: Any
     query_counts: Integers | None
     query_offsets: int | Integers | None
     out_dtype: Any
@@ -66,6 +68,7 @@ def attention(
     alibi_slopes: Floats | None = None,
     sinks: Floats | None = None,
     tail_mask: bool = False,
+    selection: Any = None,
     query_counts: Integers | None = None,
     key_counts: Integers | None = None,
     query_offsets: int | Integers | None = None,
@@ -90,6 +93,8 @@ def attention(
         alibi_slopes: [heads]. Adds -slope * the distance between the query and the key.
         sinks: [heads]. One more logit in each softmax, whose value is 0.
         tail_mask: the mask covers only each sequence's last mask.shape[-1] keys.
+        selection: the only keys that are read: a Selection, just its indices, or a BlockMask of
+            PyTorch's that is whole blocks apart from `causal` and `window`. It has no gradient.
         query_counts, key_counts: [batch] lengths of a ragged batch. Its arrays are padded on the
             right, or have a batch of 1 that holds the sequences end to end.
         query_offsets: the first query's position among the keys, for all sequences or for each.
@@ -124,9 +129,10 @@ def attention(
         threads,
     )
     inputs = (q, k, v, mask, alibi_slopes, sinks)
-    if page_table is not None:
-        on_pages = partial(_on_pages, arrays, q, k, v, page_table, options, return_lse)
-        return arrays.run("attention with page_table", on_pages, inputs)
+    if page_table is not None or selection is not None:
+        name = "attention with " + ("page_table" if selection is None else "selection")
+        direct = partial(_directly, arrays, q, k, v, page_table, selection, options, return_lse)
+        return arrays.run(name, direct, inputs)
     if (route := arrays.operator_route(inputs)) is not None:
         import writehead._operators as operators
 
@@ -136,9 +142,22 @@ def attention(
     return call.forward(return_lse)
 
 
-def _on_pages(
-    arrays: Arrays, q: Any, k: Any, v: Any, page_table: Any, options: Options, with_lse: bool
+def _directly(
+    arrays: Arrays,
+    q: Any,
+    k: Any,
+    v: Any,
+    page_table: Any,
+    selection: Any,
+    options: Options,
+    with_lse: bool,
 ) -> Any:
+    """What the PyTorch operator has no arguments for."""
     call = Call(arrays, q, options)
-    call.read_pages(k, v, page_table)
+    if selection is not None:
+        call.selection = selection_of(selection, call.most_queries(), options)
+    if page_table is None:
+        call.read_tensors(k, v)
+    else:
+        call.read_pages(k, v, page_table)
     return call.forward(with_lse)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from ctypes import byref
+from ctypes import addressof, byref
 from typing import Any, Literal, NamedTuple, NoReturn, Self, Unpack, overload
 
 from writehead import _abi, _snapshots
@@ -14,6 +14,7 @@ from writehead._arguments import (
     arrays_of,
     as_list,
     check_shape,
+    factor,
     integer,
     vector,
 )
@@ -23,6 +24,7 @@ from writehead._batch import Batch, BatchCall
 from writehead._call import Options, check_factors
 from writehead._layers import layers_of
 from writehead._pool import Pool
+from writehead._selection import selection_of
 from writehead._window import check_mask_within_window
 
 _pack_new_tokens = packer(_abi.NewTokens)
@@ -38,6 +40,23 @@ class CacheUsage(NamedTuple):
     live_bytes: int
     total_bytes: int
     touched_bytes: int  # the part of total_bytes that may have become resident
+
+
+class KeysRead(NamedTuple):
+    """The keys that queries have read, of those that they see, summed over heads and layers."""
+
+    read: int
+    seen: int
+
+    @property
+    def share(self) -> float:
+        return self.read / self.seen if self.seen else 1.0
+
+
+def _share(sparse: Any) -> float:
+    if isinstance(sparse, bool) or not 0 <= (share := factor("sparse", sparse)) < 1:
+        raise ValueError(f"sparse is {sparse}; it must be at least 0 and below 1, such as 0.02")
+    return share
 
 
 def _device(name: Any) -> int:
@@ -65,6 +84,8 @@ class KVCache:
         max_tokens: each layer's capacity, for all sequences and forks together. By default, what
             the machine's memory can hold, up to 2^24. It takes memory only as it is used.
         max_rewind: windows keep enough to truncate the latest append, and this many more tokens.
+        sparse: the share of each head's attention that decoding may leave out, such as 0.02. It is
+            approximate, and applies to a sequence that has one query and at least 1,024 keys.
         device: by default the CPU. On a CUDA GPU it needs max_tokens, and takes it all at once.
     """
 
@@ -82,8 +103,10 @@ class KVCache:
         batch: int = 0,
         max_tokens: int | None = None,
         max_rewind: int = 0,
+        sparse: float = 0.0,
         device: Any = None,
     ) -> None:
+        sparse = _share(sparse)
         shapes = layers_of(
             layers,
             kv_heads=kv_heads,
@@ -92,13 +115,17 @@ class KVCache:
             dtype=dtype,
             value_dtype=value_dtype,
             latent=latent,
+            sketch_bits=2 if sparse else 0,
             window=window,
         )
         capacity = None if max_tokens is None else integer("max_tokens", max_tokens, 1, 2**62)
         pool = Pool(shapes, capacity, integer("max_rewind", max_rewind), _device(device))
-        self._join(Batch.of_empty_sequences(pool, integer("batch", batch, 0, _abi.MAX_BATCH)))
+        self._join(
+            Batch.of_empty_sequences(pool, integer("batch", batch, 0, _abi.MAX_BATCH)), sparse
+        )
 
-    def _join(self, batch: Batch) -> None:
+    def _join(self, batch: Batch, sparse: float) -> None:
+        self._sparse, self._keys_read = sparse, _abi.KeysRead()
         self._layers = len(batch.pool.layers)
         self._batch: Batch | None = batch
 
@@ -141,6 +168,11 @@ class KVCache:
         check(library.wh_kvcache_usage(batch.handle, byref(usage)))
         return CacheUsage(*(getattr(usage, name) for name in CacheUsage._fields))
 
+    @property
+    def keys_read(self) -> KeysRead:
+        """By this cache's sparse decoding and selections so far. A fork starts from 0."""
+        return KeysRead(self._keys_read.read, self._keys_read.seen)
+
     def append(
         self,
         k: AnyArray,
@@ -160,7 +192,7 @@ class KVCache:
     ) -> None:
         batch, layer = self._open(), self._layer(layer)
         pool = batch.pool
-        kv_heads, head_dim, value_dim, _, _, latent, _ = pool.layers[layer]
+        kv_heads, head_dim, value_dim, _, _, latent, _, _ = pool.layers[layer]
         if arrays.device() != pool.device:
             raise ValueError("k is not on the cache's device, which KVCache's `device` sets")
         if latent != (v is None):
@@ -186,6 +218,7 @@ class KVCache:
         q: Array,
         *,
         layer: int = 0,
+        sparse: float | None = None,
         return_lse: Literal[False] = False,
         **options: Unpack[QueryKeywords],
     ) -> Array: ...
@@ -195,12 +228,22 @@ class KVCache:
         q: Array,
         *,
         layer: int = 0,
+        sparse: float | None = None,
         return_lse: Literal[True],
         **options: Unpack[QueryKeywords],
     ) -> tuple[Array, Array]: ...
-    def attend(self, q: Any, *, layer: int = 0, return_lse: bool = False, **options: Any) -> Any:
+    def attend(
+        self,
+        q: Any,
+        *,
+        layer: int = 0,
+        sparse: float | None = None,
+        return_lse: bool = False,
+        **options: Any,
+    ) -> Any:
         """writehead.attention, with its options, over all that a layer holds, so append a step's
-        tokens first. window defaults to the layer's, and a mask must then hide all outside it."""
+        tokens first. window defaults to the layer's, and a mask must then hide all outside it.
+        sparse defaults to the cache's, or to 0 beside a selection."""
         if not _QUERY_KEYWORDS.issuperset(options):
             unknown = min(options.keys() - _QUERY_KEYWORDS)
             raise TypeError(f"KVCache.attend() got an unexpected keyword argument {unknown!r}")
@@ -215,10 +258,18 @@ class KVCache:
         is_layers_window = shape.window and options.get("window") is None
         if is_layers_window:
             options["window"] = shape.window
+        selection = options.pop("selection", None)
+        share = _share(sparse) if sparse is not None else self._sparse if selection is None else 0.0
+        if share and not self._sparse:
+            raise ValueError("the cache keeps no sketch of its keys: make it with KVCache(sparse=)")
         given = Options(**options)
 
         def attend() -> Any:
             call = BatchCall(arrays, q, given)
+            if share or selection is not None:
+                call.sparse, call.keys_read = share, addressof(self._keys_read)
+            if selection is not None:
+                call.selection = selection_of(selection, call.most_queries(), given)
             call.read_layer(batch, layer, shape)
             result = call.forward(return_lse)
             if is_layers_window and given.mask is not None:
@@ -238,7 +289,7 @@ class KVCache:
         """An independent cache with these sequences, by default all. The two share their pages
         and their capacity, and a page is copied only when one of them appends to it."""
         child = object.__new__(type(self))
-        child._join(self._open().fork(None if indices is None else as_list(indices)))
+        child._join(self._open().fork(None if indices is None else as_list(indices)), self._sparse)
         return child
 
     def truncate(self, lengths: int | Integers) -> None:

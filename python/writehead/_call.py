@@ -19,6 +19,7 @@ from writehead._arguments import (
     vector,
 )
 from writehead._arrays import LARGE_BYTES, Arrays, Shape, ask_for_huge_pages
+from writehead._selection import Selection, packed_selection
 
 pack_desc = packer(_abi.AttentionDesc)
 pack_kv = packer(_abi.Kv)
@@ -75,6 +76,9 @@ class Call(Arguments):
     """
 
     c_function = library.wh_attention  # what `forward` calls
+    # Set before a read_ method: a checked Selection, or a share and the address of a wh_keys_read.
+    selection: Selection | None = None
+    sparse, keys_read = 0.0, 0
 
     def __init__(self, arrays: Arrays, q: Any, options: Options) -> None:
         self.arrays, self.kept, self.options, self.q = arrays, [], options, q
@@ -130,6 +134,7 @@ class Call(Arguments):
         self.value_dim, self.longest_keys, self.key_counts = value_dim, keys, key_counts
         if offsets is not None:
             offsets = for_each_sequence("query_offsets", offsets, self.batch)
+        selection = 0 if self.selection is None else self.pack_selection(self.selection, kv_heads)
         try:
             self.desc = pack_desc(
                 self.batch,
@@ -148,20 +153,30 @@ class Call(Arguments):
                 softcap or 0,
                 self.arrays.threads() if threads is None else integer("threads", threads, 1),
                 self.arrays.device(),
+                selection,
+                self.sparse,
+                0,
             )
         except (struct.error, OverflowError) as error:
             raise ValueError(f"a size, scale or softcap is out of C's range: {error}") from None
+
+    def most_queries(self) -> int:
+        return self.q_shape[2] if self.q_shape[0] == self.batch else max(self.query_counts or [0])
+
+    def pack_selection(self, selection: Selection, kv_heads: int) -> int:
+        """The address of its wh_selection."""
+        self.kept.append(selection)
+        sizes = self.batch, self.q_shape[1], kv_heads, self.most_queries()
+        return self.keep(array("B", packed_selection(selection, *sizes)))
 
     def extras(self, lse: int) -> bytes | None:
         """The wh_extras, or None if the call has none. lse is an address, or 0."""
         options = self.options
         mask, slopes, sinks = options.mask, options.alibi_slopes, options.sinks
-        if mask is None and slopes is None and sinks is None and not lse:
+        if mask is None and slopes is None and sinks is None and not lse and not self.keys_read:
             return None
-        rows, heads, queries, _ = self.q_shape
-        if rows != self.batch:
-            queries = max(self.query_counts or [0])
-        scores = (self.batch, heads, queries, self.longest_keys)
+        heads = self.q_shape[1]
+        scores = (self.batch, heads, self.most_queries(), self.longest_keys)
         return pack_extras(
             ZEROS if mask is None else self.mask(mask, scores, options.tail_mask),
             0 if slopes is None else self.keep(vector("alibi_slopes", slopes, "f", heads)),
@@ -169,6 +184,7 @@ class Call(Arguments):
             lse,
             0,
             False,
+            self.keys_read,
         )
 
     def output(

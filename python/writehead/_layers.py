@@ -23,6 +23,7 @@ class Layer(NamedTuple):
     type: int
     value_type: int
     latent: bool
+    sketch_bits: int
     window: int
 
 
@@ -43,6 +44,7 @@ def _layer(
     dtype: Any,
     value_dtype: Any,
     latent: Any,
+    sketch_bits: int,
     window: Any,
 ) -> Layer:
     return Layer(
@@ -52,6 +54,7 @@ def _layer(
         _stored_type("dtype", dtype),
         _stored_type("value_dtype", dtype if value_dtype is None else value_dtype),
         bool(latent),
+        sketch_bits,
         0 if window is None else integer("window", window, 1),
     )
 

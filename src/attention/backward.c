@@ -184,6 +184,8 @@ wh_status wh_attention_backward(const wh_attention_desc *desc, const wh_tensor *
     WH_REQUIRE(kv);
     WH_REQUIRE(gradients);
     if (desc && desc->device) return WH_FAIL(WH_UNSUPPORTED, "a GPU has no backward pass");
+    if (desc && (desc->selection || desc->sparse != 0))
+        return WH_FAIL(WH_UNSUPPORTED, "the backward pass takes neither a selection nor sparse");
     if (wh_kv_has_pages(kv))
         return WH_FAIL(WH_UNSUPPORTED, "the backward pass takes k and v as tensors, not in pages");
     wh_plan plan = {0};

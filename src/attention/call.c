@@ -1,6 +1,7 @@
-/* Checks a run's arguments, and chooses its arithmetic. */
+/* Checks a run's arguments, chooses its arithmetic, and writes its results. */
 #include "attention/call.h"
 
+#include <float.h>
 #include <math.h>
 
 static wh_status bind_kv(wh_attend_call *call, const wh_kv *kv) {
@@ -23,7 +24,11 @@ static wh_type operand_for(const wh_attend_call *call, wh_type stored) {
 
 static wh_head head_of(const wh_attend_call *call) {
     const wh_attention_desc *desc = &call->plan->desc;
-    const wh_kv_source *source = &call->source;
+    wh_panel keys = call->source.keys, values = call->source.values;
+    if (wh_picks_keys(call)) { /* they leave their page's anchor behind, so quants become f32 */
+        keys = wh_key_panel(keys.integer ? WH_F32 : keys.type, desc->head_dim);
+        values = wh_value_panel(values.integer ? WH_F32 : values.type, desc->value_dim);
+    }
     wh_head head = {.head_dim = desc->head_dim,
                     .value_dim = desc->value_dim,
                     .scale = desc->scale,
@@ -31,11 +36,11 @@ static wh_head head_of(const wh_attend_call *call) {
                     .softcap = desc->softcap,
                     .mask_type = call->mask.type,
                     .query_type = call->q.type,
-                    .query_operand = operand_for(call, source->keys.type),
-                    .weight_operand = operand_for(call, source->values.type),
-                    .keys = source->keys,
-                    .values = source->values,
-                    .latent = source->latent};
+                    .query_operand = operand_for(call, keys.type),
+                    .weight_operand = operand_for(call, values.type),
+                    .keys = keys,
+                    .values = values,
+                    .latent = call->source.latent && !wh_picks_keys(call)};
     head.value_columns = head.value_dim;
     if (head.values.rotated)
         head.value_columns =
@@ -66,4 +71,27 @@ wh_status wh_call_of(const wh_plan *plan, const wh_tensor *q, const wh_kv *kv, c
     WH_TRY(wh_bind_mask(plan, &call->extras.mask, &call->mask));
     call->head = head_of(call);
     return WH_OK;
+}
+
+/* A sink joins the sum, and adds no value. */
+void wh_finish_row(const wh_attend_call *call, const wh_place *p, float *state) {
+    const wh_extras *extras = &call->extras;
+    double sum = state[WH_STATE_SUM], total = sum;
+    if (extras->sinks || extras->lse) {
+        double largest = sum == 0 ? -INFINITY : (double)state[WH_STATE_MAX] * call->head.scale;
+        if (sum != 0 && state[WH_STATE_MAX] == -FLT_MAX)
+            largest = -FLT_MAX; /* a mask's clamped value */
+        double sink = extras->sinks ? extras->sinks[p->head] : -INFINITY;
+        if (sum != 0 && extras->sinks) total += exp(sink - largest);
+        double lse = sum == 0 || isinf(total) ? sink : largest + log(total);
+        int64_t row = wh_row_index(call->plan, p);
+        if (call->normalizers) {
+            if (sum != 0 && wh_is_coarse(extras->lse[row]))
+                call->normalizers[row] = (wh_softmax_norm){state[WH_STATE_MAX], (float)log(total)};
+            return;
+        }
+        if (extras->lse) extras->lse[row] = (float)lse;
+    }
+    call->plan->kernels->finish(&call->head, state, (float)total, wh_row_in(&call->out, p),
+                                call->out.type);
 }

@@ -24,6 +24,11 @@ static inline bool wh_is_coarse(float lse) { return fabsf(lse) > 1024 && isfinit
 wh_status wh_call_of(const wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const wh_tensor *out,
                      const wh_extras *extras, wh_attend_call *call);
 
+/* Whether the selection's keys must be picked out of packed pages one by one. */
+static inline bool wh_picks_keys(const wh_attend_call *call) {
+    return call->plan->splits_tiles && call->source.paged.table;
+}
+
 void wh_run_call(wh_attend_call *call);
 
 /* A query row's sequence, token and head. */
@@ -67,6 +72,27 @@ WH_ANY_DEVICE int64_t wh_row_index(const wh_plan *plan, const wh_place *p) {
     return (p->member->earlier_queries + p->query) * plan->desc.heads + p->head;
 }
 
+/* Writes a row's output and log-sum-exp. */
+void wh_finish_row(const wh_attend_call *call, const wh_place *p, float *state);
+
+/* A job for rows of one KV head, in a worker's scratch memory. It has no keys yet. */
+static inline wh_attend_job wh_job_in(char *scratch, const wh_job_offsets *at, const wh_head *head,
+                                      wh_row *rows, int count) {
+    return (wh_attend_job){.head = head,
+                           .rows = rows,
+                           .row_count = count,
+                           .head_rows = count,
+                           .queries = scratch + at->queries,
+                           .scores = (float *)(scratch + at->scores),
+                           .tile = scratch + at->tile,
+                           .gathered = scratch + at->gathered,
+                           .query_quants = scratch + at->query_quants,
+                           .params = (wh_quant_params *)(scratch + at->params),
+                           .params_stride = count,
+                           .spare = (float *)(scratch + at->spare),
+                           .states = (float *)(scratch + at->states)};
+}
+
 static inline void wh_describe_row(const wh_attend_call *call, const wh_place *p, wh_range keys,
                                    wh_row *row) {
     const wh_extras *extras = &call->extras;
@@ -74,6 +100,7 @@ static inline void wh_describe_row(const wh_attend_call *call, const wh_place *p
     row->query = wh_row_in(&call->q, p);
     row->begin = (int)wh_max(seen.begin, keys.begin);
     row->end = (int)wh_min(seen.end, keys.end);
+    row->list = NULL;
     row->position = p->member->offset + p->query;
     row->slope = extras->alibi_slopes ? extras->alibi_slopes[p->head] : 0;
     row->mask = call->mask.data ? wh_row_in(&call->mask, p) : NULL;

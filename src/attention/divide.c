@@ -263,9 +263,8 @@ static double choose_block_size(wh_plan *plan, block_size size) {
 /* ---- Memory ---- */
 
 /* Sized for f32, the widest type, since the types are known only when the plan is run. */
-static wh_job_offsets lay_out_scratch(const wh_plan *plan) {
-    const wh_attention_desc *desc = &plan->desc;
-    size_t rows = plan->most_rows, state_bytes = wh_state_floats(desc->value_dim) * sizeof(float);
+wh_job_offsets wh_lay_out_job(const wh_attention_desc *desc, size_t rows, int segments) {
+    size_t state_bytes = wh_state_floats(desc->value_dim) * sizeof(float);
     size_t tile_bytes = wh_value_panel(WH_F32, (int)wh_max(desc->head_dim, desc->value_dim)).bytes;
     wh_job_offsets s = {0};
     s.queries = wh_carve(&s.bytes, rows, wh_operand_bytes(desc->head_dim, WH_F32));
@@ -274,7 +273,7 @@ static wh_job_offsets lay_out_scratch(const wh_plan *plan) {
                         sizeof(wh_quant_params));
     s.scores = wh_carve(&s.bytes, rows, WH_SCORE_STRIDE * sizeof(float));
     s.states = wh_carve(&s.bytes, rows, state_bytes);
-    s.spare = wh_carve(&s.bytes, rows * (wh_tree_levels(plan->most_segments) - 1), state_bytes);
+    s.spare = wh_carve(&s.bytes, rows * (wh_tree_levels(segments) - 1), state_bytes);
     s.tile = wh_carve(&s.bytes, 1, tile_bytes);
     s.gathered = wh_carve(&s.bytes, 1, tile_bytes);
     return s;
@@ -295,7 +294,7 @@ static size_t lay_out(wh_plan *plan, char *memory) {
 wh_status wh_divide_work(wh_plan *plan, int neighbours) {
     double cost =
         choose_block_size(plan, (block_size){WH_JOB_ROWS, plan->desc.kv_heads, neighbours});
-    plan->scratch = lay_out_scratch(plan);
+    plan->scratch = wh_lay_out_job(&plan->desc, plan->most_rows, plan->most_segments);
     WH_TRY(wh_buffer_reserve(&plan->work_memory, lay_out(plan, NULL), "the attention plan"));
     lay_out(plan, plan->work_memory.data);
     walk(plan, cost);

@@ -7,7 +7,9 @@
  *     several sequences share, or the rest of one sequence.
  *   A block is some of a group's rows, for one KV head or, if they are few, for several.
  *   A task is a block against all its keys, or against one node of the segment tree.
- *   A share is a run of tasks, and is what a thread takes at a time. */
+ *   A share is a run of tasks, and is what a thread takes at a time.
+ *
+ * Queries that read only a list of their keys are left out of all that: see lists.h. */
 #ifndef WH_ATTENTION_PLAN_H
 #define WH_ATTENTION_PLAN_H
 
@@ -16,8 +18,8 @@
 
 /* A sequence of the batch. Members that share pages are neighbours. */
 typedef struct wh_member {
-    int sequence; /* its place in the batch */
-    int queries, keys, offset;
+    int sequence;                          /* its place in the batch */
+    int queries, keys, offset;             /* queries counts the first ones, which have no list */
     int64_t earlier_queries, earlier_keys; /* of the sequences before it in the batch */
     int first_row;
     int shared; /* leading keys read together with the member before; whole segments */
@@ -79,6 +81,10 @@ struct wh_plan {
     wh_mask mask; /* that every run must give, if it has data */
     wh_buffer mask_memory;
     wh_mask_summary summary;
+
+    wh_buffer list_memory;
+    struct wh_lists *lists; /* NULL unless the call is sparse or has a selection */
+    bool splits_tiles;      /* the selection's blocks are not whole tiles */
 
     double cost; /* on one thread, in multiply-adds */
     int threads; /* 1 where more would cost more than they save */
@@ -162,6 +168,9 @@ wh_status wh_check_sharing(const wh_plan *plan, const wh_kv_source *source);
 
 /* divide.c: the call's thread count if `saving` is more than the cost of starting them, or 1. */
 int wh_threads_for(const wh_plan *plan, double saving);
+
+/* divide.c: the scratch memory for jobs of at most so many rows and segments. */
+wh_job_offsets wh_lay_out_job(const wh_attention_desc *desc, size_t rows, int segments);
 
 /* divide.c: makes the blocks, tasks and shares, and their memory. `neighbours` is what
  * wh_source_neighbours gives. */

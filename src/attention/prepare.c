@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "attention/plan.h"
+#include "attention/lists.h"
 #include "base/parallel.h"
 
 /* Scores stay unscaled until the exponential, so what is added to them is divided by the scale. */
@@ -41,6 +41,7 @@ static wh_status check(wh_plan *plan, wh_counts queries, wh_counts keys) {
         plan->most_keys = (int)wh_max(plan->most_keys, wh_count(keys, b));
     plan->heads_per_kv = desc->heads / desc->kv_heads;
     plan->segment = WH_SEGMENT;
+    WH_TRY(wh_check_lists(desc));
     if (desc->device) WH_TRY(desc->device->describe(desc->device, desc, &plan->segment));
     return wh_check_range("the batch's queries x heads", plan->total_queries * desc->heads, 0,
                           WH_MAX_TOKENS);
@@ -66,6 +67,16 @@ static wh_status list_members(wh_plan *plan, wh_counts queries, wh_counts keys) 
     return WH_OK;
 }
 
+/* source may be NULL. */
+static wh_status divide(wh_plan *plan, const wh_kv_source *source) {
+    WH_TRY(wh_plan_lists(plan));
+    wh_form_prefix_groups(plan, source && wh_kv_has_pages(source->kv) ? source : NULL);
+    /* A summary would take time in proportion to the context. */
+    if (!plan->lists || !plan->lists->readers) WH_TRY(wh_summarize_mask(plan));
+    if (plan->desc.device) return WH_OK; /* it divides its own work */
+    return wh_divide_work(plan, source ? wh_source_neighbours(source) : 1);
+}
+
 wh_status wh_plan_prepare_masked(wh_plan *plan, const wh_attention_desc *desc, const wh_kv *kv,
                                  const wh_mask *mask) {
     WH_REQUIRE(plan);
@@ -73,18 +84,16 @@ wh_status wh_plan_prepare_masked(wh_plan *plan, const wh_attention_desc *desc, c
     wh_plan made = {.desc = *desc,
                     .batch_memory = plan->batch_memory,
                     .mask_memory = plan->mask_memory,
+                    .list_memory = plan->list_memory,
                     .work_memory = plan->work_memory};
     wh_counts queries = {desc->queries, desc->query_counts}, keys = {desc->keys, desc->key_counts};
     WH_TRY(check(&made, queries, keys));
     if (mask) WH_TRY(wh_keep_mask(&made, mask));
     wh_kv_source source;
-    bool paged = kv && wh_kv_has_pages(kv), given = paged || (kv && kv->k.data && kv->v.data);
+    bool given = kv && (wh_kv_has_pages(kv) || (kv->k.data && kv->v.data));
     if (given) WH_TRY(wh_source_of(kv, &made.desc, made.total_keys, &source));
     WH_TRY(list_members(&made, queries, keys));
-    wh_form_prefix_groups(&made, paged ? &source : NULL);
-    wh_status status = wh_summarize_mask(&made);
-    if (status == WH_OK && !desc->device) /* a device divides its own work */
-        status = wh_divide_work(&made, given ? wh_source_neighbours(&source) : 1);
+    wh_status status = divide(&made, given ? &source : NULL);
     if (status != WH_OK) made.kernels = NULL;
     *plan = made;
     return status;
@@ -103,6 +112,7 @@ wh_status wh_plan_create(wh_plan **plan) {
 void wh_plan_free_memory(wh_plan *plan) {
     wh_buffer_free(&plan->batch_memory);
     wh_buffer_free(&plan->mask_memory);
+    wh_buffer_free(&plan->list_memory);
     wh_buffer_free(&plan->work_memory);
 }
 
@@ -113,5 +123,5 @@ void wh_plan_destroy(wh_plan *plan) {
 
 size_t wh_plan_bytes(const wh_plan *plan) {
     return sizeof *plan + plan->batch_memory.bytes + plan->mask_memory.bytes +
-           plan->work_memory.bytes;
+           plan->list_memory.bytes + plan->work_memory.bytes;
 }

@@ -1,32 +1,6 @@
 /* Runs a plan: its tasks, and then the merges of the rows that several tasks had a part in. */
-#include <float.h>
-#include <math.h>
-
-#include "attention/call.h"
+#include "attention/lists.h"
 #include "base/parallel.h"
-
-/* Writes a row's output and log-sum-exp. A sink joins the sum, and adds no value. */
-static void finish(const wh_attend_call *call, const wh_place *p, float *state) {
-    const wh_extras *extras = &call->extras;
-    double sum = state[WH_STATE_SUM], total = sum;
-    if (extras->sinks || extras->lse) {
-        double largest = sum == 0 ? -INFINITY : (double)state[WH_STATE_MAX] * call->head.scale;
-        if (sum != 0 && state[WH_STATE_MAX] == -FLT_MAX)
-            largest = -FLT_MAX; /* a mask's clamped value */
-        double sink = extras->sinks ? extras->sinks[p->head] : -INFINITY;
-        if (sum != 0 && extras->sinks) total += exp(sink - largest);
-        double lse = sum == 0 || isinf(total) ? sink : largest + log(total);
-        int64_t row = wh_row_index(call->plan, p);
-        if (call->normalizers) {
-            if (sum != 0 && wh_is_coarse(extras->lse[row]))
-                call->normalizers[row] = (wh_softmax_norm){state[WH_STATE_MAX], (float)log(total)};
-            return;
-        }
-        if (extras->lse) extras->lse[row] = (float)lse;
-    }
-    call->plan->kernels->finish(&call->head, state, (float)total, wh_row_in(&call->out, p),
-                                call->out.type);
-}
 
 static float *partial_of(const wh_attend_call *call, const wh_task *task, int row) {
     return call->plan->partials + (task->partial + row) * wh_state_floats(call->head.value_dim);
@@ -47,28 +21,16 @@ static void run_task(const wh_attend_call *call, const wh_task *task, char *scra
             rows[count].out = whole ? wh_row_in(&call->out, &p) : NULL;
         }
     }
-    const wh_job_offsets *at = &plan->scratch;
-    wh_attend_job job = {.head = &call->head,
-                         .rows = rows,
-                         .row_count = count,
-                         .head_rows = block->rows,
-                         .queries = scratch + at->queries,
-                         .scores = (float *)(scratch + at->scores),
-                         .tile = scratch + at->tile,
-                         .gathered = scratch + at->gathered,
-                         .query_quants = scratch + at->query_quants,
-                         .params = (wh_quant_params *)(scratch + at->params),
-                         .params_stride = count,
-                         .spare = (float *)(scratch + at->spare),
-                         .states =
-                             whole ? (float *)(scratch + at->states) : partial_of(call, task, 0)};
+    wh_attend_job job = wh_job_in(scratch, &plan->scratch, &call->head, rows, count);
+    job.head_rows = block->rows;
+    if (!whole) job.states = partial_of(call, task, 0);
     const wh_member *first = wh_place_of(plan, block, 0).member;
     if (task->begin < task->end)
         wh_source_tiles(&call->source, first->sequence, first->earlier_keys, block->kv_head,
                         &job.keys, &job.values);
     plan->kernels->attend(&job);
     for (int i = 0; whole && i < count; i++)
-        finish(call, &places[i], job.states + i * wh_state_floats(call->head.value_dim));
+        wh_finish_row(call, &places[i], job.states + i * wh_state_floats(call->head.value_dim));
 }
 
 static void run_share(void *context, int64_t share, int worker) {
@@ -145,7 +107,7 @@ static void run_merge(void *context, int64_t index, int worker) {
     int first = (int)(index % runs) * count;
     for (int row = first; row < first + count && row < block->heads * block->rows; row++) {
         wh_place p = wh_place_of(plan, block, row);
-        finish(call, &p, merge_row(call, block, row));
+        wh_finish_row(call, &p, merge_row(call, block, row));
     }
 }
 
@@ -162,6 +124,7 @@ wh_status wh_plan_run(wh_plan *plan, const wh_tensor *q, const wh_kv *kv, const 
     wh_attend_call call;
     WH_TRY(wh_call_of(plan, q, kv, out, extras, &call));
     if (plan->desc.device) return plan->desc.device->run(plan->desc.device, &call);
+    if (plan->lists) WH_TRY(wh_run_lists(&call));
     wh_run_call(&call);
     return WH_OK;
 }

@@ -1,4 +1,4 @@
-/* The size of a page, and page_writer tokens into pages. */
+/* The size of a page, and writing tokens into pages. */
 #include "cache/pages.h"
 
 #include <string.h>
@@ -18,11 +18,14 @@ wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout) {
     if (s.latent) WH_TRY(wh_check_range("a latent's value_dim", s.value_dim, 1, s.head_dim));
     if (s.latent && s.value_type != s.type)
         return WH_FAIL(WH_INVALID, "a latent is stored once, so its value_type must be its type");
+    if (s.sketch_bits && s.sketch_bits != WH_SKETCH_BITS)
+        return WH_FAIL(WH_INVALID, "sketch_bits is %d; it must be 0 or 2", s.sketch_bits);
     *layout = (wh_page_layout){.shape = s,
                                .keys = wh_key_panel(s.type, s.head_dim),
                                .values = wh_value_panel(s.value_type, s.value_dim)};
     if (s.latent) layout->values.bytes = 0;
     layout->head_bytes = layout->keys.bytes + layout->values.bytes;
+    if (s.sketch_bits) layout->head_bytes += wh_sketch_bytes(s.head_dim);
     layout->bytes = s.kv_heads * layout->head_bytes;
     return WH_OK;
 }
@@ -54,6 +57,20 @@ void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_head, wh_tiles *
     keys->pages = values->pages = paged->table(paged, sequence);
 }
 
+wh_tiles wh_sketches_of(const wh_page_layout *layout, wh_tiles keys) {
+    keys.data += (layout->keys.bytes + layout->values.bytes) << keys.slab_shift;
+    keys.page_stride = wh_sketch_bytes(layout->shape.head_dim);
+    return keys;
+}
+
+/* A sketch is made from the keys as they are stored, so a snapshot's pages get the same one. */
+static void sketch_tile(const wh_page_layout *layout, const wh_tiles *keys, int32_t page) {
+    if (!layout->shape.sketch_bits) return;
+    wh_tiles sketches = wh_sketches_of(layout, *keys);
+    wh_chosen_kernels()->make_sketch(&layout->keys, wh_page_address(keys, page),
+                                     layout->shape.head_dim, wh_page_address(&sketches, page));
+}
+
 void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int32_t from_page,
                   int tokens) {
     const wh_page_layout *layout = &from->layout;
@@ -67,6 +84,7 @@ void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int
         memcpy(values, wh_page_address(&from_values, from_page), layout->values.bytes);
         wh_erase_columns(&layout->keys, keys, tokens, WH_TILE);
         if (!layout->shape.latent) wh_erase_depths(&layout->values, values, tokens, WH_TILE);
+        if (tokens == WH_TILE) sketch_tile(&to->layout, &to_keys, to_page);
     }
 }
 
@@ -166,6 +184,8 @@ static void write_tile(const page_writer *w, const wh_write_run *run, int head) 
         .preserve = true,
     };
     w->write->kernels->pack_columns(&keys);
+    if (keys.first + keys.count == WH_TILE)
+        sketch_tile(layout, &key_tiles, key_tiles.pages[position / WH_TILE]);
     if (layout->shape.latent) return;
     wh_packing values = keys;
     values.from = wh_view_row(&w->write->v, sequence, run->earlier, run->token, head);

@@ -12,18 +12,26 @@
 
 static_assert(WH_PAGE_TOKENS == WH_TILE, "a page holds one tile of each head");
 
-/* One layer's page holds a tile of keys and a tile of values for each KV head. */
+/* One layer's page holds a tile of keys, a tile of values and perhaps a sketch for each KV head. */
 typedef struct wh_page_layout {
     wh_kv_shape shape;     /* with its defaults filled in */
     wh_panel keys, values; /* a latent's values have no bytes */
     int64_t head_bytes, bytes;
 } wh_page_layout;
 
+/* The layout as a snapshot stores it. */
+static inline wh_page_layout wh_without_sketch(wh_page_layout layout) {
+    layout.shape.sketch_bits = 0;
+    layout.head_bytes = layout.keys.bytes + layout.values.bytes;
+    layout.bytes = layout.shape.kv_heads * layout.head_bytes;
+    return layout;
+}
+
 wh_status wh_page_layout_of(const wh_kv_shape *shape, wh_page_layout *layout);
 
 /* The pages of a batch, whether a cache or the caller owns them. They lie in slabs of
- * [kv_heads][keys, values][2 ^ slab_shift pages], so that a head's tiles in consecutive pages are
- * one stream of memory. The caller's pages are slabs of one. */
+ * [kv_heads][keys, values, sketches][2 ^ slab_shift pages], so that a head's tiles in consecutive
+ * pages are one stream of memory. The caller's pages are slabs of one. */
 typedef struct wh_paged {
     char *data;
     wh_device *device;
@@ -46,7 +54,11 @@ WH_PRIVATE_API void wh_paged_tiles(const wh_paged *paged, int sequence, int kv_h
 WH_PRIVATE_API void wh_head_tiles(const wh_paged *paged, int kv_head, wh_tiles *keys,
                                   wh_tiles *values);
 
-/* Copies a page's first `tokens` tokens, and zeroes what its other slots hold. */
+/* The sketches of the tiles that wh_head_tiles or wh_paged_tiles gave as `keys`. */
+wh_tiles wh_sketches_of(const wh_page_layout *layout, wh_tiles keys);
+
+/* Copies a page's first `tokens` tokens, and zeroes what its other slots hold. A full page's
+ * sketch is made anew. */
 void wh_copy_page(const wh_paged *to, int32_t to_page, const wh_paged *from, int32_t from_page,
                   int tokens);
 

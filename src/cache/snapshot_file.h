@@ -55,7 +55,7 @@ static inline wh_file_layer wh_file_layer_of(const wh_geometry *geometry, int la
                            .latent = shape->latent,
                            .window = geometry->groups[place->group].window,
                            .first_page = first_page,
-                           .page_bytes = place->layout.bytes};
+                           .page_bytes = wh_without_sketch(place->layout).bytes};
 }
 
 /* Records follow the head, layer by layer: each is a page and its checksum. */

@@ -66,8 +66,9 @@ static void find_first_pages(const snapshot_load *l) {
 static wh_status read_pages(const snapshot_load *l, const wh_sequence *sequence) {
     for (int layer = 0; layer < l->snapshot->layer_count; layer++) {
         wh_paged pool = wh_layer_pages(l->cache, layer), record;
+        wh_page_layout stored = wh_without_sketch(pool.layout);
         for (int i = l->first_pages[pool.group]; i < wh_pages_for(l->length); i++) {
-            WH_TRY(wh_snapshot_read_page(l->snapshot, layer, i, &pool.layout, &record));
+            WH_TRY(wh_snapshot_read_page(l->snapshot, layer, i, &stored, &record));
             int tokens = (int)wh_min(l->length - i * WH_PAGE_TOKENS, WH_PAGE_TOKENS);
             if (sequence)
                 wh_copy_page(&pool, sequence->tables[pool.group].pages[i], &record, 0, tokens);
@@ -109,6 +110,7 @@ wh_status wh_snapshot_load(wh_snapshot *snapshot, const char *model, int length,
     WH_REQUIRE(cache);
     WH_REQUIRE(sequence);
     WH_TRY(wh_check_snapshot_device(cache));
+    WH_TRY(wh_get_kernels(&(const wh_kernels *){0})); /* which make the sketches */
     WH_TRY(check_match(snapshot, model ? model : "", &cache->geometry));
     WH_TRY(wh_check_cut(length, snapshot->info.min_length, snapshot->info.length));
     int first_pages[WH_MAX_LAYERS] = {0};

@@ -140,12 +140,13 @@ static wh_status write_head(writer *w, const char *model, const int32_t *tokens)
 static wh_status write_layer(writer *w, int layer) {
     wh_paged pool = wh_layer_pages(w->sequence->cache, layer);
     const wh_table *table = &w->sequence->tables[pool.group];
-    WH_TRY(wh_buffer_reserve(&w->buffer, wh_record_bytes(pool.layout.bytes), "a snapshot's page"));
-    wh_paged record = wh_record_pages(memset(w->buffer.data, 0, pool.layout.bytes), &pool.layout);
+    wh_page_layout stored = wh_without_sketch(pool.layout);
+    WH_TRY(wh_buffer_reserve(&w->buffer, wh_record_bytes(stored.bytes), "a snapshot's page"));
+    wh_paged record = wh_record_pages(memset(w->buffer.data, 0, stored.bytes), &stored);
     for (int i = table->first; i < wh_pages_for(w->length); i++) {
         int tokens = (int)wh_min(w->length - i * WH_PAGE_TOKENS, WH_PAGE_TOKENS);
         wh_copy_page(&record, 0, &pool, table->pages[i], tokens);
-        WH_TRY(write_buffer(w, pool.layout.bytes,
+        WH_TRY(write_buffer(w, stored.bytes,
                             wh_record_checksum(&record, w->head_checksum, w->offset)));
     }
     return WH_OK;

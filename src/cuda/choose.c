@@ -31,6 +31,7 @@ static wh_status check_stored(const wh_attend_kernel *k, wh_type keys, wh_type v
 
 wh_status wh_gpu_check_shape(const wh_kv_shape *shape) {
     const wh_attend_kernel *k;
+    if (shape->sketch_bits) return WH_FAIL(WH_UNSUPPORTED, "a GPU's pages keep no sketch");
     WH_TRY(find_kernel(false, false, shape->head_dim, shape->value_dim, &k));
     return check_stored(k, shape->type, shape->value_type, shape->latent);
 }

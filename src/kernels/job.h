@@ -82,6 +82,18 @@ typedef struct wh_mask_tiles {
     uint8_t needed; /* it hides some key, or adds to some score */
 } wh_mask_tiles;
 
+/* Some blocks of a sequence's keys, numbered from 0 as if there were no others. */
+typedef struct wh_key_list {
+    const int32_t *indices; /* [count], rising */
+    int count, key_block;
+} wh_key_list;
+
+/* Where a list's key is in its sequence. */
+static inline int wh_listed_key(const wh_key_list *list, int key) {
+    if (list->key_block == 1) return list->indices[key];
+    return list->indices[key / list->key_block] * list->key_block + key % list->key_block;
+}
+
 typedef struct wh_row {
     const char *query;
     char *out;      /* only to prefetch; NULL if the job's state is not the row's last */
@@ -92,6 +104,7 @@ typedef struct wh_row {
     int mask_begin;
     float mask_scale;
     const wh_mask_tiles *mask_tiles; /* [segments], set from begin to end; NULL: no summary */
+    const wh_key_list *list; /* that numbers its keys, but not its position or mask; NULL: none */
 } wh_row;
 
 /* The keys of a KV head and of those after it, or their values. */
@@ -123,11 +136,19 @@ WH_ANY_DEVICE char *wh_row_address(const wh_tiles *tiles, int token) {
            token % tiles->page_tokens * tiles->token_stride;
 }
 
+/* Single tokens out of packed pages. They are copied into panels of floats, a tile at a time. */
+typedef struct wh_picked {
+    const wh_key_list *list;
+    wh_tiles keys, values;
+    const wh_panel *key_panel, *value_panel; /* as stored; a latent has no value_panel */
+} wh_picked;
+
 typedef struct wh_attend_job {
     const wh_head *head;
     wh_row *rows;             /* their keys all lie within one node of the tree */
     int row_count, head_rows; /* in all, and for each KV head */
     wh_tiles keys, values;
+    const wh_picked *picked; /* in place of those; it needs rows of one KV head */
     int begin, end; /* set by the kernel: from the first key that any row sees to the last */
 
     /* Scratch memory, aligned to WH_LINE. */
@@ -143,5 +164,16 @@ typedef struct wh_attend_job {
     float *spare;  /* [wh_tree_levels - 1][row_count][wh_state_floats] */
     float *states; /* [row_count][wh_state_floats] */
 } wh_attend_job;
+
+/* Estimates of the softmax weight that rows give to tiles first, first + step and so on. */
+typedef struct wh_scan {
+    wh_tiles sketches;
+    int first, step, count;
+    /* [rows]: a key's weight is 2 ^ (scale_log2 * score - shift), or 1 if that is less */
+    const float *shifts;
+    float *weights; /* out, [count][wh_scan_stride] */
+} wh_scan;
+
+static inline int wh_scan_stride(int rows) { return (rows + 3) & -4; }
 
 #endif

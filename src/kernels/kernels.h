@@ -87,6 +87,10 @@ typedef struct wh_kernels {
     wh_range (*summarize_mask)(wh_type type, const char *mask, wh_range keys, wh_mask_tiles *tiles);
     /* Leaves the state of each of the job's rows in job->states. */
     void (*attend)(wh_attend_job *job);
+    /* Writes the sketch of a full tile of keys. */
+    void (*make_sketch)(const wh_panel *panel, const char *keys, int head_dim, char *sketch);
+    /* Of the job it uses only the rows, which see all those tiles, and the memory for queries. */
+    void (*scan)(const wh_attend_job *job, const wh_scan *scan);
     /* Makes the state `left` cover the keys of `right` too. */
     void (*fold)(const wh_head *head, float *left, const float *right);
     /* Divides the state's values by `sum`. */

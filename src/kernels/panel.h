@@ -62,6 +62,29 @@ static inline wh_bit_field wh_depth_field(const wh_panel *panel, int depth) {
 void wh_erase_columns(const wh_panel *panel, char *data, int begin, int end);
 void wh_erase_depths(const wh_panel *panel, char *data, int begin, int end);
 
+/* A sketch is a 2-bit copy of a full tile's keys, from which their scores can be estimated:
+ *
+ *     key = mean + H (largest * scale / 255 * (quants - 1.5)),  roughly.
+ *
+ * It has the f32 `largest` in a line of its own, a byte of scale for each token, the tile's bf16
+ * mean, and a panel with 16 depths to a lane. Depth 4 p + b is bits 2 p and 2 p + 1 of byte b. */
+enum {
+    WH_SKETCH_BITS = 2,
+    WH_SKETCH_PACK = 16,
+    WH_SKETCH_SCALES = WH_LINE,
+    WH_SKETCH_MEAN = WH_SKETCH_SCALES + WH_TILE,
+    WH_SKETCH_STEP_BYTES = WH_TILE * 4
+};
+
+static inline int wh_sketch_quants_offset(int head_dim) {
+    return WH_SKETCH_MEAN + (int)wh_round_up(wh_padded_width(head_dim) * 2L, WH_LINE);
+}
+
+static inline int wh_sketch_bytes(int head_dim) {
+    return wh_sketch_quants_offset(head_dim) +
+           wh_padded_width(head_dim) / WH_SKETCH_PACK * WH_SKETCH_STEP_BYTES;
+}
+
 /* In a quantised weight matrix, a tile's inputs are cut into groups. An output's weights in one are
  *
  *     means + deviations * H (scale * quants)

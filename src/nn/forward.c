@@ -157,7 +157,8 @@ static wh_status attend(const layer_pass *p, const wh_kv *kv) {
     const wh_step *step = p->step;
     wh_tensor q = {.data = p->queries.data, .token_stride = p->queries.stride};
     if (p->query_type == WH_BF16) q = (wh_tensor){.data = step->scratch, .type = WH_BF16};
-    wh_extras extras = {step->mask, p->layer->alibi_slopes, p->layer->sinks, NULL};
+    wh_extras extras = {step->mask, p->layer->alibi_slopes, p->layer->sinks,
+                        .keys_read = step->keys_read};
     wh_status status =
         wh_plan_run(step->plan, &q, kv, &(wh_tensor){.data = step->attended}, &extras);
     for (int b = 0; status != WH_OK && step->cached && b < step->batch; b++)

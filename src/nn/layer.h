@@ -81,6 +81,7 @@ struct wh_step {
     int64_t tokens;
     bool cached;
     wh_mask mask;
+    wh_keys_read *keys_read;
     bool out_of_order; /* some sequence's positions do not rise by one */
 
     wh_buffer memory;        /* holds all that follows */

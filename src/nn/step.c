@@ -86,6 +86,7 @@ wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_des
     step->shape = like->shape;
     step->cached = desc->sequences != NULL;
     step->mask = desc->mask;
+    step->keys_read = desc->keys_read;
     WH_TRY(wh_resolve_batch(desc->batch, desc->token_counts, &step->batch));
     WH_TRY(wh_resolve_threads(desc->threads, &step->threads));
     WH_TRY(wh_check_counts("tokens", counts, step->batch, &step->tokens));
@@ -107,6 +108,8 @@ wh_status wh_step_prepare(wh_step *step, const wh_layer *like, const wh_step_des
     attention.key_counts = step->key_counts;
     attention.causal = desc->causal;
     attention.threads = step->threads;
+    attention.sparse = desc->sparse;
+    attention.sparse_from = desc->sparse_from;
     /* Under a window, the step's own append may give back the pages that the plan would share. */
     wh_kv kv = {.sequences = desc->sequences, .layer = desc->cache_layer};
     WH_TRY(wh_plan_prepare(step->plan, &attention, attention.window ? NULL : &kv));

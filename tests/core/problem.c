@@ -88,6 +88,37 @@ void add_random_options(problem *p) {
     if (random_int(0, 1) == 0) p->extras.mask = random_mask(d);
 }
 
+void add_random_selection(problem *p) {
+    static const int key_blocks[] = {0, 1, 1, 3, 16, 48, 64, 64, 64, 128};
+    static const int query_blocks[] = {0, 1, 2, 5, 64}, percents[] = {0, 10, 50, 50, 90, 100};
+    const wh_attention_desc *d = &p->desc;
+    wh_selection *s = allocate(1, sizeof *s);
+    s->key_block = RANDOM_OF(key_blocks);
+    s->query_block = RANDOM_OF(query_blocks);
+    s->per_query_head = random_int(0, 3) == 0;
+    int size = s->key_block ? s->key_block : 1, blocks = 1, fewest = INT32_MAX;
+    for (int b = 0; b < d->batch; b++) {
+        blocks = (int)fmax(blocks, ceil(d->query_counts[b] / fmax(s->query_block, 1)));
+        s->width = (int)fmax(s->width, (d->key_counts[b] + size - 1) / size + random_int(0, 2));
+        fewest = (int)fmin(fewest, d->key_counts[b]);
+    }
+    int heads = !random_int(0, 3) ? 1 : s->per_query_head ? d->heads : d->kv_heads;
+    int batch = random_int(0, 5) ? d->batch : 1;
+    if (!random_int(0, 4)) blocks = 1, s->block_stride = WH_BROADCAST;
+    s->head_stride = heads > 1 ? blocks * s->width : 0;
+    s->batch_stride = batch > 1 ? heads * blocks * s->width : 0;
+    int32_t *list = allocate_fenced(4UL * batch * heads * blocks * s->width, FENCE_AFTER);
+    s->indices = list;
+    for (int i = 0; i < batch * heads * blocks; i++, list += s->width) {
+        int keys = batch > 1 ? d->key_counts[i / heads / blocks] : fewest;
+        int percent = RANDOM_OF(percents);
+        const int32_t *order = random_int(0, 1) ? random_order(s->width) : NULL;
+        for (int j = 0; j < s->width; j++)
+            list[order ? order[j] : j] = j * size < keys && random_int(0, 99) < percent ? j : -1;
+    }
+    p->desc.selection = s;
+}
+
 int64_t first_key_of(const problem *p, int b) {
     int64_t keys = 0;
     while (b--) keys += p->desc.key_counts[b];
@@ -163,7 +194,8 @@ wh_pages poisoned_pages(const problem *p) {
                                 .value_dim = d->value_dim,
                                 .type = p->page_key_type ? p->page_key_type : p->k.type,
                                 .value_type = p->page_value_type ? p->page_value_type : p->v.type,
-                                .latent = p->latent},
+                                .latent = p->latent,
+                                .sketch_bits = p->sketch_bits},
                       .device = d->device};
     pages.tables = shuffled_tables(p, WH_PAGE_TOKENS, &pages.page_count);
     size_t bytes;

@@ -42,6 +42,19 @@ static double mask_term(const query *r, int j) {
     return r->extras->mask_scales && x != -INFINITY ? x * r->extras->mask_scales[r->head] : x;
 }
 
+bool is_selected(const wh_attention_desc *d, int b, int head, int index, int key) {
+    const wh_selection *s = d->selection;
+    if (!s) return true;
+    int64_t stride = s->block_stride == WH_BROADCAST ? 0
+                     : s->block_stride               ? s->block_stride
+                                                     : s->width;
+    int64_t at = b * s->batch_stride + index / (s->query_block ? s->query_block : 1) * stride +
+                 (s->per_query_head ? head : head / (d->heads / d->kv_heads)) * s->head_stride;
+    int32_t wanted = key / (s->key_block ? s->key_block : 1), found = 0;
+    for (int i = 0; i < s->width; i++) found |= s->indices[at + i] == wanted;
+    return found;
+}
+
 static double scale_of(const wh_attention_desc *d) {
     return d->scale ? d->scale : 1 / sqrt(d->head_dim);
 }
@@ -58,6 +71,7 @@ static double logit_of(const query *r, int64_t j) {
     const wh_attention_desc *d = r->desc;
     int64_t distance = (int64_t)query_offset(d, r->sequence) + r->index - j;
     if ((d->causal && distance < 0) || (d->window && distance >= d->window)) return -INFINITY;
+    if (!is_selected(d, r->sequence, r->head, r->index, (int)j)) return -INFINITY;
     double added = mask_term(r, (int)j);
     if (added == -INFINITY) return -INFINITY;
     double x = scaled_score(r, j);

@@ -87,6 +87,7 @@ typedef struct problem {
     bool wants_lse;
     bool latent; /* v is a copy of the front of k, and the library is given only k */
     wh_type page_key_type, page_value_type; /* 0: those of k and v */
+    int sketch_bits;
 } problem;
 
 problem make_problem(wh_attention_desc desc, wh_type type);
@@ -94,6 +95,11 @@ void make_latent(problem *p);
 
 /* Each of causality, offsets, a window, a softcap, ALiBi, sinks, a mask and lse, or not. */
 void add_random_options(problem *p);
+
+/* Lists of any block sizes, order and padding, with each axis shared or not. */
+void add_random_selection(problem *p);
+/* Whether the description's selection, if it has one, lists this key. */
+bool is_selected(const wh_attention_desc *desc, int b, int head, int index, int key);
 
 /* Of a random problem. Its queries and least_keys are for the first of its sequences. */
 typedef struct problem_sizes {

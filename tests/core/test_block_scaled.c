@@ -76,6 +76,15 @@ static void any_combination_is_within_the_rounding_of_8_bits(void **state) {
     }
 }
 
+static void a_selection_is_within_it_too(void **state) {
+    for (int seed = 0; seed < 20; seed++, clean_up(state)) {
+        blocked b = random_blocked(seed);
+        add_random_selection(&b.p);
+        double error = error_of(&b);
+        if (!(error < 0.015)) fail_msg("seed %d has an error of %g", seed, error);
+    }
+}
+
 static void queries_that_need_no_rounding_give_exact_scores(void **state) {
     for (int i = 0; i < COUNT(block_types); i++, clean_up(state)) {
         wh_attention_desc desc = {.heads = 4,
@@ -175,6 +184,7 @@ static void what_cannot_be_in_blocks_is_refused_by_name(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(any_combination_is_within_the_rounding_of_8_bits),
+        TEST(a_selection_is_within_it_too),
         TEST(queries_that_need_no_rounding_give_exact_scores),
         TEST(one_key_gives_its_value),
         TEST(threads_chunks_and_lists_of_rows_change_no_bit),

@@ -181,6 +181,26 @@ static void queries_keys_and_values_may_differ_in_type(void **state) {
     }
 }
 
+static void a_selection_is_accurate(void **state) {
+    static const problem_sizes sizes = {{1, 6}, 200, 600, 2, {1, 2, 3}};
+    for (int seed = 0; seed < 30; seed++, free_all()) {
+        problem p = random_problem(seed, WH_F32, &sizes);
+        spread_queries(&p, WH_F32, 1);
+        add_random_selection(&p);
+        p.page_key_type = TYPE;
+        p.page_value_type = p.latent || seed % 3 ? TYPE : WH_F32;
+        wh_pages pages = poisoned_pages(&p);
+        float *out = attend(&p, &(wh_kv){.pages = &pages});
+        problem stored = as_stored(&p, &pages);
+        double error = error_of(out, reference_of(&stored, WH_TYPE_DEFAULT, NULL), p.outputs);
+        /* Single keys are multiplied in f32. */
+        int key_block = p.desc.selection->key_block;
+        assert_within(&p, "as stored", error, key_block && key_block % 64 == 0 ? 1.5e-2 : 1e-5);
+        p.desc.threads = 5;
+        assert_source_gives(&p, &(wh_kv){.pages = &pages}, out);
+    }
+}
+
 static void every_option_is_accurate(void **state) {
     static const int edges[] = {1, 64, 128, 512, 1024};
     for (int trial = 0; trial < 60; trial++, free_all()) {
@@ -333,6 +353,7 @@ int main(void) {
         IN_EACH_INTEGER(every_width_is_accurate),
         cmocka_unit_test(queries_keys_and_values_may_differ_in_type),
         IN_EACH_INTEGER(every_option_is_accurate),
+        IN_EACH_INTEGER(a_selection_is_accurate),
         IN_EACH_INTEGER(a_key_bias_of_600_is_survived),
         cmocka_unit_test(errors_grow_no_faster_than_the_logits),
         IN_EACH_INTEGER(tiny_and_huge_rows_are_as_accurate),

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
-from writehead import KVCache
+from writehead import KeysRead, KVCache
 from writehead.transformers._latent import send_latents
 from writehead.transformers._layer import PagedLayer
 from writehead.transformers._refusals import NAME
@@ -23,7 +23,7 @@ class PagedCache(Cache):
     Args:
         config: the model's.
         dtype: what is stored: "f32", "f16", "bf16", "int8" or "int4". By default the model's type.
-        value_dtype, max_tokens, max_rewind: as in writehead.KVCache.
+        value_dtype, max_tokens, max_rewind, sparse: as in writehead.KVCache.
     """
 
     def __init__(
@@ -34,6 +34,7 @@ class PagedCache(Cache):
         value_dtype: Any = None,
         max_tokens: int | None = None,
         max_rewind: int = 0,
+        sparse: float = 0.0,
     ) -> None:
         if not isinstance(config, PreTrainedConfig):
             raise TypeError(f"config is a {type(config).__name__}; pass the model's .config")
@@ -44,6 +45,7 @@ class PagedCache(Cache):
             "value_dtype": value_dtype,
             "max_tokens": max_tokens,
             "max_rewind": max_rewind,
+            "sparse": sparse,
         }
         trial: dict[str, Any] = settings | {"dtype": dtype or "f32"}
         KVCache(1, 1, **trial).close()  # refuses a bad setting now, and not inside the model
@@ -133,3 +135,9 @@ class PagedCache(Cache):
         """Of the pages in use, with those of any deep copies."""
         held = (layer.pages for layer in self._paged_layers())
         return sum(pages.usage.live_bytes for pages in held if pages is not None)
+
+    @property
+    def keys_read(self) -> KeysRead:
+        """By sparse decoding, in all layers."""
+        held = [layer.pages.keys_read for layer in self._paged_layers() if layer.pages is not None]
+        return KeysRead(sum(keys.read for keys in held), sum(keys.seen for keys in held))

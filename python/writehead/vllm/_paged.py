@@ -116,7 +116,7 @@ class Pages:
     def __init__(self, layer: Layer, cache: Tensor) -> None:
         self.layer, self.cache = layer, cache
         sizes = layer.kv_heads, layer.head_dim, layer.value_dim
-        self.shape = pack_shape(*sizes, TYPES[cache.dtype], 0, layer.latent)
+        self.shape = pack_shape(*sizes, TYPES[cache.dtype], 0, layer.latent, 0)
         page_bytes = ctypes.c_size_t()
         check(library.wh_page_bytes(self.shape, ctypes.byref(page_bytes)))
         self.block_tokens = block_tokens = cache.shape[-2]
@@ -234,7 +234,7 @@ class Batch:
             layer.scale,
             layer.softcap,
             TORCH.threads(),
-            0,
+            *(0, 0, 0, 0),  # no device, selection or sparsity
         )
         plan.batch = None
         check(library.wh_plan_prepare(plan.handle, desc, kv))

@@ -27,6 +27,34 @@ VEC_INLINE vec load_mask(wh_type type, const wh_row *row, int key, int end) {
     return (vec)((uvec)(vec_load_u8(from) == 0) & (uvec)vec_splat(-INFINITY));
 }
 
+/* A row with a list, as one without: its mask for keys begin to end - 1 is copied to `mask`. */
+static wh_row with_own_mask(const wh_head *head, wh_row row, int begin, int end, char *mask) {
+    int64_t bytes = wh_type_bytes(head->mask_type), block = row.list->key_block;
+    for (int key = begin, count; key < end; key += count) {
+        count = (int)wh_min(block - key % block, end - key);
+        int64_t column = (int64_t)wh_listed_key(row.list, key) - row.mask_begin;
+        int64_t uncovered = wh_min(wh_max(-column, 0), count);
+        char *to = mask + (key - begin) * bytes;
+        memset(to, head->mask_type == WH_BOOL, uncovered * bytes);
+        if (uncovered < count)
+            memcpy(to + uncovered * bytes, row.mask + (column + uncovered) * bytes,
+                   (count - uncovered) * bytes);
+    }
+    row.mask = mask, row.mask_begin = begin, row.list = NULL;
+    return row;
+}
+
+/* The positions of a vector of the row's keys. Those from `end` on mean nothing. */
+VEC_INLINE uvec positions_of(const wh_row *row, int key, int end) {
+    const wh_key_list *list = row->list;
+    if (!list || list->key_block % VEC_LANES == 0)
+        return (uvec)vec_lane_numbers() + (uint32_t)(list ? wh_listed_key(list, key) : key);
+    uvec positions = {0};
+    for (int i = 0; i < VEC_LANES && key + i < end; i++)
+        positions[i] = wh_listed_key(list, key + i);
+    return positions;
+}
+
 VEC_INLINE void add_mask(wh_type type, const wh_row *row, float *scores, int start, int begin,
                          int end, float unscale) {
     for (int key = begin; key < end; key += VEC_LANES) {
@@ -55,15 +83,20 @@ void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int sta
     int first = (begin & -VEC_LANES) - start, last = end - start;
     if (slope != 0) {
         for (int i = first; i < last; i += VEC_LANES) {
-            ivec after =
-                (ivec)((uvec)vec_lane_numbers() + (uint32_t)(start + i) - (uint32_t)row->position);
+            ivec after = (ivec)(positions_of(row, start + i, end) - (uint32_t)row->position);
             vec distance = vec_abs(__builtin_convertvector(after, vec));
             vec_store(scores + i, vec_fma(distance, vec_splat(-slope), vec_load(scores + i)));
         }
     }
     if (!row->mask) return;
-    begin = (int)wh_max(begin, row->mask_begin);
     unscale *= row->mask_scale;
+    if (row->list) {
+        char mask[WH_SEGMENT * sizeof(float)];
+        wh_row own = with_own_mask(head, *row, begin, end, mask);
+        add_any_mask(head, &own, scores, start, begin, end, unscale);
+        return;
+    }
+    begin = (int)wh_max(begin, row->mask_begin);
     if (!row->mask_tiles) {
         add_any_mask(head, row, scores, start, begin, end, unscale);
         return;
@@ -121,6 +154,11 @@ wh_range KERNEL(summarize_mask)(wh_type type, const char *mask, wh_range keys,
 }
 
 bool KERNEL(hides)(const wh_head *head, const wh_row *row, int begin, int end) {
+    if (row->mask && row->list) {
+        char mask[WH_TILE * sizeof(float)];
+        wh_row own = with_own_mask(head, *row, begin, end, mask);
+        return KERNEL(hides)(head, &own, begin, end);
+    }
     if (!row->mask || begin < row->mask_begin) return false;
     ivec shown = {0};
     for (int key = begin; key < end; key += VEC_LANES)

@@ -19,7 +19,7 @@ extern const wh_logit_kernels KERNEL(logit_kernels);
     X(convert) X(pack_columns) X(pack_depths) X(multiply) X(prefetch_output) X(quantize_weights)   \
     X(dequantize_weights) X(quantize_inputs) X(attend) X(fold) X(finish) X(begin_band)             \
     X(band_tile) X(end_band) X(add) X(normalize) X(activate) X(rope) X(only_multiply)              \
-    X(only_read) X(summarize_mask)
+    X(only_read) X(summarize_mask) X(make_sketch) X(scan)
 // clang-format on
 #define DECLARE_KERNEL(name) __typeof__(*KERNEL(kernels).name) KERNEL(name);
 EACH_KERNEL(DECLARE_KERNEL)
@@ -55,6 +55,11 @@ typedef struct wh_tile {
 const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_tile *tile,
                                wh_product *product);
 
+/* The same for a tile of job->picked. */
+const char *KERNEL(pick_panel)(const wh_attend_job *job, bool values, const wh_tile *tile);
+/* One key of a panel, as f32 with zeros up to its padded width. */
+void KERNEL(load_key)(const wh_panel *panel, const char *keys, int slot, int width, float *to);
+
 /* Puts a latent tile's values, from column `first` on, in job->tile. */
 void KERNEL(values_from_keys)(const wh_attend_job *job, const wh_tile *tile, int first,
                               int columns);
@@ -84,7 +89,7 @@ void KERNEL(cap)(const wh_head *head, float *scores, int begin, int end);
  * `start`. The scores of other keys are left meaningless. */
 void KERNEL(bias)(const wh_head *head, const wh_row *row, float *scores, int start, int begin,
                   int end);
-/* Whether the row's mask hides all of keys begin to end - 1. */
+/* Whether the row's mask hides all of keys begin to end - 1, which lie in one tile. */
 bool KERNEL(hides)(const wh_head *head, const wh_row *row, int begin, int end);
 /* Narrows each row past the whole tiles that its mask hides, and sets the job's begin and end. */
 void KERNEL(find_keys)(wh_attend_job *job);

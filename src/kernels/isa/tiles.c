@@ -99,6 +99,10 @@ static void pack_tile(const wh_attend_job *job, bool values, const wh_tile *tile
 
 const char *KERNEL(make_panel)(const wh_attend_job *job, bool values, const wh_tile *tile,
                                wh_product *product) {
+    if (job->picked) {
+        product->scattered.count = 0;
+        return KERNEL(pick_panel)(job, values, tile);
+    }
     prefer_range(product);
     const char *panel = values ? values_in_place(job, side_of(job, true), tile) : NULL;
     product->b_stride = panel ? job->values.token_stride : 0;

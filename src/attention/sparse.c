@@ -1,0 +1,184 @@
+/* Chooses the tiles that a sparse query reads.
+ *
+ * Its first tile and those of its last keys are always read, and their weight is found exactly.
+ * Each tile between them is a candidate, whose weight is estimated from its sketch. The lightest
+ * candidates are left out, for as long as no head loses more than the stated share. A query's
+ * choice depends on nothing but its own heads and the keys that it sees. */
+#include <string.h>
+
+#include "attention/lists.h"
+
+enum { RECENT_KEYS = 128, MOST_KEPT = 1 + RECENT_KEYS / WH_TILE + 1 };
+
+/* Weights are scaled so that the tiles that are always read have this much. A key's weight stops at
+ * 1, so a tile with that much may have any more, and is never left out. */
+enum { KEPT_LOG2 = -60 };
+#define KEPT_WEIGHT 0x1p-60f
+
+/* In tiles. */
+typedef struct tile_span {
+    int first;  /* that the query sees */
+    int recent; /* the candidates end here */
+    int end, candidates;
+} tile_span;
+
+static tile_span span_of(const wh_reader *reader) {
+    wh_range seen =
+        wh_keys_seen(reader->call->plan, reader->member, reader->first_query, reader->first_query);
+    tile_span s = {seen.begin / WH_TILE, (seen.end - RECENT_KEYS) / WH_TILE,
+                   (int)wh_ceil_div(seen.end, WH_TILE)};
+    s.candidates = seen.end - seen.begin < WH_SPARSE_MIN_KEYS ? 0 : s.recent - s.first - 1;
+    return s;
+}
+
+/* Ends a list of `count` tiles with the recent ones, and returns its new count. */
+static int add_recent(tile_span s, int32_t *tiles, int count) {
+    for (int tile = s.recent; tile < s.end; tile++) tiles[count++] = tile;
+    return count;
+}
+
+/* Sets the shifts that give each row's kept tiles KEPT_WEIGHT. */
+static void weigh_kept(const wh_reader *reader, tile_span s) {
+    int32_t tiles[MOST_KEPT] = {s.first};
+    wh_key_list kept = {tiles, add_recent(s, tiles, 1), WH_TILE};
+    wh_row rows[WH_JOB_ROWS];
+    wh_attend_job job = wh_reader_job(reader, &kept, rows, &(wh_keys_read){0});
+    wh_attend_listed(reader, &job, (wh_range){job.begin, job.end});
+    for (int r = 0; r < reader->rows; r++) {
+        const float *state = job.states + r * wh_state_floats(job.head->value_dim);
+        reader->list->shifts[r] =
+            state[WH_STATE_MAX] * job.head->scale_log2 + log2f(state[WH_STATE_SUM]) - KEPT_LOG2;
+    }
+}
+
+static wh_tiles sketches_of(const wh_reader *reader) {
+    const wh_paged *paged = &reader->call->source.paged;
+    wh_tiles keys, values;
+    wh_paged_tiles(paged, reader->member->sequence, reader->kv_head, &keys, &values);
+    return wh_sketches_of(&paged->layout, keys);
+}
+
+static void scan(const wh_reader *reader, int first, int step, int count, float *weights) {
+    wh_row rows[WH_JOB_ROWS];
+    wh_attend_job job = wh_reader_job(reader, NULL, rows, &(wh_keys_read){0});
+    wh_scan s = {sketches_of(reader), first, step, count, reader->list->shifts, weights};
+    reader->call->plan->kernels->scan(&job, &s);
+}
+
+/* Whether every row gives each of these tiles about as much weight as a kept one. */
+static bool weighs_evenly(const wh_reader *reader, int first, int step, int count) {
+    const float factor = 3, usual = KEPT_WEIGHT / (MOST_KEPT - 1);
+    float *weights = reader->list->weights;
+    scan(reader, first, step, count, weights);
+    for (int t = 0; t < count; t++, weights += wh_scan_stride(reader->rows))
+        for (int r = 0; r < reader->rows; r++)
+            if (!(weights[r] > usual / factor && weights[r] < usual * factor)) return false;
+    return true;
+}
+
+/* The candidate with the key that is furthest from its tile's mean. */
+static int widest_tile(const wh_reader *reader, tile_span s) {
+    wh_tiles sketches = sketches_of(reader);
+    int widest = s.first + 1;
+    float most = 0;
+    for (int tile = widest; tile < s.recent; tile++) {
+        float largest;
+        memcpy(&largest, wh_page_address(&sketches, sketches.pages[tile]), sizeof largest);
+        if (largest > most) most = largest, widest = tile;
+    }
+    return widest;
+}
+
+/* Flat attention needs every tile, so a scan would be wasted. It is judged by a few tiles, and by
+ * the likeliest to hold a lone high score. A wrong guess costs only time. */
+static bool looks_flat(const wh_reader *reader, tile_span s) {
+    enum { SAMPLES = 8 };
+    int step = s.candidates / SAMPLES;
+    return weighs_evenly(reader, s.first + 1 + step / 2, step, SAMPLES) &&
+           weighs_evenly(reader, widest_tile(reader, s), 1, 1);
+}
+
+void wh_begin_scan(const wh_reader *reader) {
+    tile_span s = span_of(reader);
+    if (s.candidates) weigh_kept(reader, s);
+    reader->list->has_every_key = !s.candidates || looks_flat(reader, s);
+}
+
+void wh_scan_part(const wh_reader *reader, int part, int parts) {
+    if (reader->list->has_every_key) return;
+    tile_span s = span_of(reader);
+    int64_t begin = (int64_t)s.candidates * part / parts;
+    int64_t end = (int64_t)s.candidates * (part + 1) / parts;
+    scan(reader, s.first + 1 + (int)begin, 1, (int)(end - begin),
+         reader->list->weights + begin * wh_scan_stride(reader->rows));
+}
+
+/* ---- Choosing ---- */
+
+/* Four rows' weights. The scan gives 0 to the rows that pad the last four. */
+typedef float four __attribute__((vector_size(16)));
+typedef int32_t four_flags __attribute__((vector_size(16)));
+enum { MOST_FOURS = WH_JOB_ROWS / 4 };
+
+/* Candidates are sorted only roughly, into bins of which four make a factor of 2. */
+enum { BINS = 64, BIN_SHIFT = 21, END_OF_BIN = -1, LEFT_OUT = -2 };
+
+/* Turns each weight into a part of what its row may lose. */
+static void divide_by_allowance(four *weights, int count, int fours, float share) {
+    for (int f = 0; f < fours; f++) {
+        four total = (four){0} + KEPT_WEIGHT;
+        for (int64_t t = 0; t < count; t++) total += weights[t * fours + f];
+        four inverse = 1 / (total * share);
+        for (four *w = weights + f; w < weights + (int64_t)count * fours; w += fours)
+            *w = (four)((four_flags)(*w * inverse) | (*w >= 1)); /* all ones are a NaN */
+    }
+}
+
+/* By the sum of a tile's parts, which is at most `rows` if it can be left out. */
+static int bin_of(const four *parts, int fours, int rows) {
+    four sums = parts[0];
+    for (int f = 1; f < fours; f++) sums += parts[f];
+    float fullness = (sums[0] + sums[1] + sums[2] + sums[3]) / (float)rows;
+    if (!(fullness < 1)) return BINS;
+    int32_t bits, one = 0x3f800000;
+    memcpy(&bits, &fullness, sizeof bits);
+    return (int)wh_max(BINS + ((bits - one) >> BIN_SHIFT), 0);
+}
+
+/* Adds a tile's parts to what the rows have lost, unless that is more than one of them may. */
+static bool leave_out(const four *parts, int fours, four *lost) {
+    four_flags fits = ~(four_flags){0};
+    for (int f = 0; f < fours; f++) fits &= lost[f] + parts[f] <= 1;
+    if (!(fits[0] & fits[1] & fits[2] & fits[3])) return false;
+    for (int f = 0; f < fours; f++) lost[f] += parts[f];
+    return true;
+}
+
+void wh_choose_tiles(const wh_reader *reader) {
+    wh_list *list = reader->list;
+    if (list->has_every_key) return;
+    tile_span s = span_of(reader);
+    int fours = wh_scan_stride(reader->rows) / 4;
+    four *parts = (four *)list->weights, lost[MOST_FOURS] = {0};
+    divide_by_allowance(parts, s.candidates, fours, reader->call->plan->desc.sparse);
+
+    int32_t firsts[BINS + 1], *next = reader->table; /* each bin is a linked list */
+    for (int bin = 0; bin <= BINS; bin++) firsts[bin] = END_OF_BIN;
+    for (int t = s.candidates - 1; t >= 0; t--) {
+        int bin = bin_of(parts + (int64_t)t * fours, fours, reader->rows);
+        next[t] = firsts[bin], firsts[bin] = t;
+    }
+    for (int bin = 0; bin < BINS; bin++) {
+        for (int t = firsts[bin], after; t != END_OF_BIN; t = after) {
+            after = next[t];
+            if (leave_out(parts + (int64_t)t * fours, fours, lost)) next[t] = LEFT_OUT;
+        }
+    }
+    int count = 1;
+    list->indices[0] = s.first;
+    for (int t = 0; t < s.candidates; t++) {
+        list->indices[count] = s.first + 1 + t;
+        count += next[t] != LEFT_OUT;
+    }
+    list->count = add_recent(s, list->indices, count);
+}

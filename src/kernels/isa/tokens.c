@@ -1,0 +1,91 @@
+/* Reads single tokens out of panels, and makes a panel of those that a selection picks. */
+#include "kernels/isa/quants.h"
+#include "kernels/isa/tiles.h"
+
+VEC_INLINE float scale_of(const wh_panel *panel, const char *tile, int slot) {
+    float scale;
+    memcpy(&scale, tile + panel->scales_offset + slot * sizeof scale, sizeof scale);
+    return scale;
+}
+
+/* A key is one lane of each step. Side by side, those lanes are the key as a row. */
+VEC_INLINE void load_key(wh_type type, const wh_panel *panel, const char *keys, int slot, int width,
+                         float *to) {
+    _Alignas(WH_LINE) char row[WH_MAX_DIM * sizeof(float)];
+    const int pack = wh_formats[type].pack, lane_bytes = wh_lane_bytes(type);
+    const char *lane = keys + slot * lane_bytes;
+    if (!wh_formats[type].integer) {
+        for (int step = 0; step * pack < width; step++, lane += WH_TILE * lane_bytes)
+            memcpy(row + step * lane_bytes, lane, lane_bytes);
+        widen_row(type, to, row, width);
+        return;
+    }
+    width = wh_padded_width(width);
+    for (int depth = 0; depth < width; depth += pack, lane += WH_TILE * lane_bytes) {
+        UNROLLED_FOR (int part = 0; part < pack / 4; part++) {
+            vec quants = unpack_quants(type, vec_broadcast(lane), part, PLUS_128);
+            memcpy(row + depth + 4 * part, &quants, 4);
+        }
+    }
+    float scale = scale_of(panel, keys, slot);
+    for (int i = 0; i < width; i += VEC_LANES)
+        vec_store(to + i, __builtin_convertvector((ivec)vec_load_u8(row + i) - 128, vec) * scale);
+    rotate_token(panel, to, width);
+    const char *anchor = keys + panel->anchor_offset;
+    for (int i = 0; panel->anchor_offset && i < width; i += VEC_LANES)
+        vec_store(to + i, vec_load(to + i) + load_elements(WH_BF16, anchor + 2 * i, VEC_LANES));
+}
+
+void KERNEL(load_key)(const wh_panel *panel, const char *keys, int slot, int width, float *to) {
+    SPECIALIZE(EACH_FORMAT, panel->type, load_key, panel, keys, slot, width, to);
+}
+
+/* A value is one part of each lane of a step. */
+VEC_INLINE void load_value(wh_type type, const wh_panel *panel, const char *values, int slot,
+                           int width, float *to) {
+    const int pack = wh_formats[type].pack, part = slot % pack;
+    const char *lanes = values + slot / pack * panel->step_bytes;
+    width = wh_padded_width(width);
+    for (int i = 0; i < width; i += VEC_LANES, lanes += VEC_LANES * wh_lane_bytes(type)) {
+        if (!wh_formats[type].integer) {
+            vec_store(to + i, widen_lanes(type, lanes, part));
+            continue;
+        }
+        uvec bytes = (uvec)unpack_quants(type, vec_load(lanes), part / 4, 0);
+        ivec quants = (ivec)(bytes << (24 - 8 * (part % 4))) >> 24;
+        vec_store(to + i, __builtin_convertvector(quants, vec) * scale_of(panel, values, slot));
+    }
+    rotate_token(panel, to, width);
+}
+
+static void load_token(const wh_attend_job *job, bool values, int token, float *to) {
+    const wh_picked *picked = job->picked;
+    if (values && picked->value_panel)
+        SPECIALIZE(EACH_FORMAT, picked->value_panel->type, load_value, picked->value_panel,
+                   wh_tile_address(&picked->values, token), token % WH_TILE, job->head->value_dim,
+                   to);
+    else KERNEL(load_key)
+    (picked->key_panel, wh_tile_address(&picked->keys, token), token % WH_TILE, job->head->head_dim,
+     to);
+}
+
+const char *KERNEL(pick_panel)(const wh_attend_job *job, bool values, const wh_tile *tile) {
+    kv_side s = side_of(job, values);
+    int width = wh_padded_width(job->picked->value_panel ? s.width : job->head->head_dim);
+    wh_packing p = {.from = job->gathered,
+                    .from_type = WH_F32,
+                    .from_stride = width * (int64_t)sizeof(float),
+                    .width = s.width,
+                    .to = job->tile,
+                    .panel = s.panel};
+    for (; p.first < tile->count; p.first += WH_COLUMN_MULTIPLE) {
+        p.count = (int)wh_min(WH_COLUMN_MULTIPLE, tile->count - p.first);
+        for (int i = 0, key = tile->start + p.first; i < p.count; i++, key++) {
+            float *row = (float *)job->gathered + i * width;
+            if (key < job->begin) memset(row, 0, p.from_stride); /* its page need not exist */
+            else load_token(job, values, wh_listed_key(job->picked->list, key), row);
+        }
+        (values ? KERNEL(pack_depths) : KERNEL(pack_columns))(&p);
+    }
+    return job->tile;
+}
