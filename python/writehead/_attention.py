@@ -9,7 +9,6 @@ from typing import Any, Literal, Protocol, TypedDict, TypeVar, Unpack, overload
 from writehead._arguments import arrays_of
 from writehead._arrays import Arrays
 from writehead._call import Call, Options, check_factors
-from writehead._selection import selection_of
 
 
 class AnyArray(Protocol):
@@ -154,8 +153,7 @@ def _directly(
 ) -> Any:
     """What the PyTorch operator has no arguments for."""
     call = Call(arrays, q, options)
-    if selection is not None:
-        call.selection = selection_of(selection, call.most_queries(), options)
+    call.selection = selection
     if page_table is None:
         call.read_tensors(k, v)
     else:

@@ -90,5 +90,7 @@ class BatchCall(Call):
             keys = (getattr(mask, "shape", None) or [1])[-1]
             if keys <= 1:
                 keys = max(batch.lengths(layer), default=0)
+        elif self.selection is not None:
+            keys = max(batch.lengths(layer), default=0)
         self.kv = _pack_batch_layer(batch.handle.value or 0, layer)
         self.describe(shape.kv_heads, shape.value_dim, keys, None)

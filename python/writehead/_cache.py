@@ -24,7 +24,6 @@ from writehead._batch import Batch, BatchCall
 from writehead._call import Options, check_factors
 from writehead._layers import layers_of
 from writehead._pool import Pool
-from writehead._selection import selection_of
 from writehead._window import check_mask_within_window
 
 _pack_new_tokens = packer(_abi.NewTokens)
@@ -267,9 +266,8 @@ class KVCache:
         def attend() -> Any:
             call = BatchCall(arrays, q, given)
             if share or selection is not None:
-                call.sparse, call.keys_read = share, addressof(self._keys_read)
-            if selection is not None:
-                call.selection = selection_of(selection, call.most_queries(), given)
+                call.selection, call.sparse = selection, share
+                call.keys_read = addressof(self._keys_read)
             call.read_layer(batch, layer, shape)
             result = call.forward(return_lse)
             if is_layers_window and given.mask is not None:

@@ -19,7 +19,7 @@ from writehead._arguments import (
     vector,
 )
 from writehead._arrays import LARGE_BYTES, Arrays, Shape, ask_for_huge_pages
-from writehead._selection import Selection, packed_selection
+from writehead._selection import packed_selection
 
 pack_desc = packer(_abi.AttentionDesc)
 pack_kv = packer(_abi.Kv)
@@ -76,8 +76,8 @@ class Call(Arguments):
     """
 
     c_function = library.wh_attention  # what `forward` calls
-    # Set before a read_ method: a checked Selection, or a share and the address of a wh_keys_read.
-    selection: Selection | None = None
+    # Set before a read_ method: a selection or a sparse share, and the address of a wh_keys_read.
+    selection: Any = None
     sparse, keys_read = 0.0, 0
 
     def __init__(self, arrays: Arrays, q: Any, options: Options) -> None:
@@ -134,7 +134,7 @@ class Call(Arguments):
         self.value_dim, self.longest_keys, self.key_counts = value_dim, keys, key_counts
         if offsets is not None:
             offsets = for_each_sequence("query_offsets", offsets, self.batch)
-        selection = 0 if self.selection is None else self.pack_selection(self.selection, kv_heads)
+        selection = 0 if self.selection is None else self.pack_selection(kv_heads)
         try:
             self.desc = pack_desc(
                 self.batch,
@@ -160,14 +160,19 @@ class Call(Arguments):
         except (struct.error, OverflowError) as error:
             raise ValueError(f"a size, scale or softcap is out of C's range: {error}") from None
 
-    def most_queries(self) -> int:
-        return self.q_shape[2] if self.q_shape[0] == self.batch else max(self.query_counts or [0])
+    def scores_shape(self) -> Shape:
+        rows, heads, queries, _ = self.q_shape
+        if rows != self.batch:
+            queries = max(self.query_counts or [0])
+        return self.batch, heads, queries, self.longest_keys
 
-    def pack_selection(self, selection: Selection, kv_heads: int) -> int:
-        """The address of its wh_selection."""
-        self.kept.append(selection)
-        sizes = self.batch, self.q_shape[1], kv_heads, self.most_queries()
-        return self.keep(array("B", packed_selection(selection, *sizes)))
+    def pack_selection(self, kv_heads: int) -> int:
+        """The address of the wh_selection."""
+        packed, lists = packed_selection(
+            self.selection, self.scores_shape(), kv_heads, self.options
+        )
+        self.kept.append(lists)
+        return self.keep(array("B", packed))
 
     def extras(self, lse: int) -> bytes | None:
         """The wh_extras, or None if the call has none. lse is an address, or 0."""
@@ -176,9 +181,8 @@ class Call(Arguments):
         if mask is None and slopes is None and sinks is None and not lse and not self.keys_read:
             return None
         heads = self.q_shape[1]
-        scores = (self.batch, heads, self.most_queries(), self.longest_keys)
         return pack_extras(
-            ZEROS if mask is None else self.mask(mask, scores, options.tail_mask),
+            ZEROS if mask is None else self.mask(mask, self.scores_shape(), options.tail_mask),
             0 if slopes is None else self.keep(vector("alibi_slopes", slopes, "f", heads)),
             0 if sinks is None else self.keep(vector("sinks", sinks, "f", heads)),
             lse,

@@ -7,6 +7,7 @@ import numpy as np
 
 from writehead import _abi
 from writehead._arguments import integer
+from writehead._arrays import Shape
 
 _pack_selection = _abi.packer(_abi.Selection)
 
@@ -37,45 +38,43 @@ def _as_int32(indices: Any) -> Any:
     return copy
 
 
-def selection_of(given: Any, queries: int, options: Any) -> Selection:
-    """With a private int32 array of indices. options are the call's."""
+def _checked(given: Any, scores: Shape, options: Any) -> Selection:
     flex = sys.modules.get("torch.nn.attention.flex_attention")
     if flex is not None and isinstance(given, flex.BlockMask):
         from writehead._block_mask import blocks_of
 
-        given = Selection(*blocks_of(given, queries, options))
+        given = Selection(*blocks_of(given, scores, options))
     indices, key_block, query_block = given if isinstance(given, Selection) else (given, 1, 1)
-    return Selection(
-        _as_int32(indices),
-        integer("key_block", key_block, 1),
-        integer("query_block", query_block, 1),
-    )
+    blocks = integer("key_block", key_block, 1), integer("query_block", query_block, 1)
+    return Selection(_as_int32(indices), *blocks)
 
 
-def packed_selection(
-    given: Selection, batch: int, heads: int, kv_heads: int, queries: int
-) -> bytes:
-    """The wh_selection of what selection_of gave."""
-    indices, key_block, query_block = given
+def packed_selection(given: Any, scores: Shape, kv_heads: int, options: Any) -> tuple[bytes, Any]:
+    """A wh_selection, and the array that it points to. scores is the call's
+    [batch, heads, queries, keys], and options are its Options."""
+    indices, key_block, query_block = _checked(given, scores, options)
+    batch, heads, queries, _ = scores
     blocks = -(-queries // query_block)
     rows, lists, own_blocks, width = (1, 1, 1, 1, *indices.shape)[-4:]
-    if (
-        not 1 <= indices.ndim <= 4
-        or rows not in (1, batch)
-        or lists not in (1, kv_heads, heads)
-        or own_blocks not in (1, blocks)
-    ):
+    fits = rows in (1, batch) and lists in (1, kv_heads, heads) and own_blocks in (1, blocks)
+    if not fits or not 1 <= indices.ndim <= 4:
         raise ValueError(
-            f"the selection has shape {indices.shape}, which does not broadcast to [batch, kv_heads "
-            f"or heads, blocks of queries, width] = [{batch}, {kv_heads} or {heads}, {blocks}, ...]"
+            f"the selection has shape {indices.shape}, which does not broadcast to [batch, "
+            f"kv_heads or heads, blocks of queries] = [{batch}, {kv_heads} or {heads}, {blocks}] "
+            "before its lists' own axis"
         )
+    group, per_query_head = 1, False
+    if lists > kv_heads and lists % kv_heads == 0:  # Heads with equal lists can share a read.
+        by_group = indices.reshape(rows, kv_heads, lists // kv_heads, own_blocks * width)
+        per_query_head = bool((by_group != by_group[:, :, :1]).any())
+        group = 1 if per_query_head else lists // kv_heads
     return _pack_selection(
         indices.ctypes.data,
         integer("the selection's width", width),
         key_block,
         query_block,
-        lists not in (1, kv_heads),
+        per_query_head,
         lists * own_blocks * width if rows > 1 else 0,
-        own_blocks * width if lists > 1 else 0,
+        group * own_blocks * width if lists > 1 else 0,
         width if own_blocks > 1 else _abi.BROADCAST,
-    )
+    ), indices

@@ -26,10 +26,10 @@ typedef struct wh_list {
     atomic_int scanned, attended; /* parts */
     bool has_every_key;           /* and then no indices */
     int count;
-    int32_t *indices; /* [capacity], rising; each names key_block keys */
-    float *shifts;    /* [rows], for sparse decoding's wh_scan */
-    float *weights;   /* likewise, [capacity][wh_scan_stride] */
-    float *states;    /* [parts][rows][wh_state_floats], if it has several parts */
+    int32_t *indices;         /* [capacity], rising; each names key_block keys */
+    float *shifts;            /* [rows], for sparse decoding's wh_scan */
+    wh_tile_weights *weights; /* likewise, [capacity][wh_scan_stride] */
+    float *states;            /* [parts][rows][wh_state_floats], if it has several parts */
 } wh_list;
 
 typedef struct wh_lists {

@@ -122,8 +122,8 @@ static size_t lay_out(const wh_plan *plan, wh_lists *l, char *memory) {
     for (int64_t i = 0; i < lists; i++) {
         wh_list uncounted, *list = memory ? &l->lists[i] : &uncounted;
         list->indices = wh_take(&c, l->capacity, sizeof *list->indices);
-        list->shifts = wh_take(&c, stride, sizeof(float));
-        list->weights = wh_take(&c, l->capacity, stride * sizeof(float));
+        list->shifts = wh_take(&c, l->rows, sizeof *list->shifts);
+        list->weights = wh_take(&c, l->capacity, stride * sizeof *list->weights);
         list->states = wh_take(&c, states, wh_state_floats(plan->desc.value_dim) * sizeof(float));
     }
     l->workers = wh_take(&c, workers, l->job.bytes);

@@ -10,8 +10,8 @@
 
 enum { RECENT_KEYS = 128, MOST_KEPT = 1 + RECENT_KEYS / WH_TILE + 1 };
 
-/* Weights are scaled so that the tiles that are always read have this much. A key's weight stops at
- * 1, so a tile with that much may have any more, and is never left out. */
+/* Weights are scaled so that the tiles that are always read have this much. A tile that reaches
+ * the scan's highest weight may have any more, and is never left out. */
 enum { KEPT_LOG2 = -60 };
 #define KEPT_WEIGHT 0x1p-60f
 
@@ -37,8 +37,8 @@ static int add_recent(tile_span s, int32_t *tiles, int count) {
     return count;
 }
 
-/* Sets the shifts that give each row's kept tiles KEPT_WEIGHT. */
-static void weigh_kept(const wh_reader *reader, tile_span s) {
+/* Sets the shifts that give each row's kept tiles KEPT_WEIGHT. False if a row has no such shift. */
+static bool weigh_kept(const wh_reader *reader, tile_span s) {
     int32_t tiles[MOST_KEPT] = {s.first};
     wh_key_list kept = {tiles, add_recent(s, tiles, 1), WH_TILE};
     wh_row rows[WH_JOB_ROWS];
@@ -48,7 +48,9 @@ static void weigh_kept(const wh_reader *reader, tile_span s) {
         const float *state = job.states + r * wh_state_floats(job.head->value_dim);
         reader->list->shifts[r] =
             state[WH_STATE_MAX] * job.head->scale_log2 + log2f(state[WH_STATE_SUM]) - KEPT_LOG2;
+        if (!(fabsf(reader->list->shifts[r]) < 0x1p20f)) return false;
     }
+    return true;
 }
 
 static wh_tiles sketches_of(const wh_reader *reader) {
@@ -58,7 +60,8 @@ static wh_tiles sketches_of(const wh_reader *reader) {
     return wh_sketches_of(&paged->layout, keys);
 }
 
-static void scan(const wh_reader *reader, int first, int step, int count, float *weights) {
+static void scan(const wh_reader *reader, int first, int step, int count,
+                 wh_tile_weights *weights) {
     wh_row rows[WH_JOB_ROWS];
     wh_attend_job job = wh_reader_job(reader, NULL, rows, &(wh_keys_read){0});
     wh_scan s = {sketches_of(reader), first, step, count, reader->list->shifts, weights};
@@ -68,11 +71,13 @@ static void scan(const wh_reader *reader, int first, int step, int count, float 
 /* Whether every row gives each of these tiles about as much weight as a kept one. */
 static bool weighs_evenly(const wh_reader *reader, int first, int step, int count) {
     const float factor = 3, usual = KEPT_WEIGHT / (MOST_KEPT - 1);
-    float *weights = reader->list->weights;
+    wh_tile_weights *weights = reader->list->weights;
     scan(reader, first, step, count, weights);
     for (int t = 0; t < count; t++, weights += wh_scan_stride(reader->rows))
-        for (int r = 0; r < reader->rows; r++)
-            if (!(weights[r] > usual / factor && weights[r] < usual * factor)) return false;
+        for (int r = 0; r < reader->rows; r++) {
+            float weight = weights[r / WH_SCAN_ROWS].most[r % WH_SCAN_ROWS];
+            if (!(weight > usual / factor && weight < usual * factor)) return false;
+        }
     return true;
 }
 
@@ -100,8 +105,7 @@ static bool looks_flat(const wh_reader *reader, tile_span s) {
 
 void wh_begin_scan(const wh_reader *reader) {
     tile_span s = span_of(reader);
-    if (s.candidates) weigh_kept(reader, s);
-    reader->list->has_every_key = !s.candidates || looks_flat(reader, s);
+    reader->list->has_every_key = !s.candidates || !weigh_kept(reader, s) || looks_flat(reader, s);
 }
 
 void wh_scan_part(const wh_reader *reader, int part, int parts) {
@@ -115,42 +119,41 @@ void wh_scan_part(const wh_reader *reader, int part, int parts) {
 
 /* ---- Choosing ---- */
 
-/* Four rows' weights. The scan gives 0 to the rows that pad the last four. */
-typedef float four __attribute__((vector_size(16)));
-typedef int32_t four_flags __attribute__((vector_size(16)));
-enum { MOST_FOURS = WH_JOB_ROWS / 4 };
+typedef int32_t row_flags __attribute__((vector_size(sizeof(wh_row_weights))));
 
 /* Candidates are sorted only roughly, into bins of which four make a factor of 2. */
 enum { BINS = 64, BIN_SHIFT = 21, END_OF_BIN = -1, LEFT_OUT = -2 };
 
-/* Turns each weight into a part of what its row may lose. */
-static void divide_by_allowance(four *weights, int count, int fours, float share) {
-    for (int f = 0; f < fours; f++) {
-        four total = (four){0} + KEPT_WEIGHT;
-        for (int64_t t = 0; t < count; t++) total += weights[t * fours + f];
-        four inverse = 1 / (total * share);
-        for (four *w = weights + f; w < weights + (int64_t)count * fours; w += fours)
-            *w = (four)((four_flags)(*w * inverse) | (*w >= 1)); /* all ones are a NaN */
+/* Turns each tile's `most` into a part of what its row may lose. */
+static void divide_by_allowance(wh_tile_weights *weights, int count, int stride, float share) {
+    const wh_tile_weights *end = weights + (int64_t)count * stride;
+    for (int i = 0; i < stride; i++) {
+        wh_row_weights total = (wh_row_weights){0} + KEPT_WEIGHT;
+        for (const wh_tile_weights *w = weights + i; w < end; w += stride) total += w->least;
+        wh_row_weights inverse = 1 / (total * share);
+        for (wh_tile_weights *w = weights + i; w < end; w += stride) /* all ones are a NaN */
+            w->most = (wh_row_weights)((row_flags)(w->most * inverse) |
+                                       (w->most >= ldexpf(1, WH_SCAN_HIGHEST)));
     }
 }
 
-/* By the sum of a tile's parts, which is at most `rows` if it can be left out. */
-static int bin_of(const four *parts, int fours, int rows) {
-    four sums = parts[0];
-    for (int f = 1; f < fours; f++) sums += parts[f];
-    float fullness = (sums[0] + sums[1] + sums[2] + sums[3]) / (float)rows;
-    if (!(fullness < 1)) return BINS;
+/* By the mean of a tile's parts, which is below 1 if it can be left out. */
+static int bin_of(const wh_tile_weights *parts, int stride, float inverse_rows) {
+    wh_row_weights sums = parts[0].most;
+    for (int i = 1; i < stride; i++) sums += parts[i].most;
+    float mean = ((sums[0] + sums[1]) + (sums[2] + sums[3])) * inverse_rows;
+    if (!(mean < 1)) return BINS;
     int32_t bits, one = 0x3f800000;
-    memcpy(&bits, &fullness, sizeof bits);
+    memcpy(&bits, &mean, sizeof bits);
     return (int)wh_max(BINS + ((bits - one) >> BIN_SHIFT), 0);
 }
 
 /* Adds a tile's parts to what the rows have lost, unless that is more than one of them may. */
-static bool leave_out(const four *parts, int fours, four *lost) {
-    four_flags fits = ~(four_flags){0};
-    for (int f = 0; f < fours; f++) fits &= lost[f] + parts[f] <= 1;
+static bool leave_out(const wh_tile_weights *parts, int stride, wh_row_weights *lost) {
+    row_flags fits = ~(row_flags){0};
+    for (int i = 0; i < stride; i++) fits &= lost[i] + parts[i].most <= 1;
     if (!(fits[0] & fits[1] & fits[2] & fits[3])) return false;
-    for (int f = 0; f < fours; f++) lost[f] += parts[f];
+    for (int i = 0; i < stride; i++) lost[i] += parts[i].most;
     return true;
 }
 
@@ -158,20 +161,21 @@ void wh_choose_tiles(const wh_reader *reader) {
     wh_list *list = reader->list;
     if (list->has_every_key) return;
     tile_span s = span_of(reader);
-    int fours = wh_scan_stride(reader->rows) / 4;
-    four *parts = (four *)list->weights, lost[MOST_FOURS] = {0};
-    divide_by_allowance(parts, s.candidates, fours, reader->call->plan->desc.sparse);
+    int stride = wh_scan_stride(reader->rows);
+    wh_tile_weights *parts = list->weights;
+    wh_row_weights lost[WH_JOB_ROWS / WH_SCAN_ROWS] = {0};
+    divide_by_allowance(parts, s.candidates, stride, reader->call->plan->desc.sparse);
 
     int32_t firsts[BINS + 1], *next = reader->table; /* each bin is a linked list */
     for (int bin = 0; bin <= BINS; bin++) firsts[bin] = END_OF_BIN;
     for (int t = s.candidates - 1; t >= 0; t--) {
-        int bin = bin_of(parts + (int64_t)t * fours, fours, reader->rows);
+        int bin = bin_of(parts + (int64_t)t * stride, stride, 1 / (float)reader->rows);
         next[t] = firsts[bin], firsts[bin] = t;
     }
     for (int bin = 0; bin < BINS; bin++) {
         for (int t = firsts[bin], after; t != END_OF_BIN; t = after) {
             after = next[t];
-            if (leave_out(parts + (int64_t)t * fours, fours, lost)) next[t] = LEFT_OUT;
+            if (leave_out(parts + (int64_t)t * stride, stride, lost)) next[t] = LEFT_OUT;
         }
     }
     int count = 1;

@@ -71,6 +71,7 @@ void wh_erase_depths(const wh_panel *panel, char *data, int begin, int end);
 enum {
     WH_SKETCH_BITS = 2,
     WH_SKETCH_PACK = 16,
+    WH_SKETCH_ROTATED = 128, /* H's blocks have at most so many dimensions */
     WH_SKETCH_SCALES = WH_LINE,
     WH_SKETCH_MEAN = WH_SKETCH_SCALES + WH_TILE,
     WH_SKETCH_STEP_BYTES = WH_TILE * 4

@@ -125,3 +125,9 @@ VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
 VEC_INLINE vec vec_zip64(vec a, vec b, int half) {
     return half ? _mm256_shuffle_ps(a, b, 0xee) : _mm256_shuffle_ps(a, b, 0x44);
 }
+
+VEC_INLINE vec vec_dot_to_i16(vec sum, vec unsigned_bytes, vec signed_bytes) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+    __asm__("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
+    return sum;
+}

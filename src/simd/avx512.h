@@ -96,6 +96,11 @@ VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
     return half ? _mm512_unpackhi_ps(a, b) : _mm512_unpacklo_ps(a, b);
 }
 
+VEC_INLINE vec vec_dot_to_i16(vec sum, vec unsigned_bytes, vec signed_bytes) {
+    __m512i pairs = _mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
+    return (vec)_mm512_add_epi16((__m512i)sum, pairs);
+}
+
 #ifndef VEC_INT8_DOT
 #define VEC_LARGEST_PRODUCT INT32_MAX
 

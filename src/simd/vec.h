@@ -59,6 +59,9 @@ static vec vec_zip32(vec a, vec b, int half);   /* within each block, as alterna
 static vec vec_zip64(vec a, vec b, int half); /* within each block, that half of a and then of b */
 static void vec_transpose_blocks(vec v[VEC_LANES / 4]);
 
+/* Adds, to each int16 of `sum`, the dot product of the two bytes in its place. It must fit. */
+static vec vec_dot_to_i16(vec sum, vec unsigned_bytes, vec signed_bytes);
+
 /* Each adds, to each lane of `sum`, the dot product of what that lane of a and of b holds. */
 #ifdef VEC_INT8_DOT
 static vec vec_dot_u8i8(vec sum, vec unsigned_bytes, vec signed_bytes);

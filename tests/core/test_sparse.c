@@ -67,6 +67,29 @@ static void about_the_stated_share_is_left_out(void **state) {
     assert_true(keys.read < keys.seen * 3 / 4);
 }
 
+/* The estimates' errors grow with the scores, and must not hide the few keys that then matter. */
+static void a_sharp_head_loses_no_more(void **state) {
+    enum { QUERIES = 100 };
+    for (int deviation = 4; deviation <= 64; deviation *= 2, clean_up(state)) {
+        seed_random(deviation);
+        problem p = peaked((wh_attention_desc){.heads = 1,
+                                               .head_dim = 64,
+                                               .value_dim = 1,
+                                               .queries = QUERIES,
+                                               .keys = KEYS,
+                                               .sparse_from = (int32_t[]){0}},
+                           WH_F32);
+        p.k = random_tensor(WH_F32, KEYS * 64, 1);
+        p.q = random_tensor(WH_F32, QUERIES * 64, deviation);
+        p.wants_lse = true;
+        const float *dense = attend_densely(p) + QUERIES,
+                    *sparse = attend_pages(&p, NULL) + QUERIES;
+        double lost = 0;
+        for (int r = 0; r < QUERIES; r++) lost += (1 - exp(sparse[r] - dense[r])) / QUERIES;
+        if (!(lost < SHARE)) fail_msg("at a deviation of %d, %g is lost", deviation, lost);
+    }
+}
+
 /* Value t is 1 in the dimension of its page, so the output shows which pages were read. */
 static void it_is_exact_over_the_pages_that_it_reports(void **state) {
     for (int seed = 0; seed < 4; seed++, clean_up(state)) {
@@ -236,6 +259,7 @@ static void what_cannot_be_sparse_is_refused_by_name(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(about_the_stated_share_is_left_out),
+        TEST(a_sharp_head_loses_no_more),
         TEST(it_is_exact_over_the_pages_that_it_reports),
         TEST(one_key_that_matches_is_found_at_any_depth),
         TEST(flat_attention_is_dense_unless_one_key_stands_out),

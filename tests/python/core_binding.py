@@ -100,6 +100,10 @@ StepDesc = struct(
     (Mask, "mask"),
     (c_void_p, "positions"),
     (c_int, "threads"),
+    (c_void_p, "sparse_from"),
+    (c_float, "sparse"),
+    (c_void_p, "keys_read"),
+    reserved=5,
 )
 
 

@@ -138,6 +138,19 @@ def test_a_step_that_does_not_fit_leaves_the_cache_as_it_was(name):
     assert_same(generate(ours, rest, past_key_values=cache), generate(theirs, rest))
 
 
+@pytest.mark.parametrize("lengths", [(1400,), (1400, 1100)], ids=["alone", "padded"])
+def test_a_sparse_cache_reads_part_of_its_keys_after_an_exact_prompt(lengths):
+    _, model = pair("llama", initializer_range=0.3, max_position_embeddings=2048)
+    inputs = batch(*lengths)  # Each page repeats one token, so that attention differs by page.
+    inputs["input_ids"] = inputs["input_ids"][:, -22:].repeat_interleave(64, 1)[:, :1400]
+    cache = PagedCache(model.config, sparse=0.02)
+    got = generate(model, inputs, 2, past_key_values=cache).logits
+    want = generate(model, inputs, 2, past_key_values=PagedCache(model.config)).logits
+    assert torch.equal(got[0], want[0])
+    assert (got[1] - want[1]).norm() < 0.1 * want[1].norm()
+    assert cache.keys_read.share < 0.9
+
+
 def test_a_crop_past_a_window_cuts_no_layer():
     kinds = ["full_attention", "sliding_attention", "full_attention"]
     _, model = pair("gemma3_text", layer_types=kinds)

@@ -1,6 +1,5 @@
 /* Makes the sketch of a tile's keys, and estimates tiles' softmax weights from their sketches.
  * kernels/panel.h has the layout. */
-#include "kernels/isa/exp2.h"
 #include "kernels/isa/quants.h"
 #include "kernels/isa/tiles.h"
 
@@ -52,7 +51,7 @@ void KERNEL(make_sketch)(const wh_panel *panel, const char *keys, int head_dim, 
         KERNEL(load_key)(panel, keys, slot, head_dim, key);
         for (int i = 0; i < width; i += VEC_LANES)
             vec_store(key + i, vec_load(key + i) - load_elements(WH_BF16, mean + 2 * i, VEC_LANES));
-        rotate_blocks(key, key, width, WH_ROTATED_BLOCK);
+        rotate_blocks(key, key, width, WH_SKETCH_ROTATED);
         scales[slot] = quantize_key(key, width, quants + 4 * slot);
     }
     float largest = largest_magnitude(scales, WH_TILE);
@@ -65,18 +64,54 @@ void KERNEL(make_sketch)(const wh_panel *panel, const char *keys, int head_dim, 
 
 /* ---- Scanning sketches ---- */
 
-enum { SCAN_ROWS = 4, SCAN_VECTORS = VEC_REGISTERS / 8 };
+#define LARGE_ERROR 3.0f        /* the deviation of an exponent of 2 */
+#define ERROR_OVER_SCALE 0.325f /* the deviation of a quant's error, for normal values */
 
-/* Up to SCAN_ROWS of a job's rows. */
+enum {
+    SCAN_ROWS = WH_SCAN_ROWS,
+    SCAN_VECTORS = VEC_REGISTERS / 8,
+    SCAN_KEYS = SCAN_VECTORS * VEC_LANES
+};
+
+/* Up to SCAN_ROWS of a job's rows. A query's product with a key, times scale_log2, is
+ * query . mean + scale * the key's scale * (start + quants . the key's quants). */
 typedef struct scan_rows {
     const wh_head *head;
     const wh_row *rows;
     bool is_biased; /* by a softcap, ALiBi or a mask */
-    const char *queries, *quants;
-    int query_stride, quant_stride, width, quants_offset;
-    const wh_quant_params *params;
-    const float *shifts;
+    int width, quants_offset;
+    float *queries;          /* [rows][width] */
+    char *quants;            /* [width / 4][SCAN_ROWS][4] */
+    wh_quant_params *params; /* [rows]; the offset is minus the shift */
+    float norms[VEC_LANES];  /* of the queries, times scale_log2 */
 } scan_rows;
+
+/* The quants are few enough that a sum of every other product fits in an int16. Returns the
+ * row's norm. */
+static float load_scan_row(const scan_rows *s, int r, float shift) {
+    _Alignas(WH_LINE) float rotated[WH_MAX_DIM];
+    const wh_head *head = s->head;
+    float *query = s->queries + r * s->width;
+    load_padded(query, head->query_type, s->rows[r].query, head->head_dim);
+    for (int i = 0; i < s->width; i += VEC_LANES)
+        vec_store(query + i, vec_load(query + i) * head->scale_log2);
+    rotate_blocks(rotated, query, s->width, WH_SKETCH_ROTATED);
+    float scale = largest_magnitude(rotated, s->width) /
+                  (float)wh_min(INT8_MAX, INT16_MAX / (3 * s->width / 2));
+    vec total = {0}, squares = {0};
+    for (int i = 0; i < s->width; i += VEC_LANES) {
+        vec quants = vec_load(rotated + i) * (1 / scale) + ROUNDER;
+        char bytes[VEC_LANES];
+        vec_store_u8(bytes, (uvec)quants);
+        UNROLLED_FOR (int at = 0; at < VEC_LANES; at += 4)
+            memcpy(s->quants + (i + at) * SCAN_ROWS + 4 * r, bytes + at, 4);
+        total += quants - ROUNDER;
+        squares = vec_fma(vec_load(query + i), vec_load(query + i), squares);
+    }
+    int32_t start = isfinite(scale) ? (int32_t)(-1.5f * vec_sum_of(total)) : 0;
+    s->params[r] = (wh_quant_params){scale / UINT8_MAX, -shift, start};
+    return sqrtf(vec_sum_of(squares));
+}
 
 /* Each row's product with the tile's mean, in the row's lane. */
 VEC_INLINE vec score_mean(int rows, const scan_rows *s, const char *sketch) {
@@ -84,85 +119,114 @@ VEC_INLINE vec score_mean(int rows, const scan_rows *s, const char *sketch) {
     for (int i = 0; i < s->width; i += VEC_LANES) {
         vec mean = load_elements(WH_BF16, sketch + WH_SKETCH_MEAN + 2 * i, VEC_LANES);
         UNROLLED_FOR (int r = 0; r < rows; r++)
-            sums[r] = vec_fma(vec_load(s->queries + r * s->query_stride + 4 * i), mean, sums[r]);
+            sums[r] = vec_fma(vec_load(s->queries + r * s->width + i), mean, sums[r]);
     }
     return vec_reduce_four(true, sums);
 }
 
-/* Adds one part of each lane of b, times 4 bytes of a query's quants. */
-VEC_INLINE vec add_part(vec sum, vec query, uvec b, int part) {
 #ifdef VEC_INT8_DOT
-    return vec_dot_u8i8(sum, (vec)(b >> 2 * part & 0x03030303), query);
+VEC_INLINE vec add_products(vec sum, vec keys, vec query) { return vec_dot_u8i8(sum, keys, query); }
+VEC_INLINE ivec total_of(vec sum, int32_t start) { return (ivec)sum + start; }
 #else
-    return vec_dot_i16(sum, query, (vec)(b >> (part / 2 * 2 + part % 2 * 8) & 0x00030003));
-#endif
+VEC_INLINE vec add_products(vec sum, vec keys, vec query) {
+    return vec_dot_to_i16(sum, keys, query);
 }
+VEC_INLINE ivec total_of(vec sum, int32_t start) {
+    return (ivec)vec_dot_i16((vec)((ivec){0} + start), sum, (vec)((hvec){0} + 1));
+}
+#endif
 
-/* sums = the queries' quants . (the keys' quants - 1.5), for SCAN_VECTORS vectors of keys */
+/* sums += the queries' quants . those of SCAN_KEYS keys */
 VEC_INLINE void multiply_quants(int rows, const scan_rows *s, const char *b, const char *ahead,
                                 vec sums[][SCAN_VECTORS]) {
-    UNROLLED_FOR (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++)
-            sums[r][v] = (vec)((ivec){0} + (s->params[r].start >> 7) * 3 / 2);
-    const char *a = s->quants;
-    for (int depth = 0; depth < s->width; depth += WH_SKETCH_PACK) {
+    const char *a = s->quants, *end = a + s->width * SCAN_ROWS;
+    for (; a < end; b += WH_SKETCH_STEP_BYTES, ahead += WH_SKETCH_STEP_BYTES) {
         UNROLLED_FOR (int at = 0; at < SCAN_VECTORS * VEC_BYTES; at += WH_LINE)
             __builtin_prefetch(ahead + at);
-        UNROLLED_FOR (int part = 0; part < 4 * QUANT_BYTES; part++, a += 4)
-            UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int part = 0; part < 4; part++, a += 4 * SCAN_ROWS) {
+            vec keys[SCAN_VECTORS];
+            UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++)
+                keys[v] = (vec)((uvec)vec_load(b + v * VEC_BYTES) >> 2 * part & 0x03030303);
+            UNROLLED_FOR (int r = 0; r < rows; r++) {
+                vec query = vec_broadcast(a + 4 * r);
                 UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++)
-                    sums[r][v] = add_part(sums[r][v], vec_broadcast(a + r * s->quant_stride),
-                                          (uvec)vec_load(b + v * VEC_BYTES), part);
-        b += WH_SKETCH_STEP_BYTES, ahead += WH_SKETCH_STEP_BYTES;
+                    sums[r][v] = add_products(sums[r][v], keys[v], query);
+            }
+        }
     }
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++) sums[r][v] = vec_settle(sums[r][v]);
 }
 
-/* scores has a vector to spare, which a mask may reach into. */
-static void add_biases(const wh_head *head, const wh_row *row, float *scores, int start) {
-    enum { KEYS = SCAN_VECTORS * VEC_LANES };
-    vec_store(scores + KEYS, vec_splat(0));
-    if (head->softcap != 0) KERNEL(cap)(head, scores, 0, KEYS);
-    KERNEL(bias)(head, row, scores, start, start, start + KEYS);
+/* Applies a row's softcap and biases to the exponents of SCAN_KEYS keys, and then its shift. */
+static void add_biases(const scan_rows *s, int r, int start, vec *exponents) {
+    const wh_head *head = s->head;
+    float scores[SCAN_KEYS + VEC_LANES] = {0}; /* a mask may reach into the next vector */
+    UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++)
+        vec_store(scores + v * VEC_LANES, exponents[v] / head->scale_log2);
+    if (head->softcap != 0) KERNEL(cap)(head, scores, 0, SCAN_KEYS);
+    KERNEL(bias)(head, &s->rows[r], scores, start, start, start + SCAN_KEYS);
+    UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++)
+        exponents[v] = vec_load(scores + v * VEC_LANES) * head->scale_log2 + s->params[r].offset;
 }
 
-VEC_INLINE vec weight_of(const wh_head *head, vec scores, float shift) {
-    vec below = vec_fma(scores, vec_splat(-head->scale_log2), vec_splat(shift));
-    return exp2_for_bytes(-vec_max(vec_splat(0), below));
+VEC_INLINE vec vec_min(vec a, vec b) { return -vec_max(-a, -b); }
+
+/* 2^x or up to 6% more, for x from -100 to WH_SCAN_HIGHEST. Outside it is the nearer end's, and for
+ * NaN the lower. x + 127 in fixed point has the bits of such a float. */
+VEC_INLINE vec rough_exp2(vec x) {
+    vec fixed =
+        vec_max(vec_fma(x, vec_splat(0x1p23f), vec_splat(127 * 0x1p23f)), vec_splat(27 * 0x1p23f));
+    return (vec) __builtin_convertvector(
+        vec_min(fixed, vec_splat((127 + WH_SCAN_HIGHEST) * 0x1p23f)), ivec);
+}
+
+/* A key's estimated exponent has a normal error, which grows with the scores. This is the log2 of
+ * the mean of 2^error, or four deviations if that is less. */
+VEC_INLINE vec excess(vec deviation) {
+    return deviation * vec_min(deviation * (float)(M_LN2 / 2), vec_splat(4));
+}
+
+/* The highest estimates tend to be too high. Once the errors are large, a low one may also hide a
+ * key that outweighs all the others. */
+VEC_INLINE void store_range(vec estimate, vec deviation, wh_tile_weights *weights) {
+    vec least = estimate * rough_exp2(-excess(deviation));
+    vec most = estimate * rough_exp2(excess(vec_max(deviation - LARGE_ERROR, vec_splat(0))));
+    memcpy(&weights->least, &least, sizeof weights->least);
+    memcpy(&weights->most, &most, sizeof weights->most);
 }
 
 /* Writes SCAN_ROWS weights of the tile at `start`, and prefetches the sketch `ahead`. */
-VEC_INLINE void scan_tile(int rows, const scan_rows *s, int start, const char *sketch,
-                          const char *ahead, float *weights) {
+VEC_INLINE void scan_tile(int rows, bool is_biased, const scan_rows *s, int start,
+                          const char *sketch, const char *ahead, wh_tile_weights *weights) {
     for (int at = 0; at < s->quants_offset; at += WH_LINE) __builtin_prefetch(ahead + at);
-    vec unit = vec_broadcast(sketch) * (1.0f / UINT8_MAX), means = score_mean(rows, s, sketch);
-    vec totals[SCAN_ROWS] = {{0}};
-    for (int key = 0; key < WH_TILE; key += SCAN_VECTORS * VEC_LANES) {
-        vec sums[SCAN_ROWS][SCAN_VECTORS];
+    float largest, scales[SCAN_ROWS], offsets[SCAN_ROWS];
+    memcpy(&largest, sketch, sizeof largest);
+    vec means = score_mean(rows, s, sketch), totals[SCAN_ROWS] = {{0}};
+    UNROLLED_FOR (int r = 0; r < rows; r++) {
+        scales[r] = s->params[r].scale * largest;
+        offsets[r] = is_biased ? means[r] : means[r] + s->params[r].offset;
+    }
+    for (int key = 0; key < WH_TILE; key += SCAN_KEYS) {
+        vec sums[SCAN_ROWS][SCAN_VECTORS] = {{{0}}}, key_scales[SCAN_VECTORS];
         int at = s->quants_offset + 4 * key;
         multiply_quants(rows, s, sketch + at, ahead + at, sums);
-        UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++) {
-            ivec bytes = (ivec)vec_load_u8(sketch + WH_SKETCH_SCALES + key + v * VEC_LANES);
-            vec scales = __builtin_convertvector(bytes, vec) * unit;
-            UNROLLED_FOR (int r = 0; r < rows; r++)
-                sums[r][v] = vec_fma(__builtin_convertvector((ivec)sums[r][v], vec) * scales,
-                                     vec_splat(s->params[r].scale), vec_splat(means[r]));
-        }
-        if (s->is_biased) {
-            UNROLLED_FOR (int r = 0; r < rows; r++) {
-                vec scores[SCAN_VECTORS + 1];
-                UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++) scores[v] = sums[r][v];
-                add_biases(s->head, &s->rows[r], (float *)scores, start + key);
-                UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++) sums[r][v] = scores[v];
-            }
-        }
-        UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++)
+            key_scales[v] = __builtin_convertvector(
+                (ivec)vec_load_u8(sketch + WH_SKETCH_SCALES + key + v * VEC_LANES), vec);
+        UNROLLED_FOR (int r = 0; r < rows; r++) {
+            vec x[SCAN_VECTORS];
             UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++)
-                totals[r] += weight_of(s->head, sums[r][v], s->shifts[r]);
+                x[v] =
+                    vec_fma(__builtin_convertvector(total_of(sums[r][v], s->params[r].start), vec) *
+                                key_scales[v],
+                            vec_splat(scales[r]), vec_splat(offsets[r]));
+            if (is_biased) add_biases(s, r, start + key, x);
+            UNROLLED_FOR (int v = 0; v < SCAN_VECTORS; v++) totals[r] += rough_exp2(x[v]);
+        }
     }
-    vec all = vec_reduce_four(true, totals);
-    memcpy(weights, &all, SCAN_ROWS * sizeof *weights);
+    vec all = vec_reduce_four(true, totals) + (means * largest) * 0; /* which brings a NaN back */
+    store_range(all, vec_load(s->norms) * (largest * ERROR_OVER_SCALE), weights);
 }
 
 /* The sketch of the scan's index-th tile, or of its last. */
@@ -171,45 +235,56 @@ VEC_INLINE const char *sketch_at(const wh_scan *scan, int index) {
     return wh_page_address(&scan->sketches, scan->sketches.pages[tile]);
 }
 
-VEC_INLINE void scan_tiles(int rows, scan_rows s, const wh_scan *scan, wh_range tiles, int ahead,
-                           float *weights, int stride) {
+VEC_INLINE void scan_tiles(int rows, bool is_biased, scan_rows s, const wh_scan *scan,
+                           wh_range tiles, int ahead, wh_tile_weights *weights, int stride) {
     for (int t = tiles.begin; t < tiles.end; t++)
-        scan_tile(rows, &s, (scan->first + t * scan->step) * WH_TILE, sketch_at(scan, t),
+        scan_tile(rows, is_biased, &s, (scan->first + t * scan->step) * WH_TILE, sketch_at(scan, t),
                   sketch_at(scan, t + ahead), weights + (int64_t)t * stride);
 }
 
-void KERNEL(scan)(const wh_attend_job *given, const wh_scan *scan) {
-    enum { AHEAD_BYTES = 8192 };
+/* The job's rows from r on, in its scratch memory. */
+static scan_rows rows_from(const wh_attend_job *job, int r) {
+    int width = wh_padded_width(job->head->head_dim);
+    scan_rows s = {.head = job->head,
+                   .rows = job->rows + r,
+                   .is_biased = job->head->softcap != 0 || job->rows->mask,
+                   .width = width,
+                   .quants_offset = wh_sketch_quants_offset(width),
+                   .queries = (float *)job->queries + r * width,
+                   .quants = job->query_quants + r * width,
+                   .params = job->params + r};
+    for (int i = r; i < r + SCAN_ROWS && i < job->row_count; i++)
+        s.is_biased |= job->rows[i].slope != 0;
+    return s;
+}
+
+void KERNEL(scan)(const wh_attend_job *job, const wh_scan *scan) {
+    enum { AHEAD_BYTES = 4096 };
     int ahead = (int)wh_ceil_div(AHEAD_BYTES, scan->sketches.page_stride);
     for (int t = 0; t < ahead && t < scan->count; t++)
         for (int at = 0; at < scan->sketches.page_stride; at += WH_LINE)
             __builtin_prefetch(sketch_at(scan, t) + at);
-    wh_head head = *given->head;
-    wh_attend_job job = *given;
-    head.keys.rotated = true, job.head = &head;
-    KERNEL(quantize_queries)(&job);
-    bool is_biased = head.softcap != 0 || job.rows->mask;
-    for (int r = 0; r < job.row_count; r++) is_biased |= job.rows[r].slope != 0;
-
+    float norms[WH_JOB_ROWS] = {0};
+    for (int r = 0; r < job->row_count; r++) {
+        scan_rows s = rows_from(job, r - r % SCAN_ROWS);
+        norms[r] = load_scan_row(&s, r % SCAN_ROWS, scan->shifts[r]);
+    }
     /* With more rows than one pass takes, the passes go over a few tiles at a time. */
-    int stride = wh_scan_stride(job.row_count), run = stride > SCAN_ROWS ? ahead : scan->count;
+    int stride = wh_scan_stride(job->row_count), run = stride > 1 ? ahead : scan->count;
     for (int t = 0; t < scan->count; t += run) {
         wh_range tiles = {t, (int)wh_min(t + run, scan->count)};
-        for (int r = 0; r < job.row_count; r += SCAN_ROWS) {
-            scan_rows s = {.head = &head,
-                           .rows = job.rows + r,
-                           .is_biased = is_biased,
-                           .query_stride = wh_operand_bytes(head.head_dim, WH_F32),
-                           .quant_stride = query_quant_stride(&head),
-                           .width = wh_padded_width(head.head_dim),
-                           .quants_offset = wh_sketch_quants_offset(head.head_dim),
-                           .params = job.params + r,
-                           .shifts = scan->shifts + r};
-            s.queries = job.queries + r * s.query_stride;
-            s.quants = job.query_quants + r * s.quant_stride;
-            UNROLLED_FOR (int rows = 1; rows <= SCAN_ROWS; rows++)
-                if (rows == wh_min(job.row_count - r, SCAN_ROWS))
-                    scan_tiles(rows, s, scan, tiles, ahead, scan->weights + r, stride);
+        for (int r = 0; r < job->row_count; r += SCAN_ROWS) {
+            scan_rows s = rows_from(job, r);
+            memcpy(s.norms, norms + r, SCAN_ROWS * sizeof *norms);
+            UNROLLED_FOR (int rows = 1; rows <= SCAN_ROWS; rows++) {
+                if (rows != wh_min(job->row_count - r, SCAN_ROWS)) continue;
+                if (s.is_biased)
+                    scan_tiles(rows, true, s, scan, tiles, ahead, scan->weights + r / SCAN_ROWS,
+                               stride);
+                else
+                    scan_tiles(rows, false, s, scan, tiles, ahead, scan->weights + r / SCAN_ROWS,
+                               stride);
+            }
         }
     }
 }
