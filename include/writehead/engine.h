@@ -51,10 +51,14 @@ typedef struct wh_engine_desc {
     bool uneven_steps;
     /* Optional: a smaller model that drafts where n-grams of the prompt and the answer do worse. It
      * must be loaded, have the same vocabulary and outlive the engine. Its pool is beside kv_bytes,
-     * and no larger. */
+     * and no larger. With several choices running, it drafts only under uneven_steps. */
     const wh_model *draft_model;
 
-    uint64_t reserved[6];
+    /* Sparse decoding, as in wh_batch, of every answer. Prompts stay exact. Pages then have
+     * sketches, and those with a sparse token are not kept for later requests. */
+    float sparse;
+
+    uint64_t reserved[5];
 } wh_engine_desc;
 
 /* The settings in force. */
@@ -66,7 +70,8 @@ typedef struct wh_engine_info {
     int draft; /* 0 if drafting is off */
     bool uneven_steps;
     size_t draft_kv_bytes; /* of the draft model's pool */
-    uint64_t reserved[6];
+    float sparse;
+    uint64_t reserved[5];
 } wh_engine_info;
 
 /* WH_FULL if the pool cannot hold one page of tokens. */
@@ -250,8 +255,9 @@ typedef struct wh_engine_stats {
     size_t peak_live_bytes;  /* of pages */
     double forward_seconds;  /* in the model, without scheduling, sampling or snapshots */
     int64_t drafted_tokens, accepted_tokens; /* those that passes checked, and the right ones */
+    wh_keys_read keys;                       /* of sparse decoding */
 
-    uint64_t reserved[6];
+    uint64_t reserved[4];
 } wh_engine_stats;
 
 WH_API wh_engine_stats wh_engine_get_stats(const wh_engine *engine);

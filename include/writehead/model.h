@@ -6,7 +6,7 @@
 #ifndef WRITEHEAD_MODEL_H
 #define WRITEHEAD_MODEL_H
 
-#include "writehead/cache.h"
+#include "writehead/attention.h"
 #include "writehead/tokenizer.h"
 
 typedef struct wh_model wh_model;
@@ -108,7 +108,14 @@ typedef struct wh_batch {
 
     int threads;
 
-    uint64_t reserved[8];
+    /* Sparse decoding, which is approximate, as in wh_attention_desc. The cache's shape needs
+     * sketch_bits = 2, and a model with ALiBi is refused. Keep pages with sparse tokens out of the
+     * prefix index and of snapshots. */
+    const int32_t *sparse_from; /* [count]: each sequence's first sparse position */
+    float sparse;               /* the share of each head's attention that may be left out, or 0 */
+    wh_keys_read *keys_read;    /* optional: the layers that can be sparse add to it */
+
+    uint64_t reserved[5];
 } wh_batch;
 
 /* Appends the tokens to their sequences and writes the logits. On one build and instruction set, a

@@ -109,6 +109,8 @@ static wh_status run(answer *a, wh_engine *engine, const answer_options *options
     wh_engine_stats after = wh_engine_get_stats(engine);
     a->drafted_tokens = after.drafted_tokens - before.drafted_tokens;
     a->accepted_tokens = after.accepted_tokens - before.accepted_tokens;
+    a->share_read = runner_share_read(
+        (wh_keys_read){after.keys.read - before.keys.read, after.keys.seen - before.keys.seen});
     a->reused_tokens = wh_request_get_usage(request).cached_tokens;
     wh_request_release(request);
     return status;
@@ -119,7 +121,7 @@ static wh_status print_json(const answer *a, const runner *r, const answer_optio
     for (int i = 0; i < a->prompt.count; i++)
         json_array_append_new(prompt, json_integer(a->prompt.tokens[i]));
     /* clang-format off */
-    return cli_print_json(json_pack("{so si sO sO ss% ss sI ss ss sI sI sI sI sf sf}",
+    return cli_print_json(json_pack("{so si sO sO ss% ss sI ss ss sI sI sI sI sf sf sf sf}",
         "prompt_tokens", prompt,
         "reused_tokens", a->reused_tokens,
         "tokens", a->tokens,
@@ -133,6 +135,8 @@ static wh_status print_json(const answer *a, const runner *r, const answer_optio
         "cache_bytes", (json_int_t)wh_engine_get_stats(r->engine).peak_live_bytes,
         "drafted_tokens", (json_int_t)a->drafted_tokens,
         "accepted_tokens", (json_int_t)a->accepted_tokens,
+        "sparse", r->options.sparse,
+        "share_read", a->share_read,
         "prefill_seconds", a->prefill_seconds,
         "decode_seconds", a->decode_seconds));
     /* clang-format on */

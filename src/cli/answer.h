@@ -36,6 +36,7 @@ typedef struct answer {
     const char *finish_reason; /* "stop", "length", "context" or "interrupted" */
     int reused_tokens;
     int64_t drafted_tokens, accepted_tokens;
+    double share_read; /* of the keys */
     double prefill_seconds, decode_seconds;
 } answer;
 

@@ -48,6 +48,7 @@ static wh_status store_number(const cli_option *option, const char *text) {
     if (option->real) {
         *option->real = strtod(text, &end);
         in_range = *option->real >= (double)option->low && *option->real <= (double)option->high;
+        if (option->below_high) in_range &= (float)*option->real < (float)option->high;
     } else {
         errno = 0;
         int64_t value = strtoll(text, &end, 10);
@@ -56,9 +57,9 @@ static wh_status store_number(const cli_option *option, const char *text) {
         else *option->long_integer = value;
     }
     if (end != text && *end == '\0' && in_range) return WH_OK;
-    return WH_FAIL(WH_INVALID, "--%s is '%s'; it must be a %s from %" PRId64 " to %" PRId64,
+    return WH_FAIL(WH_INVALID, "--%s is '%s'; it must be a %s from %" PRId64 " to %s%" PRId64,
                    option->name, text, option->real ? "number" : "whole number", option->low,
-                   option->high);
+                   option->below_high ? "less than " : "", option->high);
 }
 
 static wh_status store_another(const cli_option *option, const char *text) {

@@ -42,6 +42,7 @@ typedef struct cli_option {
     int *count; /* this and the next three take units, from 1 on */
     int64_t *bytes, *bandwidth, *arithmetic;
     int64_t low, high; /* the range of a number, ends included */
+    bool below_high;   /* a real number must not be `high` itself */
 } cli_option;
 
 enum { CLI_MAX_OPERANDS = 2, CLI_MAX_OPTIONS = 40 };

@@ -92,6 +92,7 @@ static void print_summary(const runner *r, const answer *a, const generate_optio
     fprintf(stderr, ", cache %s (%s, %d query and %d KV heads)",
             cli_format_size((double)wh_engine_get_stats(r->engine).peak_live_bytes).text,
             cli_format_kv_types(r->options.kv).text, r->info->heads, r->info->kv_heads);
+    if (o->runner.sparse > 0) fprintf(stderr, ", read %.1f%% of the keys", 100 * a->share_read);
     if (a->drafted_tokens)
         fprintf(stderr, ", accepted %" PRId64 " of %" PRId64 " drafted", a->accepted_tokens,
                 a->drafted_tokens);

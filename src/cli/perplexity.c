@@ -14,7 +14,8 @@ typedef struct perplexity_run {
     cli_kv_types baseline; /* 0 if none was asked for */
     char *text;
     wh_corpus corpus;
-    int context; /* tokens in a window */
+    int context;     /* tokens in a window */
+    int last_tokens; /* of those, the ones that are scored; 0: all that can be */
     wh_scores sums;
 } perplexity_run;
 
@@ -44,6 +45,7 @@ static wh_status read_windows(perplexity_run *s, const runner_options *options, 
 static wh_status score(perplexity_run *s) {
     WH_TRY(runner_load(&s->runner));
     const runner_options *o = &s->runner.options;
+    if (o->sparse > 0 && !s->baseline.keys) s->baseline = o->kv;
     wh_score_desc desc = {.model = s->runner.model,
                           .corpus = &s->corpus,
                           .kv_type = o->kv.keys,
@@ -52,6 +54,8 @@ static wh_status score(perplexity_run *s) {
                           .threads = o->threads,
                           .stage = "scoring",
                           .progress = {show_progress, s},
+                          .last_tokens = s->last_tokens,
+                          .sparse = (float)o->sparse,
                           .baseline_type = s->baseline.keys,
                           .baseline_value_type = s->baseline.values};
     return wh_score(&desc, &s->sums);
@@ -71,6 +75,9 @@ static wh_status print_json(const perplexity_run *s) {
         "baseline_perplexity", exp(s->sums.reference_loss / tokens),
         "kl", s->sums.divergence / tokens,
         "bytes_ratio", s->sums.bytes_ratio));
+    if (s->runner.options.sparse > 0) result = cli_json_merge(result, json_pack("{sf sf}",
+        "sparse", s->runner.options.sparse,
+        "share_read", runner_share_read(s->sums.keys)));
     /* clang-format on */
     return cli_print_json(result);
 }
@@ -79,13 +86,15 @@ static wh_status print_text(const perplexity_run *s) {
     double tokens = (double)s->sums.tokens;
     printf("perplexity %.4f over %lld tokens, in windows of %d\n", exp(s->sums.loss / tokens),
            (long long)s->sums.tokens, s->context);
+    bool sparse = s->runner.options.sparse > 0;
     if (s->baseline.keys)
-        printf("%s against %s: perplexity %+.2f%% from %.4f, mean KL %.3g, %.1f%% of the bytes\n",
-               cli_format_kv_types(s->runner.options.kv).text,
+        printf("%s%s against %s: perplexity %+.2f%% from %.4f, mean KL %.3g, %.1f%% of the bytes\n",
+               sparse ? "sparse " : "", cli_format_kv_types(s->runner.options.kv).text,
                cli_format_kv_types(s->baseline).text,
                100 * expm1((s->sums.loss - s->sums.reference_loss) / tokens),
                exp(s->sums.reference_loss / tokens), s->sums.divergence / tokens,
                100 * s->sums.bytes_ratio);
+    if (sparse) printf("read %.1f%% of the keys\n", 100 * runner_share_read(s->sums.keys));
     return WH_OK;
 }
 
@@ -104,10 +113,14 @@ int cli_perplexity(int argc, const char **argv) {
             {
                 {"context", "N", "tokens in a window (default: the model's context, up to 2048)",
                  .integer = &options.context, .low = 2, .high = WH_MAX_TOKENS},
+                {"score-last", "N",
+                 "score only a window's last N tokens, and take the rest as their prompt",
+                 .integer = &s.last_tokens, .low = 1, .high = WH_MAX_TOKENS},
                 runner_weights_option(&options),
                 runner_kv_option(&options),
                 {"baseline-kv", "TYPE", "also run a cache of this type, and compare --kv with it",
                  .kv_types = &s.baseline},
+                runner_sparse_option(&options),
                 runner_chunk_option(&options),
                 cli_threads_option(&options.threads),
                 cli_json_option(&json),

@@ -35,6 +35,8 @@ static bool parse(plan_options *o, int argc, const char **argv, int *code) {
     plan_numbers *m = &o->plain;
     cli_option kv = runner_kv_option(&o->run);
     kv.help = "the cache's type, or KEYS,VALUES such as int8,int4 (default: 16 bits)";
+    cli_option sparse = runner_sparse_option(&o->run);
+    sparse.help = "above 0, count the sketch of the keys that sparse decoding keeps";
     cli_syntax syntax = {
         .about =
             "Sizes a model's KV cache, says what fits in memory, and bounds the speed of "
@@ -51,6 +53,7 @@ static bool parse(plan_options *o, int argc, const char **argv, int *code) {
             {"memory", "SIZE", "say how many tokens and sequences fit in this", .bytes = &o->memory,
              .high = INT64_MAX},
             kv,
+            sparse,
             runner_weights_option(&o->run),
             {"weight-bytes", "SIZE", "the size of the weights (default: counted from the config)",
              .bytes = &o->weight_bytes, .high = INT64_MAX},
@@ -214,7 +217,11 @@ static wh_status heed_key_bias(wh_checkpoint *checkpoint, const wh_config *file,
 static wh_status choose_workload(const plan_options *o, wh_estimate *e) {
     wh_model_config *config = &e->config;
     wh_workload *w = &e->workload;
-    *w = (wh_workload){o->tokens, o->batch, o->run.prefill_chunk};
+    *w = (wh_workload){o->tokens, o->batch, o->run.prefill_chunk, .sketched = o->run.sparse > 0};
+    if (w->sketched)
+        WH_TRY(wh_record_note(
+            config,
+            "The sizes include the keys' sketch. Any bound on speed is that of dense decoding."));
     if (!w->tokens) {
         w->tokens = config->context ? config->context : DEFAULT_TOKENS;
         WH_TRY(wh_record_default(config, "--tokens", json_integer(w->tokens)));

@@ -42,6 +42,13 @@ cli_option runner_context_option(runner_options *options) {
         "context", "N", help, .integer = &options->context, .low = 2, .high = WH_MAX_TOKENS};
 }
 
+cli_option runner_sparse_option(runner_options *options) {
+    const char *help = "the share of each head's attention that decoding may leave out, such as "
+                       "0.02; this is approximate (default: 0)";
+    return (cli_option){"sparse",          "P", help, .real = &options->sparse, .high = 1,
+                        .below_high = true};
+}
+
 void runner_add_decoding_options(cli_syntax *syntax, runner_options *options) {
     options->draft = WH_DEFAULT_DRAFT;
     const cli_option added[] = {
@@ -52,6 +59,7 @@ void runner_add_decoding_options(cli_syntax *syntax, runner_options *options) {
         {"draft-model", "MODEL",
          "a smaller model with the same vocabulary, to draft beside n-grams of the text",
          .text = &options->draft_model},
+        runner_sparse_option(options),
     };
     cli_add_options(syntax, added, WH_COUNT(added));
 }
@@ -68,7 +76,7 @@ wh_status runner_open_model(runner *r, const runner_options *options) {
     if (options->context > r->info->context)
         return WH_FAIL(WH_INVALID, "--context is %d, but the model's context is %d",
                        options->context, r->info->context);
-    return WH_OK;
+    return wh_model_check_sparse(r->model, (float)options->sparse);
 }
 
 static wh_status compare_vocabularies(const runner *r, const wh_tokenizer *draft) {
@@ -168,6 +176,7 @@ wh_status runner_start_engine(runner *r) {
         .draft = o->draft ? o->draft : WH_NO_DRAFT,
         .uneven_steps = true,
         .draft_model = r->draft_model,
+        .sparse = (float)o->sparse,
     };
     size_t free_bytes = wh_available_memory();
     wh_status status = wh_engine_create(&desc, &r->engine);

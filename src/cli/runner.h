@@ -18,6 +18,7 @@ typedef struct runner_options {
     int64_t kv_memory;
     int context, max_running;
 
+    double sparse;
     const char *draft_model;
     int draft; /* as --draft gives it, so 0 turns it off; see runner_add_decoding_options */
 } runner_options;
@@ -27,6 +28,7 @@ cli_option runner_kv_option(runner_options *options);
 cli_option runner_chunk_option(runner_options *options);
 cli_option runner_kv_memory_option(runner_options *options);
 cli_option runner_context_option(runner_options *options);
+cli_option runner_sparse_option(runner_options *options);
 
 /* Adds the options that say how to decode, and sets their defaults. */
 void runner_add_decoding_options(cli_syntax *syntax, runner_options *options);
@@ -57,6 +59,11 @@ wh_status runner_load(runner *r);
 
 /* Does the same, and creates the engine. */
 wh_status runner_start_engine(runner *r);
+
+/* The share of keys that sparse decoding has read. */
+static inline double runner_share_read(wh_keys_read keys) {
+    return keys.seen ? (double)keys.read / (double)keys.seen : 1;
+}
 
 void runner_close(runner *r);
 

@@ -4,6 +4,7 @@
 #include "base/parallel.h"
 #include "base/sizes.h"
 #include "engine/draft.h"
+#include "kernels/panel.h"
 #include "model/model.h"
 
 enum { DEFAULT_MAX_RUNNING = 64 };
@@ -72,6 +73,7 @@ static wh_status read_settings(wh_engine *engine, const wh_engine_desc *desc) {
     WH_TRY(wh_check_range("max_running", desc->max_running, 0, WH_MAX_BATCH));
     WH_TRY(wh_check_range("prefill_chunk", desc->prefill_chunk, 0, WH_MAX_TOKENS));
     WH_TRY(wh_check_range("draft", desc->draft, WH_NO_DRAFT, WH_MAX_DRAFT));
+    WH_TRY(wh_model_check_sparse(engine->model, desc->sparse));
     wh_type value_type = desc->kv_type ? desc->kv_type : model->kv_value_type;
     engine->info = (wh_engine_info){
         .kv_type = desc->kv_type ? desc->kv_type : model->kv_type,
@@ -81,6 +83,7 @@ static wh_status read_settings(wh_engine *engine, const wh_engine_desc *desc) {
         .prefill_chunk = desc->prefill_chunk ? desc->prefill_chunk : WH_DEFAULT_PREFILL_CHUNK,
         .draft = desc->draft ? (int)wh_max(desc->draft, 0) : WH_DEFAULT_DRAFT,
         .uneven_steps = desc->uneven_steps,
+        .sparse = desc->sparse,
     };
     return wh_resolve_threads(desc->threads, &engine->info.threads);
 }
@@ -89,6 +92,7 @@ static wh_status create_cache(wh_engine *engine, const wh_engine_desc *desc) {
     wh_engine_info *info = &engine->info;
     wh_cache_desc cache;
     WH_TRY(wh_model_describe_cache(engine->model, info->kv_type, info->kv_value_type, &cache));
+    if (info->sparse > 0) cache.shape.sketch_bits = WH_SKETCH_BITS;
     WH_TRY(size_pool(desc, info, &cache));
     WH_TRY(wh_cache_create(&cache, &engine->cache));
     info->kv_bytes = wh_cache_get_usage(engine->cache).total_bytes;
@@ -161,8 +165,10 @@ static wh_status build(wh_engine *engine, const wh_engine_desc *desc) {
     if (engine->tokenizer) WH_TRY(find_missing_ids(engine));
     engine->sequences = wh_calloc(engine->info.max_running + 1, sizeof(wh_sequence *), "a batch");
     engine->lengths = wh_calloc(engine->info.max_running + 1, sizeof *engine->lengths, "a batch");
+    engine->prompt_lengths = wh_calloc(engine->info.max_running, sizeof(int32_t), "a batch");
     engine->samplers = wh_calloc(engine->info.threads, sizeof(wh_sampler *), "the samplers");
-    if (!engine->sequences || !engine->lengths || !engine->samplers) return WH_NO_MEMORY;
+    if (!engine->sequences || !engine->lengths || !engine->prompt_lengths || !engine->samplers)
+        return WH_NO_MEMORY;
     for (int i = 0; i < engine->info.threads; i++)
         WH_TRY(wh_sampler_create(engine->model_info->vocabulary, &engine->samplers[i]));
     return WH_OK;
@@ -200,6 +206,7 @@ void wh_engine_destroy(wh_engine *engine) {
     for (int i = 0; engine->samplers && i < engine->info.threads; i++)
         wh_sampler_destroy(engine->samplers[i]);
     free(engine->samplers);
+    free(engine->prompt_lengths);
     free(engine->lengths);
     free(engine->sequences);
     free(engine->missing_ids);

@@ -186,11 +186,20 @@ static bool start_alike(wh_prompt a, wh_prompt b) {
            memcmp(a.tokens, b.tokens, a.count * sizeof *a.tokens) == 0;
 }
 
+/* How many of the choice's first `count` tokens it computes exactly. The prefix index is for those
+ * alone, in both directions: another request may have the same tokens as its prompt. */
+static int exact_part(const wh_choice *choice, int count) {
+    const wh_request *request = choice->request;
+    if (request->engine->info.sparse == 0) return count;
+    return (int)wh_min(count, wh_max(request->desc.prompt.count, WH_SPARSE_MIN_KEYS - 1));
+}
+
 /* The tokens to look up in the prefix index, which never gives the last of them. They end at the
  * first row whose logits are still wanted, since that row has to be computed. */
 static wh_prompt reusable(const wh_choice *choice) {
     const wh_request *request = choice->request;
-    return wh_choice_prompt(choice, request->prompt_done ? choice->token_count : request->scored);
+    int count = request->prompt_done ? exact_part(choice, choice->token_count) : request->scored;
+    return wh_choice_prompt(choice, count);
 }
 
 /* Whether a running choice has yet to compute the newcomer's next page. If so, the newcomer waits
@@ -199,7 +208,7 @@ static bool wait_for_shared_page(wh_engine *engine, const wh_choice *newcomer, i
     int end = (computed / WH_PAGE_TOKENS + 1) * WH_PAGE_TOKENS;
     if (end > reusable(newcomer).count) return false;
     WH_EACH_CHOICE (other, &engine->running) {
-        if (other->computed >= end || other->token_count < end ||
+        if (other->computed >= end || exact_part(other, other->token_count) < end ||
             !start_alike(wh_choice_prompt(other, end), wh_choice_prompt(newcomer, end)))
             continue;
         other->tokens_to_go = wh_min(other->tokens_to_go, count_tokens_to_go(newcomer, computed));
@@ -348,11 +357,12 @@ void wh_schedule_step(wh_engine *engine) {
 
 void wh_schedule_advance(wh_choice *choice) {
     choice->computed += choice->scheduled;
-    if (choice->computed / WH_PAGE_TOKENS == choice->indexed) return;
+    int exact = exact_part(choice, choice->computed);
+    if (exact / WH_PAGE_TOKENS == choice->indexed) return;
     /* A failure loses nothing but the chance of a hit. */
-    wh_prompt fed = wh_choice_prompt(choice, choice->computed);
+    wh_prompt fed = wh_choice_prompt(choice, exact);
     wh_prefix_insert(choice->sequence, &fed);
-    choice->indexed = choice->computed / WH_PAGE_TOKENS;
+    choice->indexed = exact / WH_PAGE_TOKENS;
     /* The new pages may be what a blocked choice starts with, or may have replaced copies. */
     choice->request->engine->room_changes += choice->scheduled > 1;
 }

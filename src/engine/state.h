@@ -86,6 +86,7 @@ struct wh_engine {
     /* [max_running + 1]: for the batch, and for asking the cache whether one more choice fits. */
     wh_sequence **sequences;
     int32_t *lengths;
+    int32_t *prompt_lengths; /* [max_running] */
 
     wh_buffer step_memory;
     wh_event *events; /* [event_count], in step_memory; a released request's have no request */

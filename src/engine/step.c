@@ -120,12 +120,16 @@ static wh_status forward(wh_engine *engine, step_batch *s) {
                       .outputs = s->logit_rows,
                       .output_rows = s->output_rows,
                       .logits = s->logits,
-                      .threads = engine->info.threads};
+                      .threads = engine->info.threads,
+                      .sparse = engine->info.sparse,
+                      .sparse_from = engine->prompt_lengths,
+                      .keys_read = &engine->stats.keys};
     WH_EACH_CHOICE (choice, &engine->running) {
         if (choice->scheduled == 0) continue;
         s->choices[s->choice_count++] = choice;
         if (wh_is_ahead(choice)) continue;
         engine->sequences[batch.count] = choice->sequence;
+        engine->prompt_lengths[batch.count] = choice->request->desc.prompt.count;
         engine->lengths[batch.count++] = choice->scheduled + wh_drafted(choice);
     }
     if (batch.count == 0) return WH_OK;

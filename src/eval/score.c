@@ -22,8 +22,13 @@ typedef struct scorer {
     int sides; /* 1 without a reference */
     int chunk;
 
-    wh_cache *caches[SIDES]; /* the reference has one only if it is a baseline */
+    int64_t total; /* of the tokens to score */
+
+    /* A baseline has a cache of its own, unless the types are the same and it can share the prompt.
+     */
+    wh_cache *caches[SIDES];
     wh_sequence *sequences[SIDES];
+    int32_t prompt_tokens; /* of this window */
     wh_pass *pass;
     wh_arena arena;
     float *logits;        /* [sides][chunk][vocabulary] */
@@ -56,15 +61,19 @@ static void score_row(void *context, int64_t row, int worker) {
     s->rows[row].divergence = fmax(divergence, 0); /* rounding can leave it just below */
 }
 
-static wh_status forward(const scorer *s, int side, const int32_t *ids, int32_t count) {
+static wh_status forward(const scorer *s, int side, const int32_t *ids, int32_t count,
+                         int outputs) {
     wh_batch batch = {.count = 1,
                       .sequences = &s->sequences[side],
                       .token_counts = &count,
                       .ids = ids,
-                      .outputs = count,
+                      .outputs = outputs,
                       .output_rows = s->output_rows,
                       .logits = logits_of(s, side, 0),
-                      .threads = s->desc->threads};
+                      .threads = s->desc->threads,
+                      .sparse = side == MODEL ? s->desc->sparse : 0,
+                      .sparse_from = &s->prompt_tokens,
+                      .keys_read = &s->sums->keys};
     return wh_model_forward(s->desc->model, s->pass, &batch);
 }
 
@@ -73,7 +82,7 @@ static wh_status score_chunk(scorer *s, const int32_t *ids, int count, bool time
     const wh_score_desc *d = s->desc;
     wh_scores *sums = s->sums;
     double start = wh_seconds();
-    WH_TRY(forward(s, MODEL, ids, count));
+    WH_TRY(forward(s, MODEL, ids, count, count));
     if (timed) s->step_seconds[s->steps++] = wh_seconds() - start;
 
     int64_t at = sums->tokens * s->info->hidden;
@@ -83,7 +92,7 @@ static wh_status score_chunk(scorer *s, const int32_t *ids, int count, bool time
     if (d->reference_head_inputs)
         wh_linear_apply(d->model->weights->head, d->reference_head_inputs + at, count,
                         logits_of(s, REFERENCE, 0), s->head_scratch, d->threads);
-    if (s->caches[REFERENCE]) WH_TRY(forward(s, REFERENCE, ids, count));
+    if (d->baseline_type) WH_TRY(forward(s, REFERENCE, ids, count, count));
 
     s->targets = ids + 1;
     wh_parallel_for(d->threads, count, score_row, s);
@@ -94,20 +103,60 @@ static wh_status score_chunk(scorer *s, const int32_t *ids, int count, bool time
     }
     if (!isfinite(sums->loss) || !isfinite(sums->reference_loss))
         return WH_FAIL(WH_INVALID, "a logit is not a finite number; " WH_NOT_FINITE_CAUSES);
-    d->progress.show(d->progress.context, d->stage, sums->tokens, wh_predicted_tokens(d->corpus));
+    d->progress.show(d->progress.context, d->stage, sums->tokens, s->total);
     return WH_OK;
 }
 
+static int scored_tokens(const wh_score_desc *d, int length) {
+    return (int)(d->last_tokens ? wh_min(d->last_tokens, length - 1) : length - 1);
+}
+
+/* Gives each side a new sequence with ids[count], which are not scored. */
+static wh_status begin_window(scorer *s, const int32_t *ids, int count) {
+    for (int side = 0; side < SIDES; side++) {
+        wh_sequence_release(s->sequences[side]);
+        s->sequences[side] = NULL;
+    }
+    for (int side = 0; side < SIDES && s->caches[side]; side++) {
+        WH_TRY(wh_sequence_create(s->caches[side], &s->sequences[side]));
+        for (int done = 0; done < count; done += s->chunk)
+            WH_TRY(forward(s, side, ids + done, (int)wh_min(s->chunk, count - done), 0));
+    }
+    if (!s->desc->baseline_type || s->caches[REFERENCE]) return WH_OK;
+    return wh_sequence_fork(s->sequences[MODEL], &s->sequences[REFERENCE]);
+}
+
 static wh_status score_window(scorer *s, const int32_t *ids, int length) {
-    for (int side = 0; side < SIDES && s->caches[side]; side++)
-        WH_TRY(wh_sequence_truncate(s->sequences[side], 0));
+    s->prompt_tokens = length - scored_tokens(s->desc, length);
+    int first = s->prompt_tokens - 1; /* the row that predicts the first scored token */
+    WH_TRY(begin_window(s, ids, first));
     int timed = s->desc->time_decoding && !s->steps ? TIMED_STEPS : 0;
-    int prefilled = (int)wh_max(0, length - 1 - timed);
-    for (int done = 0; done < prefilled; done += s->chunk)
+    int prefilled = (int)wh_max(first, length - 1 - timed);
+    for (int done = first; done < prefilled; done += s->chunk)
         WH_TRY(score_chunk(s, ids + done, (int)wh_min(s->chunk, prefilled - done), false));
     for (int done = prefilled; done < length - 1; done++)
         WH_TRY(score_chunk(s, ids + done, 1, true));
     return WH_OK;
+}
+
+static wh_status create_caches(scorer *s, int64_t tokens) {
+    const wh_score_desc *d = s->desc;
+    wh_cache_desc own, baseline;
+    WH_TRY(wh_model_describe_cache(d->model, d->kv_type, d->kv_value_type, &own));
+    if (d->sparse > 0) own.shape.sketch_bits = WH_SKETCH_BITS;
+    own.max_tokens = tokens;
+    if (!d->baseline_type) return wh_cache_create(&own, &s->caches[MODEL]);
+
+    WH_TRY(wh_model_describe_cache(d->model, d->baseline_type, d->baseline_value_type, &baseline));
+    baseline.max_tokens = tokens;
+    size_t own_bytes, baseline_bytes;
+    WH_TRY(wh_page_bytes(&own.shape, &own_bytes));
+    WH_TRY(wh_page_bytes(&baseline.shape, &baseline_bytes));
+    s->sums->bytes_ratio = (double)own_bytes / (double)baseline_bytes;
+    if (own.shape.type == baseline.shape.type && own.shape.value_type == baseline.shape.value_type)
+        own.max_tokens = 2 * (tokens + WH_PAGE_TOKENS);
+    else WH_TRY(wh_cache_create(&baseline, &s->caches[REFERENCE]));
+    return wh_cache_create(&own, &s->caches[MODEL]);
 }
 
 static wh_status allocate(scorer *s) {
@@ -115,13 +164,7 @@ static wh_status allocate(scorer *s) {
     int64_t longest = 0, row_bytes = (int64_t)sizeof(float) * s->sides * s->info->vocabulary;
     for (int i = 0; i < d->corpus->count; i++) longest = wh_max(longest, d->corpus->lengths[i]);
     s->chunk = (int)wh_min(wh_min(d->chunk, longest), wh_max(1, MAX_LOGIT_BYTES / row_bytes));
-    WH_TRY(
-        wh_model_create_cache(d->model, d->kv_type, d->kv_value_type, longest, &s->caches[MODEL]));
-    if (d->baseline_type)
-        WH_TRY(wh_model_create_cache(d->model, d->baseline_type, d->baseline_value_type, longest,
-                                     &s->caches[REFERENCE]));
-    for (int side = 0; side < SIDES && s->caches[side]; side++)
-        WH_TRY(wh_sequence_create(s->caches[side], &s->sequences[side]));
+    WH_TRY(create_caches(s, longest));
 
     const char *what = "the logits";
     s->logits = wh_arena_take(&s->arena, s->chunk * row_bytes, what);
@@ -139,12 +182,10 @@ static wh_status score_corpus(scorer *s) {
     WH_TRY(allocate(s));
     const wh_corpus *corpus = s->desc->corpus;
     const int32_t *ids = corpus->ids;
+    for (int i = 0; i < corpus->count; i++) s->total += scored_tokens(s->desc, corpus->lengths[i]);
     for (int i = 0; i < corpus->count; ids += corpus->lengths[i++])
         WH_TRY(score_window(s, ids, corpus->lengths[i]));
     if (s->steps) s->sums->step_seconds = wh_median(s->step_seconds, s->steps);
-    if (s->caches[REFERENCE])
-        s->sums->bytes_ratio = (double)wh_cache_get_usage(s->caches[MODEL]).total_bytes /
-                               (double)wh_cache_get_usage(s->caches[REFERENCE]).total_bytes;
     return WH_OK;
 }
 

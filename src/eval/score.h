@@ -31,7 +31,12 @@ typedef struct wh_score_desc {
     wh_stage_progress progress;
     bool time_decoding; /* the first window's last tokens go one at a time, and are timed */
 
-    /* The reference, if any, is either the same model with a cache of these types, */
+    /* Only this many tokens at a window's end are scored, and those before are their prompt. 0: all
+     * but the first. */
+    int last_tokens;
+    float sparse; /* as in wh_batch, for all after the prompt */
+
+    /* The reference, if any, is either the same model, dense, with a cache of these types, */
     wh_type baseline_type, baseline_value_type;
     /* or a model with the same output head. An earlier call saves what that head read, as
      * [predicted tokens][hidden], so the two models need not be in memory together. */
@@ -45,6 +50,7 @@ typedef struct wh_scores {
     double loss, reference_loss; /* negative log-probabilities */
     double divergence;           /* KL(reference || model) */
 
+    wh_keys_read keys;   /* of sparse decoding */
     double bytes_ratio;  /* of the cache to the baseline's */
     double step_seconds; /* the median of the timed tokens */
 } wh_scores;

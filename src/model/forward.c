@@ -119,6 +119,11 @@ static wh_status prepare(const wh_model *model, wh_pass *pass, const wh_batch *b
         if (prepared[kind]) continue;
         prepared[kind] = true;
         step.cache_layer = layer;
+        int window = c->layers[layer].window;
+        bool sparse = batch->sparse > 0 && (!window || window >= WH_SPARSE_MIN_KEYS);
+        step.sparse = sparse ? batch->sparse : 0;
+        step.sparse_from = sparse ? batch->sparse_from : NULL;
+        step.keys_read = sparse ? batch->keys_read : NULL;
         WH_TRY(wh_step_prepare(pass->steps[kind], model->weights->blocks[layer].attention, &step));
     }
     return WH_OK;
@@ -225,6 +230,8 @@ wh_status wh_model_forward(const wh_model *model, wh_pass *pass, const wh_batch 
     WH_TRY(wh_resolve_threads(batch->threads, &threads));
     WH_TRY(check_tokens(&model->config, batch, &rows));
     WH_TRY(check_outputs(batch, rows));
+    WH_TRY(wh_model_check_sparse(model, batch->sparse));
+    if (batch->sparse > 0) WH_REQUIRE(batch->sparse_from);
     WH_TRY(reserve(&model->config, pass, batch->count, rows));
     WH_TRY(prepare(model, pass, batch, threads));
 

@@ -63,6 +63,9 @@ wh_status wh_model_complete_stop_ids(wh_model *model);
 wh_status wh_model_check_ids(const wh_model *model, const char *name, const int32_t *ids,
                              size_t count);
 
+/* Checks that the model, which need not be loaded, can decode with this much left out. */
+wh_status wh_model_check_sparse(const wh_model *model, float sparse);
+
 /* ---- Parts of loading ---- */
 
 /* fit.c: WH_NO_MEMORY, with the sizes and the remedy, unless this many weights fit in the memory

@@ -46,13 +46,15 @@ static wh_status size_alternative(wh_estimate *e, wh_variant kind) {
 /* Q K^T and P V in every layer, for the last token of each sequence. */
 static wh_status count_attention(const wh_model_config *config, const wh_workload *workload,
                                  wh_work *work) {
+    wh_workload dense = *workload;
+    dense.sketched = false;
     for (int i = 0; i < config->layer_count; i++) {
         wh_layer_config layer = config->layers[i];
         if (layer.cache == WH_NO_CACHE) continue;
         layer.cache = WH_OWN_CACHE; /* a layer that borrows a cache reads it again */
         wh_footprint read;
-        WH_TRY(wh_footprint_of(&(wh_model_config){.layer_count = 1, .layers = &layer}, workload,
-                               &read));
+        WH_TRY(
+            wh_footprint_of(&(wh_model_config){.layer_count = 1, .layers = &layer}, &dense, &read));
         double keys =
             (double)(layer.window ? wh_min(workload->tokens, layer.window) : workload->tokens);
         work->bytes += (double)read.total_bytes;

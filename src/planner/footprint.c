@@ -72,6 +72,8 @@ static wh_status measure_sequence(const wh_model_config *config, const wh_worklo
                                   int tokens, wh_cache_size *size) {
     wh_cache_desc desc;
     wh_status status = wh_describe_cache(config, workload->type, workload->value_type, &desc);
+    for (int i = 0; workload->sketched && i < desc.layers; i++)
+        ((wh_kv_shape *)desc.shapes)[i].sketch_bits = WH_SKETCH_BITS;
     if (status == WH_OK) status = wh_cache_measure(&desc, tokens, workload->step_tokens, size);
     for (int i = 0; status == WH_OK && i < desc.layers; i++) {
         size_t padding = token_padding(&desc.shapes[i]);

@@ -23,6 +23,7 @@ wh_status wh_config_as_variant(const wh_model_config *config, wh_variant kind,
 typedef struct wh_workload {
     int tokens, batch, step_tokens;
     wh_type type, value_type;
+    bool sketched; /* for sparse decoding */
 } wh_workload;
 
 /* Only allocated_bytes includes page rounding, and the padding of float heads to whole vectors. */

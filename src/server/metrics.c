@@ -72,6 +72,8 @@ static void write_numbers(text_output *out, const engine_metrics *m, const http_
         {"computed_tokens_total", "counter", "Tokens run through the model", e->computed_tokens},
         {"drafted_tokens_total", "counter", "Drafted tokens that were checked", e->drafted_tokens},
         {"accepted_tokens_total", "counter", "Drafted tokens that were right", e->accepted_tokens},
+        {"sparse_keys_total", "counter", "Keys that sparse decoding chose from", e->keys.seen},
+        {"sparse_keys_read_total", "counter", "Keys that sparse decoding read", e->keys.read},
         {"steps_total", "counter", "Forward passes", e->steps},
         {"preemptions_total", "counter", "Choices that gave up their pages", e->preemptions},
         {"disconnects_total", "counter", "Clients gone before their reply's end",

@@ -7,7 +7,7 @@
 
 enum { HIDDEN = 32, HEADS = 4, KV_HEADS = 2, HEAD_DIM = HIDDEN / HEADS, MLP = 16 };
 
-static wh_model *models[RIG_KINDS];
+static wh_model *models[PEAKED + 1];
 static wh_tokenizer *tokenizer;
 
 static void describe_tensors(tensor_list *tensors) {
@@ -31,16 +31,21 @@ static void describe_tensors(tensor_list *tensors) {
 
 static void load_model(rig_kind kind) {
     const char *sliding = "sliding_attention", *full = "full_attention";
+    /* What a sparse layer leaves out shows only in the keys of the layers after it. */
+    const char *first = kind == NO_WINDOW || kind == PEAKED ? full : sliding;
+    const char *second = kind == ALL_WINDOWS || kind == PEAKED ? sliding : full;
+    int context = kind == PEAKED ? RIG_LONG_CONTEXT : RIG_CONTEXT;
     /* clang-format off */
     json_t *config = json_pack("{ss si si si si si si si si si s[ss]}",
         "model_type", "mistral", "vocab_size", RIG_VOCABULARY, "hidden_size", HIDDEN,
         "intermediate_size", MLP, "num_hidden_layers", 2, "num_attention_heads", HEADS,
-        "num_key_value_heads", KV_HEADS, "max_position_embeddings", RIG_CONTEXT,
+        "num_key_value_heads", KV_HEADS, "max_position_embeddings", context,
         "eos_token_id", ID_EOS, "sliding_window", RIG_WINDOW,
-        "layer_types", kind == NO_WINDOW ? full : sliding, kind == ALL_WINDOWS ? sliding : full);
+        "layer_types", first, second);
     /* clang-format on */
     tensor_list tensors = {0};
     describe_tensors(&tensors);
+    if (kind == PEAKED) amplify(&tensors, "model.layers.0.self_attn.q_proj.weight", 10);
     write_random_checkpoint(config, &tensors, HIDDEN);
     if (wh_model_open(&(wh_model_desc){".", .identify = true}, &models[kind]) != WH_OK ||
         wh_model_load(models[kind], 0, 1) != WH_OK)
@@ -49,12 +54,12 @@ static void load_model(rig_kind kind) {
 
 int rig_open(void **state) {
     assert_int_equal(scratch_enter(state), 0);
-    for (rig_kind kind = 0; kind < RIG_KINDS; kind++) load_model(kind);
+    for (rig_kind kind = 0; kind <= PEAKED; kind++) load_model(kind);
     return open_tokenizer_json(small_tokenizer_json("{}"), &tokenizer);
 }
 
 int rig_close(void **state) {
-    for (rig_kind kind = 0; kind < RIG_KINDS; kind++) wh_model_destroy(models[kind]);
+    for (rig_kind kind = 0; kind <= PEAKED; kind++) wh_model_destroy(models[kind]);
     wh_tokenizer_destroy(tokenizer);
     return scratch_leave(state);
 }

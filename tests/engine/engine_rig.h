@@ -9,13 +9,21 @@
 enum {
     RIG_VOCABULARY = 270, /* the tokenizer lacks the ids from ID_FIRST_ADDED on */
     RIG_CONTEXT = 768,
+    RIG_LONG_CONTEXT = 1344,
     RIG_WINDOW = 70,
     ID_POISON = 0, /* its embedding is NaN */
     ID_EOS = '$',
 };
 
-/* Which of a model's two layers have a window. */
-typedef enum rig_kind { NO_WINDOW, ONE_WINDOW, ALL_WINDOWS, RIG_KINDS } rig_kind;
+/* Which of a model's two layers have a window. PEAKED, which stands apart, is for sparse decoding:
+ * it has one window, RIG_LONG_CONTEXT, and heads that attend to few keys. */
+typedef enum rig_kind {
+    NO_WINDOW,
+    ONE_WINDOW,
+    ALL_WINDOWS,
+    RIG_KINDS,
+    PEAKED = RIG_KINDS
+} rig_kind;
 
 /* The machine that engines believe they run on. A pass over one row takes a time of 1. */
 typedef struct rig_costs {

@@ -23,6 +23,15 @@ void add_module(tensor_list *tensors, const char *scope, const char *name, int r
     }
 }
 
+void amplify(tensor_list *tensors, const char *name, float gain) {
+    int begin, end;
+    json_t *tensor = json_object_get(tensors->header, name);
+    assert_int_equal(json_unpack(tensor, "{s[ii]}", "data_offsets", &begin, &end), 0);
+    tensors->loud_begin = begin / 4;
+    tensors->loud_end = end / 4;
+    tensors->gain = gain;
+}
+
 void write_random_checkpoint(json_t *config, tensor_list *tensors, int nan_count) {
     assert_int_equal(json_dump_file(config, "config.json", 0), 0);
     json_decref(config);
@@ -35,7 +44,9 @@ void write_random_checkpoint(json_t *config, tensor_list *tensors, int nan_count
     fputs(header, file);
     free(header);
     unsigned short seed[3] = {1, 2, 3};
-    for (int i = 0; i < tensors->floats; i++)
-        fwrite(&(float){i < nan_count ? NAN : (float)erand48(seed) - 0.5F}, 4, 1, file);
+    for (int i = 0; i < tensors->floats; i++) {
+        float gain = i >= tensors->loud_begin && i < tensors->loud_end ? tensors->gain : 1;
+        fwrite(&(float){i < nan_count ? NAN : gain * ((float)erand48(seed) - 0.5F)}, 4, 1, file);
+    }
     assert_int_equal(fclose(file), 0);
 }

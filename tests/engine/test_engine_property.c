@@ -28,12 +28,12 @@ void *failing_calloc(size_t count, size_t size) {
 /* ---- Clients ---- */
 
 typedef struct client {
-    int32_t tokens[RIG_CONTEXT];
+    int32_t tokens[RIG_LONG_CONTEXT]; /* the prompt, and then its first choice's answer */
     wh_request_desc desc;
     wh_request *request;
 
     /* Each choice's events, and the prompt's, as they were alone and as far as they have come. */
-    uint64_t digests[CHOICES + 1][RIG_CONTEXT];
+    uint64_t digests[CHOICES + 1][RIG_LONG_CONTEXT];
     int alone_counts[CHOICES + 1], counts[CHOICES + 1];
     wh_status alone_status;
     bool paused;
@@ -86,6 +86,24 @@ static void invent(client *c, int context) {
     if (c->desc.logprobs) c->desc.top_logprobs = below(4);
 }
 
+/* For sparse decoding, whose answers begin or end past WH_SPARSE_MIN_KEYS. Some prompts continue
+ * the last client's answer, as a chat's next turn does: the same tokens, which must not share
+ * pages. */
+static void lengthen(client *c) {
+    const client *last = c > clients ? c - 1 : NULL;
+    int count = last ? last->desc.prompt.count + last->alone_counts[0] : 0;
+    if (last && count < RIG_LONG_CONTEXT - 100 && one_in(2)) {
+        memcpy(c->tokens, last->tokens, count * sizeof *c->tokens);
+    } else {
+        count = WH_SPARSE_MIN_KEYS - 40 + below(100);
+        rig_prompt(c->tokens, count, below(1000));
+        rig_prompt(c->tokens, count - below(70), 0);
+    }
+    c->desc.prompt.count = count;
+    c->desc.max_tokens = (int)wh_min(60 + below(150), RIG_LONG_CONTEXT - count);
+    c->desc.logprobs = true;
+}
+
 static uint64_t digest_of(const wh_event *event) {
     uint64_t digest = wh_hash(event->text, event->text_bytes, event->finish);
     for (int i = -1; i < event->top_count; i++) {
@@ -107,6 +125,8 @@ static void run_alone(client *c, rig_kind kind, wh_engine_desc desc) {
         assert_int_equal(wh_engine_step(engine), WH_OK);
         for (wh_event event; wh_engine_next_event(engine, &event);) {
             int lane = lane_of(&event);
+            if (event.kind == WH_EVENT_TOKEN && lane == 0)
+                c->tokens[c->desc.prompt.count + c->alone_counts[0]] = event.token.id;
             if (event.kind == WH_EVENT_END) c->alone_status = event.status;
             else c->digests[lane][c->alone_counts[lane]++] = digest_of(&event);
         }
@@ -121,6 +141,7 @@ static void run_alone(client *c, rig_kind kind, wh_engine_desc desc) {
 static struct {
     int64_t completed, cancelled, pauses, poisoned, out_of_memory, preemptions, cached_tokens;
     int64_t accepted[2], rejected[2]; /* drafted tokens, without and with a draft model */
+    wh_keys_read keys;
 } seen;
 
 static uint64_t timeline; /* a digest of the step in which each event came, and of the pool then */
@@ -200,33 +221,58 @@ static void run_crowd(wh_engine *engine) {
 
 typedef enum drafting { NO_DRAFTS, EVEN_STEPS, UNEVEN_STEPS } drafting;
 
-/* The draft model has the same weights but other windows, so it is right only at times. */
+/* The draft model has the same weights but other windows, or is not sparse, so it is right only at
+ * times. */
 static void choose_drafts(wh_engine_desc *desc, int round, drafting mode) {
     static const int lengths[] = {0, 1, 5, WH_MAX_DRAFT, 0};
     if (mode == NO_DRAFTS) return;
     desc->draft = lengths[round % WH_COUNT(lengths)];
     desc->uneven_steps = mode == UNEVEN_STEPS;
-    if (round % 2) desc->draft_model = rig_model((round + 1) % RIG_KINDS);
+    if (round % 2)
+        desc->draft_model = rig_model(desc->sparse > 0 ? PEAKED : (round + 1) % RIG_KINDS);
 }
 
-static void run_round(int round, int failure_odds, drafting mode) {
+/* Invents the clients, and gives the settings with which they ran alone. */
+static wh_engine_desc run_each_alone(int round, rig_kind kind) {
     static const wh_type types[][2] = {{WH_F32},  {WH_F16},  {WH_BF16},
                                        {WH_INT8}, {WH_INT4}, {WH_INT8, WH_INT4}};
-    static const int chunks[] = {7, 64, 100, 256};
-    memcpy(random_state, (unsigned short[]){round, 1, failure_odds}, sizeof random_state);
-    rig_kind kind = round % RIG_KINDS;
-    const wh_type *type = types[round / RIG_KINDS % WH_COUNT(types)];
-    wh_engine_desc desc = {
-        .kv_type = type[0], .kv_value_type = type[1], .max_running = CHOICES, .draft = WH_NO_DRAFT};
+    const wh_type *type = types[(kind == PEAKED ? round : round / RIG_KINDS) % WH_COUNT(types)];
+    wh_engine_desc desc = {.kv_type = type[0],
+                           .kv_value_type = type[1],
+                           .max_running = CHOICES,
+                           .draft = WH_NO_DRAFT,
+                           .sparse = kind == PEAKED ? 0.6F : 0};
     /* Long prompts share much, and long answers in a small pool outgrow the room they start with.
      */
-    desc.prefill_chunk = desc.context = one_in(3) ? RIG_CONTEXT : SHORT_CONTEXT;
+    desc.prefill_chunk = desc.context = kind == PEAKED ? RIG_LONG_CONTEXT
+                                        : one_in(3)    ? RIG_CONTEXT
+                                                       : SHORT_CONTEXT;
     for (int i = 0; i < CLIENTS; i++) {
         invent(&clients[i], desc.context);
+        if (kind == PEAKED) lengthen(&clients[i]);
         run_alone(&clients[i], kind, desc);
     }
+    return desc;
+}
 
-    desc.kv_bytes = rig_bytes(type[0], type[1], desc.context + below(6) * WH_PAGE_TOKENS);
+static size_t sketched_bytes(wh_engine_desc desc, int tokens) {
+    wh_cache_desc cache;
+    wh_cache_size size;
+    assert_int_equal(
+        wh_model_describe_cache(rig_model(PEAKED), desc.kv_type, desc.kv_value_type, &cache),
+        WH_OK);
+    cache.shape.sketch_bits = 2;
+    assert_int_equal(wh_cache_measure(&cache, tokens, tokens, &size), WH_OK);
+    return size.peak_bytes;
+}
+
+static void run_round(int round, rig_kind kind, int failure_odds, drafting mode) {
+    static const int chunks[] = {7, 64, 100, 256};
+    memcpy(random_state, (unsigned short[]){round, 1, failure_odds}, sizeof random_state);
+    wh_engine_desc desc = run_each_alone(round, kind);
+    desc.kv_bytes =
+        rig_bytes(desc.kv_type, desc.kv_value_type, desc.context + below(6) * WH_PAGE_TOKENS);
+    if (kind == PEAKED) desc.kv_bytes = sketched_bytes(desc, desc.context + 2 * WH_PAGE_TOKENS);
     desc.max_running = one_in(4) ? 1 + below(3) : 32;
     desc.prefill_chunk = chunks[below(WH_COUNT(chunks))];
     desc.threads = 1 + one_in(5);
@@ -238,6 +284,8 @@ static void run_round(int round, int failure_odds, drafting mode) {
     fail_one_in = 0;
     wh_engine_stats stats = wh_engine_get_stats(engine);
     assert_true(stats.peak_live_bytes <= desc.kv_bytes && stats.cache.total_bytes <= desc.kv_bytes);
+    seen.keys.read += stats.keys.read;
+    seen.keys.seen += stats.keys.seen;
     seen.preemptions += stats.preemptions;
     seen.cached_tokens += stats.cached_tokens;
     seen.accepted[desc.draft_model != NULL] += stats.accepted_tokens;
@@ -253,7 +301,8 @@ static long count_rounds(void) {
 static void a_request_has_the_same_bits_in_any_company(void **state) {
     (void)state;
     long rounds = count_rounds();
-    for (int round = 0; round < rounds; round++) run_round(round, 0, UNEVEN_STEPS);
+    for (int round = 0; round < rounds; round++)
+        run_round(round, round % RIG_KINDS, 0, UNEVEN_STEPS);
     print_message(
         "%ld completed, %ld cancelled, %ld failed, %ld pauses, %ld preemptions, %ld hits\n",
         seen.completed, seen.cancelled, seen.poisoned, seen.pauses, seen.preemptions,
@@ -274,17 +323,29 @@ static void even_steps_are_those_of_plain_decoding(void **state) {
     (void)state;
     memset(&seen, 0, sizeof seen);
     for (int round = 0; round < count_rounds() / 3; round++) {
-        run_round(round, 0, NO_DRAFTS);
+        run_round(round, round % RIG_KINDS, 0, NO_DRAFTS);
         uint64_t plain = timeline;
-        run_round(round, 0, EVEN_STEPS);
+        run_round(round, round % RIG_KINDS, 0, EVEN_STEPS);
         assert_int_equal(timeline, plain);
     }
     assert_true(seen.accepted[0] > 0 && seen.accepted[1] > 0 && seen.preemptions > 0);
 }
 
+static void sparse_answers_have_the_same_bits_in_any_company(void **state) {
+    (void)state;
+    memset(&seen, 0, sizeof seen);
+    for (int round = 0; round < count_rounds() / 4; round++)
+        run_round(round, PEAKED, 0, UNEVEN_STEPS);
+    print_message("%ld completed, %ld pauses, %ld preemptions, %ld hits\n", seen.completed,
+                  seen.pauses, seen.preemptions, seen.cached_tokens / WH_PAGE_TOKENS);
+    assert_true(seen.keys.read < seen.keys.seen * 9 / 10 && seen.preemptions > 0 &&
+                seen.cached_tokens > 0);
+    assert_true(seen.accepted[0] > 0 && seen.accepted[1] > 0 && seen.rejected[1] > 0);
+}
+
 static void a_lack_of_memory_ends_a_request_or_changes_nothing(void **state) {
     (void)state;
-    for (int round = 0; round < RIG_KINDS; round++) run_round(round, 20, UNEVEN_STEPS);
+    for (int round = 0; round < RIG_KINDS; round++) run_round(round, round, 20, UNEVEN_STEPS);
     assert_true(seen.out_of_memory > 10);
 }
 
@@ -292,6 +353,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_request_has_the_same_bits_in_any_company),
         cmocka_unit_test(even_steps_are_those_of_plain_decoding),
+        cmocka_unit_test(sparse_answers_have_the_same_bits_in_any_company),
         cmocka_unit_test(a_lack_of_memory_ends_a_request_or_changes_nothing),
     };
     return cmocka_run_group_tests(tests, rig_open, rig_close);
