@@ -14,7 +14,13 @@ from bench.serve_load import HOST, measure, running
 from bench.speculation_texts import EDIT, FREE, QUOTE
 from bench.tables import counted, figure, heading, paragraphs, summary_table, table, times
 
-MESSAGES = {"quoting": QUOTE, "editing": EDIT, "free text": FREE[0]}
+# Each is a message, and the options for its answer.
+MESSAGES = {
+    "quoting": [QUOTE],
+    "editing": [EDIT],
+    "free text": [FREE[0]],
+    "sampled": [FREE[0], "--temperature=1", "--seed=1", "--ignore-eos"],
+}
 WORKLOADS = *MESSAGES, "clients"
 PLAIN, NGRAMS, DRAFT_MODEL = "plain", "n-grams", "draft model"
 
@@ -37,11 +43,11 @@ class Bench:
         if options.draft_model:
             self.drafting[DRAFT_MODEL] = ["--draft-model", options.draft_model]
 
-    def generate(self, message: str, tokens: int, drafts: str) -> Any:
-        words = ["--chat", "--prompt", message, f"--max-tokens={tokens}", *self.drafting[drafts]]
+    def generate(self, message: list[str], tokens: int, drafts: str) -> Any:
+        words = ["--chat", "--prompt", *message, f"--max-tokens={tokens}", *self.drafting[drafts]]
         return self.program.json("generate", *self.model, *words)
 
-    def answer(self, message: str, drafts: str) -> Run:
+    def answer(self, message: list[str], drafts: str) -> Run:
         result = self.generate(message, self.options.tokens, drafts)
         if len(result["tokens"]) < 2:
             raise BenchError("an answer ended at its first token")
@@ -64,7 +70,7 @@ class Bench:
         if workload in MESSAGES:
             return interleave(self.drafting, lambda d: self.answer(MESSAGES[workload], d), rounds)
         messages = FREE[: self.options.clients]
-        prompts = [self.generate(message, 0, PLAIN)["prompt_tokens"] for message in messages]
+        prompts = [self.generate([message], 0, PLAIN)["prompt_tokens"] for message in messages]
         return interleave(self.drafting, lambda drafts: self.serve(prompts, drafts), rounds)
 
 

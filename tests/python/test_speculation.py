@@ -67,7 +67,7 @@ def test_the_benchmark_times_each_workload(program, served_model, monkeypatch, c
     rows = re.findall(
         r"^\| (.+?) \| (n-grams|draft model) \|.*x \|$", capsys.readouterr().out, re.M
     )
-    assert len(set(rows)) == 8 and rows[-1] == ("2 clients", "draft model")
+    assert len(set(rows)) == 10 and rows[-1] == ("2 clients", "draft model")
 
 
 def test_the_benchmark_refuses_an_answer_that_differs():
