@@ -1,4 +1,4 @@
-"""--sparse in the commands, on a small random model, which needs a large share to leave keys out."""
+"""--sparse in the commands. A small random model needs a large share to leave keys out."""
 
 import json
 import math
