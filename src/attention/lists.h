@@ -26,10 +26,14 @@ typedef struct wh_list {
     atomic_int scanned, attended; /* parts */
     bool has_every_key;           /* and then no indices */
     int count;
-    int32_t *indices;         /* [capacity], rising; each names key_block keys */
-    float *shifts;            /* [rows], for sparse decoding's wh_scan */
-    wh_tile_weights *weights; /* likewise, [capacity][wh_scan_stride] */
-    float *states;            /* [parts][rows][wh_state_floats], if it has several parts */
+    int32_t *indices; /* [capacity], rising; each names key_block keys */
+    float *states;    /* [parts][rows][wh_state_floats], if it has several parts */
+
+    /* Only for sparse decoding, whose indices leave out the tiles that are always read. */
+    float *kept_states;       /* [rows][wh_state_floats], over those */
+    int64_t kept_keys;        /* summed over the rows */
+    char *queries;            /* as in wh_scan */
+    wh_tile_weights *weights; /* [capacity][runs of rows] */
 } wh_list;
 
 typedef struct wh_lists {
@@ -105,7 +109,7 @@ void wh_sort_selection(const wh_reader *reader);
 
 /* ---- sparse.c: the steps that fill in a sparse reader's list ---- */
 
-/* Scores the pages that are always read. If a scan cannot pay, it sets has_every_key,
+/* Attends to the tiles that are always read. If a scan cannot pay, it sets has_every_key,
  * and the other steps do nothing. */
 void wh_begin_scan(const wh_reader *reader);
 void wh_scan_part(const wh_reader *reader, int part, int parts);

@@ -114,7 +114,8 @@ static size_t lay_out(const wh_plan *plan, wh_lists *l, char *memory) {
     wh_carver c = {memory};
     int64_t workers = l->parts > 1 ? l->threads : wh_min(l->threads, l->readers);
     int64_t lists = l->parts > 1 ? l->readers : workers;
-    size_t stride = plan->desc.selection ? 0 : wh_scan_stride(l->rows);
+    size_t runs = plan->desc.selection ? 0 : wh_scan_runs(l->rows);
+    size_t state_bytes = wh_state_floats(plan->desc.value_dim) * sizeof(float);
     size_t states = l->parts > 1 ? (size_t)l->parts * l->rows : 0;
     wh_take(&c, 1, sizeof *l);
     l->sequences = wh_take(&c, plan->desc.batch, sizeof *l->sequences);
@@ -122,9 +123,10 @@ static size_t lay_out(const wh_plan *plan, wh_lists *l, char *memory) {
     for (int64_t i = 0; i < lists; i++) {
         wh_list uncounted, *list = memory ? &l->lists[i] : &uncounted;
         list->indices = wh_take(&c, l->capacity, sizeof *list->indices);
-        list->shifts = wh_take(&c, l->rows, sizeof *list->shifts);
-        list->weights = wh_take(&c, l->capacity, stride * sizeof *list->weights);
-        list->states = wh_take(&c, states, wh_state_floats(plan->desc.value_dim) * sizeof(float));
+        list->states = wh_take(&c, states, state_bytes);
+        list->kept_states = wh_take(&c, runs * WH_SCAN_ROWS, state_bytes);
+        list->queries = wh_take(&c, runs, wh_scan_queries_bytes(plan->desc.head_dim));
+        list->weights = wh_take(&c, l->capacity, runs * sizeof *list->weights);
     }
     l->workers = wh_take(&c, workers, l->job.bytes);
     return c.bytes;

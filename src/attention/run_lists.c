@@ -56,12 +56,16 @@ static void attend_part(list_run *run, const wh_reader *reader, int part) {
     if (count > 1 && ++list->attended < count) return;
 
     fold_nodes(reader, states, nodes.first, nodes.end);
+    bool has_kept = run->sparse && !list->has_every_key;
     for (int r = 0; r < reader->rows; r++) {
+        if (has_kept)
+            call->plan->kernels->fold(&call->head, states + r * floats,
+                                      list->kept_states + r * floats);
         wh_place p = wh_reader_place(reader, r);
         wh_finish_row(call, &p, states + r * floats);
     }
     if (!call->extras.keys_read) return;
-    run->read += keys.read;
+    run->read += keys.read + (has_kept ? list->kept_keys : 0);
     run->seen += keys.seen;
 }
 

@@ -31,24 +31,28 @@ static tile_span span_of(const wh_reader *reader) {
     return s;
 }
 
-/* Ends a list of `count` tiles with the recent ones, and returns its new count. */
-static int add_recent(tile_span s, int32_t *tiles, int count) {
-    for (int tile = s.recent; tile < s.end; tile++) tiles[count++] = tile;
-    return count;
-}
-
-/* Sets the shifts that give each row's kept tiles KEPT_WEIGHT. False if a row has no such shift. */
-static bool weigh_kept(const wh_reader *reader, tile_span s) {
+/* Attends to the tiles that are always read, and sets the shifts that give them KEPT_WEIGHT. False
+ * if a row has no such shift. */
+static bool attend_kept(const wh_reader *reader, tile_span s) {
+    wh_list *list = reader->list;
     int32_t tiles[MOST_KEPT] = {s.first};
-    wh_key_list kept = {tiles, add_recent(s, tiles, 1), WH_TILE};
+    wh_key_list kept = {tiles, 1, WH_TILE};
+    for (int tile = s.recent; tile < s.end; tile++) tiles[kept.count++] = tile;
     wh_row rows[WH_JOB_ROWS];
-    wh_attend_job job = wh_reader_job(reader, &kept, rows, &(wh_keys_read){0});
+    wh_keys_read keys = {0};
+    wh_attend_job job = wh_reader_job(reader, &kept, rows, &keys);
+    job.states = list->kept_states;
     wh_attend_listed(reader, &job, (wh_range){job.begin, job.end});
+    list->kept_keys = keys.read;
     for (int r = 0; r < reader->rows; r++) {
         const float *state = job.states + r * wh_state_floats(job.head->value_dim);
-        reader->list->shifts[r] =
+        if (!(state[WH_STATE_SUM] > 0)) return false;
+        float shift =
             state[WH_STATE_MAX] * job.head->scale_log2 + log2f(state[WH_STATE_SUM]) - KEPT_LOG2;
-        if (!(fabsf(reader->list->shifts[r]) < 0x1p20f)) return false;
+        if (!(fabsf(shift) < 0x1p20f)) return false; /* f32 would be too coarse for the exponents */
+        wh_scan_queries *run = wh_scan_run(list->queries, job.head->head_dim, r / WH_SCAN_ROWS);
+        if (r % WH_SCAN_ROWS == 0) run->shifts = (wh_row_floats){0};
+        run->shifts[r % WH_SCAN_ROWS] = shift;
     }
     return true;
 }
@@ -60,30 +64,30 @@ static wh_tiles sketches_of(const wh_reader *reader) {
     return wh_sketches_of(&paged->layout, keys);
 }
 
-static void scan(const wh_reader *reader, int first, int step, int count,
-                 wh_tile_weights *weights) {
-    wh_row rows[WH_JOB_ROWS];
-    wh_attend_job job = wh_reader_job(reader, NULL, rows, &(wh_keys_read){0});
-    wh_scan s = {sketches_of(reader), first, step, count, reader->list->shifts, weights};
-    reader->call->plan->kernels->scan(&job, &s);
+/* A scan of no tiles yet, with rows[reader->rows]. */
+static wh_scan scan_of(const wh_reader *reader, wh_row *rows) {
+    wh_reader_job(reader, NULL, rows, &(wh_keys_read){0});
+    return (wh_scan){&reader->call->head, rows,
+                     reader->rows,        reader->list->queries,
+                     sketches_of(reader), .weights = reader->list->weights};
 }
 
 /* Whether every row gives each of these tiles about as much weight as a kept one. */
-static bool weighs_evenly(const wh_reader *reader, int first, int step, int count) {
+static bool weighs_evenly(const wh_kernels *kernels, wh_scan scan, int first, int step, int count) {
     const float factor = 3, usual = KEPT_WEIGHT / (MOST_KEPT - 1);
-    wh_tile_weights *weights = reader->list->weights;
-    scan(reader, first, step, count, weights);
-    for (int t = 0; t < count; t++, weights += wh_scan_stride(reader->rows))
-        for (int r = 0; r < reader->rows; r++) {
-            float weight = weights[r / WH_SCAN_ROWS].most[r % WH_SCAN_ROWS];
+    scan.first = first, scan.step = step, scan.count = count;
+    kernels->scan(&scan);
+    for (int t = 0; t < count; t++, scan.weights += wh_scan_runs(scan.row_count)) {
+        for (int r = 0; r < scan.row_count; r++) {
+            float weight = scan.weights[r / WH_SCAN_ROWS].most[r % WH_SCAN_ROWS];
             if (!(weight > usual / factor && weight < usual * factor)) return false;
         }
+    }
     return true;
 }
 
 /* The candidate with the key that is furthest from its tile's mean. */
-static int widest_tile(const wh_reader *reader, tile_span s) {
-    wh_tiles sketches = sketches_of(reader);
+static int widest_tile(wh_tiles sketches, tile_span s) {
     int widest = s.first + 1;
     float most = 0;
     for (int tile = widest; tile < s.recent; tile++) {
@@ -96,16 +100,23 @@ static int widest_tile(const wh_reader *reader, tile_span s) {
 
 /* Flat attention needs every tile, so a scan would be wasted. It is judged by a few tiles, and by
  * the likeliest to hold a lone high score. A wrong guess costs only time. */
-static bool looks_flat(const wh_reader *reader, tile_span s) {
+static bool looks_flat(const wh_kernels *kernels, const wh_scan *scan, tile_span s) {
     enum { SAMPLES = 8 };
-    int step = s.candidates / SAMPLES;
-    return weighs_evenly(reader, s.first + 1 + step / 2, step, SAMPLES) &&
-           weighs_evenly(reader, widest_tile(reader, s), 1, 1);
+    int step = s.candidates / SAMPLES, first = s.first + 1;
+    return weighs_evenly(kernels, *scan, first, 1, 1) && /* which most peaked heads fail */
+           weighs_evenly(kernels, *scan, first + step, step, SAMPLES - 1) &&
+           weighs_evenly(kernels, *scan, widest_tile(scan->sketches, s), 1, 1);
 }
 
 void wh_begin_scan(const wh_reader *reader) {
+    const wh_kernels *kernels = reader->call->plan->kernels;
     tile_span s = span_of(reader);
-    reader->list->has_every_key = !s.candidates || !weigh_kept(reader, s) || looks_flat(reader, s);
+    reader->list->has_every_key = !s.candidates || !attend_kept(reader, s);
+    if (reader->list->has_every_key) return;
+    wh_row rows[WH_JOB_ROWS];
+    wh_scan scan = scan_of(reader, rows);
+    kernels->begin_scan(&scan);
+    reader->list->has_every_key = looks_flat(kernels, &scan, s);
 }
 
 void wh_scan_part(const wh_reader *reader, int part, int parts) {
@@ -113,34 +124,37 @@ void wh_scan_part(const wh_reader *reader, int part, int parts) {
     tile_span s = span_of(reader);
     int64_t begin = (int64_t)s.candidates * part / parts;
     int64_t end = (int64_t)s.candidates * (part + 1) / parts;
-    scan(reader, s.first + 1 + (int)begin, 1, (int)(end - begin),
-         reader->list->weights + begin * wh_scan_stride(reader->rows));
+    wh_row rows[WH_JOB_ROWS];
+    wh_scan scan = scan_of(reader, rows);
+    scan.first = s.first + 1 + (int)begin, scan.step = 1, scan.count = (int)(end - begin);
+    scan.weights += begin * wh_scan_runs(reader->rows);
+    reader->call->plan->kernels->scan(&scan);
 }
 
 /* ---- Choosing ---- */
 
-typedef int32_t row_flags __attribute__((vector_size(sizeof(wh_row_weights))));
+typedef int32_t row_flags __attribute__((vector_size(sizeof(wh_row_floats))));
 
 /* Candidates are sorted only roughly, into bins of which four make a factor of 2. */
 enum { BINS = 64, BIN_SHIFT = 21, END_OF_BIN = -1, LEFT_OUT = -2 };
 
 /* Turns each tile's `most` into a part of what its row may lose. */
-static void divide_by_allowance(wh_tile_weights *weights, int count, int stride, float share) {
-    const wh_tile_weights *end = weights + (int64_t)count * stride;
-    for (int i = 0; i < stride; i++) {
-        wh_row_weights total = (wh_row_weights){0} + KEPT_WEIGHT;
-        for (const wh_tile_weights *w = weights + i; w < end; w += stride) total += w->least;
-        wh_row_weights inverse = 1 / (total * share);
-        for (wh_tile_weights *w = weights + i; w < end; w += stride) /* all ones are a NaN */
-            w->most = (wh_row_weights)((row_flags)(w->most * inverse) |
-                                       (w->most >= ldexpf(1, WH_SCAN_HIGHEST)));
+static void divide_by_allowance(wh_tile_weights *weights, int count, int runs, float share) {
+    const wh_tile_weights *end = weights + (int64_t)count * runs;
+    for (int i = 0; i < runs; i++) {
+        wh_row_floats total = (wh_row_floats){0} + KEPT_WEIGHT;
+        for (const wh_tile_weights *w = weights + i; w < end; w += runs) total += w->least;
+        wh_row_floats inverse = 1 / (total * share);
+        for (wh_tile_weights *w = weights + i; w < end; w += runs) /* all ones are a NaN */
+            w->most = (wh_row_floats)((row_flags)(w->most * inverse) |
+                                      (w->most >= ldexpf(1, WH_SCAN_HIGHEST)));
     }
 }
 
 /* By the mean of a tile's parts, which is below 1 if it can be left out. */
-static int bin_of(const wh_tile_weights *parts, int stride, float inverse_rows) {
-    wh_row_weights sums = parts[0].most;
-    for (int i = 1; i < stride; i++) sums += parts[i].most;
+static int bin_of(const wh_tile_weights *parts, int runs, float inverse_rows) {
+    wh_row_floats sums = parts[0].most;
+    for (int i = 1; i < runs; i++) sums += parts[i].most;
     float mean = ((sums[0] + sums[1]) + (sums[2] + sums[3])) * inverse_rows;
     if (!(mean < 1)) return BINS;
     int32_t bits, one = 0x3f800000;
@@ -149,11 +163,11 @@ static int bin_of(const wh_tile_weights *parts, int stride, float inverse_rows) 
 }
 
 /* Adds a tile's parts to what the rows have lost, unless that is more than one of them may. */
-static bool leave_out(const wh_tile_weights *parts, int stride, wh_row_weights *lost) {
+static bool leave_out(const wh_tile_weights *parts, int runs, wh_row_floats *lost) {
     row_flags fits = ~(row_flags){0};
-    for (int i = 0; i < stride; i++) fits &= lost[i] + parts[i].most <= 1;
+    for (int i = 0; i < runs; i++) fits &= lost[i] + parts[i].most <= 1;
     if (!(fits[0] & fits[1] & fits[2] & fits[3])) return false;
-    for (int i = 0; i < stride; i++) lost[i] += parts[i].most;
+    for (int i = 0; i < runs; i++) lost[i] += parts[i].most;
     return true;
 }
 
@@ -161,28 +175,27 @@ void wh_choose_tiles(const wh_reader *reader) {
     wh_list *list = reader->list;
     if (list->has_every_key) return;
     tile_span s = span_of(reader);
-    int stride = wh_scan_stride(reader->rows);
+    int runs = wh_scan_runs(reader->rows);
     wh_tile_weights *parts = list->weights;
-    wh_row_weights lost[WH_JOB_ROWS / WH_SCAN_ROWS] = {0};
-    divide_by_allowance(parts, s.candidates, stride, reader->call->plan->desc.sparse);
+    wh_row_floats lost[WH_JOB_ROWS / WH_SCAN_ROWS] = {0};
+    divide_by_allowance(parts, s.candidates, runs, reader->call->plan->desc.sparse);
 
     int32_t firsts[BINS + 1], *next = reader->table; /* each bin is a linked list */
     for (int bin = 0; bin <= BINS; bin++) firsts[bin] = END_OF_BIN;
     for (int t = s.candidates - 1; t >= 0; t--) {
-        int bin = bin_of(parts + (int64_t)t * stride, stride, 1 / (float)reader->rows);
+        int bin = bin_of(parts + (int64_t)t * runs, runs, 1 / (float)reader->rows);
         next[t] = firsts[bin], firsts[bin] = t;
     }
     for (int bin = 0; bin < BINS; bin++) {
         for (int t = firsts[bin], after; t != END_OF_BIN; t = after) {
             after = next[t];
-            if (leave_out(parts + (int64_t)t * stride, stride, lost)) next[t] = LEFT_OUT;
+            if (leave_out(parts + (int64_t)t * runs, runs, lost)) next[t] = LEFT_OUT;
         }
     }
-    int count = 1;
-    list->indices[0] = s.first;
+    int count = 0;
     for (int t = 0; t < s.candidates; t++) {
         list->indices[count] = s.first + 1 + t;
         count += next[t] != LEFT_OUT;
     }
-    list->count = add_recent(s, list->indices, count);
+    list->count = count;
 }

@@ -165,23 +165,4 @@ typedef struct wh_attend_job {
     float *states; /* [row_count][wh_state_floats] */
 } wh_attend_job;
 
-enum { WH_SCAN_ROWS = 4, WH_SCAN_HIGHEST = 90 };
-typedef float wh_row_weights __attribute__((vector_size(WH_SCAN_ROWS * sizeof(float))));
-
-/* What WH_SCAN_ROWS rows give to a tile: the range in which that is likely to be. */
-typedef struct wh_tile_weights {
-    wh_row_weights least, most;
-} wh_tile_weights;
-
-/* Estimates of the softmax weight that rows give to tiles first, first + step and so on. */
-typedef struct wh_scan {
-    wh_tiles sketches;
-    int first, step, count;
-    /* [rows]: a key's weight is 2 ^ (scale_log2 * score - shift), up to 2 ^ WH_SCAN_HIGHEST */
-    const float *shifts;
-    wh_tile_weights *weights; /* out, [count][wh_scan_stride]; 0 past the last row */
-} wh_scan;
-
-static inline int wh_scan_stride(int rows) { return (rows + WH_SCAN_ROWS - 1) / WH_SCAN_ROWS; }
-
 #endif

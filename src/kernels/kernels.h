@@ -5,6 +5,7 @@
 
 #include "kernels/band.h"
 #include "kernels/rows.h"
+#include "kernels/scan.h"
 
 /* `count` row-major rows of `width` elements, on their way into a panel. */
 typedef struct wh_packing {
@@ -89,8 +90,9 @@ typedef struct wh_kernels {
     void (*attend)(wh_attend_job *job);
     /* Writes the sketch of a full tile of keys. */
     void (*make_sketch)(const wh_panel *panel, const char *keys, int head_dim, char *sketch);
-    /* Of the job it uses only the rows, which see all those tiles, and the memory for queries. */
-    void (*scan)(const wh_attend_job *job, const wh_scan *scan);
+    /* Readies a scan's queries, once for any number of scans of the same rows. */
+    void (*begin_scan)(const wh_scan *scan);
+    void (*scan)(const wh_scan *scan);
     /* Makes the state `left` cover the keys of `right` too. */
     void (*fold)(const wh_head *head, float *left, const float *right);
     /* Divides the state's values by `sum`. */

@@ -67,14 +67,13 @@ void wh_erase_depths(const wh_panel *panel, char *data, int begin, int end);
  *     key = mean + H (largest * scale / 255 * (quants - 1.5)),  roughly.
  *
  * It has the f32 `largest` in a line of its own, a byte of scale for each token, the tile's bf16
- * mean, and a panel with 16 depths to a lane. Depth 4 p + b is bits 2 p and 2 p + 1 of byte b. */
+ * mean, and a line for each four depths. A token has one byte of that line, with the first depth in
+ * its lowest bits. */
 enum {
     WH_SKETCH_BITS = 2,
-    WH_SKETCH_PACK = 16,
     WH_SKETCH_ROTATED = 128, /* H's blocks have at most so many dimensions */
     WH_SKETCH_SCALES = WH_LINE,
-    WH_SKETCH_MEAN = WH_SKETCH_SCALES + WH_TILE,
-    WH_SKETCH_STEP_BYTES = WH_TILE * 4
+    WH_SKETCH_MEAN = WH_SKETCH_SCALES + WH_TILE
 };
 
 static inline int wh_sketch_quants_offset(int head_dim) {
@@ -82,8 +81,7 @@ static inline int wh_sketch_quants_offset(int head_dim) {
 }
 
 static inline int wh_sketch_bytes(int head_dim) {
-    return wh_sketch_quants_offset(head_dim) +
-           wh_padded_width(head_dim) / WH_SKETCH_PACK * WH_SKETCH_STEP_BYTES;
+    return wh_sketch_quants_offset(head_dim) + wh_padded_width(head_dim) / 4 * WH_TILE;
 }
 
 /* In a quantised weight matrix, a tile's inputs are cut into groups. An output's weights in one are

@@ -32,6 +32,7 @@ VEC_INLINE vec vec_narrow_i8(const uvec x[4]) {
 VEC_INLINE unsigned vec_mask_bits(ivec mask) { return _mm256_movemask_ps((vec)mask); }
 
 VEC_INLINE vec vec_max(vec a, vec b) { return _mm256_max_ps(a, b); }
+VEC_INLINE vec vec_min(vec a, vec b) { return _mm256_min_ps(a, b); }
 
 VEC_INLINE float vec_max_of(vec x) {
     __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
@@ -76,6 +77,10 @@ VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     vec x = {0};
     memcpy(&x, from, count);
     return x;
+}
+
+VEC_INLINE vec vec_load_block(const void *from) {
+    return (vec)_mm256_broadcastsi128_si256(_mm_loadu_si128(from));
 }
 
 VEC_INLINE vec vec_load_blocks(const char *from, int64_t stride) {
@@ -124,10 +129,4 @@ VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
 
 VEC_INLINE vec vec_zip64(vec a, vec b, int half) {
     return half ? _mm256_shuffle_ps(a, b, 0xee) : _mm256_shuffle_ps(a, b, 0x44);
-}
-
-VEC_INLINE vec vec_dot_to_i16(vec sum, vec unsigned_bytes, vec signed_bytes) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
-    __asm__("vpaddw %1, %0, %0" : "+x"(sum) : "x"(pairs));
-    return sum;
 }

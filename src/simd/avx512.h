@@ -7,6 +7,7 @@ enum { VEC_LANES = 16, VEC_REGISTERS = 32, VEC_BLOCK_ROWS = 6, VEC_SLICE_BYTES =
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 
 VEC_INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
+VEC_INLINE vec vec_min(vec a, vec b) { return _mm512_min_ps(a, b); }
 VEC_INLINE float vec_max_of(vec x) { return _mm512_reduce_max_ps(x); }
 
 VEC_INLINE float vec_sum_of(vec x) {
@@ -45,6 +46,10 @@ VEC_INLINE uvec vec_load_u8(const void *from) {
 
 VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     return (vec)_mm512_maskz_loadu_epi8(_bzhi_u64(UINT64_MAX, count), from);
+}
+
+VEC_INLINE vec vec_load_block(const void *from) {
+    return (vec)_mm512_broadcast_i32x4(_mm_loadu_si128(from));
 }
 
 VEC_INLINE vec vec_load_blocks(const char *from, int64_t stride) {
@@ -94,11 +99,6 @@ VEC_INLINE void vec_transpose_blocks(vec v[4]) {
 
 VEC_INLINE vec vec_zip32(vec a, vec b, int half) {
     return half ? _mm512_unpackhi_ps(a, b) : _mm512_unpacklo_ps(a, b);
-}
-
-VEC_INLINE vec vec_dot_to_i16(vec sum, vec unsigned_bytes, vec signed_bytes) {
-    __m512i pairs = _mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
-    return (vec)_mm512_add_epi16((__m512i)sum, pairs);
 }
 
 #ifndef VEC_INT8_DOT

@@ -8,6 +8,7 @@ VEC_INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 
 /* Neither of NEON's maximum instructions gives b for every NaN. */
 VEC_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
+VEC_INLINE vec vec_min(vec a, vec b) { return vminq_f32(a, b); }
 VEC_INLINE float vec_max_of(vec x) { return vmaxvq_f32(x); }
 VEC_INLINE float vec_sum_of(vec x) { return vaddvq_f32(x); }
 

@@ -6,6 +6,8 @@ VEC_INLINE vec vec_load_bytes(const void *from, int count) {
     return x;
 }
 
+VEC_INLINE vec vec_load_block(const void *from) { return vec_load(from); }
+
 VEC_INLINE vec vec_load_blocks(const char *from, int64_t stride) {
     (void)stride;
     return vec_load(from);
@@ -39,9 +41,3 @@ VEC_INLINE vec vec_zip16(vec a, vec b, int half) {
 }
 
 VEC_INLINE void vec_transpose_blocks(vec v[1]) { (void)v; }
-
-VEC_INLINE vec vec_dot_to_i16(vec sum, vec unsigned_bytes, vec signed_bytes) {
-    hvec a = (hvec)unsigned_bytes, b = (hvec)signed_bytes;
-    hvec low = (hvec)((svec)(b << 8) >> 8), high = (hvec)((svec)b >> 8);
-    return (vec)((hvec)sum + (a & 0xff) * low + (a >> 8) * high);
-}

@@ -6,6 +6,7 @@ typedef uint16_t vec_u16 __attribute__((vector_size(VEC_BYTES / 2)));
 
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) { return a * b + c; }
 VEC_INLINE vec vec_max(vec a, vec b) { return vec_select(a > b, a, b); }
+VEC_INLINE vec vec_min(vec a, vec b) { return vec_select(a < b, a, b); }
 
 #define VEC_LARGEST_PRODUCT INT16_MAX
 

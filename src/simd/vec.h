@@ -37,6 +37,7 @@ typedef int16_t svec __attribute__((vector_size(VEC_BYTES)));
 
 static vec vec_fma(vec a, vec b, vec c);           /* a * b + c */
 static vec vec_max(vec a, vec b);                  /* b where either is NaN */
+static vec vec_min(vec a, vec b);                  /* of two that are not NaN */
 static float vec_max_of(vec x), vec_sum_of(vec x); /* over the lanes, in a fixed order */
 static vec vec_fraction(vec x);      /* x - floor(x), for x from VEC_LOWEST_EXPONENT to 1 */
 static vec vec_scale2(vec p, vec x); /* p * 2^floor(x) there and 0 below, for p from 1 to 2 */
@@ -47,6 +48,7 @@ static uvec vec_load_u16(const void *from), vec_load_u8(const void *from);
 static void vec_store_f16(void *to, vec x), vec_store_u16(void *to, uvec x),
     vec_store_u8(void *to, uvec x);
 static vec vec_load_bytes(const void *from, int count); /* at most VEC_BYTES, and then zeros */
+static vec vec_load_block(const void *from);            /* the same in every block */
 static vec vec_load_blocks(const char *from,
                            int64_t stride); /* each block a stride from the last */
 
@@ -58,9 +60,6 @@ static vec vec_zip16(vec a, vec b, int half);   /* that half of a and b, as alte
 static vec vec_zip32(vec a, vec b, int half);   /* within each block, as alternating lanes */
 static vec vec_zip64(vec a, vec b, int half); /* within each block, that half of a and then of b */
 static void vec_transpose_blocks(vec v[VEC_LANES / 4]);
-
-/* Adds, to each int16 of `sum`, the dot product of the two bytes in its place. It must fit. */
-static vec vec_dot_to_i16(vec sum, vec unsigned_bytes, vec signed_bytes);
 
 /* Each adds, to each lane of `sum`, the dot product of what that lane of a and of b holds. */
 #ifdef VEC_INT8_DOT
