@@ -52,10 +52,13 @@ typedef struct wh_product {
     int64_t addend_stride;
     /* Only for a panel of quants. Keys and weights have params, and a scale for each column. Values
      * have only a scale for each row, which lie a_stride apart, and their A is not negative. */
-    wh_use
-        use; /* what B holds: keys, values, weights or, as WH_FOR_KV_ROWS, a scaled block of keys */
+    wh_use use; /* keys, values, weights or, as WH_FOR_KV_ROWS, a scaled block of keys */
     const wh_quant_params *params; /* [rows] */
     const char *column_scales, *row_scales;
+    /* Optional, [rows]. Past a row's end, its scores may be left unwritten and its weights are 0.
+     */
+    const wh_row *seen_by;
+    int first_key;          /* of B */
     wh_byte_range prefetch; /* fetched evenly during the arithmetic */
     wh_scattered scattered; /* likewise */
 } wh_product;

@@ -2,7 +2,9 @@
 #include <immintrin.h>
 
 enum { VEC_LANES = 8, VEC_REGISTERS = 16, VEC_BLOCK_ROWS = 6, VEC_SLICE_BYTES = 32768 };
+enum { VEC_STREAMS = 2 };
 #define VEC_PAIR_DOT
+#define VEC_ROUND_U16
 #include "simd/vec.h"
 
 /* Given the intrinsic, gcc 12 moves the micro-kernel's sums between registers until they spill. */
@@ -27,6 +29,11 @@ VEC_INLINE vec vec_narrow_i8(const uvec x[4]) {
     __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)x[0], (__m256i)x[1]),
                                        _mm256_packs_epi32((__m256i)x[2], (__m256i)x[3]));
     return (vec)_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+VEC_INLINE vec vec_round_u16(vec a, vec b) {
+    __m256i halves = _mm256_packus_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+    return (vec)_mm256_permute4x64_epi64(halves, 0xd8);
 }
 
 VEC_INLINE unsigned vec_mask_bits(ivec mask) { return _mm256_movemask_ps((vec)mask); }

@@ -2,6 +2,7 @@
 #include <arm_neon.h>
 
 enum { VEC_LANES = 4, VEC_REGISTERS = 32, VEC_BLOCK_ROWS = 6, VEC_SLICE_BYTES = 32768 };
+enum { VEC_STREAMS = 1 };
 #include "simd/vec.h"
 
 VEC_INLINE vec vec_fma(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }

@@ -1,5 +1,6 @@
 /* The primitives of vec.h for any little-endian CPU. */
 enum { VEC_LANES = 4, VEC_REGISTERS = 16, VEC_BLOCK_ROWS = 6, VEC_SLICE_BYTES = 32768 };
+enum { VEC_STREAMS = 1 };
 #include "simd/vec.h"
 
 typedef uint16_t vec_u16 __attribute__((vector_size(VEC_BYTES / 2)));

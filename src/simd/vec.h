@@ -5,7 +5,8 @@
  *
  *   VEC_LANES, VEC_REGISTERS   the floats in a vector, and the vectors that fit in registers
  *   VEC_BLOCK_ROWS             the rows that its micro-kernel multiplies at once
- *   VEC_SLICE_BYTES            of a matrix's weights, that stay in the first-level cache */
+ *   VEC_SLICE_BYTES            of a matrix's weights, that stay in the first-level cache
+ *   VEC_STREAMS                1 or 2: the places in memory that are best read at once */
 #ifndef WH_SIMD_VEC_H
 #define WH_SIMD_VEC_H
 
@@ -73,6 +74,9 @@ static vec vec_dot_i16(vec sum, vec a, vec b); /* no product may exceed VEC_LARG
 static vec vec_dot_pairs(vec sum, vec unsigned_bytes, vec signed_bytes);
 static vec vec_narrow_i8(const uvec x[4]); /* lanes that hold an int8, as bytes in order */
 static unsigned vec_mask_bits(ivec mask);  /* bit i is lane i's */
+#endif
+#ifdef VEC_ROUND_U16
+static vec vec_round_u16(vec a, vec b); /* to 16 bits, in order; NaN gives 0 */
 #endif
 #ifdef VEC_BF16_DOT
 static vec vec_dot_bf16(vec sum, vec a, vec b);

@@ -4,24 +4,43 @@
 #include "kernels/isa/quants.h"
 #include "kernels/isa/tiles.h"
 
-VEC_INLINE wh_tile tile_at(const wh_attend_job *job, int start, int kv_head, bool every_row) {
+/* Most segments are plain: whole panels of one KV head, from which no row can be left out. A tile
+ * of a few rows is so little work that the loops over tiles are compiled once more for that case.
+ */
+static bool is_plain(const wh_attend_job *job, wh_segment s) {
+    const wh_row *first = job->rows, *last = first + job->row_count - 1;
+    return job->keys.packed && !job->head->latent && job->head_rows == job->row_count &&
+           !first->mask_tiles && wh_max(first->begin, last->begin) < s.begin + WH_TILE &&
+           wh_min(first->end, last->end) >= s.end;
+}
+
+VEC_INLINE void find_tile(const wh_attend_job *job, int start, int kv_head, bool every_row,
+                          wh_tile *t) {
     int first = kv_head * job->head_rows;
-    wh_tile t = {start, (int)wh_min(WH_TILE, job->end - start), first, job->head_rows};
-    if (!every_row) t = tile_for(job, start, first, first + job->head_rows);
-    t.kv_head = kv_head;
-    return t;
+    wh_tile found = {start, (int)wh_min(WH_TILE, job->end - start), first, job->head_rows};
+    if (!every_row) found = tile_for(job, start, first, first + job->head_rows);
+    /* A copy of the whole would wait for the stores of its fields. */
+    t->start = start, t->count = found.count, t->kv_head = kv_head;
+    t->first_row = found.first_row, t->rows = found.rows;
+}
+
+/* Lets a product skip the keys that lie past its rows' ends, as on a causal diagonal. */
+VEC_INLINE void skip_unseen(const wh_attend_job *job, const wh_tile *t, wh_product *product) {
+    const wh_row *first = job->rows + t->first_row;
+    product->seen_by = first->end < t->start + t->count ? first : NULL;
+    product->first_key = t->start;
 }
 
 /* A tile's anchor is the last of it to arrive from memory. With few rows that wait would show, so
  * its part of the scores is then added after the product. */
-VEC_INLINE void score_quants(const wh_attend_job *job, wh_tile t, wh_product *product) {
-    bool few = t.rows <= FEW_ROWS;
-    const wh_quant_params *plain = job->params + t.first_row;
-    product->params = few ? plain : KERNEL(score_anchor)(job, &t, product->b);
+VEC_INLINE void score_quants(const wh_attend_job *job, const wh_tile *t, wh_product *product) {
+    bool few = t->rows <= FEW_ROWS;
+    const wh_quant_params *bare = job->params + t->first_row;
+    product->params = few ? bare : KERNEL(score_anchor)(job, t, product->b);
     product->column_scales = product->b + product->panel->scales_offset;
     KERNEL(multiply)(product);
-    const wh_quant_params *anchored = few ? KERNEL(score_anchor)(job, &t, product->b) : plain;
-    for (int r = 0; anchored != plain && r < t.rows; r++) {
+    const wh_quant_params *anchored = few ? KERNEL(score_anchor)(job, t, product->b) : bare;
+    for (int r = 0; anchored != bare && r < t->rows; r++) {
         float *scores = product->c + r * WH_SCORE_STRIDE, offset = anchored[r].offset;
         UNROLLED_FOR (int key = 0; key < WH_TILE; key += VEC_LANES)
             vec_store(scores + key, vec_load(scores + key) + offset);
@@ -29,19 +48,21 @@ VEC_INLINE void score_quants(const wh_attend_job *job, wh_tile t, wh_product *pr
 }
 
 /* scores = Q K^T, for one tile */
-VEC_INLINE void score_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh_product *product) {
+VEC_INLINE void score_tile(bool plain, const wh_attend_job *job, wh_segment s, const wh_tile *t,
+                           wh_product *product) {
     bool integer = product->panel->integer;
-    product->rows = t.rows;
-    product->columns = t.count;
-    product->a = (integer ? job->query_quants : job->queries) + t.first_row * product->a_stride;
-    product->b = read_tile(job, false, t, product);
-    product->c = job->scores + t.first_row * WH_SCORE_STRIDE + (t.start - s.start);
+    product->rows = t->rows;
+    product->columns = t->count;
+    product->a = (integer ? job->query_quants : job->queries) + t->first_row * product->a_stride;
+    product->b = read_tile(plain, job, false, t, product);
+    product->c = job->scores + t->first_row * WH_SCORE_STRIDE + (t->start - s.start);
+    if (!plain) skip_unseen(job, t, product);
     if (integer) score_quants(job, t, product);
-    else if (product->panel->block_scaled) KERNEL(score_blocks)(job, &t, product);
+    else if (!plain && product->panel->block_scaled) KERNEL(score_blocks)(job, t, product);
     else KERNEL(multiply)(product);
 }
 
-static void score(const wh_attend_job *job, wh_segment s, lookahead *next) {
+VEC_INLINE void score(bool plain, const wh_attend_job *job, wh_segment s, lookahead *next) {
     const wh_head *head = job->head;
     bool integer = head->keys.integer;
     wh_product product = {.depth = integer ? wh_padded_width(head->head_dim) : head->head_dim,
@@ -52,11 +73,13 @@ static void score(const wh_attend_job *job, wh_segment s, lookahead *next) {
                           .panel = &head->keys,
                           .use = WH_FOR_KEYS,
                           .c_stride = WH_SCORE_STRIDE};
+    wh_tile t;
     for (int start = s.begin; start < s.end; start += WH_TILE) {
-        for (int h = 0; h < next->heads; h++) {
-            product.prefetch = look_ahead(job, next, start, &product.scattered);
-            if (s.hidden & tile_bit(start)) continue;
-            score_tile(job, s, tile_at(job, start, h, false), &product);
+        for (int h = 0; h < (plain ? 1 : next->heads); h++) {
+            product.prefetch = look_ahead(plain, job, next, start, &product.scattered);
+            if (!plain && s.hidden & tile_bit(start)) continue;
+            find_tile(job, start, h, plain, &t);
+            score_tile(plain, job, s, &t, &product);
         }
     }
 }
@@ -85,52 +108,56 @@ static void erase_unseen(const wh_attend_job *job, const wh_tile *t, wh_product 
 
 /* states += weights V, for one tile. A latent's values are made a few columns at a time, so that
  * they stay in the first-level cache. */
-VEC_INLINE void add_tile(const wh_attend_job *job, wh_segment s, wh_tile t, wh_product *product,
-                         float *states, bool erase) {
+VEC_INLINE void add_tile(bool plain, const wh_attend_job *job, wh_segment s, const wh_tile *t,
+                         wh_product *product, float *states, bool erase) {
     const wh_head *head = job->head;
-    int offset = t.start - s.start;
-    product->rows = t.rows;
-    product->depth = t.count;
-    product->accumulate = t.start > s.begin;
-    const float *weights = job->scores + t.first_row * WH_SCORE_STRIDE;
+    bool latent = !plain && head->latent;
+    if (!plain) skip_unseen(job, t, product);
+    int offset = t->start - s.start;
+    product->rows = t->rows;
+    product->depth = t->count;
+    product->accumulate = t->start > s.begin;
+    const float *weights = job->scores + t->first_row * WH_SCORE_STRIDE;
     product->a = (const char *)weights + offset * operand_bytes(product->a_type);
     if (head->values.integer) {
         product->row_scales = (const char *)(weights + WH_TILE_SCALES + offset / WH_TILE);
-        if (head->latent)
-            product->accumulate |= KERNEL(add_anchor)(job, &t, product->accumulate, states);
+        if (latent) product->accumulate |= KERNEL(add_anchor)(job, t, product->accumulate, states);
     }
-    int width = head->latent ? WH_LATENT_COLUMNS : head->value_columns;
-    if (head->latent) product->prefetch.bytes /= wh_ceil_div(head->value_columns, width);
+    int width = latent ? WH_LATENT_COLUMNS : head->value_columns;
+    if (latent) product->prefetch.bytes /= wh_ceil_div(head->value_columns, width);
     for (int column = 0; column < head->value_columns; column += width) {
         product->columns = (int)wh_min(width, head->value_columns - column);
-        if (head->latent) KERNEL(values_from_keys)(job, &t, column, product->columns);
-        product->b = head->latent ? job->tile : read_tile(job, true, t, product);
-        if (erase) erase_unseen(job, &t, product);
-        product->c = states + t.first_row * product->c_stride + WH_STATE_VALUES + column;
-        if (head->values.block_scaled) KERNEL(add_blocks)(product);
+        if (latent) KERNEL(values_from_keys)(job, t, column, product->columns);
+        product->b = latent ? job->tile : read_tile(plain, job, true, t, product);
+        if (erase) erase_unseen(job, t, product);
+        product->c = states + t->first_row * product->c_stride + WH_STATE_VALUES + column;
+        if (!plain && head->values.block_scaled) KERNEL(add_blocks)(product);
         else KERNEL(multiply)(product);
-        if (product->prefetch.bytes) product->prefetch.start += product->prefetch.bytes;
+        if (latent && product->prefetch.bytes) product->prefetch.start += product->prefetch.bytes;
     }
 }
 
 /* states = weights V */
-static void add_values(const wh_attend_job *job, wh_segment s, lookahead *next, float *states) {
+VEC_INLINE void add_values(bool plain, const wh_attend_job *job, wh_segment s, lookahead *next,
+                           float *states) {
     wh_product product = value_product(job->head);
+    wh_tile t;
     for (int start = s.begin; start < s.end; start += WH_TILE) {
-        for (int h = 0; h < next->heads; h++) {
-            product.prefetch = look_ahead(job, next, -WH_TILE, &product.scattered);
-            if (s.hidden & tile_bit(start)) continue;
+        for (int h = 0; h < (plain ? 1 : next->heads); h++) {
+            product.prefetch = look_ahead(plain, job, next, -WH_TILE, &product.scattered);
+            if (!plain && s.hidden & tile_bit(start)) continue;
             /* The first tile starts every row's sum. */
-            add_tile(job, s, tile_at(job, start, h, start == s.begin), &product, states, false);
+            find_tile(job, start, h, plain || start == s.begin, &t);
+            add_tile(plain, job, s, &t, &product, states, false);
         }
     }
 }
 
 static bool all_finite(const float *x, int count) {
-    vec zeros = vec_splat(0);
+    uvec zeros = {0}; /* or NaN */
     for (int i = 0; i < count; i += VEC_LANES)
-        zeros = vec_fma(load_elements(WH_F32, x + i, count - i), vec_splat(0), zeros);
-    return vec_sum_of(zeros) == 0;
+        zeros |= (uvec)(load_elements(WH_F32, x + i, count - i) * 0);
+    return vec_sum_of((vec)zeros) == 0;
 }
 
 /* A key that a row does not see has weight 0, but 0 times NaN or infinity is NaN. Where that may
@@ -145,8 +172,8 @@ static void redo_if_not_finite(const wh_attend_job *job, wh_segment s, int r, fl
         return;
     wh_product product = value_product(head);
     for (int start = s.begin; start < s.end; start += WH_TILE)
-        add_tile(job, s,
-                 (wh_tile){start, (int)wh_min(WH_TILE, s.end - start), r, 1, r / job->head_rows},
+        add_tile(false, job, s,
+                 &(wh_tile){start, (int)wh_min(WH_TILE, s.end - start), r, 1, r / job->head_rows},
                  &product, states, true);
 }
 
@@ -159,10 +186,13 @@ VEC_INLINE void prefetch_scales(const wh_attend_job *job, wh_segment s, int head
 }
 
 static void attend_segment(const wh_attend_job *job, wh_segment s, lookahead *next, float *states) {
-    score(job, s, next);
+    bool plain = is_plain(job, s);
+    if (plain) score(true, job, s, next);
+    else score(false, job, s, next);
     if (s.end < job->end) prefetch_scales(job, segment_at(job, s.end), next->heads);
     KERNEL(softmax)(job, s, states);
-    add_values(job, s, next, states);
+    if (plain) add_values(true, job, s, next, states);
+    else add_values(false, job, s, next, states);
     if (job->head->values.integer || job->head->values.block_scaled)
         return; /* quants are never NaN */
     for (int r = 0; r < job->row_count; r++) redo_if_not_finite(job, s, r, states);

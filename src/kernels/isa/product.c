@@ -20,10 +20,10 @@ enum { MAX_ROWS = VEC_BLOCK_ROWS < 6 ? VEC_BLOCK_ROWS : 6, MAX_VECTORS = 4 };
 VEC_INLINE int most_rows(mode m) { return m == PAIRS ? 4 : MAX_ROWS; }
 
 /* The most vectors whose sums, operands and one broadcast all stay in registers. 4 x 3 would just
- * fit in 16, but gcc spills a sum. */
+ * fit in 16, and gains nothing. */
 VEC_INLINE int vectors_for(mode m, int rows) {
     if ((rows + 1) * MAX_VECTORS < VEC_REGISTERS) return MAX_VECTORS;
-    return m == WIDENED && VEC_LANES == 8 && rows == 3 ? 3 : 2;
+    return VEC_LANES == 8 && m == WIDENED && rows == 3 ? 3 : 2;
 }
 
 VEC_INLINE int vector_bytes(wh_type type) { return VEC_LANES * wh_lane_bytes(type); }
@@ -67,15 +67,15 @@ typedef struct block_args {
     float *c;
     const float *addend;
     int64_t a_stride, b_stride, c_stride, addend_stride, prefetch_stride, prefetch_gap;
-    int steps;
-    bool accumulate, apart; /* as wh_product describes */
+    int steps, vectors, done; /* of the depth; in a row of C, and of those already made */
+    bool accumulate, apart;   /* as wh_product describes */
     const wh_quant_params *params;
     const char *column_scales, *row_scales;
     const int32_t *starts; /* [rows][WH_TILE]: for PAIRS, in place of the params' */
 } block_args;
 
 VEC_INLINE vec load_addend(const block_args *k, int row, int vector) {
-    return vec_load(k->addend + row * k->addend_stride + vector * VEC_LANES);
+    return vec_load(k->addend + row * k->addend_stride + (k->done + vector) * VEC_LANES);
 }
 
 /* What a finished sum of quants stands for. */
@@ -86,7 +86,7 @@ VEC_INLINE vec dequantize(mode m, const block_args *k, vec sum, int row, int vec
         return vec_fma(real, vec_broadcast(k->row_scales + row * k->a_stride),
                        accumulate ? load_addend(k, row, vector) : vec_splat(0));
     vec scale = vec_splat(k->params[row].scale), offset = vec_splat(k->params[row].offset);
-    real *= vec_load(k->column_scales + vector * VEC_BYTES);
+    real *= vec_load(k->column_scales + (k->done + vector) * VEC_BYTES);
     if (m == KEYS) return real * scale + offset; /* the bits of an offset that is added later */
     return vec_fma(real, scale, accumulate ? load_addend(k, row, vector) + offset : offset);
 }
@@ -94,7 +94,7 @@ VEC_INLINE vec dequantize(mode m, const block_args *k, vec sum, int row, int vec
 VEC_INLINE void store_sums(mode m, int rows, int vectors, block_args k, vec sums[][MAX_VECTORS],
                            bool accumulate) {
     UNROLLED_FOR (int r = 0; r < rows; r++) {
-        float *c = k.c + r * k.c_stride;
+        float *c = k.c + r * k.c_stride + k.done * VEC_LANES;
         if (is_integer(m))
             UNROLLED_FOR (int v = 0; v < vectors; v++)
                 sums[r][v] = dequantize(m, &k, sums[r][v], r, v, accumulate);
@@ -109,14 +109,14 @@ VEC_INLINE void multiply_block(wh_type type, mode m, int rows, int vectors, bloc
     vec sums[MAX_ROWS][MAX_VECTORS];
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < vectors; v++)
-            sums[r][v] = m == PAIRS          ? vec_load(k->starts + r * WH_TILE + v * VEC_LANES)
+            sums[r][v] = m == PAIRS ? vec_load(k->starts + r * WH_TILE + (k->done + v) * VEC_LANES)
                          : has_unsigned_b(m) ? vec_broadcast(&k->params[r].start)
                                              : vec_splat(0);
     if (!is_integer(m) && k->accumulate && !(m == WIDENED && k->apart))
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int v = 0; v < vectors; v++) sums[r][v] = load_addend(k, r, v);
 
-    const char *a = k->a, *b = k->b, *prefetch = k->prefetch;
+    const char *a = k->a, *b = k->b + k->done * vector_bytes(type), *prefetch = k->prefetch;
     int steps = k->steps;
     do {
         UNROLLED_FOR (int byte = 0; byte < vectors * vector_bytes(type); byte += 2 * WH_LINE) {
@@ -146,6 +146,16 @@ VEC_INLINE void multiply_block(wh_type type, mode m, int rows, int vectors, bloc
     else store_sums(m, rows, vectors, *k, sums, false);
 }
 
+/* Goes along the rows of C, and leaves the last two blocks if the second would be narrower. */
+VEC_INLINE void multiply_blocks(wh_type type, mode m, int rows, int vectors, block_args *k) {
+    int left;
+    do {
+        multiply_block(type, m, rows, vectors, k);
+        k->done += vectors;
+        left = k->vectors - k->done;
+    } while (left >= 2 * vectors || left == vectors);
+}
+
 /* Each size is a function of its own, so that its loop has all the registers to itself. */
 // clang-format off
 #define EACH_ROWS(X, v, t, m) \
@@ -163,7 +173,7 @@ VEC_INLINE void multiply_block(wh_type type, mode m, int rows, int vectors, bloc
         if ((m) == PAIRS && !HAS_PAIR_DOT) return; \
         if (is_weights(m) && !wh_formats[type].weight_group) return; \
         if ((rows) > most_rows(m) || (vectors) > vectors_for(m, rows)) return; \
-        multiply_block(type, m, rows, vectors, k); \
+        multiply_blocks(type, m, rows, vectors, k); \
     }
 #define ENTRY(rows, vectors, type, m) \
     [type][m][(rows) - 1][(vectors) - 1] = type##_##m##_##rows##x##vectors,
@@ -179,21 +189,25 @@ static mode mode_of(const wh_product *p) {
 }
 
 /* Spaces the prefetches evenly over the product. The CPU drops those that it has no room for, so
- * where there are nearly enough of them each line is asked for twice, a system page apart. */
-VEC_INLINE void pace_prefetch(const wh_product *p, unsigned vector_size, unsigned steps,
-                              int vectors, int width, block_args *k) {
-    enum { RETRY_GAP = 4096 };
-    unsigned per_pair = wh_min(width, 2 * WH_LINE >> __builtin_ctz(vector_size));
-    unsigned pairs = (vectors + per_pair - 1) / per_pair * steps;
-    unsigned stride = ((unsigned)p->prefetch.bytes + pairs - 1) / pairs;
+ * where there are nearly enough of them each line is asked for twice, a system page apart. Some
+ * CPUs' own prefetchers help more if the range is taken as two halves, side by side. */
+VEC_INLINE void pace_prefetch(const wh_product *p, unsigned steps, int width, block_args *k) {
+    enum { SYSTEM_PAGE = 4096 };
+    unsigned per_pair =
+        wh_min(width, 2 * WH_LINE / VEC_LANES >> __builtin_ctz(p->panel->lane_bytes));
+    unsigned padded = k->vectors + per_pair - 1;
+    unsigned pairs = (per_pair == 3 ? padded / 3 : padded >> __builtin_ctz(per_pair)) * steps;
+    bool halves = VEC_STREAMS == 2 && p->prefetch.bytes >= 2 * SYSTEM_PAGE;
+    unsigned bytes = (unsigned)p->prefetch.bytes >> halves, stride = (bytes + pairs - 1) / pairs;
     bool twice = stride <= WH_LINE + WH_LINE / 4;
     k->prefetch = p->prefetch.start;
-    k->prefetch_stride = wh_min(stride, twice ? WH_LINE : 2 * WH_LINE);
-    k->prefetch_gap = !twice ? WH_LINE : p->prefetch.continues ? RETRY_GAP : 0;
+    k->prefetch_stride = wh_min(stride, twice || halves ? WH_LINE : 2 * WH_LINE);
+    k->prefetch_gap = halves ? bytes : !twice ? WH_LINE : p->prefetch.continues ? SYSTEM_PAGE : 0;
     /* A short product cannot cover it all, as when a tile has scales after its quants. The rest
      * comes first, since the CPU's own prefetcher is misled by any other order. */
-    for (int64_t at = k->prefetch_stride * pairs; at < p->prefetch.bytes; at += WH_LINE) {
+    for (int64_t at = k->prefetch_stride * pairs; at < bytes; at += WH_LINE) {
         __builtin_prefetch(k->prefetch);
+        if (halves) __builtin_prefetch(k->prefetch + bytes);
         k->prefetch += WH_LINE;
     }
 }
@@ -204,40 +218,51 @@ VEC_INLINE void pace_prefetch(const wh_product *p, unsigned vector_size, unsigne
 #include VEC_OWN_PRODUCT
 #endif
 
+VEC_INLINE int steps_for(const wh_product *p, int depth) {
+    return (depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack);
+}
+
+/* Field by field, since gcc clears a whole struct with a slow string instruction. */
+VEC_INLINE void begin_args(const wh_product *p, const int32_t *starts, block_args *k) {
+    k->a = p->a, k->a_stride = p->a_stride;
+    k->b = p->b, k->b_stride = p->b_stride ? p->b_stride : p->panel->step_bytes;
+    k->c = p->c, k->c_stride = p->c_stride;
+    k->addend = p->addend ? p->addend : p->c;
+    k->addend_stride = p->addend ? p->addend_stride : p->c_stride;
+    k->prefetch = p->b, k->prefetch_stride = k->prefetch_gap = 0;
+    k->steps = steps_for(p, p->depth);
+    k->vectors = (int)((p->columns + VEC_LANES - 1U) / VEC_LANES);
+    k->accumulate = p->accumulate, k->apart = p->use == WH_FOR_WEIGHTS;
+    k->params = p->params, k->starts = starts;
+    k->column_scales = p->column_scales, k->row_scales = p->row_scales;
+}
+
+/* Leaves out the keys that none of these rows sees. */
+VEC_INLINE void trim(const wh_product *p, const wh_row *rows, int count, block_args *k) {
+    int64_t seen = 1;
+    for (int r = 0; r < count; r++) seen = wh_max(seen, (int64_t)rows[r].end - p->first_key);
+    if (p->use == WH_FOR_VALUES) k->steps = steps_for(p, (int)wh_min(seen, p->depth));
+    else k->vectors = (int)((wh_min(seen, p->columns) + VEC_LANES - 1) / VEC_LANES);
+}
+
 void KERNEL(multiply)(const wh_product *p) {
 #ifdef VEC_OWN_PRODUCT
     if (own_product(p)) return;
 #endif
-    int vector_size = VEC_LANES * p->panel->lane_bytes;
     mode m = mode_of(p);
     const block_sizes *sizes = &blocks[p->panel->type][m];
-    unsigned runs = (p->rows + most_rows(m) - 1U) / most_rows(m);
-    int vectors = (p->columns + VEC_LANES - 1) / VEC_LANES;
-    /* Every field is named, or gcc clears the whole with a slow string instruction. */
-    block_args k = {.a = p->a,
-                    .b = p->b,
-                    .c = p->c,
-                    .addend = NULL,
-                    .prefetch = p->b,
-                    .prefetch_stride = 0,
-                    .prefetch_gap = 0,
-                    .column_scales = NULL,
-                    .starts = NULL,
-                    .a_stride = p->a_stride,
-                    .b_stride = p->b_stride ? p->b_stride : p->panel->step_bytes,
-                    .c_stride = p->c_stride,
-                    .addend_stride = p->addend ? p->addend_stride : p->c_stride,
-                    .steps = (p->depth + p->panel->pack - 1) >> __builtin_ctz(p->panel->pack),
-                    .accumulate = p->accumulate,
-                    .apart = p->use == WH_FOR_WEIGHTS,
-                    .params = p->params,
-                    .row_scales = p->row_scales};
-    _Alignas(WH_LINE) int32_t starts[MAX_ROWS * WH_TILE];
-    if (p->prefetch.bytes)
-        pace_prefetch(p, vector_size, runs * k.steps, vectors, vectors_for(m, p->rows / runs), &k);
     /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
-    for (unsigned run = 0, row = 0; run < runs; run++) {
-        int rows = p->rows / runs + (run < p->rows % runs);
+    unsigned all = p->rows, runs = 1, least = all, longer = 0;
+    if (p->rows > most_rows(m)) {
+        runs = m == PAIRS ? (all + 3) / 4 : (all + MAX_ROWS - 1) / MAX_ROWS;
+        least = all / runs, longer = all % runs;
+    }
+    _Alignas(WH_LINE) int32_t starts[MAX_ROWS * WH_TILE];
+    block_args k;
+    begin_args(p, starts, &k);
+    if (p->prefetch.bytes) pace_prefetch(p, runs * k.steps, vectors_for(m, (int)least), &k);
+    for (unsigned run = 0, row = 0;;) {
+        int rows = (int)least + (run < longer);
         unsigned count = p->scattered.count;
         if (count)
             prefetch_rows(&p->scattered, count * (run - (run > 0)) / runs,
@@ -246,21 +271,20 @@ void KERNEL(multiply)(const wh_product *p) {
         for (int r = 0; m == PAIRS && r < rows; r++)
             multiply_aside(k.a + r * k.a_stride, k.params[r].start, p->b, starts + r * WH_TILE);
 #endif
-        for (int v = 0, width = vectors_for(m, rows); v < vectors; v += width) {
+        if (p->seen_by) trim(p, p->seen_by + row, rows, &k);
+        k.done = 0;
+        for (int left = k.vectors, width = vectors_for(m, rows); left; left = k.vectors - k.done) {
             /* The last two are even too. */
-            if (vectors - v < 2 * width)
-                width = vectors - v > width ? (vectors - v + 1) / 2 : vectors - v;
-            k.b = p->b + v * vector_size;
-            k.c = p->c + row * p->c_stride + v * VEC_LANES;
-            k.addend = p->addend ? p->addend + row * p->addend_stride + v * VEC_LANES : k.c;
-            if (p->column_scales) k.column_scales = p->column_scales + v * VEC_BYTES;
-            if (HAS_PAIR_DOT) k.starts = starts + v * VEC_LANES;
+            if (left < 2 * width) width = left > width ? (left + 1) / 2 : left;
             (*sizes)[rows - 1][width - 1](&k);
         }
+        if (++run == runs) return;
         row += rows;
+        k.a += rows * k.a_stride;
+        k.c += rows * k.c_stride;
+        k.addend += rows * k.addend_stride;
         if (k.params) k.params += rows;
-        if (k.row_scales) k.row_scales += rows * p->a_stride;
-        k.a += rows * p->a_stride;
+        if (k.row_scales) k.row_scales += rows * k.a_stride;
     }
 }
 

@@ -101,6 +101,12 @@ VEC_INLINE void store_quants(char *to, vec quants, int quant_bytes) {
 VEC_INLINE void store_weight_quants(char *to, const vec x[4]) {
 #ifdef VEC_INT8_DOT
     vec_store(to, vec_round_u8(x[0], x[1], x[2], x[3]));
+#elif defined(VEC_ROUND_U16)
+    static const uint8_t even_first[] =
+        EVERY_BLOCK(0, 1, 4, 5, 2, 3, 6, 7, 8, 9, 12, 13, 10, 11, 14, 15);
+    UNROLLED_FOR (int v = 0; v < 4; v += 2)
+        vec_store(to + v * VEC_LANES * QUANT_BYTES,
+                  vec_shuffle_bytes(vec_round_u16(x[v], x[v + 1]), vec_load(even_first)));
 #else
     UNROLLED_FOR (int v = 0; v < 4; v++)
         store_quants(to + v * VEC_LANES * QUANT_BYTES, vec_max(x[v], vec_splat(0)) + ROUNDER,

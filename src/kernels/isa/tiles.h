@@ -47,7 +47,8 @@ VEC_INLINE wh_segment segment_at(const wh_attend_job *job, int key) {
 }
 
 VEC_INLINE const char *packed_tile(const wh_tiles *tiles, int kv_head, int start) {
-    return wh_tile_address(tiles, start) + kv_head * tiles->head_stride;
+    return wh_page_address(tiles, tiles->pages[(unsigned)start / WH_TILE]) +
+           kv_head * tiles->head_stride;
 }
 
 /* The prefetcher's place in the order of reading: a segment's keys, its values, the next one's
@@ -76,25 +77,27 @@ VEC_INLINE wh_scattered next_rows(const wh_attend_job *job, const lookahead *nex
                           (int)heads * row_bytes_of(s)};
 }
 
-/* The next tile that has not been prefetched. If it is not a panel, it goes to `rows` instead. */
-VEC_INLINE wh_byte_range next_tile(const wh_attend_job *job, lookahead *next, wh_scattered *rows) {
-    rows->count = 0;
+/* The next tile that has not been prefetched. If it is not a panel, it goes to `rows` instead.
+ * Here and below, `plain` promises packed pages of one KV head that is no latent. */
+VEC_INLINE wh_byte_range next_tile(bool plain, const wh_attend_job *job, lookahead *next,
+                                   wh_scattered *rows) {
+    if (!plain) rows->count = 0;
     if (next->start >= job->end) return (wh_byte_range){0};
     kv_side s = side_of(job, next->values);
     wh_byte_range range = {.continues = next->start + WH_TILE < job->end};
-    if (s.tiles->packed) {
-        const int32_t *page = s.tiles->pages + next->start / WH_TILE;
-        range.start = packed_tile(s.tiles, next->kv_head, next->start);
+    if (plain || s.tiles->packed) {
+        const int32_t *page = s.tiles->pages + (unsigned)next->start / WH_TILE;
+        range.start = packed_tile(s.tiles, plain ? 0 : next->kv_head, next->start);
         range.bytes = s.panel->bytes;
         range.continues = range.continues && s.tiles->slab_shift && page[1] == page[0] + 1;
     } else {
         *rows = next_rows(job, next, s);
     }
-    if (++next->kv_head < next->heads) return range;
+    if (!plain && ++next->kv_head < next->heads) return range;
     wh_segment segment = segment_at(job, next->start);
     next->kv_head = 0;
     next->start += WH_TILE;
-    if (next->start >= segment.end && !job->head->latent) {
+    if (next->start >= segment.end && (plain || !job->head->latent)) {
         next->start = next->values ? segment.end : segment.begin;
         next->values = !next->values;
     }
@@ -102,15 +105,15 @@ VEC_INLINE wh_byte_range next_tile(const wh_attend_job *job, lookahead *next, wh
 }
 
 /* What to prefetch during the product with the tile at `start`. */
-VEC_INLINE wh_byte_range look_ahead(const wh_attend_job *job, lookahead *next, int start,
-                                    wh_scattered *rows) {
-    if (!job->head->latent || next->start <= start + WH_TILE) {
+VEC_INLINE wh_byte_range look_ahead(bool plain, const wh_attend_job *job, lookahead *next,
+                                    int start, wh_scattered *rows) {
+    if (plain || !job->head->latent || next->start <= start + WH_TILE) {
         next->second_half = false;
-        return next_tile(job, next, rows);
+        return next_tile(plain, job, next, rows);
     }
     /* A latent tile is read from memory once for two products, so half a tile keeps pace. */
     lookahead after = *next;
-    wh_byte_range range = next_tile(job, &after, rows);
+    wh_byte_range range = next_tile(false, job, &after, rows);
     range.bytes /= 2;
     if (next->second_half) range.start += range.bytes, *next = after;
     next->second_half = !next->second_half && range.bytes;
@@ -124,7 +127,7 @@ VEC_INLINE lookahead lookahead_from(const wh_attend_job *job, int key) {
     for (int64_t lead = 0;
          (lead < LEAD_BYTES || (whole_tiles && next.kv_head)) && next.start < job->end;
          lead += job->head->keys.bytes)
-        next_tile(job, &next, &(wh_scattered){0});
+        next_tile(false, job, &next, &(wh_scattered){0});
     return next;
 }
 
@@ -179,11 +182,11 @@ VEC_INLINE char *load_operand(char *rows, int r, wh_type type, const char *from,
     return row;
 }
 
-VEC_INLINE const char *read_tile(const wh_attend_job *job, bool values, wh_tile tile,
-                                 wh_product *product) {
+VEC_INLINE const char *read_tile(bool plain, const wh_attend_job *job, bool values,
+                                 const wh_tile *tile, wh_product *product) {
     const wh_tiles *tiles = side_of(job, values).tiles;
-    if (tiles->packed) return packed_tile(tiles, tile.kv_head, tile.start);
-    return KERNEL(make_panel)(job, values, &tile, product);
+    if (plain || tiles->packed) return packed_tile(tiles, tile->kv_head, tile->start);
+    return KERNEL(make_panel)(job, values, tile, product);
 }
 
 #endif
