@@ -76,7 +76,7 @@ wh_status runner_open_model(runner *r, const runner_options *options) {
     if (options->context > r->info->context)
         return WH_FAIL(WH_INVALID, "--context is %d, but the model's context is %d",
                        options->context, r->info->context);
-    return wh_model_check_sparse(r->model, (float)options->sparse);
+    return WH_OK;
 }
 
 static wh_status compare_vocabularies(const runner *r, const wh_tokenizer *draft) {

@@ -73,7 +73,7 @@ static wh_status read_settings(wh_engine *engine, const wh_engine_desc *desc) {
     WH_TRY(wh_check_range("max_running", desc->max_running, 0, WH_MAX_BATCH));
     WH_TRY(wh_check_range("prefill_chunk", desc->prefill_chunk, 0, WH_MAX_TOKENS));
     WH_TRY(wh_check_range("draft", desc->draft, WH_NO_DRAFT, WH_MAX_DRAFT));
-    WH_TRY(wh_model_check_sparse(engine->model, desc->sparse));
+    WH_TRY(wh_model_check_sparse(desc->sparse));
     wh_type value_type = desc->kv_type ? desc->kv_type : model->kv_value_type;
     engine->info = (wh_engine_info){
         .kv_type = desc->kv_type ? desc->kv_type : model->kv_type,

@@ -230,7 +230,7 @@ wh_status wh_model_forward(const wh_model *model, wh_pass *pass, const wh_batch 
     WH_TRY(wh_resolve_threads(batch->threads, &threads));
     WH_TRY(check_tokens(&model->config, batch, &rows));
     WH_TRY(check_outputs(batch, rows));
-    WH_TRY(wh_model_check_sparse(model, batch->sparse));
+    WH_TRY(wh_model_check_sparse(batch->sparse));
     if (batch->sparse > 0) WH_REQUIRE(batch->sparse_from);
     WH_TRY(reserve(&model->config, pass, batch->count, rows));
     WH_TRY(prepare(model, pass, batch, threads));

@@ -70,12 +70,3 @@ wh_status wh_model_check_ids(const wh_model *model, const char *name, const int3
                            ids[i], model->info.vocabulary);
     return WH_OK;
 }
-
-wh_status wh_model_check_sparse(const wh_model *model, float sparse) {
-    if (!(sparse >= 0 && sparse < 1))
-        return WH_FAIL(WH_INVALID, "sparse must be at least 0 and less than 1");
-    if (sparse == 0 || !model->config.family.alibi) return WH_OK;
-    return WH_FAIL(WH_UNSUPPORTED,
-                   "sparse decoding is not implemented for ALiBi, which this %s model has",
-                   model->info.family);
-}

@@ -63,8 +63,10 @@ wh_status wh_model_complete_stop_ids(wh_model *model);
 wh_status wh_model_check_ids(const wh_model *model, const char *name, const int32_t *ids,
                              size_t count);
 
-/* Checks that the model, which need not be loaded, can decode with this much left out. */
-wh_status wh_model_check_sparse(const wh_model *model, float sparse);
+static inline wh_status wh_model_check_sparse(float sparse) {
+    if (sparse >= 0 && sparse < 1) return WH_OK;
+    return WH_FAIL(WH_INVALID, "sparse must be at least 0 and less than 1");
+}
 
 /* ---- Parts of loading ---- */
 

@@ -131,6 +131,7 @@ static void refuses(wh_engine_desc desc, const char *cause) {
 static void bad_settings_are_refused_by_name(void **state) {
     (void)state;
     refuses((wh_engine_desc){.draft = WH_MAX_DRAFT + 1}, "draft is 64");
+    refuses((wh_engine_desc){.sparse = 1}, "sparse must be");
     wh_model *other;
     assert_int_equal(wh_model_open(&(wh_model_desc){"."}, &other), WH_OK);
     refuses((wh_engine_desc){.draft_model = other}, "draft_model: the model has no weights");

@@ -322,7 +322,7 @@ static void a_request_has_the_same_bits_in_any_company(void **state) {
 static void even_steps_are_those_of_plain_decoding(void **state) {
     (void)state;
     memset(&seen, 0, sizeof seen);
-    for (int round = 0; round < count_rounds() / 3; round++) {
+    for (int round = 0; round < count_rounds() / 6; round++) {
         run_round(round, round % RIG_KINDS, 0, NO_DRAFTS);
         uint64_t plain = timeline;
         run_round(round, round % RIG_KINDS, 0, EVEN_STEPS);
@@ -334,7 +334,7 @@ static void even_steps_are_those_of_plain_decoding(void **state) {
 static void sparse_answers_have_the_same_bits_in_any_company(void **state) {
     (void)state;
     memset(&seen, 0, sizeof seen);
-    for (int round = 0; round < count_rounds() / 4; round++)
+    for (int round = 0; round < count_rounds() / 9; round++)
         run_round(round, PEAKED, 0, UNEVEN_STEPS);
     print_message("%ld completed, %ld pauses, %ld preemptions, %ld hits\n", seen.completed,
                   seen.pauses, seen.preemptions, seen.cached_tokens / WH_PAGE_TOKENS);

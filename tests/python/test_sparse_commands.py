@@ -88,7 +88,22 @@ def test_a_share_out_of_range_is_a_usage_error(program, served_model, value):
     assert "--sparse" in message and "from 0 to less than 1" in message
 
 
-def test_a_model_with_alibi_is_refused_before_its_weights_are_read(program, tmp_path):
-    folder = save_model(tmp_path, "falcon", alibi=True)
-    (folder / "model.safetensors").unlink()
-    assert "ALiBi" in program.failure("generate", folder, "--prompt=a", SPARSE)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("falcon", {"alibi": True}),
+        ("deepseek_v3", {}),
+        ("gemma3_text", {"query_pre_attn_scalar": 6}),
+        ("mistral", {"sliding_window": 1300}),
+    ],
+)
+def test_other_kinds_of_attention_keep_their_bits_in_any_chunks(
+    program, tmp_path, family, settings
+):
+    folder = save_model(tmp_path, family, max_position_embeddings=2048, **settings)
+    words = ["perplexity", folder, "-", "--score-last=70", SPARSE]
+    whole, single = (
+        program.json(*words, f"--prefill-chunk={chunk}", stdin=PROMPT.encode())
+        for chunk in (256, 1)
+    )
+    assert whole == single and whole["share_read"] < 1
