@@ -6,7 +6,18 @@ static float *partial_of(const wh_attend_call *call, const wh_task *task, int ro
     return call->plan->partials + (task->partial + row) * wh_state_floats(call->head.value_dim);
 }
 
-static void run_task(const wh_attend_call *call, const wh_task *task, char *scratch) {
+/* A task's first tile, if that is a panel. */
+static const char *first_keys(const wh_attend_call *call, const wh_task *task) {
+    if (task->begin >= task->end) return NULL;
+    const wh_row_block *block = &call->plan->blocks[task->block];
+    const wh_member *first = wh_place_of(call->plan, block, 0).member;
+    wh_tiles keys, values;
+    wh_source_tiles(&call->source, first->sequence, first->earlier_keys, block->kv_head, &keys,
+                    &values);
+    return keys.packed ? wh_tile_address(&keys, task->begin) : NULL;
+}
+
+static void run_task(const wh_attend_call *call, const wh_task *task, bool is_last, char *scratch) {
     const wh_plan *plan = call->plan;
     const wh_row_block *block = &plan->blocks[task->block];
     wh_place places[WH_JOB_ROWS];
@@ -28,6 +39,7 @@ static void run_task(const wh_attend_call *call, const wh_task *task, char *scra
     if (task->begin < task->end)
         wh_source_tiles(&call->source, first->sequence, first->earlier_keys, block->kv_head,
                         &job.keys, &job.values);
+    if (!is_last) job.next_keys = first_keys(call, task + 1);
     plan->kernels->attend(&job);
     for (int i = 0; whole && i < count; i++)
         wh_finish_row(call, &places[i], job.states + i * wh_state_floats(call->head.value_dim));
@@ -37,7 +49,8 @@ static void run_share(void *context, int64_t share, int worker) {
     const wh_attend_call *call = context;
     const wh_plan *plan = call->plan;
     for (int64_t t = share ? plan->share_ends[share - 1] : 0; t < plan->share_ends[share]; t++)
-        run_task(call, &plan->tasks[t], plan->workers + worker * plan->scratch.bytes);
+        run_task(call, &plan->tasks[t], t + 1 == plan->share_ends[share],
+                 plan->workers + worker * plan->scratch.bytes);
 }
 
 /* A stack of segment-tree nodes, which arrive from right to left. The top two are folded as soon as

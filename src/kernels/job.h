@@ -150,6 +150,8 @@ typedef struct wh_attend_job {
     wh_tiles keys, values;
     const wh_picked *picked; /* in place of those; it needs rows of one KV head */
     int begin, end; /* set by the kernel: from the first key that any row sees to the last */
+    const char
+        *next_keys; /* only to prefetch: the first panel of this thread's next job, or NULL */
 
     /* Scratch memory, aligned to WH_LINE. */
     char *queries;      /* [row_count][wh_operand_bytes] */

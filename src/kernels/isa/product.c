@@ -254,7 +254,7 @@ void KERNEL(multiply)(const wh_product *p) {
     /* Even runs: 7 rows as 4 + 3 keep the multipliers busier than 6 + 1. */
     unsigned all = p->rows, runs = 1, least = all, longer = 0;
     if (p->rows > most_rows(m)) {
-        runs = m == PAIRS ? (all + 3) / 4 : (all + MAX_ROWS - 1) / MAX_ROWS;
+        runs = (all + most_rows(m) - 1) / most_rows(m);
         least = all / runs, longer = all % runs;
     }
     _Alignas(WH_LINE) int32_t starts[MAX_ROWS * WH_TILE];

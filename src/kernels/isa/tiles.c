@@ -66,6 +66,9 @@ static const char *values_in_place(const wh_attend_job *job, kv_side s, const wh
     return tile->rows <= FEW_ROWS || (uintptr_t)rows % WH_LINE == 0 ? rows : NULL;
 }
 
+/* A product that prefetches two streams is hindered by a third, unless it is very short. */
+enum { HELPED_ROWS = VEC_STREAMS == 2 ? 2 : FEW_ROWS };
+
 /* With few rows about half of the time is spent packing, so that prefetches too. */
 static void pack_tile(const wh_attend_job *job, bool values, const wh_tile *tile,
                       const wh_product *product) {
@@ -83,7 +86,7 @@ static void pack_tile(const wh_attend_job *job, bool values, const wh_tile *tile
             int end = ahead->count * (p.first + run) / WH_TILE;
             p.prefetch = in_one_piece(ahead, begin, end);
             if (!p.prefetch) prefetch_rows(ahead, begin, end);
-        } else if (few && product->prefetch.bytes) {
+        } else if (tile->rows <= HELPED_ROWS && product->prefetch.bytes) {
             p.prefetch = product->prefetch.start + p.first * row_bytes_of(s);
         }
         if (can_stride(job, s.tiles, tile->start + p.first, p.count)) {

@@ -56,6 +56,7 @@ VEC_INLINE const char *packed_tile(const wh_tiles *tiles, int kv_head, int start
 typedef struct lookahead {
     bool values;
     int start, kv_head, heads;
+    int beyond; /* the next job's tiles so far */
     bool second_half;
 } lookahead;
 
@@ -82,7 +83,11 @@ VEC_INLINE wh_scattered next_rows(const wh_attend_job *job, const lookahead *nex
 VEC_INLINE wh_byte_range next_tile(bool plain, const wh_attend_job *job, lookahead *next,
                                    wh_scattered *rows) {
     if (!plain) rows->count = 0;
-    if (next->start >= job->end) return (wh_byte_range){0};
+    if (next->start >= job->end) {
+        if (!plain || !job->next_keys) return (wh_byte_range){0};
+        int64_t bytes = job->head->keys.bytes;
+        return (wh_byte_range){job->next_keys + next->beyond++ * bytes, bytes};
+    }
     kv_side s = side_of(job, next->values);
     wh_byte_range range = {.continues = next->start + WH_TILE < job->end};
     if (plain || s.tiles->packed) {
