@@ -14,7 +14,7 @@ from bench.cases import choose_cases
 from bench.command import BenchError, Parser, output_file, progress, run_command
 from bench.contenders import Contender, Writehead
 from bench.contest import Method, contest
-from bench.peer_ggml import Ggml, compile_driver
+from bench.peer_ggml import Ggml, compile_driver, runnable_types
 from bench.peer_onnxruntime import OnnxRuntime
 from bench.peer_pytorch import PyTorch
 from bench.peer_vllm import Vllm
@@ -72,8 +72,7 @@ def make_parser() -> Parser:
 
 def choose_peers(options: argparse.Namespace, isa: str, scratch: Path) -> list[Contender]:
     types = PRECISIONS[options.precision]
-    # Without bf16 instructions, ik_llama.cpp aborts on that type, and ggml is faster in f16.
-    ggml_types = tuple(name for name in types.ggml if name != "bf16" or "bf16" in isa)
+    ggml_types = runnable_types(types.ggml, isa)
     peers: list[Contender] = []
     for name, build in options.ggml:
         if name in (report.PAGED, *OPTIONAL, VLLM, *(peer.name for peer in peers)):

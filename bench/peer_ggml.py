@@ -134,6 +134,11 @@ def compile_driver(build: Path, driver: Path) -> None:
     output_of(*command, Path(__file__).with_name("ggml_driver.c"), *libraries, "-lm", "-o", driver)
 
 
+def runnable_types(types: tuple[str, ...], isa: str) -> tuple[str, ...]:
+    """Without bf16 instructions, ik_llama.cpp aborts on that type, and ggml is faster in f16."""
+    return tuple(name for name in types if name != "bf16" or "bf16" in isa)
+
+
 @dataclass
 class Ggml(IsolatedLibrary):
     build: Path
