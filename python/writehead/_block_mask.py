@@ -44,7 +44,8 @@ def _check_whole(mask: BlockMask, lists: Tensor, scores: tuple[int, ...], option
     for (b, own_sequences), (h, own_heads) in product(enumerate(sequences), enumerate(groups)):
         places = (lists[b, h] >= 0).nonzero()
         size = len(own_sequences) * len(own_heads) * query_block * key_block
-        for some in places.split(max(_CHECKED_AT_A_TIME // size, 1)) if len(places) else ():
+        step = max(_CHECKED_AT_A_TIME // size, 1)
+        for some in (places[first : first + step] for first in range(0, len(places), step)):
             rows, blocks = some[:, :1], lists[b, h][some[:, :1], some[:, 1:]]
             query = (rows * query_block + torch.arange(query_block)).clamp(max=queries - 1)
             key = (blocks * key_block + torch.arange(key_block)).clamp(max=keys - 1)
