@@ -16,12 +16,15 @@ static int common_suffix(const int32_t *tokens, int earlier, int later, int most
     return length;
 }
 
-/* The slot of the n tokens before `end`, or the empty one where they belong. */
+/* The slot of the n tokens before `end`, or the one where they belong. That is empty, unless the
+ * search has grown too long: a prompt can be written so that all its n-grams collide. */
 static int32_t *find_slot(const wh_ngram_table *table, const int32_t *tokens, int end, int n) {
     uint64_t at = 0, mask = table->slot_count - 1;
     for (int i = end - n; i < end; i++) at = wh_random_mix(at + tokens[i] + 1);
-    while (table->ends[at & mask] && common_suffix(tokens, table->ends[at & mask], end, n) < n)
-        at++;
+    for (int probes = 1; probes < WH_NGRAM_PROBES; probes++, at++) {
+        int32_t held = table->ends[at & mask];
+        if (!held || common_suffix(tokens, held, end, n) == n) break;
+    }
     return &table->ends[at & mask];
 }
 

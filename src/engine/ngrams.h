@@ -7,6 +7,7 @@
 
 enum { WH_NGRAM_ORDERS = 3 };   /* n-grams of 1, 2 and 4 tokens */
 enum { WH_LONGEST_MATCH = 64 }; /* a longer one counts as this long */
+enum { WH_NGRAM_PROBES = 64 };  /* the most slots that a search reads; it may replace the last */
 
 /* A hash table of the distinct n-grams of one order. */
 typedef struct wh_ngram_table {

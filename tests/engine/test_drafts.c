@@ -4,6 +4,7 @@
 
 #include "base/sizes.h"
 #include "engine/ngrams.h"
+#include "engine/random.h"
 #include "engine_jobs.h"
 #include "model/model.h"
 
@@ -35,6 +36,20 @@ static void a_match_is_real_and_is_found_where_one_exists(void **state) {
             assert_true(ngrams.tables[order].slot_count <= 4L * TOKENS);
         wh_ngrams_free(&ngrams);
     }
+}
+
+static void tokens_that_collide_make_no_long_search(void **state) {
+    (void)state;
+    enum { DISTINCT = 500, SLOTS = 1024 };
+    static int32_t tokens[2 * DISTINCT];
+    for (int32_t id = 0, count = 0; count < DISTINCT; id++)
+        if (wh_random_mix(id + 1) % SLOTS == 0) tokens[count++] = id;
+    memcpy(tokens + DISTINCT, tokens, DISTINCT * sizeof *tokens);
+    wh_ngrams ngrams = {0};
+    while (ngrams.seen < 2 * DISTINCT) assert_int_equal(wh_ngrams_add(&ngrams, tokens), WH_OK);
+    assert_int_equal(ngrams.tables[0].count, WH_NGRAM_PROBES);
+    assert_int_equal(ngrams.match_end, DISTINCT);
+    wh_ngrams_free(&ngrams);
 }
 
 static void a_draft_that_reaches_the_texts_end_repeats(void **state) {
@@ -143,6 +158,7 @@ static void bad_settings_are_refused_by_name(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_match_is_real_and_is_found_where_one_exists),
+        cmocka_unit_test(tokens_that_collide_make_no_long_search),
         cmocka_unit_test(a_draft_that_reaches_the_texts_end_repeats),
         cmocka_unit_test(drafts_grow_while_they_are_accepted_up_to_the_limit),
         cmocka_unit_test(drafting_stops_where_it_is_seldom_right),
