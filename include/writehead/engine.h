@@ -247,7 +247,7 @@ typedef struct wh_engine_stats {
     wh_cache_usage cache;
 
     /* Since the engine was created. */
-    int64_t steps;                        /* but for uneven ones that run no pass */
+    int64_t steps;                        /* under uneven_steps, only those that ran a pass */
     int64_t prompt_tokens, cached_tokens; /* of the requests whose prompts have been computed */
     int64_t generated_tokens;
     int64_t computed_tokens; /* the rows of all forward passes, less drafts that went unused */
@@ -255,7 +255,7 @@ typedef struct wh_engine_stats {
     size_t peak_live_bytes;  /* of pages */
     double forward_seconds;  /* in the model, without scheduling, sampling or snapshots */
     int64_t drafted_tokens, accepted_tokens; /* those that passes checked, and the right ones */
-    wh_keys_read keys;                       /* of sparse decoding */
+    wh_keys_read keys;                       /* of sparse decoding, for rejected drafts too */
 
     uint64_t reserved[4];
 } wh_engine_stats;

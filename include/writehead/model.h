@@ -109,8 +109,7 @@ typedef struct wh_batch {
     int threads;
 
     /* Sparse decoding, which is approximate, as in wh_attention_desc. The cache's shape needs
-     * sketch_bits = 2. Keep pages with sparse tokens out of the
-     * prefix index and of snapshots. */
+     * sketch_bits = 2. Keep pages with sparse tokens out of the prefix index and of snapshots. */
     const int32_t *sparse_from; /* [count]: each sequence's first sparse position */
     float sparse;               /* the share of each head's attention that may be left out, or 0 */
     wh_keys_read *keys_read;    /* optional: the layers that can be sparse add to it */

@@ -44,8 +44,7 @@ typedef struct runner {
 } runner;
 
 /* Opens the model, its tokenizer and any draft model. The weights are not touched, so a bad request
- * can fail early.
- */
+ * can fail early. */
 wh_status runner_open(runner *r, const runner_options *options);
 wh_status runner_open_model(runner *r, const runner_options *options); /* without the tokenizer */
 
