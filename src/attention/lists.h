@@ -30,7 +30,9 @@ typedef struct wh_list {
     float *states;    /* [parts][rows][wh_state_floats], if it has several parts */
 
     /* Only for sparse decoding, whose indices leave out the tiles that are always read. */
-    float *kept_states;       /* [rows][wh_state_floats], over those */
+    bool seems_flat;
+    atomic_bool is_uneven;    /* a part has found that it is not */
+    float *kept_states;       /* [rows][wh_state_floats], over the tiles that are always read */
     int64_t kept_keys;        /* summed over the rows */
     char *queries;            /* as in wh_scan */
     wh_tile_weights *weights; /* [capacity][runs of rows] */
@@ -109,11 +111,10 @@ void wh_sort_selection(const wh_reader *reader);
 
 /* ---- sparse.c: the steps that fill in a sparse reader's list ---- */
 
-/* Attends to the tiles that are always read. If a scan cannot pay, it sets has_every_key,
- * and the other steps do nothing. */
+/* The parts may run side by side. */
 void wh_begin_scan(const wh_reader *reader);
 void wh_scan_part(const wh_reader *reader, int part, int parts);
-void wh_choose_tiles(const wh_reader *reader);
+void wh_end_scan(const wh_reader *reader);
 
 /* ---- run_lists.c ---- */
 

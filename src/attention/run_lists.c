@@ -76,7 +76,7 @@ static void run_whole(void *context, int64_t index, int worker) {
     if (run->sparse) {
         wh_begin_scan(&reader);
         wh_scan_part(&reader, 0, 1);
-        wh_choose_tiles(&reader);
+        wh_end_scan(&reader);
     } else {
         wh_sort_selection(&reader);
     }
@@ -102,7 +102,7 @@ static void run_part(void *context, int64_t index, int worker) {
         wh_progress_await(&list->stage, SCANNING);
         wh_scan_part(&reader, (int)(scan % run->scan_parts), run->scan_parts);
         if (++list->scanned < run->scan_parts) return;
-        wh_choose_tiles(&reader);
+        wh_end_scan(&reader);
         wh_progress_set(&list->stage, LISTED);
     } else {
         wh_progress_await(&list->stage, LISTED);

@@ -3,7 +3,10 @@
  * Its first tile and those of its last keys are always read, and their weight is found exactly.
  * Each tile between them is a candidate, whose weight is estimated from its sketch. The lightest
  * candidates are left out, for as long as no head loses more than the stated share. A query's
- * choice depends on nothing but its own heads and the keys that it sees. */
+ * choice depends on nothing but its own heads and the keys that it sees.
+ *
+ * Flat attention needs every tile, so a scan would be wasted. If the first two tiles seem flat, the
+ * others get the same quick test, and are scanned only if one of them fails it. */
 #include <string.h>
 
 #include "attention/lists.h"
@@ -19,13 +22,14 @@ enum { KEPT_LOG2 = -60 };
 typedef struct tile_span {
     int first;  /* that the query sees */
     int recent; /* the candidates end here */
+    int full;   /* and those that it sees to their last key */
     int end, candidates;
 } tile_span;
 
 static tile_span span_of(const wh_reader *reader) {
     wh_range seen =
         wh_keys_seen(reader->call->plan, reader->member, reader->first_query, reader->first_query);
-    tile_span s = {seen.begin / WH_TILE, (seen.end - RECENT_KEYS) / WH_TILE,
+    tile_span s = {seen.begin / WH_TILE, (seen.end - RECENT_KEYS) / WH_TILE, seen.end / WH_TILE,
                    (int)wh_ceil_div(seen.end, WH_TILE)};
     s.candidates = seen.end - seen.begin < WH_SPARSE_MIN_KEYS ? 0 : s.recent - s.first - 1;
     return s;
@@ -51,7 +55,6 @@ static bool attend_kept(const wh_reader *reader, tile_span s) {
             state[WH_STATE_MAX] * job.head->scale_log2 + log2f(state[WH_STATE_SUM]) - KEPT_LOG2;
         if (!(fabsf(shift) < 0x1p20f)) return false; /* f32 would be too coarse for the exponents */
         wh_scan_queries *run = wh_scan_run(list->queries, job.head->head_dim, r / WH_SCAN_ROWS);
-        if (r % WH_SCAN_ROWS == 0) run->shifts = (wh_row_floats){0};
         run->shifts[r % WH_SCAN_ROWS] = shift;
     }
     return true;
@@ -64,71 +67,53 @@ static wh_tiles sketches_of(const wh_reader *reader) {
     return wh_sketches_of(&paged->layout, keys);
 }
 
-/* A scan of no tiles yet, with rows[reader->rows]. */
-static wh_scan scan_of(const wh_reader *reader, wh_row *rows) {
+/* A scan, with rows[reader->rows], of one part of these tiles. */
+static wh_scan scan_of(const wh_reader *reader, wh_row *rows, wh_range tiles, int part, int parts) {
+    int64_t count = tiles.end - tiles.begin, begin = count * part / parts;
     wh_reader_job(reader, NULL, rows, &(wh_keys_read){0});
-    return (wh_scan){&reader->call->head, rows,
-                     reader->rows,        reader->list->queries,
-                     sketches_of(reader), .weights = reader->list->weights};
+    return (wh_scan){.head = &reader->call->head,
+                     .rows = rows,
+                     .row_count = reader->rows,
+                     .queries = reader->list->queries,
+                     .sketches = sketches_of(reader),
+                     .first = tiles.begin + (int)begin,
+                     .count = (int)(count * (part + 1) / parts - begin),
+                     .weights = reader->list->weights + begin * wh_scan_runs(reader->rows)};
 }
 
-/* Whether every row gives each of these tiles about as much weight as a kept one. */
-static bool weighs_evenly(const wh_kernels *kernels, wh_scan scan, int first, int step, int count) {
-    const float factor = 3, usual = KEPT_WEIGHT / (MOST_KEPT - 1);
-    scan.first = first, scan.step = step, scan.count = count;
-    kernels->scan(&scan);
-    for (int t = 0; t < count; t++, scan.weights += wh_scan_runs(scan.row_count)) {
-        for (int r = 0; r < scan.row_count; r++) {
-            float weight = scan.weights[r / WH_SCAN_ROWS].most[r % WH_SCAN_ROWS];
-            if (!(weight > usual / factor && weight < usual * factor)) return false;
-        }
-    }
-    return true;
-}
-
-/* The candidate with the key that is furthest from its tile's mean. */
-static int widest_tile(wh_tiles sketches, tile_span s) {
-    int widest = s.first + 1;
-    float most = 0;
-    for (int tile = widest; tile < s.recent; tile++) {
-        float largest;
-        memcpy(&largest, wh_page_address(&sketches, sketches.pages[tile]), sizeof largest);
-        if (largest > most) most = largest, widest = tile;
-    }
-    return widest;
-}
-
-/* Flat attention needs every tile, so a scan would be wasted. It is judged by a few tiles, and by
- * the likeliest to hold a lone high score. A wrong guess costs only time. */
-static bool looks_flat(const wh_kernels *kernels, const wh_scan *scan, tile_span s) {
-    enum { SAMPLES = 8 };
-    int step = s.candidates / SAMPLES, first = s.first + 1;
-    return weighs_evenly(kernels, *scan, first, 1, 1) && /* which most peaked heads fail */
-           weighs_evenly(kernels, *scan, first + step, step, SAMPLES - 1) &&
-           weighs_evenly(kernels, *scan, widest_tile(scan->sketches, s), 1, 1);
+/* Gives up the guess that attention is flat, and readies the scan. */
+static void stop_guessing(const wh_reader *reader, tile_span s) {
+    wh_row rows[WH_JOB_ROWS];
+    wh_scan scan = scan_of(reader, rows, (wh_range){0}, 0, 1);
+    reader->list->seems_flat = false;
+    reader->list->has_every_key = !attend_kept(reader, s);
+    reader->call->plan->kernels->make_scan_tables(&scan);
 }
 
 void wh_begin_scan(const wh_reader *reader) {
     const wh_kernels *kernels = reader->call->plan->kernels;
+    wh_list *list = reader->list;
     tile_span s = span_of(reader);
-    reader->list->has_every_key = !s.candidates || !attend_kept(reader, s);
-    if (reader->list->has_every_key) return;
+    list->has_every_key = !s.candidates;
+    if (list->has_every_key) return;
     wh_row rows[WH_JOB_ROWS];
-    wh_scan scan = scan_of(reader, rows);
+    wh_scan scan = scan_of(reader, rows, (wh_range){s.first, s.first + 2}, 0, 1);
     kernels->begin_scan(&scan);
-    reader->list->has_every_key = looks_flat(kernels, &scan, s);
+    list->seems_flat = !reader->call->extras.alibi_slopes && kernels->is_flat(&scan);
+    atomic_init(&list->is_uneven, false);
+    if (!list->seems_flat) stop_guessing(reader, s);
 }
 
 void wh_scan_part(const wh_reader *reader, int part, int parts) {
-    if (reader->list->has_every_key) return;
+    const wh_kernels *kernels = reader->call->plan->kernels;
+    wh_list *list = reader->list;
+    if (list->has_every_key) return;
     tile_span s = span_of(reader);
-    int64_t begin = (int64_t)s.candidates * part / parts;
-    int64_t end = (int64_t)s.candidates * (part + 1) / parts;
     wh_row rows[WH_JOB_ROWS];
-    wh_scan scan = scan_of(reader, rows);
-    scan.first = s.first + 1 + (int)begin, scan.step = 1, scan.count = (int)(end - begin);
-    scan.weights += begin * wh_scan_runs(reader->rows);
-    reader->call->plan->kernels->scan(&scan);
+    wh_scan scan = scan_of(
+        reader, rows, (wh_range){s.first + 1, list->seems_flat ? s.full : s.recent}, part, parts);
+    if (!list->seems_flat) kernels->scan(&scan);
+    else if (!kernels->is_flat(&scan)) list->is_uneven = true;
 }
 
 /* ---- Choosing ---- */
@@ -171,9 +156,8 @@ static bool leave_out(const wh_tile_weights *parts, int runs, wh_row_floats *los
     return true;
 }
 
-void wh_choose_tiles(const wh_reader *reader) {
+static void choose_tiles(const wh_reader *reader) {
     wh_list *list = reader->list;
-    if (list->has_every_key) return;
     tile_span s = span_of(reader);
     int runs = wh_scan_runs(reader->rows);
     wh_tile_weights *parts = list->weights;
@@ -198,4 +182,14 @@ void wh_choose_tiles(const wh_reader *reader) {
         count += next[t] != LEFT_OUT;
     }
     list->count = count;
+}
+
+void wh_end_scan(const wh_reader *reader) {
+    wh_list *list = reader->list;
+    if (!list->has_every_key && list->seems_flat) {
+        list->has_every_key = true;
+        if (list->is_uneven) stop_guessing(reader, span_of(reader));
+        wh_scan_part(reader, 0, 1);
+    }
+    if (!list->has_every_key) choose_tiles(reader);
 }

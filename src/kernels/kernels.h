@@ -93,8 +93,12 @@ typedef struct wh_kernels {
     void (*attend)(wh_attend_job *job);
     /* Writes the sketch of a full tile of keys. */
     void (*make_sketch)(const wh_panel *panel, const char *keys, int head_dim, char *sketch);
-    /* Readies a scan's queries, once for any number of scans of the same rows. */
+    /* begin_scan loads the queries, once for any number of scans of the same rows. is_flat then
+     * tells, from the sketches' means and scales, whether all the tiles weigh about as much as that
+     * scan's first. `scan` needs the tables too. */
     void (*begin_scan)(const wh_scan *scan);
+    bool (*is_flat)(const wh_scan *scan);
+    void (*make_scan_tables)(const wh_scan *scan);
     void (*scan)(const wh_scan *scan);
     /* Makes the state `left` cover the keys of `right` too. */
     void (*fold)(const wh_head *head, float *left, const float *right);

@@ -13,8 +13,8 @@ typedef float wh_row_floats __attribute__((vector_size(WH_SCAN_ROWS * sizeof(flo
 
 /* A run of rows, ready to scan. A key's weight is 2 ^ (scale_log2 * score - shift). */
 typedef struct wh_scan_queries {
-    wh_row_floats shifts; /* set by the caller */
-    wh_row_floats norms, scales;
+    wh_row_floats shifts; /* set by the caller, after begin_scan */
+    wh_row_floats norms, scales, first_means;
     /* The f32 [WH_SCAN_ROWS][padded width] queries times scale_log2, and then their tables. */
     _Alignas(WH_LINE) char data[];
 } wh_scan_queries;
@@ -40,7 +40,7 @@ typedef struct wh_scan {
     char *queries; /* a wh_scan_queries for each run, aligned to WH_LINE */
 
     wh_tiles sketches;
-    int first, step, count;   /* tiles */
+    int first, count;         /* tiles */
     wh_tile_weights *weights; /* out, [count][runs] */
 } wh_scan;
 

@@ -142,6 +142,13 @@ static void flat_attention_is_dense_unless_one_key_stands_out(void **state) {
         set_element(p.k.data, WH_F32, 130 * 64 + i, 40 * element(p.q.data, WH_F32, i));
     attend_pages(&p, &keys);
     assert_int_equal(keys.read, KEYS + 5 * PAGE - 7);
+
+    p.k = random_tensor(WH_F32, KEYS * 64, 1); /* or one page */
+    for (int i = 0; i < PAGE * 64; i++)
+        ((float *)p.k.data)[9 * PAGE * 64 + i] += 2 * ((float *)p.q.data)[i % 64];
+    keys.read = 0;
+    attend_pages(&p, &keys);
+    assert_int_equal(keys.read, 5 * PAGE - 7);
 }
 
 static void a_key_that_is_not_finite_is_never_left_out(void **state) {

@@ -11,6 +11,12 @@ enum { CHUNK = 64, TABLE_BYTES = 16, LINE_VECTORS = WH_TILE / VEC_BYTES };
 #define ERROR_OVER_SCALE 0.325f /* the deviation of a quant's error, for normal values */
 #define LARGE_ERROR 3.0f        /* the deviation of an exponent of 2 */
 
+/* Attention is flat if, as exponents of 2, no tile's mean score is this far from the first tile's,
+ * and no key is so long that its scores could have this deviation. Unit normal data is within both.
+ */
+#define FLAT_GAP 2.0f
+#define FLAT_DEVIATION 4.0f
+
 typedef uint8_t bvec __attribute__((vector_size(VEC_BYTES)));
 
 /* [width / 2][WH_SCAN_ROWS][TABLE_BYTES] */
@@ -33,21 +39,11 @@ static float table_scale(const float *rotated, int width) {
     return largest / (INT8_MAX - CHUNK / 4);
 }
 
-static void ready_row(const wh_head *head, const wh_row *row, wh_scan_queries *run, int r) {
+static void make_tables(wh_scan_queries *run, int r, int width) {
     _Alignas(WH_LINE) float rotated[WH_MAX_DIM];
-    int width = wh_padded_width(head->head_dim);
-    float *query = (float *)run->data + r * width;
-    load_padded(query, head->query_type, row->query, head->head_dim);
-    vec squares = {0};
-    for (int i = 0; i < width; i += VEC_LANES) {
-        vec_store(query + i, vec_load(query + i) * head->scale_log2);
-        squares = vec_fma(vec_load(query + i), vec_load(query + i), squares);
-    }
-    rotate_blocks(rotated, query, width, WH_SKETCH_ROTATED);
+    rotate_blocks(rotated, (float *)run->data + r * width, width, WH_SKETCH_ROTATED);
     float scale = table_scale(rotated, width);
-    run->norms[r] = sqrtf(vec_sum_of(squares));
     run->scales[r] = scale / UINT8_MAX;
-
     char *table = tables_of(run, width) + r * TABLE_BYTES;
     for (int depth = 0; depth < width; depth += 2, table += WH_SCAN_ROWS * TABLE_BYTES) {
         UNROLLED_FOR (int i = 0; i < TABLE_BYTES; i += VEC_LANES) {
@@ -60,12 +56,21 @@ static void ready_row(const wh_head *head, const wh_row *row, wh_scan_queries *r
     }
 }
 
-void KERNEL(begin_scan)(const wh_scan *scan) {
-    for (int r = 0; r < scan->row_count; r++) {
-        wh_scan_queries *run = wh_scan_run(scan->queries, scan->head->head_dim, r / WH_SCAN_ROWS);
-        if (r % WH_SCAN_ROWS == 0) run->norms = run->scales = (wh_row_floats){0};
-        ready_row(scan->head, &scan->rows[r], run, r % WH_SCAN_ROWS);
+void KERNEL(make_scan_tables)(const wh_scan *scan) {
+    int width = wh_padded_width(scan->head->head_dim);
+    for (int r = 0; r < scan->row_count; r++)
+        make_tables(wh_scan_run(scan->queries, width, r / WH_SCAN_ROWS), r % WH_SCAN_ROWS, width);
+}
+
+/* Returns the query's norm. */
+static float load_query(const wh_head *head, const wh_row *row, float *query) {
+    int width = load_padded(query, head->query_type, row->query, head->head_dim);
+    vec squares = {0};
+    for (int i = 0; i < width; i += VEC_LANES) {
+        vec_store(query + i, vec_load(query + i) * head->scale_log2);
+        squares = vec_fma(vec_load(query + i), vec_load(query + i), squares);
     }
+    return sqrtf(vec_sum_of(squares));
 }
 
 /* ---- One run of rows against one tile ---- */
@@ -226,18 +231,54 @@ VEC_INLINE void scan_tile(int rows, scan_pass p, int start, const char *sketch, 
 
 /* The sketch of the scan's index-th tile, or of its last. */
 VEC_INLINE const char *sketch_at(const wh_scan *scan, int index) {
-    int tile = scan->first + (int)wh_min(index, scan->count - 1) * scan->step;
+    int tile = scan->first + (int)wh_min(index, scan->count - 1);
     return wh_page_address(&scan->sketches, scan->sketches.pages[tile]);
+}
+
+VEC_INLINE scan_pass pass_of(const wh_scan *scan, int run, bool is_biased) {
+    int width = wh_padded_width(scan->head->head_dim);
+    return (scan_pass){
+        scan->head, scan->rows + run * WH_SCAN_ROWS, wh_scan_run(scan->queries, width, run),
+        width,      wh_sketch_quants_offset(width),  is_biased};
+}
+
+void KERNEL(begin_scan)(const wh_scan *scan) {
+    for (int run = 0; run < wh_scan_runs(scan->row_count); run++) {
+        scan_pass p = pass_of(scan, run, false);
+        memset(p.run, 0, sizeof *p.run + WH_SCAN_ROWS * p.width * sizeof(float));
+        for (int r = 0; r < WH_SCAN_ROWS && run * WH_SCAN_ROWS + r < scan->row_count; r++)
+            p.run->norms[r] = load_query(p.head, &p.rows[r], (float *)p.run->data + r * p.width);
+        vec means = score_mean(WH_SCAN_ROWS, p, sketch_at(scan, 0));
+        memcpy(&p.run->first_means, &means, sizeof p.run->first_means);
+    }
+}
+
+bool KERNEL(is_flat)(const wh_scan *scan) {
+    enum { AHEAD = 8 };
+    ivec even = ~(ivec){0};
+    int header_bytes = wh_sketch_quants_offset(scan->head->head_dim);
+    for (int t = -AHEAD; t < scan->count; t++) {
+        const char *ahead = sketch_at(scan, t + AHEAD);
+        __builtin_prefetch(ahead);
+        for (int at = WH_SKETCH_MEAN; at < header_bytes; at += WH_LINE)
+            __builtin_prefetch(ahead + at);
+        for (int run = 0; t >= 0 && run < wh_scan_runs(scan->row_count); run++) {
+            const char *sketch = sketch_at(scan, t);
+            scan_pass p = pass_of(scan, run, false);
+            vec gap = score_mean(WH_SCAN_ROWS, p, sketch) - vec_load_block(&p.run->first_means);
+            even &= (vec_abs(gap) < FLAT_GAP) &
+                    (vec_load_block(&p.run->norms) * vec_broadcast(sketch) < FLAT_DEVIATION);
+        }
+    }
+    return even[0] & even[1] & even[2] & even[3];
 }
 
 VEC_INLINE void scan_tiles(int rows, bool is_biased, const wh_scan *scan, int run, wh_range tiles,
                            int ahead) {
-    int width = wh_padded_width(scan->head->head_dim), runs = wh_scan_runs(scan->row_count);
-    scan_pass p = {
-        scan->head, scan->rows + run * WH_SCAN_ROWS, wh_scan_run(scan->queries, width, run),
-        width,      wh_sketch_quants_offset(width),  is_biased};
+    scan_pass p = pass_of(scan, run, is_biased);
+    int runs = wh_scan_runs(scan->row_count);
     for (int t = tiles.begin; t < tiles.end; t++)
-        scan_tile(rows, p, (scan->first + t * scan->step) * WH_TILE, sketch_at(scan, t),
+        scan_tile(rows, p, (scan->first + t) * WH_TILE, sketch_at(scan, t),
                   sketch_at(scan, t + ahead), scan->weights + (int64_t)t * runs + run);
 }
 
