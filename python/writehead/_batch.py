@@ -92,5 +92,8 @@ class BatchCall(Call):
                 keys = max(batch.lengths(layer), default=0)
         elif self.selection is not None:
             keys = max(batch.lengths(layer), default=0)
+        counts = None  # C finds them itself, but a BlockMask is checked against them before that.
+        if self.selection is not None and len(lengths := batch.lengths(layer)) == self.batch:
+            counts = vector("lengths", lengths, "i")
         self.kv = _pack_batch_layer(batch.handle.value or 0, layer)
-        self.describe(shape.kv_heads, shape.value_dim, keys, None)
+        self.describe(shape.kv_heads, shape.value_dim, keys, counts)

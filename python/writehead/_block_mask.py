@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from itertools import product
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, noop_mask
+
+if TYPE_CHECKING:
+    from writehead._call import Call
 
 _CHECKED_AT_A_TIME = 1 << 22  # pairs of a query and a key
 
@@ -25,20 +28,17 @@ def _on_blocks(mask_mod: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return torch.vmap(torch.vmap(mask_mod, (None, 0, None, None)), (0, None, None, None))
 
 
-def _hidden_anyway(query: Tensor, key: Tensor, offset: int | None, options: Any) -> Tensor | bool:
-    if offset is None:
-        return False
-    distance = query[:, :, None] + offset - key[:, None]
+def _hidden_anyway(query: Tensor, key: Tensor, offsets: Tensor, options: Any) -> Tensor:
+    """By `causal` and `window`, as [batch, 1, blocks, queries, keys]."""
+    distance = query[:, :, None] - key[:, None] + offsets.view(-1, 1, 1, 1, 1)
     return ((distance < 0) & bool(options.causal)) | (distance >= (options.window or 2**31))
 
 
-def _check_whole(mask: BlockMask, lists: Tensor, scores: tuple[int, ...], options: Any) -> None:
+def _check_whole(mask: BlockMask, lists: Tensor, call: "Call") -> None:
     """In these blocks, mask_mod may hide only what the call's `causal` and `window` do."""
-    batch, heads, queries, keys = scores
+    batch, heads, queries, keys = call.scores_shape()
     query_block, key_block = mask.BLOCK_SIZE
-    offset = keys - queries if options.query_offsets is None else options.query_offsets
-    is_ragged = options.query_counts is not None or options.key_counts is not None
-    offset = offset if isinstance(offset, int) and not is_ragged else None
+    offsets = torch.tensor(call.query_offsets())
     sequences = torch.arange(batch).chunk(lists.shape[0])
     groups = torch.arange(heads).chunk(lists.shape[1])
     for (b, own_sequences), (h, own_heads) in product(enumerate(sequences), enumerate(groups)):
@@ -50,22 +50,23 @@ def _check_whole(mask: BlockMask, lists: Tensor, scores: tuple[int, ...], option
             query = (rows * query_block + torch.arange(query_block)).clamp(max=queries - 1)
             key = (blocks * key_block + torch.arange(key_block)).clamp(max=keys - 1)
             shown = _on_blocks(mask.mask_mod)(own_sequences, own_heads, query, key)
-            if not (shown | _hidden_anyway(query, key, offset, options)).all():
+            if not (shown | _hidden_anyway(query, key, offsets[own_sequences], call.options)).all():
                 raise ValueError(
                     "the BlockMask's mask_mod hides part of a block. Give `causal` or `window` too "
                     "if that is all it does there, or else a Selection of its blocks and a `mask`"
                 )
 
 
-def blocks_of(mask: BlockMask, scores: tuple[int, ...], options: Any) -> tuple[Tensor, int, int]:
-    """A Selection's fields. scores is the call's [batch, heads, queries, keys]."""
+def blocks_of(mask: BlockMask, call: "Call") -> tuple[Tensor, int, int]:
+    """A Selection's fields."""
+    scores = call.scores_shape()
     if tuple(mask.seq_lengths) != scores[2:]:
         raise ValueError(
             f"the BlockMask is for {tuple(mask.seq_lengths)} queries and keys, not {scores[2:]}"
         )
     lists = _padded(mask.kv_num_blocks, mask.kv_indices)
     if mask.mask_mod is not noop_mask and 0 not in scores:
-        _check_whole(mask, lists, scores, options)
+        _check_whole(mask, lists, call)
     if mask.full_kv_num_blocks is not None and mask.full_kv_indices is not None:
         lists = torch.cat([lists, _padded(mask.full_kv_num_blocks, mask.full_kv_indices)], -1)
     return lists, mask.BLOCK_SIZE[1], mask.BLOCK_SIZE[0]

@@ -166,11 +166,17 @@ class Call(Arguments):
             queries = max(self.query_counts or [0])
         return self.batch, heads, queries, self.longest_keys
 
+    def query_offsets(self) -> list[int]:
+        """The position of each sequence's first query."""
+        if self.options.query_offsets is not None:
+            return list(for_each_sequence("query_offsets", self.options.query_offsets, self.batch))
+        keys = self.key_counts or [self.longest_keys] * self.batch
+        queries = self.query_counts or [self.q_shape[2]] * self.batch
+        return [k - q for k, q in zip(keys, queries, strict=True)]
+
     def pack_selection(self, kv_heads: int) -> int:
         """The address of the wh_selection."""
-        packed, lists = packed_selection(
-            self.selection, self.scores_shape(), kv_heads, self.options
-        )
+        packed, lists = packed_selection(self, kv_heads)
         self.kept.append(lists)
         return self.keep(array("B", packed))
 

@@ -1,13 +1,15 @@
 """Lists of the keys that a call reads."""
 
 import sys
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from writehead import _abi
 from writehead._arguments import integer
-from writehead._arrays import Shape
+
+if TYPE_CHECKING:
+    from writehead._call import Call
 
 _pack_selection = _abi.packer(_abi.Selection)
 
@@ -38,22 +40,21 @@ def _as_int32(indices: Any) -> Any:
     return copy
 
 
-def _checked(given: Any, scores: Shape, options: Any) -> Selection:
+def _checked(given: Any, call: "Call") -> Selection:
     flex = sys.modules.get("torch.nn.attention.flex_attention")
     if flex is not None and isinstance(given, flex.BlockMask):
         from writehead._block_mask import blocks_of
 
-        given = Selection(*blocks_of(given, scores, options))
+        given = Selection(*blocks_of(given, call))
     indices, key_block, query_block = given if isinstance(given, Selection) else (given, 1, 1)
     blocks = integer("key_block", key_block, 1), integer("query_block", query_block, 1)
     return Selection(_as_int32(indices), *blocks)
 
 
-def packed_selection(given: Any, scores: Shape, kv_heads: int, options: Any) -> tuple[bytes, Any]:
-    """A wh_selection, and the array that it points to. scores is the call's
-    [batch, heads, queries, keys], and options are its Options."""
-    indices, key_block, query_block = _checked(given, scores, options)
-    batch, heads, queries, _ = scores
+def packed_selection(call: "Call", kv_heads: int) -> tuple[bytes, Any]:
+    """The call's wh_selection, and the array that it points to."""
+    indices, key_block, query_block = _checked(call.selection, call)
+    batch, heads, queries, _ = call.scores_shape()
     blocks = -(-queries // query_block)
     rows, lists, own_blocks, width = (1, 1, 1, 1, *indices.shape)[-4:]
     fits = rows in (1, batch) and lists in (1, kv_heads, heads) and own_blocks in (1, blocks)

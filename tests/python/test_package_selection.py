@@ -70,6 +70,31 @@ def test_a_block_mask_of_whole_blocks_is_taken(mask_mod, sizes, options):
     assert_equals_masked(out, q, k, v, create_mask(mask_mod, 2, 4, 300, 300, "cpu"))
 
 
+def test_a_block_mask_is_checked_at_each_sequences_own_positions():
+    q, k, v = inputs(queries=70)
+
+    def window_from(*offsets):
+        def shown(b, h, query, key):
+            distance = torch.tensor(offsets)[b] + query - key
+            return (distance >= 0) & (distance < 100)
+
+        sizes = 2, None, 70, 300, "cpu"
+        return create_block_mask(shown, *sizes, BLOCK_SIZE=64), create_mask(shown, *sizes)
+
+    blocks, mask = window_from(230, 190)
+    options = {"causal": True, "window": 100}
+    for ragged in {"key_counts": [300, 260]}, {"query_offsets": [230, 190]}:
+        out = writehead.attention(q, k, v, selection=blocks, **options, **ragged)
+        assert_equals_masked(out, q, k, v, mask)
+    with KVCache(2, 32) as cache:
+        cache.append(k, v, counts=[300, 260])
+        assert_equals_masked(cache.attend(q, selection=blocks, **options), q, k, v, mask)
+        with pytest.raises(ValueError, match="part of a block"):
+            cache.attend(q, selection=window_from(230, 230)[0], **options)
+        with pytest.raises(ValueError, match="batch"):
+            cache.attend(q[:1], selection=[0])
+
+
 def test_a_block_mask_may_be_made_from_lists():
     q, k, v = inputs(queries=256, keys=256)
     counts, lists = torch.tensor([[[1, 2]]]), torch.tensor([[[[1, 0], [1, 0]]]])
