@@ -66,9 +66,10 @@ typedef struct wh_attention_desc {
     /* Sparse decoding, which is approximate: the share of each head's weight that a query may leave
      * out, below 1, such as 0.02. 0: none. The weights are estimated from the pages' sketches (see
      * wh_kv_shape), and the query then sees only whole pages, always with its first and those of
-     * its last 128 keys.  */
+     * its last 128 keys. */
     float sparse;
-    /* [batch]: queries from this position on are sparse. NULL: those alone in their sequence. */
+    /* [batch]: queries from this position on are sparse.
+     * NULL: a query is sparse if its sequence has no other in the call. */
     const int32_t *sparse_from;
 
     uint64_t reserved[5];
