@@ -5,7 +5,7 @@
  * read, since it must be turned into values. */
 enum { SPARSE_ROWS = 16, LATENT_WIDTH = 512, SPARSE_LATENT_ROWS = 64 };
 
-enum { PARTS_A_THREAD = 4 }; /* lists differ in length, so threads take them in small parts */
+enum { PARTS_A_THREAD = 6 }; /* lists differ in length, so threads take them in small parts */
 
 static wh_status check_selection(const wh_selection *s) {
     WH_TRY(wh_check_range("the selection's width", s->width, 0, WH_MAX_TOKENS));

@@ -135,7 +135,8 @@ wh_status wh_run_lists(const wh_attend_call *call) {
     if (l->parts == 1) {
         wh_parallel_for(l->threads, l->readers, run_whole, &run);
     } else {
-        run.scan_parts = run.sparse ? (l->parts + 1) / 2 : 0;
+        run.scan_parts =
+            run.sparse ? (int)wh_min(wh_ceil_div(l->threads, l->readers), l->parts) : 0;
         for (wh_list *list = l->lists; list < l->lists + l->readers; list++) {
             atomic_init(&list->stage, NOT_BEGUN);
             atomic_init(&list->scanned, 0);
