@@ -137,7 +137,7 @@ def make_parser() -> Parser:
     parser = Parser("bench.sparse", __doc__)
     add = parser.add
     add("models", "folders, or names on the hub", metavar="MODEL", nargs="+")
-    add("--sparse", "shares", type=float, nargs="+", default=[0.02, 0.05, 0.1], metavar="P")
+    add("--sparse", "shares", type=float, nargs="+", default=[0.02, 0.05, 0.07, 0.1], metavar="P")
     add("--tokens", "of each text", type=count, default=8032, metavar="N")
     add("--steps", "the last tokens, which are decoded", type=count, default=192, metavar="N")
     add("--peer", "a build of ggml, llama.cpp or ik_llama.cpp", type=Path, metavar="PATH")

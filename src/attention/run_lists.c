@@ -45,7 +45,9 @@ static void attend_part(list_run *run, const wh_reader *reader, int part) {
     wh_keys_read keys = {0};
     wh_key_list listed = {list->indices, list->count, call->plan->lists->selection.key_block};
     wh_attend_job job = wh_reader_job(reader, list->has_every_key ? NULL : &listed, rows, &keys);
-    part_nodes nodes = nodes_for(&job, call->plan->lists->parts);
+    int parts = call->plan->lists->parts;
+    if (list->has_every_key && parts > 2) parts = (parts + 1) / 2; /* such lists are alike */
+    part_nodes nodes = nodes_for(&job, parts);
     int count = nodes.end - nodes.first, floats = wh_state_floats(call->head.value_dim);
     if (part >= count) return;
     float *states = count > 1 ? list->states : job.states;

@@ -22,7 +22,7 @@ enum { KEPT_LOG2 = -60 };
 typedef struct tile_span {
     int first;  /* that the query sees */
     int recent; /* the candidates end here */
-    int full;   /* and those that it sees to their last key */
+    int full;   /* the query sees the tiles before this one whole */
     int end, candidates;
 } tile_span;
 
