@@ -62,7 +62,7 @@ def main() -> None:
     parser = Parser("bench.sparse_model", __doc__)
     add = parser.add
     add("models", "folders, or names on the hub", metavar="MODEL", nargs="+")
-    add("--sparse", "the share left out", type=float, default=0.05, metavar="P")
+    add("--sparse", "the share left out", type=float, default=0.07, metavar="P")
     add("--tokens", "of each prompt", type=count, default=7936, metavar="N")
     add("--depths", "at which a passkey is hidden; may be 0", type=int, default=10, metavar="N")
     parser.add_program()
