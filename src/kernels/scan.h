@@ -16,7 +16,7 @@ typedef struct wh_scan_queries {
     wh_row_floats shifts; /* set by the caller, after begin_scan */
     wh_row_floats norms, scales, first_means;
     /* The f32 [WH_SCAN_ROWS][padded width] queries times scale_log2, and then their tables. */
-    _Alignas(WH_LINE) char data[];
+    char data[];
 } wh_scan_queries;
 
 /* A row has a table of 16 bytes for each two depths. */
