@@ -12,6 +12,7 @@
 
 #include "attention/call.h"
 #include "base/parallel.h"
+#include "kernels/scan.h"
 
 typedef struct wh_listed_sequence {
     wh_member member; /* with all its queries */
@@ -38,7 +39,7 @@ typedef struct wh_list {
     wh_tile_weights *weights; /* [capacity][runs of rows] */
 } wh_list;
 
-typedef struct wh_lists {
+typedef struct wh_list_plan {
     /* With its defaults filled in. Sparse decoding has no indices, and blocks of one tile. */
     wh_selection selection;
     int list_heads;     /* the query heads that share a list */
@@ -54,7 +55,7 @@ typedef struct wh_lists {
     size_t table_offset;           /* there too: int32_t[keys, values][table_entries] */
     int table_entries;
     char *workers;
-} wh_lists;
+} wh_list_plan;
 
 /* A reader, as one worker sees it. */
 typedef struct wh_reader {

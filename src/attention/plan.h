@@ -83,8 +83,8 @@ struct wh_plan {
     wh_mask_summary summary;
 
     wh_buffer list_memory;
-    struct wh_lists *lists; /* NULL unless the call is sparse or has a selection */
-    bool splits_tiles;      /* the selection's blocks are not whole tiles */
+    struct wh_list_plan *lists; /* NULL unless the call is sparse or has a selection */
+    bool splits_tiles;          /* the selection's blocks are not whole tiles */
 
     double cost; /* on one thread, in multiply-adds */
     int threads; /* 1 where more would cost more than they save */

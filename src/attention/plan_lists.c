@@ -33,9 +33,9 @@ static int64_t stride_of(int64_t given, int64_t fallback) {
 }
 
 /* The shape of the lists and of their readers. */
-static wh_lists shape_of(const wh_plan *plan) {
+static wh_list_plan shape_of(const wh_plan *plan) {
     const wh_attention_desc *desc = &plan->desc;
-    wh_lists l = {.selection = {.width = WH_MAX_TOKENS, .key_block = WH_TILE}};
+    wh_list_plan l = {.selection = {.width = WH_MAX_TOKENS, .key_block = WH_TILE}};
     wh_selection *s = &l.selection;
     if (desc->selection) *s = *desc->selection;
     int most_queries = 1;
@@ -80,7 +80,7 @@ static int first_listed(const wh_plan *plan, const wh_member *member, int64_t *d
 }
 
 /* Counts the readers, and records the sequences if there is memory for them. */
-static void list_sequences(const wh_plan *plan, wh_lists *l) {
+static void list_sequences(const wh_plan *plan, wh_list_plan *l) {
     l->readers = l->dense_keys = 0;
     for (int b = 0; b < plan->desc.batch; b++) {
         const wh_member *member = &plan->members[b];
@@ -92,7 +92,7 @@ static void list_sequences(const wh_plan *plan, wh_lists *l) {
     }
 }
 
-static void divide(const wh_plan *plan, wh_lists *l) {
+static void divide(const wh_plan *plan, wh_list_plan *l) {
     enum { READ_ROWS = 12 }; /* reading a key takes as long as this many rows' products */
     const wh_attention_desc *desc = &plan->desc;
     int keys = (int)wh_min((int64_t)l->capacity * l->selection.key_block, plan->most_keys);
@@ -109,8 +109,8 @@ static void divide(const wh_plan *plan, wh_lists *l) {
     l->table_offset = wh_carve(&l->job.bytes, l->table_entries, 2 * sizeof(int32_t));
 }
 
-/* The wh_lists itself comes first. */
-static size_t lay_out(const wh_plan *plan, wh_lists *l, char *memory) {
+/* The wh_list_plan itself comes first. */
+static size_t lay_out(const wh_plan *plan, wh_list_plan *l, char *memory) {
     wh_carver c = {memory};
     int64_t workers = l->parts > 1 ? l->threads : wh_min(l->threads, l->readers);
     int64_t lists = l->parts > 1 ? l->readers : workers;
@@ -134,7 +134,7 @@ static size_t lay_out(const wh_plan *plan, wh_lists *l, char *memory) {
 
 wh_status wh_plan_lists(wh_plan *plan) {
     if (!plan->desc.selection && plan->desc.sparse == 0) return WH_OK;
-    wh_lists l = shape_of(plan);
+    wh_list_plan l = shape_of(plan);
     list_sequences(plan, &l);
     divide(plan, &l);
     WH_TRY(wh_buffer_reserve(&plan->list_memory, lay_out(plan, &l, NULL), "the attention plan"));

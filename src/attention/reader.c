@@ -11,7 +11,7 @@ static const wh_listed_sequence *sequence_of(const wh_plan *plan, int64_t reader
 }
 
 wh_reader wh_reader_of(const wh_attend_call *call, int64_t index, int worker) {
-    const wh_lists *l = call->plan->lists;
+    const wh_list_plan *l = call->plan->lists;
     const wh_listed_sequence *sequence = sequence_of(call->plan, index);
     int64_t own = index - sequence->first_reader;
     wh_reader r = {.call = call,
@@ -45,7 +45,7 @@ static int keys_before(const wh_key_list *list, int key) {
 wh_attend_job wh_reader_job(const wh_reader *reader, const wh_key_list *list, wh_row *rows,
                             wh_keys_read *keys) {
     const wh_attend_call *call = reader->call;
-    const wh_lists *l = call->plan->lists;
+    const wh_list_plan *l = call->plan->lists;
     wh_attend_job job = wh_job_in(reader->scratch, &l->job, &call->head, rows, reader->rows);
     job.begin = INT32_MAX;
     for (wh_row *row = rows; row < rows + reader->rows; row++) {

@@ -88,7 +88,7 @@ static void run_whole(void *context, int64_t index, int worker) {
 /* The loop has every reader's beginning, then all the parts of their scans, and then the rest. */
 static void run_part(void *context, int64_t index, int worker) {
     list_run *run = context;
-    const wh_lists *l = run->call->plan->lists;
+    const wh_list_plan *l = run->call->plan->lists;
     int64_t scan = index - l->readers, rest = scan - l->readers * run->scan_parts;
     wh_reader reader = wh_reader_of(run->call,
                                     scan < 0   ? index
@@ -131,7 +131,7 @@ static wh_status check_sparse(const wh_attend_call *call) {
 }
 
 wh_status wh_run_lists(const wh_attend_call *call) {
-    const wh_lists *l = call->plan->lists;
+    const wh_list_plan *l = call->plan->lists;
     list_run run = {call, call->plan->desc.sparse > 0};
     WH_TRY(run.sparse ? check_sparse(call) : check_selecting(call));
     if (l->parts == 1) {

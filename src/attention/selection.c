@@ -26,7 +26,7 @@ static wh_status refuse(const wh_reader *reader, int32_t index, const char *faul
 }
 
 static wh_status read_list(const wh_reader *reader) {
-    const wh_lists *l = reader->call->plan->lists;
+    const wh_list_plan *l = reader->call->plan->lists;
     const wh_selection *s = &l->selection;
     int head = s->per_query_head ? reader->first_head : reader->kv_head;
     int64_t first = reader->member->sequence * s->batch_stride + head * s->head_stride +
@@ -85,7 +85,7 @@ static void check_list(void *context, int64_t list, int worker) {
 
 wh_status wh_check_selection(const wh_attend_call *call) {
     enum { INDEX_COST = 500 }; /* multiply-adds */
-    const wh_lists *l = call->plan->lists;
+    const wh_list_plan *l = call->plan->lists;
     int64_t lists = l->readers / l->runs;
     selection_check c = {call};
     bool is_long = wh_threads_for(call->plan, (double)lists * l->selection.width * INDEX_COST) > 1;

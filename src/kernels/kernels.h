@@ -5,7 +5,8 @@
 
 #include "kernels/band.h"
 #include "kernels/rows.h"
-#include "kernels/scan.h"
+
+struct wh_scan; /* kernels/scan.h, whose vector types the CUDA compiler refuses */
 
 /* `count` row-major rows of `width` elements, on their way into a panel. */
 typedef struct wh_packing {
@@ -96,10 +97,10 @@ typedef struct wh_kernels {
     /* begin_scan loads the queries, once for any number of scans of the same rows. is_flat then
      * tells, from the sketches' means and scales, whether all the tiles weigh about as much as that
      * scan's first. `scan` needs the tables too. */
-    void (*begin_scan)(const wh_scan *scan);
-    bool (*is_flat)(const wh_scan *scan);
-    void (*make_scan_tables)(const wh_scan *scan);
-    void (*scan)(const wh_scan *scan);
+    void (*begin_scan)(const struct wh_scan *scan);
+    bool (*is_flat)(const struct wh_scan *scan);
+    void (*make_scan_tables)(const struct wh_scan *scan);
+    void (*scan)(const struct wh_scan *scan);
     /* Makes the state `left` cover the keys of `right` too. */
     void (*fold)(const wh_head *head, float *left, const float *right);
     /* Divides the state's values by `sum`. */

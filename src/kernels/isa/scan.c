@@ -4,6 +4,7 @@
  * numbers. A byte shuffle looks that up for a whole vector of keys. The numbers are bytes, and are
  * added as bytes over a chunk of depths, which costs far less precision than the sketch has lost
  * already. */
+#include "kernels/scan.h"
 #include "kernels/isa/quants.h"
 
 enum { CHUNK = 64, TABLE_BYTES = 16, LINE_VECTORS = WH_TILE / VEC_BYTES };
