@@ -72,7 +72,7 @@ static int64_t gcd(int64_t a, int64_t b) { return b ? gcd(b, a % b) : llabs(a); 
 /* The pages of a list's table over rows: the longest runs of keys that lie in one block and in one
  * of the caller's pages. Their addresses are all multiples of one stride. */
 static wh_tiles pages_for(wh_tiles rows, int key_block) {
-    int tokens = (int)gcd(key_block, rows.page_tokens);
+    int tokens = (int)wh_max(gcd(key_block, rows.page_tokens), 1);
     int64_t within = tokens == rows.page_tokens ? 0 : tokens * rows.token_stride;
     rows.page_stride = wh_max(gcd(rows.page_stride, within), 1);
     rows.page_tokens = tokens;

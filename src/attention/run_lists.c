@@ -10,8 +10,7 @@ typedef struct list_run {
     const wh_attend_call *call;
     bool sparse;
     int scan_parts; /* of each reader */
-    _Alignas(WH_LINE) _Atomic int64_t read;
-    _Atomic int64_t seen;
+    _Atomic int64_t read, seen;
 } list_run;
 
 /* A reader's parts are the nodes of the tree that have 2 ^ shift keys, and any of its own. */
