@@ -2,16 +2,22 @@
 
 from collections.abc import Callable
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
-if TYPE_CHECKING:
-    from writehead._call import Call
-
 _CHECKED_AT_A_TIME = 1 << 22  # pairs of a query and a key
+
+
+class Call(Protocol):
+    """What a BlockMask is checked against."""
+
+    options: Any
+
+    def scores_shape(self) -> tuple[int, ...]: ...
+    def query_offsets(self) -> Any: ...
 
 
 def _padded(counts: Tensor, indices: Tensor) -> Tensor:
@@ -34,7 +40,7 @@ def _hidden_anyway(query: Tensor, key: Tensor, offsets: Tensor, options: Any) ->
     return ((distance < 0) & bool(options.causal)) | (distance >= (options.window or 2**31))
 
 
-def _check_whole(mask: BlockMask, lists: Tensor, call: "Call") -> None:
+def _check_whole(mask: BlockMask, lists: Tensor, call: Call) -> None:
     """In these blocks, mask_mod may hide only what the call's `causal` and `window` do."""
     batch, heads, queries, keys = call.scores_shape()
     query_block, key_block = mask.BLOCK_SIZE
@@ -57,7 +63,7 @@ def _check_whole(mask: BlockMask, lists: Tensor, call: "Call") -> None:
                 )
 
 
-def blocks_of(mask: BlockMask, call: "Call") -> tuple[Tensor, int, int]:
+def blocks_of(mask: BlockMask, call: Call) -> tuple[Tensor, int, int]:
     """A Selection's fields."""
     scores = call.scores_shape()
     if tuple(mask.seq_lengths) != scores[2:]:

@@ -1,15 +1,12 @@
 """Lists of the keys that a call reads."""
 
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from writehead import _abi
 from writehead._arguments import integer
-
-if TYPE_CHECKING:
-    from writehead._call import Call
 
 _pack_selection = _abi.packer(_abi.Selection)
 
@@ -40,7 +37,7 @@ def _as_int32(indices: Any) -> Any:
     return copy
 
 
-def _checked(given: Any, call: "Call") -> Selection:
+def _checked(given: Any, call: Any) -> Selection:
     flex = sys.modules.get("torch.nn.attention.flex_attention")
     if flex is not None and isinstance(given, flex.BlockMask):
         from writehead._block_mask import blocks_of
@@ -51,8 +48,8 @@ def _checked(given: Any, call: "Call") -> Selection:
     return Selection(_as_int32(indices), *blocks)
 
 
-def packed_selection(call: "Call", kv_heads: int) -> tuple[bytes, Any]:
-    """The call's wh_selection, and the array that it points to."""
+def packed_selection(call: Any, kv_heads: int) -> tuple[bytes, Any]:
+    """A Call's wh_selection, and the array that it points to."""
     indices, key_block, query_block = _checked(call.selection, call)
     batch, heads, queries, _ = call.scores_shape()
     blocks = -(-queries // query_block)

@@ -8,7 +8,7 @@ import string
 
 import pytest
 from serving import COMPLETIONS, Server
-from tiny_models import save_model
+from tiny_models import edit_tensors, save_model
 
 PROMPT = "".join(random.Random(0).choices(string.ascii_letters, k=1500))
 SPARSE = "--sparse=0.6"
@@ -18,6 +18,11 @@ LETTERS = {str(token): 100 for token in range(64, 90)}  # a to z
 def generate(program, folder, *options):
     words = ["--prompt", PROMPT, "--max-tokens=40", "--ignore-eos", *options]
     return program.json("generate", folder, *words)
+
+
+def with_larger_queries(tensors):
+    """Or MLA's attention would be flat, and then every key is read."""
+    return {name: x * 4 if "q_b_proj" in name else x for name, x in tensors.items()}
 
 
 def test_the_prompt_is_exact_and_the_answer_reads_less(program, served_model):
@@ -101,6 +106,7 @@ def test_other_kinds_of_attention_keep_their_bits_in_any_chunks(
     program, tmp_path, family, settings
 ):
     folder = save_model(tmp_path, family, max_position_embeddings=2048, **settings)
+    edit_tensors(folder, with_larger_queries)
     words = ["perplexity", folder, "-", "--score-last=70", SPARSE]
     whole, single = (
         program.json(*words, f"--prefill-chunk={chunk}", stdin=PROMPT.encode())
