@@ -99,7 +99,7 @@ void add_random_selection(problem *p) {
     int size = s->key_block ? s->key_block : 1, blocks = 1, fewest = INT32_MAX;
     for (int b = 0; b < d->batch; b++) {
         blocks = (int)fmax(blocks, ceil(d->query_counts[b] / fmax(s->query_block, 1)));
-        s->width = (int)fmax(s->width, (d->key_counts[b] + size - 1) / size + random_int(0, 2));
+        s->width = (int)fmax(s->width, ceil((double)d->key_counts[b] / size) + random_int(0, 2));
         fewest = (int)fmin(fewest, d->key_counts[b]);
     }
     int heads = !random_int(0, 3) ? 1 : s->per_query_head ? d->heads : d->kv_heads;

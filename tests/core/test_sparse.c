@@ -58,7 +58,7 @@ static void about_the_stated_share_is_left_out(void **state) {
         const float *dense = attend_densely(p) + p.outputs,
                     *sparse = attend_pages(&p, &keys) + p.outputs;
         for (int r = 0; r < heads; r++, rows++) {
-            double lost = dense[r] == sparse[r] ? 0 : 1 - exp(sparse[r] - dense[r]);
+            double lost = dense[r] == sparse[r] ? 0 : 1 - expf(sparse[r] - dense[r]);
             if (!(lost > -0.01 && lost < 2.5 * SHARE)) fail_msg("seed %d lost %g", seed, lost);
             lost_in_all += lost;
         }
@@ -85,7 +85,7 @@ static void a_sharp_head_loses_no_more(void **state) {
         const float *dense = attend_densely(p) + QUERIES,
                     *sparse = attend_pages(&p, NULL) + QUERIES;
         double lost = 0;
-        for (int r = 0; r < QUERIES; r++) lost += (1 - exp(sparse[r] - dense[r])) / QUERIES;
+        for (int r = 0; r < QUERIES; r++) lost += (1 - expf(sparse[r] - dense[r])) / QUERIES;
         if (!(lost < SHARE)) fail_msg("at a deviation of %d, %g is lost", deviation, lost);
     }
 }

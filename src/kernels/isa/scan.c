@@ -37,7 +37,7 @@ static float table_scale(const float *rotated, int width) {
             sum += vec_abs(vec_load(rotated + i));
         largest = fmaxf(largest, 1.5f * vec_sum_of(sum));
     }
-    return largest / (INT8_MAX - CHUNK / 4);
+    return largest / (INT8_MAX - CHUNK / 4.0f);
 }
 
 static void make_tables(wh_scan_queries *run, int r, int width) {
