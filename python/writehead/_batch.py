@@ -85,15 +85,14 @@ class BatchCall(Call):
         """C compares q's shape and the mask's width with the cache's, under its lock."""
         if not self.batch and (size := len(batch.lengths(layer))):  # C is not called then.
             raise ValueError(f"q has a batch of 0, but the cache has {size} sequences")
-        keys, mask = 0, self.options.mask
+        keys, counts, mask = 0, None, self.options.mask
+        if self.selection is not None:  # A BlockMask is checked against these, before C finds them.
+            lengths = batch.lengths(layer)
+            keys = max(lengths, default=0)
+            counts = vector("lengths", lengths, "i") if len(lengths) == self.batch else None
         if mask is not None and not self.options.tail_mask:
             keys = (getattr(mask, "shape", None) or [1])[-1]
             if keys <= 1:
                 keys = max(batch.lengths(layer), default=0)
-        elif self.selection is not None:
-            keys = max(batch.lengths(layer), default=0)
-        counts = None  # C finds them itself, but a BlockMask is checked against them before that.
-        if self.selection is not None and len(lengths := batch.lengths(layer)) == self.batch:
-            counts = vector("lengths", lengths, "i")
         self.kv = _pack_batch_layer(batch.handle.value or 0, layer)
         self.describe(shape.kv_heads, shape.value_dim, keys, counts)

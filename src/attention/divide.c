@@ -21,9 +21,9 @@ typedef struct block_size {
 
 /* The cost of each of the block's keys. */
 static double key_cost(const wh_plan *plan, const wh_row_block *block) {
-    /* Reading a key takes as long as READ_ROWS rows' products, and mostly hides behind them. */
-    enum { READ_ROWS = 12, UNHIDDEN_ROWS = 3, LEAST_KEYS = 32 /* fewer take as long */ };
-    int64_t rows = block->heads * wh_max(block->rows + UNHIDDEN_ROWS, READ_ROWS);
+    /* Reading a key mostly hides behind the rows' products. */
+    enum { UNHIDDEN_ROWS = 3, LEAST_KEYS = 32 /* fewer take as long */ };
+    int64_t rows = block->heads * wh_max(block->rows + UNHIDDEN_ROWS, WH_READ_ROWS);
     int64_t keys = wh_max(block->end - block->begin, 1);
     double cost = (double)rows * (plan->desc.head_dim + plan->desc.value_dim);
     return keys < LEAST_KEYS ? cost * LEAST_KEYS / (double)keys : cost;

@@ -16,6 +16,8 @@
 #include "attention/source.h"
 #include "base/memory.h"
 
+enum { WH_READ_ROWS = 12 }; /* reading a key takes as long as this many rows' products */
+
 /* A sequence of the batch. Members that share pages are neighbours. */
 typedef struct wh_member {
     int sequence;                          /* its place in the batch */

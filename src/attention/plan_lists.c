@@ -28,10 +28,6 @@ wh_status wh_check_lists(const wh_attention_desc *desc) {
     return desc->selection ? check_selection(desc->selection) : WH_OK;
 }
 
-static int64_t stride_of(int64_t given, int64_t fallback) {
-    return given == WH_BROADCAST ? 0 : given ? given : fallback;
-}
-
 /* The shape of the lists and of their readers. */
 static wh_list_plan shape_of(const wh_plan *plan) {
     const wh_attention_desc *desc = &plan->desc;
@@ -42,9 +38,9 @@ static wh_list_plan shape_of(const wh_plan *plan) {
     for (int b = 0; b < desc->batch; b++)
         most_queries = (int)wh_max(most_queries, plan->members[b].queries);
     s->key_block = (int)wh_max(s->key_block, 1);
-    s->batch_stride = stride_of(s->batch_stride, 0);
-    s->head_stride = stride_of(s->head_stride, 0);
-    s->block_stride = stride_of(s->block_stride, s->width);
+    s->batch_stride = wh_resolve_stride(s->batch_stride, 0);
+    s->head_stride = wh_resolve_stride(s->head_stride, 0);
+    s->block_stride = wh_resolve_stride(s->block_stride, s->width);
     s->query_block =
         s->block_stride ? (int)wh_min(wh_max(s->query_block, 1), most_queries) : most_queries;
     l.list_heads = s->per_query_head && s->head_stride ? 1 : plan->heads_per_kv;
@@ -93,11 +89,10 @@ static void list_sequences(const wh_plan *plan, wh_list_plan *l) {
 }
 
 static void divide(const wh_plan *plan, wh_list_plan *l) {
-    enum { READ_ROWS = 12 }; /* reading a key takes as long as this many rows' products */
     const wh_attention_desc *desc = &plan->desc;
     int keys = (int)wh_min((int64_t)l->capacity * l->selection.key_block, plan->most_keys);
     int segments = keys / WH_SEGMENT + 1;
-    double cost = (double)l->readers * keys * (double)wh_max(l->rows, READ_ROWS) *
+    double cost = (double)l->readers * keys * (double)wh_max(l->rows, WH_READ_ROWS) *
                   (desc->head_dim + desc->value_dim);
     l->threads = wh_threads_for(plan, cost / 2);
     l->parts = 1;

@@ -32,8 +32,7 @@ wh_status wh_check_whole_blocks(const char *name, const char *what, int64_t coun
 
 wh_status wh_stride_bytes(const char *name, int64_t stride, int64_t fallback, wh_type type,
                           int64_t *bytes) {
-    if (stride == WH_BROADCAST) stride = 0;
-    else if (stride == 0) stride = fallback;
+    stride = wh_resolve_stride(stride, fallback);
     if (stride < -MAX_STRIDE || stride > MAX_STRIDE)
         return WH_FAIL(WH_INVALID, "%s has a stride of %lld elements; the limit is 2^44", name,
                        (long long)stride);

@@ -22,7 +22,12 @@ wh_status wh_check_counts(const char *name, wh_counts counts, int batch, int64_t
 /* A block-scaled format cannot split a block. `what` is "width" or "stride". */
 wh_status wh_check_whole_blocks(const char *name, const char *what, int64_t count, wh_type type);
 
-/* Checks a stride, replaces 0 by fallback and WH_BROADCAST by 0, and turns elements into bytes. */
+/* Replaces a stride of 0 by fallback, and WH_BROADCAST by 0. */
+static inline int64_t wh_resolve_stride(int64_t stride, int64_t fallback) {
+    return stride == WH_BROADCAST ? 0 : stride ? stride : fallback;
+}
+
+/* Resolves and checks a stride, and turns elements into bytes. */
 wh_status wh_stride_bytes(const char *name, int64_t stride, int64_t fallback, wh_type type,
                           int64_t *bytes);
 
