@@ -146,7 +146,7 @@ class Ggml(IsolatedLibrary):
 
     def version(self) -> str:
         source = find_source(self.build)
-        if (source / ".git").exists():
+        if (source / ".git").is_dir():  # In a source package, it is a file that leads nowhere.
             return output_of("git", "-C", source, "rev-parse", "--short", "HEAD")
         numbered = next(self.build.rglob("libggml.so.*.*"), None)
         return numbered.name.removeprefix("libggml.so.") if numbered else "unknown"
