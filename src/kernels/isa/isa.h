@@ -112,4 +112,8 @@ void KERNEL(find_keys)(wh_attend_job *job);
  * and sum. A key that the row does not see gets weight 0. */
 void KERNEL(softmax)(const wh_attend_job *job, wh_segment s, float *states);
 
+VEC_INLINE void prefetch_bytes(const char *from, int bytes) {
+    for (int at = 0; at < bytes; at += WH_LINE) __builtin_prefetch(from + at);
+}
+
 #endif

@@ -204,7 +204,7 @@ VEC_INLINE void scan_tile(int rows, scan_pass p, int start, const char *sketch, 
                           wh_tile_weights *weights) {
     _Alignas(WH_LINE) chunk_sums sums[WH_MAX_DIM / CHUNK];
     _Alignas(WH_LINE) float key_scales[WH_TILE], means[VEC_LANES];
-    for (int at = 0; at < p.quants_offset; at += WH_LINE) __builtin_prefetch(ahead + at);
+    prefetch_bytes(ahead, p.quants_offset);
     vec_store(means, score_mean(rows, p, sketch));
     look_up(rows, p, sketch + p.quants_offset, ahead + p.quants_offset, sums);
     UNROLLED_FOR (int key = 0; key < WH_TILE; key += VEC_LANES)
@@ -261,8 +261,7 @@ bool KERNEL(is_flat)(const wh_scan *scan) {
     for (int t = -AHEAD; t < scan->count; t++) {
         const char *ahead = sketch_at(scan, t + AHEAD);
         __builtin_prefetch(ahead);
-        for (int at = WH_SKETCH_MEAN; at < header_bytes; at += WH_LINE)
-            __builtin_prefetch(ahead + at);
+        prefetch_bytes(ahead + WH_SKETCH_MEAN, header_bytes - WH_SKETCH_MEAN);
         for (int run = 0; t >= 0 && run < wh_scan_runs(scan->row_count); run++) {
             const char *sketch = sketch_at(scan, t);
             scan_pass p = pass_of(scan, run, false);
@@ -287,8 +286,7 @@ void KERNEL(scan)(const wh_scan *scan) {
     enum { AHEAD_BYTES = 4096 };
     int ahead = (int)wh_ceil_div(AHEAD_BYTES, scan->sketches.page_stride);
     for (int t = 0; t < ahead && t < scan->count; t++)
-        for (int at = 0; at < scan->sketches.page_stride; at += WH_LINE)
-            __builtin_prefetch(sketch_at(scan, t) + at);
+        prefetch_bytes(sketch_at(scan, t), (int)scan->sketches.page_stride);
     bool is_biased = scan->head->softcap != 0 || scan->rows->mask;
     for (int r = 0; r < scan->row_count; r++) is_biased |= scan->rows[r].slope != 0;
 

@@ -176,10 +176,6 @@ VEC_INLINE const char *next_row(row_walk *walk) {
     return row;
 }
 
-VEC_INLINE void prefetch_bytes(const char *from, int bytes) {
-    for (int at = 0; at < bytes; at += WH_LINE) __builtin_prefetch(from + at);
-}
-
 /* Prefetches rows begin to end - 1 of those. */
 VEC_INLINE void prefetch_rows(const wh_scattered *rows, int begin, int end) {
     if (begin >= end) return;
