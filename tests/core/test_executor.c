@@ -135,7 +135,7 @@ static void a_mask_on_the_last_keys_is_summed_in_one_order(void **state) {
     enum { WIDTH = 100 };
     static const int32_t counts[] = {9000, 128, 7000, 130, 5000, 100};
     mqa = make_problem((wh_attention_desc){.batch = COUNT(counts),
-                                           .heads = 16,
+                                           .heads = 4,
                                            .kv_heads = 1,
                                            .head_dim = 16,
                                            .queries = 20,

@@ -37,6 +37,7 @@ def pytest_configure():
 def pytest_collection():
     """PyTorch and transformers import very many objects that are never freed, and the garbage
     collector would spend seconds going over them again and again."""
+    gc.set_threshold(50_000)  # for the models' modules, which are imported later
     gc.disable()
     try:
         return (yield)

@@ -64,13 +64,18 @@ static void gather_a(double a[16][16], int lane, const uint32_t *registers, cons
     }
 }
 
+/* It reads only the model's own arrays. Instrumented, it would take half of the tests' time. */
+__attribute__((noinline, no_sanitize("address", "undefined"))) static double
+add_dot(double sum, const double row[16], const double column[16]) {
+    for (int k = 0; k < 16; k++) sum += row[k] * column[k];
+    return sum;
+}
+
 /* A lane's c0 to c3. */
 static void add_products(float *c, int lane, double a[16][16], double b[8][16], bool adds) {
     for (int i = 0; i < 4; i++) {
         const double *row = a[(lane >> 2) + (i < 2 ? 0 : 8)], *column = b[lane % 4 * 2 + (i & 1)];
-        double sum = adds ? c[i] : 0;
-        for (int k = 0; k < 16; k++) sum += row[k] * column[k];
-        c[i] = (float)sum;
+        c[i] = (float)add_dot(adds ? c[i] : 0, row, column);
     }
 }
 
