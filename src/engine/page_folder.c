@@ -252,11 +252,14 @@ static void *run_writer(void *folder) {
 
 /* ---- The owner's calls ---- */
 
-/* The writer takes no signals: they are the program's, and SIGXFSZ would end it. */
+/* The writer blocks signals: they are the program's, and SIGXFSZ would end it. Those of its own
+ * faults stay open, or a fault would end the program without running its crash handler. */
 static wh_status start_writer(wh_page_folder *f) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    static const int faults[] = {SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGTRAP};
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    for (size_t i = 0; i < WH_COUNT(faults); i++) sigdelset(&blocked, faults[i]);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
     int error = pthread_create(&f->writer, NULL, run_writer, f);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     f->started = !error;

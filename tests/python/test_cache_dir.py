@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import shutil
+import signal
 import stat
 import struct
 import subprocess
@@ -225,6 +226,20 @@ def test_a_server_outlasts_a_deleted_folder_and_failing_writes(program, served_m
         resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
         assert ask(server, DOCUMENT) == (384, answer)
     assert len(pages(cache)) == 6
+
+
+def test_a_fault_in_the_writer_would_reach_a_crash_handler(program, served_model, cache):
+    faults = {signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGTRAP}
+
+    def blocked():
+        for status in Path(f"/proc/{server.process.pid}/task").glob("*/status"):
+            mask = int(re.search(r"SigBlk:\s*(\w+)", status.read_text())[1], 16)
+            yield from (number for number in {*faults, signal.SIGXFSZ} if mask >> (number - 1) & 1)
+
+    with Server(program.path, served_model, "--cache-dir", cache) as server:
+        ask(server, DOCUMENT)
+        # Any thread blocks every signal for a moment as it starts.
+        wait_until(lambda: list(blocked()) == [signal.SIGXFSZ])
 
 
 def test_a_harness_gets_the_same_scores_from_one_context(program, served_model):
