@@ -8,6 +8,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -103,7 +104,9 @@ class Server:
     def __exit__(self, failure, *_):
         with self.process, self.errors:
             try:
-                if not failure:
+                if failure:
+                    print(self.log(), file=sys.stderr)  # it may hold a sanitizer's report
+                else:
                     self.process.send_signal(signal.SIGTERM)
                     assert self.process.wait(60) == 0, self.log()
                     assert self.log() == self.startup_log

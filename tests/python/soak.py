@@ -306,6 +306,7 @@ class Clients:
             outcomes[f"{act.__name__} {outcome or ''}".strip()] += 1
             if outcome in BUSY:
                 time.sleep(0.02)
+        assert self.server.process.poll() is None, "the server has ended"
         wait_until(lambda: visit(self.ask, rng) == 200, PATIENCE)
         return outcomes
 
@@ -349,7 +350,6 @@ def soak(clients, seconds, seeds):
     end = time.monotonic() + seconds
     with ThreadPoolExecutor(CLIENTS) as threads:
         runs = [threads.submit(clients.run, seed, end) for seed in seeds]
-    assert clients.server.process.poll() is None, clients.server.log()
     outcomes = sum((run.result() for run in runs), Counter())
     clients.server.wait_idle()
     clients.server.wait_for(connections=1, request_memory_bytes=0)
