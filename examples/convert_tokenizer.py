@@ -1,6 +1,6 @@
 """Writes FOLDER/tokenizer.json from a SentencePiece BPE model, FOLDER/tokenizer.model.
 
-Needs `pip install sentencepiece protobuf tokenizers`.
+Needs `pip install sentencepiece protobuf 'tokenizers<1'`.
 """
 
 import argparse
