@@ -36,10 +36,8 @@ wh_status bench_model_size(bench_model_case *c) {
     WH_TRY(wh_model_describe_cache(c->model, c->kv_type, c->kv_value_type, &c->cache));
     WH_TRY(wh_cache_measure(&c->cache, c->tokens + c->decode, chunk_of(c), &size));
     WH_TRY(wh_cache_measure(&c->cache, c->tokens + (c->decode + 1) / 2, chunk_of(c), &midway));
-    const wh_arena *kept = &c->model->weights->arena;
-    double weights = wh_parameters_active(&c->model->config.parameters, c->batch);
-    c->step_bytes =
-        weights * kept->weight_bytes / kept->weights + (double)midway.exact_bytes * c->batch;
+    c->step_bytes = wh_parameters_active(&c->model->weights->matrix_bytes, c->batch) +
+                    (double)midway.exact_bytes * c->batch;
     c->step_operations = 2 * wh_parameters_active(&c->model->config.parameters, 1) * c->batch;
     c->memory_bytes = ((double)size.peak_bytes + info->vocabulary * 4.0) * c->batch;
     c->cache.max_tokens = size.max_tokens * c->batch;

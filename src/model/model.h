@@ -39,6 +39,7 @@ typedef struct wh_weights {
         wh_norm norm;
     } layer_inputs;
     size_t bytes;
+    wh_parameters matrix_bytes; /* by part, since the parts may differ in type */
     int layers;
     wh_block_weights blocks[];
 } wh_weights;

@@ -11,7 +11,8 @@
 typedef struct packer {
     const wh_model_config *config;
     wh_store store;
-    size_t bytes; /* of the vectors so far; the arena counts the matrices */
+    size_t bytes;                /* of the vectors so far; the arena counts the matrices */
+    wh_parameters *matrix_bytes; /* of which the arena knows only the total */
 } packer;
 
 /* Stacks modules[count] into one matrix. */
@@ -23,6 +24,14 @@ static wh_status pack_linear(packer *p, const wh_module *modules, int count, wh_
     wh_store store = p->store;
     store.type = type;
     return wh_linear_create(&store, parts, count, modules->inputs, linear);
+}
+
+static wh_status pack_table(packer *p, const wh_module *module, wh_matrix_role role,
+                            const wh_linear **table) {
+    double before = p->store.arena->weight_bytes;
+    WH_TRY(pack_linear(p, module, 1, wh_table_type(p->store.type), table));
+    if (role == WH_LOOKED_UP) p->matrix_bytes->looked_up += p->store.arena->weight_bytes - before;
+    return WH_OK;
 }
 
 /* Leaves *floats alone if data is NULL. */
@@ -129,7 +138,9 @@ static wh_status pack_experts(packer *p, const wh_block_tensors *from, wh_feed_f
     WH_TRY(copy_vector(p, &from->shared_gate, &f->shared_gate));
     f->experts = wh_arena_take(p->store.arena, experts * sizeof *f->experts, "the experts");
     if (!f->experts) return WH_NO_MEMORY;
+    double before = p->store.arena->weight_bytes;
     for (int e = 0; e < experts; e++) WH_TRY(pack_mlp(p, &from->experts[e], &f->experts[e]));
+    p->matrix_bytes->routed += p->store.arena->weight_bytes - before;
     return WH_OK;
 }
 
@@ -162,8 +173,7 @@ static wh_status pack_layer_input(packer *p, const wh_block_tensors *from,
 /* The projection's outputs are divided by sqrt(hidden) before their norm, which is the same as a
  * larger epsilon. */
 static wh_status pack_input_tables(packer *p, const wh_tensors *from, wh_weights *weights) {
-    WH_TRY(pack_linear(p, &from->layer_inputs.table, 1, wh_table_type(p->store.type),
-                       &weights->layer_inputs.table));
+    WH_TRY(pack_table(p, &from->layer_inputs.table, WH_LOOKED_UP, &weights->layer_inputs.table));
     WH_TRY(pack_linear(p, &from->layer_inputs.projection, 1, p->store.type,
                        &weights->layer_inputs.projection));
     WH_TRY(pack_norm(p, &from->layer_inputs.norm, &weights->layer_inputs.norm));
@@ -189,17 +199,19 @@ static wh_status pack_block(packer *p, const wh_block_tensors *from, int index,
 }
 
 static wh_status pack_all(packer *p, const wh_tensors *from, wh_weights *weights) {
-    wh_type tables = wh_table_type(p->store.type);
-    WH_TRY(pack_linear(p, &from->embedding, 1, tables, &weights->embedding));
-    WH_TRY(pack_linear(p, &from->head, 1, tables, &weights->head));
-    if (!weights->head) weights->head = weights->embedding;
-    WH_TRY(pack_linear(p, &from->positions, 1, tables, &weights->positions));
+    bool tied = !wh_module_exists(&from->head);
+    WH_TRY(pack_table(p, &from->embedding, tied ? WH_HEAD : WH_LOOKED_UP, &weights->embedding));
+    WH_TRY(pack_table(p, &from->head, WH_HEAD, &weights->head));
+    if (tied) weights->head = weights->embedding;
+    WH_TRY(pack_table(p, &from->positions, WH_LOOKED_UP, &weights->positions));
     WH_TRY(pack_norm(p, &from->final_norm, &weights->final_norm));
     WH_TRY(pack_input_tables(p, from, weights));
     for (int layer = 0; layer < weights->layers; layer++) {
         WH_TRY(pack_block(p, &from->blocks[layer], layer, &weights->blocks[layer]));
         WH_TRY(wh_tensors_check(from));
     }
+    weights->matrix_bytes.total = weights->arena.weight_bytes;
+    weights->matrix_bytes.routed_share = p->config->parameters.routed_share;
     weights->bytes = p->bytes + (size_t)weights->arena.weight_bytes;
     return WH_OK;
 }
@@ -212,7 +224,7 @@ wh_status wh_weights_create(const wh_model_config *config, wh_tensors *tensors, 
     made->layers = config->layer_count;
     store.arena = &made->arena;
     store.reader = &tensors->reader;
-    packer p = {config, store, 0};
+    packer p = {config, store, 0, &made->matrix_bytes};
     wh_status status = pack_all(&p, tensors, made);
     if (status == WH_OK) *weights = made;
     else wh_weights_destroy(made);

@@ -15,9 +15,9 @@ typedef struct wh_linear wh_linear;
 typedef struct wh_arena {
     struct wh_region *last;
     wh_linear *last_matrix;
-    /* Its matrices' weights, those of them that are quantised, and what they all take without the
-     * padding of tiles. */
-    double weights, quantized_weights, quantized_bits, weight_bytes;
+    /* Its matrices' quantised weights, and what all their weights take without the padding of
+     * tiles. */
+    double quantized_weights, quantized_bits, weight_bytes;
 } wh_arena;
 
 /* Zeroed memory, aligned to WH_LINE. NULL, with the message set, on failure. */

@@ -179,7 +179,6 @@ static wh_status measure(const wh_store *store, const stack *s, wh_linear *shape
 }
 
 static void count_weights(wh_arena *arena, wh_type type, const wh_grouping *g, size_t weights) {
-    arena->weights += (double)weights;
     arena->weight_bytes +=
         g ? (double)weights * wh_grouping_bits(g) / 8 : (double)wh_weight_bytes(type, weights);
     if (!wh_formats[type].integer) return;

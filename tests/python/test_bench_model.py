@@ -33,6 +33,19 @@ def test_each_batch_and_length_is_timed_and_its_bytes_are_counted(program, llama
         assert (case["prefill_tokens_per_second"] is None) == (case["tokens"] == 0)
 
 
+def test_a_step_counts_each_matrix_in_its_own_type(program, tmp_path):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 256, "vocab_size": 1024, "head_dim": 64}
+    sizes |= {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2}
+    model = save_model(tmp_path, "qwen3_moe", num_experts=8, num_experts_per_tok=2, **sizes)
+    options = "--weights=int4", "--kv=bf16", "--batch=1,2", "--tokens=0", "--decode=2"
+    int4, int8 = 4.625 / 8, 1 + 4 / 256  # bytes a weight, with its share of the scales
+    always = (256 + 128 + 128 + 256) * 256 * int4 + 8 * 256 * 4 + 1024 * 256 * int8
+    expert, token = 3 * 256 * 256 * int4, 2 * 128 * 2
+    one, two = (case["step_bytes"] for case in program.json(*QUICK, model, *options)["cases"])
+    assert one == always + 2 * expert + token
+    assert two == always + 3.5 * expert + 2 * token  # two tokens share half an expert on average
+
+
 def test_the_default_lengths_are_cut_to_the_context_of_a_windowed_model(program, tmp_path):
     table = program.run(*QUICK, save_model(tmp_path, "mistral"), "--weights=int8").stdout.decode()
     assert "int8 weights, f32 cache" in table
