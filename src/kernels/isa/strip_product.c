@@ -158,8 +158,8 @@ VEC_INLINE void multiply_slice(variant t, int rows, slice_args *k) {
         if (t.unpacked && VEC_LANES == 16) prefetch_inputs(k, run);
         run_args at = run_at(t, k, run);
         _Pragma("GCC unroll 1") for (int first = outputs; first <= WH_TILE; first += outputs) {
-            UNROLLED_FOR (int plane = 0; plane < planes_ahead; plane++)
-                UNROLLED_FOR (int line = 0; line < t.bits; line++)
+            UNROLLED_FOR (int line = 0; line < t.bits; line++)
+                UNROLLED_FOR (int plane = 0; plane < planes_ahead; plane++)
                     __builtin_prefetch(at.quants + plane * at.plane_bytes + line * WH_LINE + AHEAD);
             multiply_run(t, has_offsets, rows, vectors, &at);
             if (t.unpacked || first % WH_STRIP) at.quants += outputs * 4;
