@@ -300,7 +300,7 @@ class Clients:
         weights |= {self.send_garbled: 10, self.send_huge: 3, self.stop_reading: 2, self.crowd: 1}
         weights |= {self.ask_constrained: 10, self.send_unfinished: 0.3}
         rng, outcomes = random.Random(seed), Counter()
-        while time.monotonic() < end:
+        while time.monotonic() < end and self.server.process.poll() is None:
             act = rng.choices(list(weights), list(weights.values()))[0]
             outcome = visit(act, rng)
             outcomes[f"{act.__name__} {outcome or ''}".strip()] += 1
